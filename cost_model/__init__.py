@@ -1,0 +1,1 @@
+"""Description, sizes and device in; priced launch plans out."""

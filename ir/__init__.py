@@ -1,0 +1,1 @@
+"""The frozen description of an attention, its expressions and launch plans, and their PyTorch evaluation."""

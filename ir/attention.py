@@ -1,0 +1,117 @@
+"""The description of one attention, from which its result, cost and kernel all follow.
+
+Operands share their leading batch axes, each of which has size 1 where the operand is broadcast:
+
+    q [*batch, queries, channels]    k [*batch, keys, channels]    v [*batch, keys, value channels]
+
+Heads are batch axes like any other. Grouped-query attention is a batch axis along which k and v are broadcast.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from attnfuse.ir.expr import Expr, make
+
+HIDDEN = -9984.0  # a constant at or below this hides a key: -1e4, as bf16 holds it
+SUNK = -5e3  # in a row whose best logit is this low, hidden keys and the source's rounding may matter
+HIDDEN_BY_DATA = SUNK - 1e4  # so a bias this low lies 1e4 under the best logit of any other row
+
+Dead = Literal["nan", "zero", "mean", "redo"]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which keys a row sees: those with `lower <= key <= upper` for which `keep` holds. None allows all."""
+
+    lower: Expr | None = None
+    upper: Expr | None = None
+    keep: Expr | None = None
+    clear: Expr | None = None  # implies `keep`; a tile where it holds throughout may use `Attention.plain`
+
+    @property
+    def parts(self) -> tuple[Expr, ...]:
+        return tuple(part for part in (self.lower, self.upper, self.keep, self.clear) if part is not None)
+
+    @cached_property
+    def axes(self) -> frozenset[int]:
+        return frozenset().union(*(part.axes for part in self.parts))
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(logits) @ v, where `logits` is a pointwise program of the score q . k."""
+
+    logits: Expr  # the source's program, fills included
+    mask: Mask
+    shown: Expr  # the logit of a visible key
+    plain: Expr  # the same, where the mask is clear
+    dead: Dead  # what a row with no visible key gives; "redo" evaluates `logits` in full for every sunk row
+    zero_if_empty: bool  # a row whose logits are all -inf gives zeros, as in SDPA, and not NaN
+    sink: Expr | None  # a logit that joins the softmax and has no value
+    order: tuple[int, ...]  # the result's batch and query dimensions in memory, outermost first
+
+    @property
+    def rank(self) -> int:
+        """The number of batch axes."""
+        return len(self.order) - 1
+
+    def expressions(self) -> Iterator[Expr]:
+        yield from (*self.mask.parts, self.logits, self.shown, self.plain)
+        if self.sink is not None:
+            yield self.sink
+
+
+_RECORDS = {"Mask": Mask, "Attention": Attention}
+
+
+def dumps(record: Attention | Mask) -> str:
+    """A record as text, for an operator's argument. Equal records give equal text in every process."""
+    numbers: dict[Expr, int] = {}
+
+    def encode(item: Any) -> Any:
+        if isinstance(item, Expr):
+            for node in item.walk():
+                numbers.setdefault(node, len(numbers))
+            return {"Expr": numbers[item]}
+        if isinstance(item, Attention | Mask):
+            return {type(item).__name__: [encode(getattr(item, field.name)) for field in fields(item)]}
+        return list(map(encode, item)) if isinstance(item, tuple) else item
+
+    body = encode(record)
+    nodes = [[n.op, str(n.dtype).removeprefix("torch."), n.value, *map(numbers.get, n.args)] for n in numbers]
+    return json.dumps([nodes, body], separators=(",", ":"))
+
+
+def loads(text: str) -> Any:
+    """The record that `dumps` wrote."""
+    table, body = json.loads(text)
+    nodes: list[Expr] = []
+    for op, dtype, value, *args in table:
+        if not isinstance(value, int | float | None):  # values are written into kernel source
+            raise ValueError(f"an attention description holds numbers only, not {value!r}")
+        nodes.append(make(op, tuple(nodes[arg] for arg in args), getattr(torch, dtype), value))
+
+    def decode(item: Any) -> Any:
+        if isinstance(item, dict):
+            ((name, inner),) = item.items()
+            return nodes[inner] if name == "Expr" else _RECORDS[name](*map(decode, inner))
+        return tuple(map(decode, item)) if isinstance(item, list) else item
+
+    return decode(body)
+
+
+def split_scale(expr: Expr) -> tuple[Expr, float]:
+    """(x, c) with c > 0 and expr = x * c, rounding aside."""
+    if expr.op == "cast" and expr.args[0].dtype.is_floating_point and expr.dtype.is_floating_point:
+        return split_scale(expr.args[0])
+    if expr.op in ("mul", "div") and expr.args[1].is_const and 1e-6 < expr.args[1].value < 1e6:
+        (inner, scale), factor = split_scale(expr.args[0]), expr.args[1].value
+        return inner, scale * factor if expr.op == "mul" else scale / factor
+    return expr, 1.0

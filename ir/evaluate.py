@@ -1,0 +1,135 @@
+"""Evaluates expressions and whole descriptions in plain PyTorch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir.attention import SUNK, Attention, Mask
+from attnfuse.ir.build import apply, both
+from attnfuse.ir.expr import KEY, TRUE, Expr, index
+from attnfuse.ir.ops import OPS
+
+aten = torch.ops.aten
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class Evaluator:
+    """Gives an expression's values as a tensor of rank `len(shape)` that broadcasts to `shape`.
+
+    `shape` is (*batch, queries, keys). Every operation goes through `call`, so a `call` that adds nodes to a graph
+    writes the expression out and does not run it.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[Any],
+        tensors: Sequence[Any],
+        sizes: Sequence[Any],
+        device: torch.device,
+        call: Callable[..., Any] = _call,
+    ) -> None:
+        self.shape, self.tensors, self.sizes, self.device, self.call = shape, tensors, sizes, device, call
+
+    def __call__(self, expr: Expr, score: Any = None, round_score: bool = False) -> Any:
+        """What depends on `score` stays in fp32, unless `round_score` asks for the source's every rounding."""
+        values: dict[Expr, Any] = {}
+
+        def value(node: Expr) -> Any:
+            if node not in values:
+                dtype = node.dtype
+                if dtype in _HALVES and not round_score and node.has("score"):
+                    dtype = torch.float32
+                values[node] = self.to(score if node.op == "score" else self._compute(node, value), dtype)
+            return values[node]
+
+        return value(expr)
+
+    def to(self, tensor: Any, dtype: torch.dtype) -> Any:
+        return self.call(aten.to.dtype, tensor, dtype)
+
+    def full(self, number: Any, dtype: torch.dtype) -> Any:
+        return self.call(aten.full.default, [1] * len(self.shape), number, dtype=dtype, device=self.device)
+
+    def _compute(self, node: Expr, value: Callable[[Expr], Any]) -> Any:
+        if node.op in ("const", "size"):
+            return self.full(node.value if node.is_const else self.sizes[node.value], node.dtype)
+        if node.op == "index":
+            steps = self.call(aten.arange.default, self.shape[node.value], device=self.device)
+            return self._place(steps, [node.value])
+        if node.op == "load":
+            tensor, indices = self.tensors[node.value], [arg for arg in node.args if not arg.is_const]
+            for dim, arg in reversed(list(enumerate(node.args))):
+                if arg.is_const:
+                    tensor = self.call(aten.select.int, tensor, dim, arg.value)
+            axes = [arg.value for arg in indices if arg.op == "index"]
+            if len(set(axes)) < len(indices):
+                return self.call(aten.index.Tensor, tensor, [self.to(value(arg), torch.int64) for arg in indices])
+            return self._place(tensor, axes)
+        args = [self.to(value(arg), torch.float32) if arg.dtype in _HALVES else value(arg) for arg in node.args]
+        return args[0] if node.op == "cast" else self.call(OPS[node.op].tensor, *args)
+
+    def _place(self, tensor: Any, axes: list[int]) -> Any:
+        """A view that puts the leading part of each dimension of `tensor` on its axis."""
+        axes = [axis % len(self.shape) for axis in axes]
+        for dim, axis in enumerate(axes):
+            tensor = self.call(aten.narrow.default, tensor, dim, 0, self.shape[axis])
+        tensor = self.call(aten.permute.default, tensor, sorted(range(len(axes)), key=axes.__getitem__))
+        for axis in range(len(self.shape)):
+            if axis not in axes:
+                tensor = self.call(aten.unsqueeze.default, tensor, axis)
+        return tensor
+
+
+def visible(mask: Mask) -> Expr:
+    """The whole of a mask as one predicate."""
+    key = index(KEY)
+    above = TRUE if mask.lower is None else apply("le", torch.bool, mask.lower, key)
+    below = TRUE if mask.upper is None else apply("le", torch.bool, key, mask.upper)
+    return both(above, below, TRUE if mask.keep is None else mask.keep)
+
+
+def batch_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    sizes = zip(q.shape[:-2], k.shape[:-2], v.shape[:-2], strict=True)
+    return tuple(a if a != 1 else b if b != 1 else c for a, b, c in sizes)
+
+
+def empty_result(attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    shape = (*batch_shape(q, k, v), q.shape[-2], v.shape[-1])
+    return torch.empty_permuted(shape, (*attention.order, len(shape) - 1), dtype=q.dtype, device=q.device)
+
+
+def attend(
+    attention: Attention, q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]
+) -> Tensor:
+    """The result that every kernel must give, with the scores written out."""
+    out = empty_result(attention, q, k, v)
+    if k.shape[-2] == 0:
+        return out.zero_()
+    shape = (*out.shape[:-1], k.shape[-2])
+    evaluate = Evaluator(shape, tensors, sizes, q.device)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        score = q.to(wide) @ k.to(wide).mT
+
+        def with_sink(logits: Tensor) -> Tensor:
+            logits = logits.to(wide).expand(shape)
+            if attention.sink is None:
+                return logits
+            return torch.cat([logits, evaluate(attention.sink).to(wide).expand(*shape[:-1], 1)], -1)
+
+        logits = with_sink(torch.where(evaluate(visible(attention.mask)), evaluate(attention.shown, score), -math.inf))
+        best = logits.amax(-1, keepdim=True)
+        if attention.dead == "redo":
+            logits = torch.where(best <= SUNK, with_sink(evaluate(attention.logits, score, True)), logits)
+        elif attention.dead == "mean":
+            logits = logits.masked_fill(best == -math.inf, 0.0)
+        empty = (logits == -math.inf).all(-1, keepdim=True) & attention.zero_if_empty
+        weights = logits.masked_fill(empty, 0.0).softmax(-1).masked_fill(empty, 0.0)
+        return out.copy_(weights[..., : shape[-1]] @ v.to(wide))

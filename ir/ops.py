@@ -1,0 +1,45 @@
+"""The pointwise operations of an expression, on Python numbers and on tensors."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Op(NamedTuple):
+    python: Callable[..., Any]
+    tensor: Callable[..., Any]
+    cost: int = 1  # rough count of GPU instructions
+
+
+def _spreading_nan(pick: Callable[[float, float], float]) -> Callable[[float, float], float]:
+    return lambda a, b: a + b if math.isnan(a) or math.isnan(b) else pick(a, b)
+
+
+OPS: dict[str, Op] = {
+    "add": Op(operator.add, torch.add),
+    "sub": Op(operator.sub, torch.sub),
+    "mul": Op(operator.mul, torch.mul),
+    "div": Op(operator.truediv, torch.div, 2),
+    "floordiv": Op(operator.floordiv, torch.floor_divide, 20),
+    "mod": Op(operator.mod, torch.remainder, 20),
+    "neg": Op(operator.neg, torch.neg),
+    "abs": Op(abs, torch.abs),
+    "minimum": Op(_spreading_nan(min), torch.minimum),
+    "maximum": Op(_spreading_nan(max), torch.maximum),
+    "exp": Op(math.exp, torch.exp, 4),
+    "log": Op(math.log, torch.log, 20),
+    "sqrt": Op(math.sqrt, torch.sqrt, 4),
+    "tanh": Op(math.tanh, torch.tanh, 4),
+    "sigmoid": Op(lambda x: 1 / (1 + math.exp(-x)), torch.sigmoid, 8),
+    "lt": Op(operator.lt, torch.lt),
+    "le": Op(operator.le, torch.le),
+    "eq": Op(operator.eq, torch.eq),
+    "and": Op(operator.and_, torch.bitwise_and),
+    "or": Op(operator.or_, torch.bitwise_or),
+    "not": Op(operator.not_, torch.logical_not),
+    "where": Op(lambda test, a, b: a if test else b, torch.where),
+    "cast": Op(lambda x: x, lambda x: x),
+}

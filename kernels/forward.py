@@ -1,0 +1,220 @@
+"""The forward kernels. `flash` and `split_kv` are one body: they differ in what a row is and in who shares keys."""
+
+import triton
+import triton.language as tl
+
+from attnfuse.kernels.softmax import begin, finish, update, weight
+from attnfuse.kernels.summary import HEADER
+from attnfuse.kernels.tiles import band_tiles, item_offset, load_keys, load_rows, locate, row_bounds, store_rows
+
+MERGE_WIDTH = tl.constexpr(32)  # splits that the merge reads at once
+
+
+@triton.jit
+def visit(
+    state: tl.tuple, tile: tl.tensor, work: tl.tuple, PART: tl.constexpr, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """One key tile. `PART` is "plain" for a full tile, "shown" for an edge tile and "logits" to ignore the mask."""
+    q, k_source, v_source, at, bounds, env = work
+    RAGGED: tl.constexpr = C.ragged and PART != "plain"
+    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
+    key = first + tl.arange(0, C.block_kv)[None, :]
+    k = load_keys(k_source, first, env[2], C.channels, C.width, RAGGED, C)
+    score = tl.dot(q, k.T, input_precision=C.precision)
+    logits = tl.broadcast_to(PROGRAM(PART, score, at, key, env, RAGGED).to(tl.float32), C.block_q, C.block_kv)
+    if PART == "shown":
+        column = tl.arange(0, C.block_kv)[None, :]  # compared in place of `key`, it needs no registers
+        seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
+        if C.lower:
+            seen = seen & (column >= bounds[0] - first)
+        if C.keep:
+            seen = seen & PROGRAM("keep", 0, at, key, env, RAGGED)
+        logits = tl.where(seen, logits, float("-inf"))
+    elif RAGGED:
+        logits = tl.where(key < env[2], logits, float("-inf"))
+    v = load_keys(v_source, first, env[2], C.value_channels, C.value_width, RAGGED, C)
+    return update(state, logits, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
+
+
+@triton.jit
+def visit_merged(
+    state: tl.tuple, tile: tl.tensor, edge: tl.tensor, work: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    q, k_source, v_source, at, bounds, env = work
+    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
+    key = first + tl.arange(0, C.block_kv)[None, :]
+    k = load_keys(k_source, first, env[2], C.channels, C.width, C.ragged, C)
+    score = tl.dot(q, k.T, input_precision=C.precision)
+    logits = tl.broadcast_to(PROGRAM("shown", score, at, key, env, C.ragged).to(tl.float32), C.block_q, C.block_kv)
+    if edge:
+        column = tl.arange(0, C.block_kv)[None, :]  # compared in place of `key`, it needs no registers
+        seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
+        if C.lower:
+            seen = seen & (column >= bounds[0] - first)
+        if C.keep:
+            seen = seen & PROGRAM("keep", 0, at, key, env, C.ragged)
+        logits = tl.where(seen, logits, float("-inf"))
+    v = load_keys(v_source, first, env[2], C.value_channels, C.value_width, C.ragged, C)
+    return update(state, logits, v, C.shown_scale, C)
+
+
+@triton.jit
+def attend(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Out: tl.tensor,
+    Extra: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    item: tl.tensor,
+    row_tile: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """One row tile, over its share of the key tiles: a run of full ones, then the edges on both sides of the run."""
+    Summary, Unfit, Partial = Extra
+    shape, queries, keys, rows = extent
+    env = (tensors, numbers, keys)
+    row = row_tile * C.block_q + tl.arange(0, C.block_q)[:, None]
+    at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)  # rows past the end repeat the last
+    q = load_rows(Q, at, strides[0], row_tile * C.block_q, C.channels, C)
+    bounds = row_bounds(at, env, PROGRAM, C)
+    k_source = (K, item_offset(at, strides[1], C), strides[1])
+    v_source = (V, item_offset(at, strides[2], C), strides[2])
+    work = (q, k_source, v_source, at, bounds, env)
+
+    if C.keep:
+        Summary += item_offset(at, strides[4], C) + row_tile.to(tl.int64) * strides[4][len(shape)]
+        count = tl.load(Summary)
+        before = tl.load(Summary + 1)
+        full = tl.load(Summary + 2)
+        first_full = tl.load(Summary + 3)
+    else:
+        first, first_full, last_full, last = band_tiles(bounds, keys, C)
+        count = last - first
+        before = first_full - first
+        full = last_full - first_full
+    start = 0
+    stop = count
+    if C.split:
+        start = count * split // splits
+        stop = count * (split + 1) // splits
+
+    state = begin(C.block_q, C.value_width)
+    if C.merged:
+        for n in range(start, stop):
+            tile = tl.load(Summary + HEADER + n) if C.keep else first + n
+            state = visit_merged(state, tile, (n < before) | (n >= before + full), work, PROGRAM, C)
+    else:
+        for tile in range(first_full + start, first_full + tl.minimum(stop, full)):
+            state = visit(state, tile, work, "plain", PROGRAM, C)
+        if C.ragged or C.lower or C.upper or C.keep:
+            for edge in range(tl.maximum(start - full, 0), stop - full):
+                place = tl.where(edge < before, edge, edge + full)
+                state = visit(state, tl.load(Summary + HEADER + place) if C.keep else first + place, work, "shown", PROGRAM, C)
+
+    slot = item.to(tl.int64) * rows + row
+    if C.split:
+        Partial += (slot * splits + split) * (C.value_width + 4)
+        tl.store(Partial + tl.arange(0, C.value_width)[None, :], state[0], row < rows)
+        tl.store(Partial + C.value_width, state[1][:, None], row < rows)
+        tl.store(Partial + C.value_width + 1, state[2][:, None], row < rows)
+    else:
+        out, unfit = finish(state, at, env, PROGRAM, C)
+        if C.tma:
+            corner = [item_offset(at, strides[3], C).to(tl.int32), row_tile * C.block_q, 0]
+            Out.store(corner, out.to(q.dtype).reshape(1, C.block_q, C.value_width))
+        else:
+            store_rows(Out, at, strides[3], out, row < rows, C)
+        if Unfit is not None:
+            tl.store(Unfit + slot, unfit.to(tl.int8), row < rows)
+
+
+@triton.jit(do_not_specialize=["items", "section"])
+def attnfuse_flash(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Out: tl.tensor,
+    Extra: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    items: tl.tensor,
+    section: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Items run in sections whose keys fit in L2. Within one, late rows go first: under a causal mask they are slowest."""
+    row_tiles = tl.cdiv(extent[3], C.block_q)
+    first_item = tl.program_id(0) // (section * row_tiles) * section
+    place = tl.program_id(0) % (section * row_tiles)
+    members = tl.minimum(section, items - first_item)
+    item = first_item + place % members
+    row_tile = row_tiles - 1 - place // members
+    attend(Q, K, V, Out, Extra, tensors, numbers, strides, extent, item, row_tile, 0, 1, PROGRAM, C)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def attnfuse_split_kv(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Out: tl.tensor,
+    Extra: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    splits: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Splits share the tiles that are visited, not the keys, so an unused part of a cache leaves none idle."""
+    row_tiles = tl.cdiv(extent[3], C.block_q)
+    row_tile = tl.program_id(0) % row_tiles
+    split = tl.program_id(0) // row_tiles % splits
+    item = tl.program_id(0) // row_tiles // splits
+    attend(Q, K, V, Out, Extra, tensors, numbers, strides, extent, item, row_tile, split, splits, PROGRAM, C)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def attnfuse_merge(
+    Out: tl.tensor,
+    Extra: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    splits: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Joins the splits of one row."""
+    shape, queries, keys, rows = extent
+    slot = tl.program_id(0)
+    acc, top, total = begin(1, C.value_width)
+    for first in tl.range(0, splits, MERGE_WIDTH, num_stages=1):
+        split = first + tl.arange(0, MERGE_WIDTH)[:, None]
+        Partial = Extra[2] + (slot.to(tl.int64) * splits + split) * (C.value_width + 4)
+        accs = tl.load(Partial + tl.arange(0, C.value_width)[None, :], split < splits, 0.0)
+        tops = tl.load(Partial + C.value_width, split < splits, float("-inf"))
+        totals = tl.load(Partial + C.value_width + 1, split < splits, 0.0)
+        new_top = tl.maximum(top, tl.max(tops, 0))
+        weights = weight(tops, new_top[None, :], C)
+        shrink = weight(top, new_top, C)
+        acc = acc * shrink[:, None] + tl.sum(accs * weights, 0)[None, :]
+        total = total * shrink + tl.sum(totals * weights, 0)
+        top = new_top
+    row = tl.zeros([1, 1], tl.int32) + slot % rows
+    at = locate(slot // rows, row, shape, queries, C)
+    out, unfit = finish((acc, top, total), at, (tensors, numbers, keys), PROGRAM, C)
+    store_rows(Out, at, strides, out, row < rows, C)
+    if Extra[1] is not None:
+        tl.store(Extra[1] + slot + tl.zeros_like(row), unfit.to(tl.int8))

@@ -1,0 +1,74 @@
+"""One kernel launch with everything but its tensors fixed, so that repeating it costs the host little."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from attnfuse.kernels.program import INTERPRETED
+
+
+class Launch:
+    """Later calls must pass tensors of the first call's dtypes and 16-byte alignment."""
+
+    def __init__(self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int, stages: int, registers: int | None = None) -> None:
+        self.registers = registers
+        self.kernel, self.grid, self.fixed, self.warps, self.stages = kernel, (programs, 1, 1), fixed, warps, stages
+        self.run: Callable[..., Any] = self._interpret if INTERPRETED else self._compile
+
+    def __call__(self, *tensors: Any) -> None:
+        self.run(*tensors, *self.fixed)
+
+    def _interpret(self, *args: Any) -> None:
+        with np.errstate(all="ignore"):
+            self.kernel[self.grid](*args)
+
+    def _compile(self, *args: Any) -> None:
+        # What a score program loads takes shared memory too, by an amount that only the compiler knows.
+        for stages in range(self.stages, 1, -1):
+            with contextlib.suppress(OutOfResources):
+                return self._start(args, stages)
+        return self._start(args, 1)
+
+    def _start(self, args: tuple[Any, ...], stages: int) -> None:
+        self.run = self.kernel[self.grid](*args, num_warps=self.warps, num_stages=stages, maxnreg=self.registers)[self.grid]
+
+
+def broadcast_strides(x: Tensor) -> tuple[int, ...]:
+    return tuple(0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+class Tiling(NamedTuple):
+    """An operand as the copy engine sees it: [item offset, sequence, channels], whatever its batch axes.
+
+    The first dimension steps by the greatest common divisor of the batch strides.
+    """
+
+    shape: list[int]
+    strides: list[int]
+    block: list[int]
+    steps: tuple[int, ...]  # the operand's strides, with those of the batch axes counted in that divisor
+
+    @staticmethod
+    def of(x: Tensor, block: Sequence[int]) -> "Tiling | None":
+        """None if the copy engine cannot address `x`."""
+        *batch, step, channel = broadcast_strides(x)
+        line = 16 // x.element_size()
+        unit = math.gcd(*batch) or line
+        steps = [stride // unit for stride in batch]
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, steps, strict=False))
+        if x.data_ptr() % 16 or unit % line or step % line or not step or channel != 1 or extent >= 1 << 31:
+            return None
+        if x.shape[-1] % line or max(block) > 256:
+            return None
+        return Tiling([extent, *x.shape[-2:]], [unit, step, 1], [1, *block], (*steps, 0, 0))
+
+    def over(self, x: Tensor) -> Any:
+        descriptor = object.__new__(TensorDescriptor)  # its constructor repeats the checks above, at 3 µs a call
+        vars(descriptor).update(base=x, shape=self.shape, strides=self.strides, block_shape=self.block)
+        return descriptor

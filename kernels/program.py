@@ -1,0 +1,131 @@
+"""Writes the expressions of a description as one Triton function, which the kernels take as an argument.
+
+    program(PART, score, at, key, env, EDGE)
+
+`PART` names the expression. `at` holds the batch indices, then the query index; each is a scalar or a column.
+`key` is a row. `env` is (tensors, numbers, count of keys), where numbers are the tensors' strides, then the sizes.
+Keys run past their count only if `EDGE`.
+"""
+
+import hashlib
+import linecache
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from attnfuse.ir.expr import KEY, QUERY, Expr
+from attnfuse.kernels import scalar
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+_HALVES = (torch.float16, torch.bfloat16)
+_NARROW = 1 << 29  # indices and constants under this are added in int32, which is twice as fast
+
+_SOURCE = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "floordiv": "floordiv({}, {})",
+    "mod": "mod({}, {})",
+    "neg": "-{}",
+    "abs": "tl.abs({})",
+    "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "exp": "tl.exp({})",
+    "log": "tl.log({})",
+    "sqrt": "tl.sqrt({})",
+    "tanh": "tanh({})",
+    "sigmoid": "1 / (1 + tl.exp(-{}))",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "not": "{} == 0",
+    "where": "tl.where({}, {}, {})",
+    "cast": "{}",
+}
+
+
+def _type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
+
+
+def _literal(node: Expr) -> str:
+    dtype = torch.float32 if node.dtype in _HALVES else node.dtype
+    if dtype == torch.int64 and abs(node.value) < _NARROW:
+        dtype = torch.int32
+    number = repr(node.value) if math.isfinite(node.value) else f'float("{node.value}")'
+    return f"tl.full([], {number}, {_type(dtype)})"
+
+
+def _load(node: Expr, indices: list[str], first_stride: int) -> str:
+    steps = [
+        (KEY in arg.axes, f" + {name}.to(tl.int64) * numbers[{first_stride + dim}]")
+        for dim, (arg, name) in enumerate(zip(node.args, indices, strict=True))
+        if not (arg.is_const and arg.value == 0)
+    ]
+    # Steps along the keys come last, so that the rest is hoisted out of the loop.
+    address = f"tensors[{node.value}]" + "".join(step for _, step in sorted(steps, key=lambda step: step[0]))
+    if KEY in node.axes:
+        return f"(tl.load({address}, key < keys, 0) if EDGE else tl.load({address}))"
+    return f"tl.load({address})"
+
+
+def _statements(expr: Expr, ranks: Sequence[int], round_score: bool) -> list[str]:
+    """Half-precision values are held in fp32, and rounded as `ir.evaluate.Evaluator` rounds them."""
+    names: dict[Expr, str] = {}
+    lines = []
+    for node in expr.walk():
+        args = [names[arg] for arg in node.args]
+        if node.op == "score":
+            text = "score"
+        elif node.is_const:
+            text = _literal(node)
+        elif node.op == "index":
+            text = {KEY: "key", QUERY: "at[len(at) - 1]"}.get(node.value, f"at[{node.value}]")
+        elif node.op == "size":
+            text = f"tl.full([], 0, tl.int32) + numbers[{sum(ranks) + node.value}]"
+        elif node.op == "load":
+            text = _load(node, args, sum(ranks[: node.value]))
+        elif node.op == "tanh" and node.dtype in _HALVES and node.has("score") and not INTERPRETED:
+            text = f"fast_tanh({args[0]})"
+        elif node.op == "mul" and node.dtype == torch.int64:
+            text = f"{args[0]}.to(tl.int64) * {args[1]}"
+        elif node.op == "div" and node.has("score") and node.args[1].is_const and 1e-6 < abs(node.args[1].value) < 1e6:
+            text = f"{args[0]} * {1 / node.args[1].value!r}"
+        else:
+            text = _SOURCE[node.op].format(*args)
+        if node.dtype in _HALVES:
+            exact = node.op in ("const", "load", "where") or (node.has("score") and not round_score)
+            text = f"({text}).to(tl.float32)" if exact else f"({text}).to({_type(node.dtype)}).to(tl.float32)"
+        elif node.op == "cast" or node.dtype != torch.int64:
+            text = f"({text}).to({_type(node.dtype)})"
+        names[node] = f"x{len(names)}"
+        lines.append(f"{names[node]} = {text}")
+    return [*lines, f"result = {names[expr]}"]
+
+
+def write(parts: Mapping[str, Expr | None], ranks: Sequence[int]) -> Any:
+    """The program for these named expressions. `ranks` are those of the captured tensors."""
+    lines = ["tensors = env[0]", "numbers = env[1]", "keys = env[2]"]
+    for name, expr in parts.items():
+        if expr is not None:
+            lines += [f'if PART == "{name}":', *(f"    {line}" for line in _statements(expr, ranks, name == "logits"))]
+    return _compile("".join(f"    {line}\n" for line in (*lines, "return result")))
+
+
+@lru_cache(maxsize=1024)
+def _compile(body: str) -> Any:
+    name = f"program_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
+    source = f"def {name}(PART: tl.constexpr, score, at, key, env, EDGE: tl.constexpr):\n{body}"
+    file = f"attnfuse-{name}.py"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads source back
+    scope = {"__name__": __name__, "tl": tl} | {n: getattr(scalar, n) for n in ("floordiv", "mod", "tanh", "fast_tanh")}
+    exec(compile(source, file, "exec"), scope)
+    return triton.jit(scope[name])

@@ -1,0 +1,64 @@
+"""Gives rows with no visible key what the source gives them.
+
+The forward kernels skip hidden keys, and mark the rows where that is not enough. Under a finite fill such a row is
+the mean of v, which needs no scores. Otherwise it is computed again over all keys, with the source's own rounding.
+"""
+
+import triton
+import triton.language as tl
+
+from attnfuse.kernels.forward import visit
+from attnfuse.kernels.softmax import begin, finish
+from attnfuse.kernels.tiles import item_offset, load_keys, load_rows, locate, store_rows
+
+SPAN = tl.constexpr(1024)  # the most rows that one program looks after
+
+
+@triton.jit
+def mean_value(v_source: tl.tuple, keys: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    total = tl.zeros([C.block_kv, C.value_width], tl.float32)
+    for tile in tl.range(0, tl.cdiv(keys, C.block_kv), num_stages=4):
+        total += load_keys(v_source, tile * C.block_kv, keys, C.value_channels, C.value_width, True, C).to(tl.float32)
+    return tl.sum(total, 0)[None, :] / keys
+
+
+@triton.jit(do_not_specialize=["span"])
+def attnfuse_repair(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Out: tl.tensor,
+    Unfit: tl.tensor,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    span: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    shape, queries, keys, rows = extent
+    item = tl.program_id(0) // tl.cdiv(rows, span)
+    start = tl.program_id(0) % tl.cdiv(rows, span) * span
+    stop = tl.minimum(start + span, rows)
+    Unfit += item.to(tl.int64) * rows
+    mine = start + tl.arange(0, SPAN)
+    if tl.max(tl.load(Unfit + mine, mine < stop, 0)) != 0:
+        corner = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
+        k_source = (K, item_offset(corner, strides[1], C), strides[1])
+        v_source = (V, item_offset(corner, strides[2], C), strides[2])
+        if C.dead == "mean":
+            mean = mean_value(v_source, keys, C)
+        for first in range(start, stop, C.block_q):
+            row = first + tl.arange(0, C.block_q)[:, None]
+            unfit = tl.load(Unfit + row, row < stop, 0)
+            at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
+            if C.dead == "mean":
+                store_rows(Out, at, strides[3], mean, unfit != 0, C)
+            elif tl.max(unfit) != 0:
+                env = (tensors, numbers, keys)
+                work = (load_rows(Q, at, strides[0], first, C.channels, C), k_source, v_source, at, 0, env)
+                state = begin(C.block_q, C.value_width)
+                for tile in range(0, tl.cdiv(keys, C.block_kv)):
+                    state = visit(state, tile, work, "logits", PROGRAM, C)
+                store_rows(Out, at, strides[3], finish(state, at, env, PROGRAM, C)[0], unfit != 0, C)

@@ -1,0 +1,32 @@
+"""Pointwise functions with PyTorch's meaning, for generated programs."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def floordiv(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton truncates where PyTorch floors."""
+    rest = a % b
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), a // b - 1, a // b)
+
+
+@triton.jit
+def mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = a % b
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Within a few ulp of fp32. The series serves where the quotient would cancel."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    far = 1 - 2 / (tl.exp(2 * tl.abs(x)) + 1)
+    return tl.where(square < 0.0625, series, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def fast_tanh(x: tl.tensor) -> tl.tensor:
+    """One instruction, as accurate as a result rounded to fp16. The interpreter cannot run it."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

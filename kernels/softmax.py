@@ -1,0 +1,61 @@
+"""The online softmax. Its state is (weighted sum of values, best logit, sum of weights) for each row."""
+
+import triton
+import triton.language as tl
+
+from attnfuse.ir import attention
+
+LOG2E = tl.constexpr(1.4426950408889634)
+SUNK = tl.constexpr(attention.SUNK)
+
+
+@triton.jit
+def begin(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    return tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+
+
+@triton.jit
+def weight(logit: tl.tensor, top: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """exp(logit - top). Outside base 2 the difference comes first: finfo.min times log2(e) would overflow."""
+    gap = logit - tl.where(top == float("-inf"), 0.0, top)
+    return tl.exp2(gap if C.base2 else gap * LOG2E)
+
+
+@triton.jit
+def update(state: tl.tuple, logits: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """Takes in one tile. In base 2, `logits` still lack their positive `SCALE`, which rides on the subtraction."""
+    acc, top, total = state
+    if C.base2:
+        new_top = tl.maximum(top, tl.max(logits, 1) * (SCALE * LOG2E))
+        weights = weight(logits * (SCALE * LOG2E), new_top[:, None], C)
+    else:
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        weights = weight(logits, new_top[:, None], C)
+    shrink = weight(top, new_top, C)
+    total = total * shrink + tl.sum(weights, 1)
+    acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision=C.precision)
+    return acc, new_top, total
+
+
+@triton.jit
+def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """The result of each row, and a column that says whether the repair kernel must replace it."""
+    acc = state[0]
+    top = state[1][:, None]
+    total = state[2][:, None]
+    kept = 1.0
+    if C.sink:
+        sink = PROGRAM("sink", 0, at, 0, env, False).to(tl.float32) * (LOG2E if C.base2 else 1.0)
+        new_top = tl.maximum(top, sink)
+        kept = weight(top, new_top, C)
+        total = total * kept + weight(sink, new_top, C)
+        top = new_top
+    if C.zero_if_empty:
+        scale = tl.where(total == 0, 0.0, kept / total)
+    else:
+        scale = kept / total
+    if C.dead == "redo":
+        unfit = top <= (SUNK * LOG2E if C.base2 else SUNK)
+    else:
+        unfit = total == 0
+    return acc * scale, unfit

@@ -1,0 +1,1 @@
+"""The backend: lowering, choosing, the `torch.ops.attnfuse` operators, replacement and the report."""
