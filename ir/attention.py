@@ -1,6 +1,6 @@
 """The description of one attention, from which its result, cost and kernel all follow.
 
-Operands share their leading batch axes, each of which has size 1 where the operand is broadcast:
+Operands share their leading batch axes, which have size 1 where k or v is broadcast:
 
     q [*batch, queries, channels]    k [*batch, keys, channels]    v [*batch, keys, value channels]
 
@@ -20,10 +20,11 @@ import torch
 from attnfuse.ir.expr import Expr, make
 
 HIDDEN = -9984.0  # a constant at or below this hides a key: -1e4, as bf16 holds it
+ABSORBING = -1e20  # adding a score to a constant this low leaves the constant
 SUNK = -5e3  # in a row whose best logit is this low, hidden keys and the source's rounding may matter
 HIDDEN_BY_DATA = SUNK - 1e4  # so a bias this low lies 1e4 under the best logit of any other row
 
-Dead = Literal["nan", "zero", "mean", "redo"]
+Dead = Literal["none", "nan", "zero", "mean", "redo"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Attention:
     mask: Mask
     shown: Expr  # the logit of a visible key
     plain: Expr  # the same, where the mask is clear
-    dead: Dead  # what a row with no visible key gives; "redo" evaluates `logits` in full for every sunk row
+    dead: Dead  # what a row with no visible key gives, if one can occur; "redo" evaluates `logits` for sunk rows
     zero_if_empty: bool  # a row whose logits are all -inf gives zeros, as in SDPA, and not NaN
     sink: Expr | None  # a logit that joins the softmax and has no value
     order: tuple[int, ...]  # the result's batch and query dimensions in memory, outermost first

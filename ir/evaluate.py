@@ -95,13 +95,8 @@ def visible(mask: Mask) -> Expr:
     return both(above, below, TRUE if mask.keep is None else mask.keep)
 
 
-def batch_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
-    sizes = zip(q.shape[:-2], k.shape[:-2], v.shape[:-2], strict=True)
-    return tuple(a if a != 1 else b if b != 1 else c for a, b, c in sizes)
-
-
-def empty_result(attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    shape = (*batch_shape(q, k, v), q.shape[-2], v.shape[-1])
+def empty_result(attention: Attention, q: Tensor, v: Tensor) -> Tensor:
+    shape = (*q.shape[:-1], v.shape[-1])
     return torch.empty_permuted(shape, (*attention.order, len(shape) - 1), dtype=q.dtype, device=q.device)
 
 
@@ -109,7 +104,7 @@ def attend(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> Tensor:
     """The result that every kernel must give, with the scores written out."""
-    out = empty_result(attention, q, k, v)
+    out = empty_result(attention, q, v)
     if k.shape[-2] == 0:
         return out.zero_()
     shape = (*out.shape[:-1], k.shape[-2])

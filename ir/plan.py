@@ -19,7 +19,6 @@ class Plan:
     block_kv: int  # keys of a tile
     warps: int = 4
     stages: int = 2
-    registers: int | None = None  # a cap for each thread, so that more programs fit on a multiprocessor
     splits: int = 1  # programs that share the keys of one row tile
     tma: bool = False  # load tiles with the copy engine, where it can address them
     section: int = 1  # batch items whose tiles run together, longest first

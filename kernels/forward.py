@@ -12,50 +12,32 @@ MERGE_WIDTH = tl.constexpr(32)  # splits that the merge reads at once
 
 @triton.jit
 def visit(
-    state: tl.tuple, tile: tl.tensor, work: tl.tuple, PART: tl.constexpr, PROGRAM: tl.constexpr, C: tl.constexpr
+    state: tl.tuple,
+    tile: tl.tensor,
+    edge: tl.tensor,
+    work: tl.tuple,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tuple:
-    """One key tile. `PART` is "plain" for a full tile, "shown" for an edge tile and "logits" to ignore the mask."""
+    """One key tile, with the logits that the program's `PART` gives. Only an `edge` tile is masked."""
     q, k_source, v_source, at, bounds, env = work
     RAGGED: tl.constexpr = C.ragged and PART != "plain"
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
-    key = first + tl.arange(0, C.block_kv)[None, :]
+    column = tl.arange(0, C.block_kv)[None, :]
     k = load_keys(k_source, first, env[2], C.channels, C.width, RAGGED, C)
     score = tl.dot(q, k.T, input_precision=C.precision)
-    logits = tl.broadcast_to(PROGRAM(PART, score, at, key, env, RAGGED).to(tl.float32), C.block_q, C.block_kv)
-    if PART == "shown":
-        column = tl.arange(0, C.block_kv)[None, :]  # compared in place of `key`, it needs no registers
+    logits = PROGRAM(PART, score, at, first + column, env, RAGGED).to(tl.float32)
+    if edge:
+        # The columns are constants: compared in place of the keys, they need no registers.
         seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
         if C.lower:
             seen = seen & (column >= bounds[0] - first)
         if C.keep:
-            seen = seen & PROGRAM("keep", 0, at, key, env, RAGGED)
+            seen = seen & PROGRAM("keep", 0, at, first + column, env, RAGGED)
         logits = tl.where(seen, logits, float("-inf"))
-    elif RAGGED:
-        logits = tl.where(key < env[2], logits, float("-inf"))
     v = load_keys(v_source, first, env[2], C.value_channels, C.value_width, RAGGED, C)
     return update(state, logits, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
-
-
-@triton.jit
-def visit_merged(
-    state: tl.tuple, tile: tl.tensor, edge: tl.tensor, work: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
-) -> tl.tuple:
-    q, k_source, v_source, at, bounds, env = work
-    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
-    key = first + tl.arange(0, C.block_kv)[None, :]
-    k = load_keys(k_source, first, env[2], C.channels, C.width, C.ragged, C)
-    score = tl.dot(q, k.T, input_precision=C.precision)
-    logits = tl.broadcast_to(PROGRAM("shown", score, at, key, env, C.ragged).to(tl.float32), C.block_q, C.block_kv)
-    if edge:
-        column = tl.arange(0, C.block_kv)[None, :]  # compared in place of `key`, it needs no registers
-        seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
-        if C.lower:
-            seen = seen & (column >= bounds[0] - first)
-        if C.keep:
-            seen = seen & PROGRAM("keep", 0, at, key, env, C.ragged)
-        logits = tl.where(seen, logits, float("-inf"))
-    v = load_keys(v_source, first, env[2], C.value_channels, C.value_width, C.ragged, C)
-    return update(state, logits, v, C.shown_scale, C)
 
 
 @triton.jit
@@ -76,7 +58,7 @@ def attend(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """One row tile, over its share of the key tiles: a run of full ones, then the edges on both sides of the run."""
+    """One row tile, over its share of the key tiles. Those are a run of full ones and the edges on both sides of it."""
     Summary, Unfit, Partial = Extra
     shape, queries, keys, rows = extent
     env = (tensors, numbers, keys)
@@ -106,17 +88,17 @@ def attend(
         stop = count * (split + 1) // splits
 
     state = begin(C.block_q, C.value_width)
-    if C.merged:
-        for n in range(start, stop):
-            tile = tl.load(Summary + HEADER + n) if C.keep else first + n
-            state = visit_merged(state, tile, (n < before) | (n >= before + full), work, PROGRAM, C)
+    if C.one_loop:
+        for place in range(start, stop):
+            tile = tl.load(Summary + HEADER + place) if C.keep else first + place
+            state = visit(state, tile, (place < before) | (place >= before + full), work, "shown", PROGRAM, C)
     else:
         for tile in range(first_full + start, first_full + tl.minimum(stop, full)):
-            state = visit(state, tile, work, "plain", PROGRAM, C)
-        if C.ragged or C.lower or C.upper or C.keep:
+            state = visit(state, tile, False, work, "plain", PROGRAM, C)
+        if C.keep:
             for edge in range(tl.maximum(start - full, 0), stop - full):
                 place = tl.where(edge < before, edge, edge + full)
-                state = visit(state, tl.load(Summary + HEADER + place) if C.keep else first + place, work, "shown", PROGRAM, C)
+                state = visit(state, tl.load(Summary + HEADER + place), True, work, "shown", PROGRAM, C)
 
     slot = item.to(tl.int64) * rows + row
     if C.split:

@@ -16,8 +16,7 @@ from attnfuse.kernels.program import INTERPRETED
 class Launch:
     """Later calls must pass tensors of the first call's dtypes and 16-byte alignment."""
 
-    def __init__(self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int, stages: int, registers: int | None = None) -> None:
-        self.registers = registers
+    def __init__(self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int, stages: int) -> None:
         self.kernel, self.grid, self.fixed, self.warps, self.stages = kernel, (programs, 1, 1), fixed, warps, stages
         self.run: Callable[..., Any] = self._interpret if INTERPRETED else self._compile
 
@@ -36,7 +35,7 @@ class Launch:
         return self._start(args, 1)
 
     def _start(self, args: tuple[Any, ...], stages: int) -> None:
-        self.run = self.kernel[self.grid](*args, num_warps=self.warps, num_stages=stages, maxnreg=self.registers)[self.grid]
+        self.run = self.kernel[self.grid](*args, num_warps=self.warps, num_stages=stages)[self.grid]
 
 
 def broadcast_strides(x: Tensor) -> tuple[int, ...]:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from attnfuse.ir.attention import Attention, Mask, split_scale
 from attnfuse.ir.evaluate import empty_result
-from attnfuse.ir.expr import QUERY
-from attnfuse.ir.plan import Plan, padded
+from attnfuse.ir.expr import KEY, QUERY
+from attnfuse.ir.plan import Plan, padded, summary_shape
 from attnfuse.kernels import program
 from attnfuse.kernels.forward import attnfuse_flash, attnfuse_merge, attnfuse_split_kv
 from attnfuse.kernels.launch import Launch, Tiling, broadcast_strides
@@ -20,8 +20,6 @@ from attnfuse.kernels.tiles import Static
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None, Sequence[Tensor]], Tensor]
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
-MERGED = False
-BASE2 = True
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -54,16 +52,39 @@ def _mask_parts(mask: Mask) -> dict:
 
 
 def summary(
-    mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan, tensors: Sequence[Tensor], sizes: Sequence[int]
-) -> Callable[..., None]:
-    """A function of (summary, captured tensors) that fills in the summary."""
+    mask: Mask,
+    shape: Sequence[int],
+    packed: Sequence[int],
+    plan: Plan,
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+    device: torch.device,
+) -> Callable[[Sequence[Tensor]], Tensor]:
+    """A function of the captured tensors that gives the mask's summary."""
     assert mask.keep is not None and mask.clear is not None
     static, extent, items, rows = _frame(mask, shape, packed, plan)
     per_row = not (mask.keep.axes | mask.clear.axes).isdisjoint((QUERY, *packed))
-    tiles = max(1, 16384 // (plan.block_q * plan.block_kv)) if per_row else 32
+    tiles = min(32, max(2, 1024 // plan.block_kv)) if per_row else 32
     code = program.write(_mask_parts(mask), [tensor.ndim for tensor in tensors])
-    fixed = _numbers(tensors, sizes), extent, code, tiles, static
-    return Launch(attnfuse_summary, items * _cdiv(rows, plan.block_q), fixed, 8, 3)
+    fixed = _numbers(tensors, sizes), extent, code, tiles, 8 * per_row, static
+    launch = Launch(attnfuse_summary, items * _cdiv(rows, plan.block_q), fixed, 8, 1)
+    size = summary_shape(shape, packed, plan.block_q, plan.block_kv)
+
+    def run(tensors: Sequence[Tensor]) -> Tensor:
+        out = torch.empty(size, dtype=torch.int32, device=device)
+        if 0 not in shape:
+            launch(out, tuple(tensors))
+        return out
+
+    return run
+
+
+def _one_loop(attention: Attention, static: Static) -> bool:
+    """One loop saves a second pipeline's start. But loads under its branch are not pipelined: tiles are too slow."""
+    keep = attention.mask.keep
+    if keep is None:
+        return bool(static.ragged or static.lower or static.upper)
+    return attention.plain is attention.shown and not any({QUERY, KEY} <= load.axes for load in keep.find("load"))
 
 
 def forward(
@@ -76,13 +97,10 @@ def forward(
 ) -> Forward:
     """A function of (q, k, v, summary, captured tensors), for operands laid out and aligned as these are."""
     q, k, v, listed, tensors = operands
-    example = empty_result(attention, q, k, v)
+    example = empty_result(attention, q, v)
     out_shape, out_strides, dtype, device = example.shape, example.stride(), q.dtype, q.device
-    if example.numel() == 0 or k.shape[-2] == 0:
-        return lambda *_: torch.empty_strided(out_shape, out_strides, dtype=dtype, device=device).zero_()
-
     static, extent, items, rows = _frame(attention.mask, (*out_shape[:-1], k.shape[-2]), packed, plan)
-    base2 = dtype != torch.float32 and BASE2
+    base2 = dtype != torch.float32
     (shown, shown_scale), (plain, plain_scale) = (
         split_scale(expr) if base2 else (expr, 1.0) for expr in (attention.shown, attention.plain)
     )
@@ -105,7 +123,7 @@ def forward(
         dead=attention.dead,
         zero_if_empty=attention.zero_if_empty,
         split=plan.splits > 1,
-        merged=MERGED,
+        one_loop=_one_loop(attention, static),
     )
 
     numbers, strides = _numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example)))
@@ -118,13 +136,14 @@ def forward(
     )
     programs = items * _cdiv(rows, plan.block_q) * plan.splits
     fixed = numbers, steps, extent, *schedule, code, replace(static, tma=tma)
-    main = Launch(function, programs, fixed, plan.warps, plan.stages, plan.registers)
+    main = Launch(function, programs, fixed, plan.warps, plan.stages)
     merge = Launch(attnfuse_merge, items * rows, (numbers, strides[3], extent, plan.splits, code, static), 4, 1)
     partial_size = items * rows * plan.splits * (value_width + 4)
 
     side = max(16, min(64, 16384 // (max(width, value_width) * q.element_size())))
     span = min(SPAN.value, _cdiv(_cdiv(rows * items, _REPAIR_PROGRAMS), side) * side)
     exact = replace(static, block_q=min(side, plan.block_q), block_kv=side, base2=False, ragged=True)
+    exact = replace(exact, lower=False, upper=False, keep=False)
     repair = Launch(attnfuse_repair, items * _cdiv(rows, span), (numbers, strides, extent, span, code, exact), 4, 2)
 
     def run(q: Tensor, k: Tensor, v: Tensor, listed: Tensor | None, tensors: Sequence[Tensor]) -> Tensor:

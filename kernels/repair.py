@@ -60,5 +60,5 @@ def attnfuse_repair(
                 work = (load_rows(Q, at, strides[0], first, C.channels, C), k_source, v_source, at, 0, env)
                 state = begin(C.block_q, C.value_width)
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
-                    state = visit(state, tile, work, "logits", PROGRAM, C)
+                    state = visit(state, tile, True, work, "logits", PROGRAM, C)
                 store_rows(Out, at, strides[3], finish(state, at, env, PROGRAM, C)[0], unfit != 0, C)

@@ -15,6 +15,14 @@ HEADER = tl.constexpr(SUMMARY_HEADER)
 
 
 @triton.jit
+def mark(at: tl.tuple, key: tl.tensor, env: tl.tuple, PROGRAM: tl.constexpr) -> tl.tensor:
+    """Two counts to be summed as one: kept keys in the low 16 bits, and those that are not clear above them."""
+    kept = PROGRAM("keep", 0, at, key, env, True) & (key < env[2])
+    clear = PROGRAM("clear", 0, at, key, env, True) & (key < env[2])
+    return kept.to(tl.int32) + tl.where(clear, 0, 1 << 16)
+
+
+@triton.jit
 def attnfuse_summary(
     Summary: tl.tensor,
     tensors: tl.tuple,
@@ -22,28 +30,34 @@ def attnfuse_summary(
     extent: tl.tuple,
     PROGRAM: tl.constexpr,
     TILES: tl.constexpr,
+    SLAB: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Reads `TILES` key tiles at a time."""
+    """Takes `TILES` key tiles at a time, `SLAB` rows of them at once. `SLAB` is 0 if all rows are alike."""
     shape, queries, keys, rows = extent
     env = (tensors, numbers, keys)
     row_tiles = tl.cdiv(rows, C.block_q)
-    row = tl.program_id(0) % row_tiles * C.block_q + tl.arange(0, C.block_q)[:, None]
-    at = locate(tl.program_id(0) // row_tiles, tl.minimum(row, rows - 1), shape, queries, C)
+    item = tl.program_id(0) // row_tiles
+    first_row = (row_tiles - 1 - tl.program_id(0) % row_tiles) * C.block_q
+    at = locate(item, tl.minimum(first_row + tl.arange(0, C.block_q)[:, None], rows - 1), shape, queries, C)
     first, first_full, last_full, last = band_tiles(row_bounds(at, env, PROGRAM, C), keys, C)
-    Summary += tl.program_id(0).to(tl.int64) * (HEADER + tl.cdiv(keys, C.block_kv))
+    Summary += (item.to(tl.int64) * row_tiles + first_row // C.block_q) * (HEADER + tl.cdiv(keys, C.block_kv))
 
     count = 0
     run_from = first  # the tile after the latest one that was not full
     best = 0
     best_end = 0
     best_place = 0
-    for chunk in tl.range(first, last, TILES, num_stages=3):
+    for chunk in range(first, last, TILES):
         key = tl.multiple_of(tl.cast(chunk, tl.int32) * C.block_kv, C.block_kv) + tl.arange(0, TILES * C.block_kv)[None, :]
-        kept = PROGRAM("keep", 0, at, key, env, True) & (key < keys)
-        clear = PROGRAM("clear", 0, at, key, env, True) & (key < keys)
-        # Two counts in one sum: the kept keys in the low 16 bits, the unclear ones above.
-        counts = tl.sum(kept.to(tl.int32) + tl.where(clear, 0, 1 << 16), 0).reshape(TILES, C.block_kv)
+        if SLAB:
+            marks = tl.zeros([SLAB, TILES * C.block_kv], tl.int32)
+            for slab in tl.range(first_row, tl.minimum(first_row + C.block_q, rows), SLAB, num_stages=4):
+                row = tl.minimum(slab + tl.arange(0, SLAB)[:, None], rows - 1)
+                marks += mark(locate(item, row, shape, queries, C), key, env, PROGRAM)
+        else:
+            marks = mark(at, key, env, PROGRAM)
+        counts = tl.sum(marks, 0).reshape(TILES, C.block_kv)
         tile = chunk + tl.arange(0, TILES)
         visited = (tl.max(counts & 0xFFFF, 1) != 0) & (tile < last)
         full = visited & (tl.max(counts >> 16, 1) == 0) & (tile >= first_full) & (tile < last_full)

@@ -34,7 +34,7 @@ class Static:
     dead: str = "nan"
     zero_if_empty: bool = False
     split: bool = False
-    merged: bool = False
+    one_loop: bool = False  # over full and edge tiles alike, with a branch
 
     def __post_init__(self) -> None:
         if not triton.knobs.runtime.interpret:  # the compiler takes a bare attribute for a run-time value

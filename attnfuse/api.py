@@ -1,0 +1,77 @@
+"""The public functions."""
+
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx
+
+from attnfuse.rewriter.backend import Backend
+from attnfuse.rewriter.options import parse
+from attnfuse.rewriter.propagate import example_values
+from attnfuse.rewriter.report import Report
+from attnfuse.rewriter.rewrite import Pass
+
+
+def backend(**options: Any) -> Callable[..., Any]:
+    """A `torch.compile` backend with these options, for use beside `mode=`, which rules out `options=`."""
+    return Backend(options)
+
+
+def rewrite(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Report:
+    """Replaces the attention in a graph, in place, and reports on every site.
+
+    The graph may come from Dynamo, `make_fx`, `torch.export` (its `module()`) or `symbolic_trace`.
+    """
+    if not isinstance(graph_module, fx.GraphModule):
+        advice = "; pass its module()" if isinstance(graph_module, torch.export.ExportedProgram) else ""
+        raise TypeError(f"attnfuse: graph_module must be an fx.GraphModule, not {type(graph_module).__name__}{advice}")
+    if not isinstance(example_inputs, list | tuple):
+        raise TypeError(f"attnfuse: example_inputs must be a list or tuple, not {type(example_inputs).__name__}")
+    given = parse(options)
+    with example_values(graph_module, example_inputs):
+        return Report(Pass(given, bool(given.inductor.get("triton.cudagraphs"))).run(graph_module))
+
+
+def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
+    """A function that runs `model` once on its arguments, and reports what the backend does with each site."""
+    check_model(model, options)
+    return lambda *args, **kwargs: run_once(model, args, kwargs, options)[1]
+
+
+def check_model(model: object, options: dict[str, Any]) -> None:
+    if not callable(model):
+        raise TypeError(f"attnfuse: the model must be a module or a function, not {type(model).__name__}")
+    parse(options, pricing_only=True)
+
+
+def run_once(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: dict[str, Any]
+) -> tuple[Any, Report]:
+    """The result of one call through the backend, and its report. Dynamo keeps nothing of it."""
+    from torch._dynamo.eval_frame import remove_from_cache
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    report = Report()
+    inner = Backend({"then": lambda module, *_, **__: module.forward, **options}, report)
+    frames: set[CodeType] = set()
+
+    def recording(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        frames.add(InstructionTranslator.current_tx().f_code)
+        return inner(module, inputs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    target = getattr(model, "_orig_mod", model)
+    call.__code__ = call.__code__.replace()  # Dynamo caches by code object
+    limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024, "automatic_dynamic_shapes": False}
+    try:
+        with torch._dynamo.config.patch(limits):
+            return torch.compile(call, backend=recording)(*args, **kwargs), report
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        raise error.inner_exception from None
+    finally:
+        for code in frames:
+            remove_from_cache(code)

@@ -1,0 +1,45 @@
+"""FLOPs, bytes and work items as sympy expressions of a problem's sizes, and the same compiled to plain functions."""
+
+from collections.abc import Callable
+from functools import cache
+
+import sympy
+from sympy import Max, Min, ceiling
+
+from attnfuse.cost_model.problem import Problem
+
+_FIELDS = ("items", "group", "queries", "keys", "channels", "value_channels", "itemsize", "low", "high", "edges")
+items, group, queries, keys, channels, value_channels, itemsize, low, high, edges = _SIZES = sympy.symbols(_FIELDS)
+block_q, block_kv, packed = _TILE = sympy.symbols("block_q block_kv packed")  # packed: group members that are rows
+
+
+def _triangle(side: sympy.Expr) -> sympy.Expr:
+    return Max(side, 0) * (Max(side, 0) + 1) / 2
+
+
+def _at_or_under(diagonal: sympy.Expr) -> sympy.Expr:
+    """The count of pairs with key - query <= diagonal."""
+    rows = _triangle(diagonal + queries) - _triangle(diagonal)
+    return rows - _triangle(diagonal + queries - keys) + _triangle(diagonal - keys)
+
+
+PAIRS = Max(_at_or_under(high) - _at_or_under(low - 1), 0)  # of one head, inside the band
+FLOPS = 2 * items * group * PAIRS * (channels + value_channels)
+KEYS_IN_BAND = Max(Min(keys, high + queries) - Max(0, low), 0)
+KV_BYTES = items * KEYS_IN_BAND * (channels + value_channels) * itemsize
+BYTES = KV_BYTES + items * group * queries * (channels + value_channels) * itemsize
+
+ROW_TILES = items * group / packed * ceiling(queries * packed / block_q)
+_OVERHANG = edges * Min(block_q, queries) / 2  # keys that a tile visits beyond those of its average row
+STEPS = Max(1, Min(ceiling(keys / block_kv), (PAIRS / queries + _OVERHANG) / block_kv + Max(0, 1 - edges)))
+MOST_STEPS = Max(1, ceiling(Min(keys, high - low + block_q) / block_kv))
+
+
+@cache
+def _compiled(formula: sympy.Expr) -> Callable[..., float]:
+    return sympy.lambdify((*_SIZES, *_TILE), formula, "math")
+
+
+def evaluate(formula: sympy.Expr, problem: Problem, tile: tuple[int, int, int] = (1, 1, 1)) -> float:
+    """`tile` is (block_q, block_kv, packed)."""
+    return _compiled(formula)(*(getattr(problem, field) for field in _FIELDS), *tile)

@@ -1,0 +1,208 @@
+"""Follows a tensor back through the graph and gives one of its elements as an expression.
+
+Whatever has no rule is *captured*: it stays in the graph, and the expression loads from it. While lifting, an
+expression's leaves hold axes, sympy sizes and nodes in place of positions, and there are more kinds of node:
+
+    product   an element of a product that could be the scores; its value is a `Product`
+    attend    an element of the product with the values; its argument is the weight
+    softmax   of the logit and, perhaps, a sink; its value says whether an empty row gives zeros
+    rowmax, rowsum, rowlse   a reduction of its argument over the keys
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+
+from attnfuse.ir.build import cast
+from attnfuse.ir.expr import Expr, const, make
+from attnfuse.ir.ops import OPS
+from attnfuse.patterns.axes import RESHAPES, Index, Run, broadcast, fresh, is_view, leaves, position, size_expr, through_view, used
+from attnfuse.patterns.integers import Integers
+from attnfuse.patterns.memory import Memory, storages
+from attnfuse.patterns.nodes import Stop, aten_name, example, name, shape, symbolic
+
+SPINE = ("product", "attend")  # an expression with one of these depends on the scores
+MAX_NODES = 256  # of one expression
+_MAX_DEPTH = 100
+_MAX_BIAS_COST = 24  # a bias that costs more for each score is computed once, in the graph
+_LOAD_COST, _GATHER_COST = 6, 25
+
+
+class Read(NamedTuple):
+    """Elements of a node's tensor, as it is at a time."""
+
+    node: fx.Node
+    at: tuple[Index, ...]
+    time: int
+
+
+class Product(NamedTuple):
+    q: Read
+    k: Read
+    channel: Run
+    dtype: torch.dtype
+    result: Read | None  # None inside a fused operator
+
+
+Rule = Callable[["Lifter", fx.Node, Sequence[Index]], Expr]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Registers how to lift the ATen operators of these names, in place or not. A rule raises `Stop` to decline."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def rule_name(node: fx.Node) -> str:
+    if name(node) == "getitem" and node.args[1] == 0 and isinstance(node.args[0], fx.Node):
+        return aten_name(node.args[0]) + "[0]"
+    return aten_name(node)
+
+
+class Lifter:
+    """Lifts one site: `anchor` normalises, `consumer` multiplies by the values, and the result is due at `end`."""
+
+    def __init__(self, memory: Memory, anchor: fx.Node, consumer: fx.Node, weights: fx.Node | None, end: fx.Node):
+        self.memory, self.anchor, self.consumer, self.weights = memory, anchor, consumer, weights
+        self.end, self.device = memory.position[end], example(end).device
+        self.integers = Integers(lambda axis: axis.size)
+        self.key: Run = ()
+        self.along: Index = ()  # how the keys index the normalised dimension, which may also hold a sink
+        self.span = sympy.S.One  # the size of that dimension
+        self.v: Read | None = None
+        self.rows: list[Run] = []  # dimensions of the weights that the values lack
+        self.value_channel: Run = ()
+        self.spine: set[fx.Node] = set()
+        self.stops: list[Stop] = []
+        self.done: dict[tuple, Expr] = {}
+        self._summed: dict[tuple, Run] = {}
+        self._depth = 0
+
+    def summed(self, node: fx.Node, label: Any, size: sympy.Expr) -> Run:
+        """The axis that `node` sums over, the same on every visit."""
+        return leaves(self._summed.setdefault((node, label), fresh(size)))
+
+    def inner_axes(self) -> Run:
+        return leaves(axis for run in self._summed.values() for axis in run)
+
+    def read(self, reader: fx.Node, node: fx.Node, at: Sequence[Index]) -> Read:
+        sizes = shape(node)
+        tidy = (() if n == 1 else i if isinstance(i, Expr) else leaves(i) for i, n in zip(at, sizes, strict=True))
+        return Read(node, tuple(tidy), self.memory.position[reader])
+
+    def input(self, reader: fx.Node, node: fx.Node, at: Sequence[Index]) -> Expr:
+        return self.value(self.read(reader, node, at))
+
+    def operand(self, reader: fx.Node, arg: Any, at: Sequence[Index], dtype: torch.dtype) -> Expr:
+        """An argument of a pointwise node, tensor or number, broadcast and cast to `dtype`."""
+        if isinstance(example(arg), torch.Tensor):
+            return cast(self.input(reader, arg, broadcast(reader, arg, at)), dtype)
+        if not isinstance(example(arg), torch.SymInt | torch.SymFloat):
+            if not isinstance(example(arg), bool | int | float):
+                raise Stop("one of its arguments is not a real number")
+            return const(example(arg), dtype)
+        if symbolic(arg).is_number:
+            return const(float(symbolic(arg)) if dtype.is_floating_point else int(symbolic(arg)), dtype)
+        if isinstance(example(arg), torch.SymInt):
+            return cast(size_expr(symbolic(arg)), dtype)
+        return cast(make("load", (), torch.float64 if dtype == torch.float64 else torch.float32, arg), dtype)
+
+    def value(self, read: Read) -> Expr:
+        key = read.node, read.at, self.memory.last_write(read.node, read.time)
+        if key not in self.done:
+            self._depth += 1
+            try:
+                self.done[key] = self._follow_or_capture(read)
+            finally:
+                self._depth -= 1
+        return self.done[key]
+
+    def step(self, read: Read) -> tuple[fx.Node, int]:
+        """The node that computed what is read, and the time at which it reads its own inputs."""
+        self.check(read.node)
+        holder = self.memory.holder(read.node, read.time)
+        if holder is not None:
+            return holder, self.memory.position[holder]
+        if is_view(read.node) and storages(read.node) == storages(read.node.all_input_nodes[0]):
+            return read.node, read.time
+        raise Stop("a part of it is overwritten in place")
+
+    def _follow_or_capture(self, read: Read) -> Expr:
+        try:
+            expr = self._follow(read)
+        except Stop as stop:
+            stop.nodes = stop.nodes or (read.node,)
+            self.stops.append(stop)
+            return self.capture(read)
+        if expr.has(*SPINE):
+            self.spine.add(read.node)
+        elif self._is_better_captured(read, expr) and self.can_capture(read):
+            return self.capture(read)
+        return expr
+
+    def _follow(self, read: Read) -> Expr:
+        if self._depth > _MAX_DEPTH:
+            raise Stop(f"it lies more than {_MAX_DEPTH} steps from the softmax")
+        node, time = self.step(read)
+        value = example(node)
+        if value.constant is not None and value.ndim == 0 and self.memory.last_write(node, len(self.memory.nodes)) < 0:
+            return const(value.item(), value.dtype)
+        if is_view(node):
+            source, at = through_view(node, read.at)
+            expr = self.value(self.read(node, source, at)._replace(time=time))
+        elif rule_name(node) in RULES:
+            expr = RULES[rule_name(node)](self, node, read.at)
+        else:
+            raise Stop(f"`{name(node)}` is not a step that attention is known to take")
+        if expr.has(*SPINE):
+            self.spine.add(node)
+        return cast(expr, value.dtype)
+
+    def _is_better_captured(self, read: Read, expr: Expr) -> bool:
+        if expr.op == "load" and aten_name(read.node) in RESHAPES:  # flat indices make for wider loads
+            source = read.node.all_input_nodes[0]
+            ranks = [sum(size != 1 for size in shape(node)) for node in (read.node, source)]
+            if ranks[0] < ranks[1] and storages(source) == storages(read.node):
+                return True
+        return len(expr.nodes) > MAX_NODES // 2 or (expr.dtype.is_floating_point and self._cost(expr) > _MAX_BIAS_COST)
+
+    def _cost(self, expr: Expr) -> int:
+        """Instructions for each score. Predicates are free here: they become the mask."""
+        if expr.dtype == torch.bool or set(used([expr])).isdisjoint(self.key):
+            return 0
+        if expr.op == "load":
+            indirect = any(arg.has("load") and self._cost(arg) for arg in expr.args)
+            return _GATHER_COST if indirect else _LOAD_COST + sum(map(self._cost, expr.args))
+        return (OPS[expr.op].cost if expr.op in OPS else 0) + sum(map(self._cost, expr.args))
+
+    def check(self, node: fx.Node) -> None:
+        value = example(node)
+        if type(value) is not FakeTensor or torch._C._functorch.is_functorch_wrapped_tensor(value):
+            raise Stop("it is a tensor subclass, or lies under a torch.func transform", node)
+        if value.layout != torch.strided or value.is_nested or value.is_complex() or value.is_quantized:
+            raise Stop("it is not a dense tensor of real numbers", node)
+        if (value.is_floating_point() and value.element_size() == 1) or not self.memory.is_legible(node):
+            raise Stop("it is held in 8 bits, or its shape is changed in place", node)
+
+    def can_capture(self, read: Read) -> bool:
+        """Whether the tensor is still as it was read when the result is due, and within the kernel's reach."""
+        value = example(read.node)
+        reachable = value.device == self.device or value.ndim == 0
+        return reachable and self.memory.last_write(read.node, self.end) < read.time
+
+    def capture(self, read: Read) -> Expr:
+        self.check(read.node)
+        if not self.can_capture(read):
+            raise Stop("it is overwritten before the attention ends, or lies on another device", read.node)
+        return make("load", tuple(map(position, read.at)), example(read.node).dtype, read.node)

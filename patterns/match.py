@@ -1,0 +1,246 @@
+"""Puts a site together: its description, and where in the graph each operand of that description lies."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import sympy
+import torch
+from torch import fx
+
+from attnfuse.ir.attention import Attention, split_scale
+from attnfuse.ir.build import apply, rebuild, where
+from attnfuse.ir.expr import Expr, const, make, transform
+from attnfuse.patterns import masks, operands, sites
+from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
+from attnfuse.patterns.integers import Integers
+from attnfuse.patterns.lift import MAX_NODES, Lifter, Product, Read
+from attnfuse.patterns.memory import Memory
+from attnfuse.patterns.nodes import SYMBOLIC, Stop, arguments, aten_name, example, hint, shape
+from attnfuse.patterns.normalisation import Softmax, recognise
+from attnfuse.patterns.operands import Operand
+from attnfuse.patterns.products import SDPA
+from attnfuse.patterns.roles import Roles, assign
+
+
+@dataclass(frozen=True)
+class Term:
+    """One of the products that add up to the score. Several are joined along their channels."""
+
+    q: Operand
+    k: Operand
+    channel: Run
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Match:
+    anchor: fx.Node
+    result: fx.Node
+    result_dims: tuple[Run, ...]
+    attention: Attention
+    roles: Roles
+    terms: tuple[Term, ...]
+    v: Operand
+    dtype: torch.dtype  # of q, k and v in the kernel
+    tensors: tuple[fx.Node, ...]  # those of the mask come first, so that layers can share its summary
+    sizes: tuple[sympy.Expr, ...]
+    spine: frozenset[fx.Node]  # the nodes that depend on the scores
+    escapes: tuple[fx.Node, ...]  # other nodes that need the scores or the weights
+
+    @property
+    def is_sdpa(self) -> bool:
+        return aten_name(self.anchor) in SDPA
+
+    @property
+    def shape(self) -> tuple[sympy.Expr, ...]:
+        """(*batch, queries, keys)"""
+        return (*(axis.size for axis in self.roles.batch), extent(self.roles.query), extent(self.roles.key))
+
+    @property
+    def group(self) -> tuple[int, ...]:
+        """The batch axes along which both k and v are broadcast."""
+        keyed = {axis for operand in (self.v, *(term.k for term in self.terms)) for axis in operand.axes}
+        return tuple(at for at, axis in enumerate(self.roles.batch) if axis not in keyed)
+
+
+@dataclass(frozen=True)
+class Miss:
+    reason: str
+    nodes: tuple[fx.Node, ...]  # where matching stopped
+    suspicious: bool  # whether it looks like attention all the same
+
+
+class Matcher:
+    """Matches the sites of one graph of ATen nodes."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.memory = Memory(graph)
+        self.live = self.memory.live()
+
+    def anchors(self) -> Iterator[fx.Node]:
+        return filter(sites.is_anchor, self.memory.nodes)
+
+    @cached_property
+    def hints(self) -> dict[sympy.Symbol, sympy.Integer]:
+        """The value of each size symbol in this trace."""
+        values = (example(node) for node in self.memory.nodes)
+        numbers = (n for value in values for n in (value.shape if isinstance(value, torch.Tensor) else [value]))
+        symbols = (n for n in numbers if isinstance(n, SYMBOLIC) and n.node.expr.is_Symbol)
+        return {n.node.expr: sympy.Integer(hint(n)) for n in symbols if isinstance(n, torch.SymInt)}
+
+    def measure(self, size: sympy.Expr) -> int:
+        return int(size.xreplace(self.hints))
+
+    def match(self, anchor: fx.Node) -> Match | Miss:
+        try:
+            consumer, weights, ends = sites.ending(anchor, self.memory, self.live)
+        except Stop as stop:
+            return Miss(str(stop), stop.nodes, False)
+        failure = None
+        for end in ends:
+            try:
+                return self._lift(Lifter(self.memory, anchor, consumer, weights, end), end)
+            except Stop as stop:
+                failure = stop
+        assert failure is not None
+        return Miss(str(failure), failure.nodes or (anchor, consumer), sites.looks_like_attention(anchor))
+
+    def _lift(self, lifter: Lifter, end: fx.Node) -> Match:
+        if any(0 in shape(node) for node in (end, *lifter.consumer.all_input_nodes) if hasattr(example(node), "shape")):
+            raise Stop("it has no elements", end)
+        dims = tuple(map(fresh, shape(end)))
+        softmax = self._softmax(lifter, end, dims)
+        logits, products, weights = _choose_products(lifter, softmax.logits)
+        if softmax.sink is not None and softmax.sink.has("product", "rowmax"):
+            raise Stop("the column that is dropped after the softmax depends on the scores")
+
+        assert lifter.v is not None
+        v = operands.follow(lifter, lifter.v, example(lifter.consumer).dtype, False)
+        terms = [_term(lifter, product, weight, len(products) == 1) for product, weight in zip(products, weights, strict=True)]
+        dtypes = [example(lifter.consumer).dtype, *(side.dtype for term in terms for side in (term.q, term.k))]
+        dtype = reduce(torch.promote_types, dtypes)
+        score = make("score", (), torch.promote_types(dtype, torch.float32))
+        for op, scale in (*terms[0].q.scales, *terms[0].k.scales):
+            score = apply(op, score.dtype, score, scale)
+        logits = transform(logits, lambda node, args: score if node.op == "product" else rebuild(node, args))
+
+        keyed = used(run for operand in (v, *(term.k for term in terms)) for run in operand.dims)
+        roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, keyed, logits, self.measure)
+        attention, tensors, sizes = _number(_describe(softmax, logits, roles, _order(end, dims, roles)))
+        users = (user for node in lifter.spine - {end} for user in sites.readers(node))
+        escapes = tuple(user for user in dict.fromkeys(users) if user in self.live and user not in lifter.spine)
+        spine = frozenset(lifter.spine)
+        return Match(lifter.anchor, end, dims, attention, roles, tuple(terms), v, dtype, tensors, sizes, spine, escapes)
+
+    def _softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
+        while True:
+            before = {*used(dims), *lifter.inner_axes()}
+            try:
+                result = lifter.value(Read(end, tuple(map(leaves, dims)), lifter.end + 1))
+            except Stop:
+                raise _cause(lifter) from None
+            if all(axis in before or axis.whole is None for axis in (*used(dims), *lifter.inner_axes())):
+                break
+            # A reshape has split an axis, so equal elements may have been given unequal indices: go again.
+            lifter.done.clear()
+            lifter.stops.clear()
+        if not result.has("product"):
+            raise _cause(lifter)
+        softmax = recognise(result)
+        if softmax.logits.has("rowmax", "rowsum", "rowlse", "softmax"):
+            raise Stop("the scores are reduced over the keys before the softmax")
+        if len(softmax.logits.nodes) > MAX_NODES:
+            raise Stop(f"its score program has more than {MAX_NODES} steps")
+        return softmax
+
+
+def _cause(lifter: Lifter) -> Stop:
+    """The stop that cut the way to the scores: the first at a node that lies after a product."""
+
+    def after_a_product(node: fx.Node) -> bool:
+        near = sites.is_product(node) or aten_name(node) in SDPA or node is lifter.consumer
+        return near or any(sites.search(node, lambda n: n.all_input_nodes))
+
+    found = (stop for stop in lifter.stops if after_a_product(stop.nodes[0]))
+    return next(found, None) or Stop("its input is not the product of queries and keys", lifter.anchor)
+
+
+def _sum_of_products(expr: Expr) -> dict[Expr, float] | None:
+    inner, scale = split_scale(expr)
+    if inner.op == "product":
+        return {inner: scale}
+    a, b = map(_sum_of_products, inner.args) if inner.op == "add" else (None, None)
+    return {p: scale * (a.get(p, 0) + b.get(p, 0)) for p in a | b} if a and b else None
+
+
+def _choose_products(lifter: Lifter, logits: Expr) -> tuple[Expr, list[Product], list[float]]:
+    """Picks the products that the kernel computes, with their weights. Any others are captured as biases."""
+    rows = set(used(lifter.rows))
+    found = logits.find("product")
+    usable = [node for node in found if rows.isdisjoint(used(node.value.k.at))] or found
+    chosen = {min(usable, key=lambda node: node.value.result is not None): 1.0}
+    for node in reversed(logits.nodes + (logits,)) if len(usable) > 1 else ():
+        if (total := _sum_of_products(node)) and len(total) > 1 and total.keys() <= set(usable):
+            first = next(iter(total))
+            scaled = apply("mul", node.dtype, first, const(total[first], first.dtype))
+            rest = transform(logits, lambda n, args, node=node: const(0, n.dtype) if n is node else rebuild(n, args))  # type: ignore[misc]
+            if total.keys().isdisjoint(rest.find("product")):
+                logits = transform(logits, lambda n, args, node=node, scaled=scaled: scaled if n is node else rebuild(n, args))  # type: ignore[misc]
+                chosen = {product: weight / total[first] for product, weight in total.items()}
+                break
+
+    def capture(node: Expr, args: tuple[Expr, ...]) -> Expr:
+        if node.op != "product" or node in chosen:
+            return rebuild(node, args)
+        if node.value.result is None:
+            raise Stop("several products feed the softmax, and they are not simply added")
+        return lifter.capture(node.value.result)
+
+    logits = transform(logits, capture)
+    captured = {node.value.result.node for node in found if node not in chosen}
+    if captured:  # what depends only on a captured product is no part of the site
+        lifter.spine -= {key[0] for key, expr in lifter.done.items() if chosen.keys().isdisjoint(expr.find("product"))}
+    return logits, [node.value for node in chosen], list(chosen.values())
+
+
+def _term(lifter: Lifter, product: Product, weight: float, scalable: bool) -> Term:
+    q, k = (operands.follow(lifter, read, product.dtype, scalable) for read in (product.q, product.k))
+    return Term(q, k, product.channel, weight)
+
+
+def _order(result: fx.Node, dims: tuple[Run, ...], roles: Roles) -> tuple[int, ...]:
+    """The batch and query dimensions in the order in which the source's result lies in memory."""
+    strides = [hint(stride) for stride in example(result).stride()]
+    axes = used(dims[dim] for dim in sorted(range(len(dims)), key=lambda dim: -strides[dim]))
+    places = [axes.index(run[0]) if run else len(axes) for run in (*((axis,) for axis in roles.batch), roles.query)]
+    return tuple(sorted(range(len(places)), key=places.__getitem__))
+
+
+def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ...]) -> Attention:
+    logits, sink = roles.resolve(logits), softmax.sink and roles.resolve(softmax.sink)
+    heads = len(roles.batch) - 1 if roles.batch else None
+    last_key = size_expr(extent(roles.key) - 1)
+    found = masks.analyse(logits, Integers(roles.extent), last_key, heads, softmax.zero_if_empty, sink is not None)
+    mask, shown, plain, dead = found
+    if softmax.floor > -math.inf and dead in ("mean", "redo"):
+        underflows = apply("le", torch.bool, logits, const(softmax.floor, torch.float32))
+        logits, dead = where(underflows, const(-math.inf, logits.dtype), logits), "redo"
+    return Attention(logits, mask, shown, plain, dead, softmax.zero_if_empty, sink, order)
+
+
+def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:
+    """Puts positions in place of the captured nodes and sizes."""
+    tables: dict[str, dict] = {"load": {}, "size": {}}
+
+    def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
+        table = tables.get(node.op)
+        return make(node.op, args, node.dtype, node.value if table is None else table.setdefault(node.value, len(table)))
+
+    def numbered(record: object, *names: str) -> dict:
+        return {name: (expr := getattr(record, name)) and transform(expr, visit) for name in names}
+
+    mask = replace(attention.mask, **numbered(attention.mask, "lower", "upper", "keep", "clear"))
+    attention = replace(attention, mask=mask, **numbered(attention, "logits", "shown", "plain", "sink"))
+    return attention, tuple(tables["load"]), tuple(tables["size"])

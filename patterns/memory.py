@@ -1,0 +1,78 @@
+"""Ties reads to writes. Graphs still hold in-place operators, so a node's tensor may change after the node has run."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from attnfuse.patterns.nodes import aten_name, example, must_run, name, shape, symbolic, written
+
+# These change a tensor's shape in place, so the example values of earlier nodes no longer describe them.
+_RESHAPE_IN_PLACE = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
+    *("as_strided_", "resize_", "resize_as_", "set_"),
+}
+
+
+def storages(node: fx.Node) -> set[Hashable]:
+    found: set[Hashable] = set()
+    for value in tree_leaves(example(node)):
+        if isinstance(value, torch.Tensor):
+            try:
+                found.add(value.untyped_storage()._cdata)
+            except RuntimeError:  # a wrapper, or a sparse tensor
+                found.add(id(value))
+    return found
+
+
+def _layout(node: fx.Node) -> tuple:
+    value = example(node)
+    strides = [symbolic(stride) for stride, size in zip(value.stride(), shape(node), strict=True) if size != 1]
+    return value.dtype, shape(node), strides, symbolic(value.storage_offset())
+
+
+class Memory:
+    """The writes of one graph. A time is the position of the node that reads."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.nodes = list(graph.nodes)
+        self.position = {node: at for at, node in enumerate(self.nodes)}
+        self._writes: dict[Hashable, list[int]] = defaultdict(list)
+        self._reshaped: set[Hashable] = set()
+        for at, node in enumerate(self.nodes):
+            for storage in set().union(*map(storages, written(node))):
+                self._writes[storage].append(at)
+                if name(node) in _RESHAPE_IN_PLACE:
+                    self._reshaped.add(storage)
+
+    def last_write(self, node: fx.Node, time: int) -> int:
+        """The position of the last write to the memory of `node` before `time`, or -1."""
+        histories = (self._writes.get(storage, []) for storage in storages(node))
+        return max((times[at - 1] for times in histories if (at := bisect_left(times, time))), default=-1)
+
+    def holder(self, node: fx.Node, time: int) -> fx.Node | None:
+        """The node whose result the tensor of `node` holds at `time`: itself, or an in-place operator on all of it."""
+        at = self.last_write(node, time)
+        if at <= self.position[node]:
+            return node
+        write = self.nodes[at]
+        whole = aten_name(write) and written(write) == [write.args[0]] and _layout(written(write)[0]) == _layout(node)
+        return write if whole else None
+
+    def is_legible(self, node: fx.Node) -> bool:
+        return self._reshaped.isdisjoint(storages(node))
+
+    def live(self, removable: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:
+        """The nodes that the graph's outputs and side effects depend on."""
+        live: set[fx.Node] = set()
+        read = set().union(*(storages(node) for node in self.nodes if node.op in ("placeholder", "get_attr")))
+        for node in reversed(self.nodes):
+            targets = [storages(target) for target in written(node)]
+            writes = any(not target or not read.isdisjoint(target) for target in targets)
+            if writes or not live.isdisjoint(node.users) or (must_run(node) and not removable(node)):
+                live.add(node)
+                read.update(*map(storages, node.all_input_nodes))
+        return live

@@ -1,0 +1,77 @@
+"""Recognises a softmax in the lifted weights, whether it was called or written out."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from attnfuse.ir.attention import SUNK
+from attnfuse.ir.expr import Expr
+from attnfuse.patterns.nodes import Stop
+
+
+class Softmax(NamedTuple):
+    logits: Expr
+    sink: Expr | None = None
+    zero_if_empty: bool = False
+    floor: float = -math.inf  # logits this low give a weight of exactly 0, even in a row with none higher
+
+
+def _bare(expr: Expr) -> Expr:
+    while expr.op == "cast" and expr.dtype.is_floating_point and expr.args[0].dtype.is_floating_point:
+        expr = expr.args[0]
+    return expr
+
+
+def _less(expr: Expr, reduction: str) -> tuple[Expr, Expr] | None:
+    """(x, m) if `expr` is x - m, with m that reduction."""
+    expr = _bare(expr)
+    found = expr.op == "sub" and _bare(expr.args[1]).op == reduction
+    return (expr.args[0], _bare(expr.args[1])) if found else None
+
+
+def _unshifted(logits: Expr, sink: Expr | None = None) -> tuple[Expr, Expr | None] | None:
+    """The logits and the sink before their own maximum was taken from both."""
+    found = _less(logits, "rowmax")
+    if found is None or _bare(found[1].args[0]) is not _bare(found[0]):
+        return None
+    if sink is None:
+        return found[0], None
+    other = _less(sink, "rowmax")
+    return (found[0], other[0]) if other is not None and other[1] is found[1] else None
+
+
+def _quotient(expr: Expr) -> tuple[Expr, Expr] | None:
+    if expr.op == "div":
+        return _bare(expr.args[0]), _bare(expr.args[1])
+    for a, b in (expr.args, expr.args[::-1]) if expr.op == "mul" else ():
+        if (b := _bare(b)).op == "div" and b.args[0].is_const and b.args[0].value == 1:
+            return _bare(a), _bare(b.args[1])
+    return None
+
+
+def recognise(result: Expr) -> Softmax:
+    """The softmax whose product with the values is `result`."""
+    result = _bare(result)
+    late = _quotient(result)
+    product = late[0] if late else result
+    if product.op != "attend":
+        raise Stop("the product with the values is scaled or added to in the same step")
+    weights = _bare(product.args[0])
+    if weights.op == "softmax" and not late:
+        logits, sink = (*weights.args, None)[:2]
+        shifted = None if weights.value else _unshifted(logits, sink)
+        return Softmax(*(shifted or (logits, sink)), zero_if_empty=weights.value)
+    if weights.op == "exp" and not late:
+        found = _less(weights.args[0], "rowlse")
+        if found is not None and _bare(found[1].args[0]) is _bare(found[0]):
+            finite_fill = any(-math.inf < node.value <= SUNK for node in found[0].find("const"))
+            if finite_fill or any(node.dtype.is_floating_point and node.args for node in found[0].find("load")):
+                raise Stop("a finite fill or a bias could round the count of keys out of its log-sum-exp")
+            return Softmax(found[0])
+    numerator, total = (weights, late[1]) if late else _quotient(weights) or (weights, weights)
+    if numerator.op == "exp" and total.op == "rowsum" and _bare(total.args[0]) is numerator:
+        shifted = _unshifted(numerator.args[0])
+        underflow = math.log(torch.finfo(numerator.dtype).tiny * torch.finfo(numerator.dtype).eps) - math.log(2)
+        return Softmax(shifted[0]) if shifted else Softmax(numerator.args[0], floor=underflow)
+    raise Stop("the weights are changed between the softmax and the product with the values")

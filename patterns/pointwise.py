@@ -1,0 +1,153 @@
+"""Rules for pointwise operators and for tensors made from nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from attnfuse.ir.build import apply, both, cast, either, negate, where
+from attnfuse.ir.expr import Expr, const
+from attnfuse.patterns.axes import Index, position
+from attnfuse.patterns.lift import SPINE, Lifter, rule
+from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, is_inactive_dropout
+
+_SAME = {"multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div", "negative": "neg"}
+_SAME |= {"floor_divide": "floordiv", "remainder": "mod", "max": "maximum", "min": "minimum", "absolute": "abs"}
+_SAME |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"}
+
+
+def _operands(lifter: Lifter, node: fx.Node, at: Sequence[Index], *args: Any) -> list[Expr]:
+    """Arguments of arithmetic. Beside a half-precision tensor, a number keeps the precision of fp32."""
+    dtype = example(node).dtype
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    return [lifter.operand(node, arg, at, dtype if getattr(example(arg), "ndim", 0) else wide) for arg in args]
+
+
+@rule("add", "sub", "rsub", "mul", "div", "maximum", "minimum", *_SAME.keys() - {"negative", "absolute"})
+def _binary(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    given, dtype = arguments(node), example(node).dtype
+    op = _SAME.get(aten_name(node), aten_name(node))
+    if "other" not in given:
+        raise Stop("it reduces a whole tensor")
+    a, b, alpha = _operands(lifter, node, at, given["self"], given["other"], given.get("alpha", 1))
+    if dtype == torch.bool:
+        return both(a, b) if op in ("mul", "minimum") else either(a, both(b, alpha))
+    if op == "rsub":
+        op, a, b = "sub", b, a
+    if given.get("rounding_mode") is not None:
+        op = "floordiv" if given["rounding_mode"] == "floor" else "truncation"
+    if op == "truncation" or (op in ("floordiv", "mod") and dtype.is_floating_point):
+        raise Stop("it rounds a quotient")
+    return apply(op, dtype, a, apply("mul", b.dtype, b, alpha))
+
+
+@rule("neg", "negative", "abs", "absolute", "exp", "log", "sqrt", "tanh", "sigmoid", "rsqrt", "reciprocal", "relu")
+def _unary(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    op, dtype = _SAME.get(aten_name(node), aten_name(node)), example(node).dtype
+    (x,) = _operands(lifter, node, at, node.args[0])
+    if op == "relu":
+        return apply("maximum", dtype, x, const(0, x.dtype))
+    if op in ("rsqrt", "reciprocal"):
+        wide = torch.promote_types(dtype, torch.float32)
+        return apply("div", dtype, const(1, wide), apply("sqrt", wide, x) if op == "rsqrt" else x)
+    return apply(op, dtype, x)
+
+
+@rule("pow", "square")
+def _power(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    exponent = arguments(node).get("exponent", 2)
+    if isinstance(exponent, fx.Node) or exponent not in (2, 0.5):
+        raise Stop("its exponent is neither 2 nor 0.5")
+    (x,) = _operands(lifter, node, at, node.args[0])
+    return apply("mul", example(node).dtype, x, x) if exponent == 2 else apply("sqrt", example(node).dtype, x)
+
+
+@rule("clamp", "clip", "clamp_min", "clamp_max", "hardtanh")
+def _clamp(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    given, dtype = arguments(node), example(node).dtype
+    x = lifter.operand(node, given["self"], at, dtype)
+    for side, op in (("min", "maximum"), ("max", "minimum")):
+        limit = given.get(side, given.get(f"{side}_val"))
+        if limit is not None:
+            x = apply(op, dtype, x, lifter.operand(node, limit, at, dtype))
+    return x
+
+
+@rule("lt", "le", "gt", "ge", "eq", "ne", "greater", "greater_equal", "less", "less_equal", "not_equal")
+def _compare(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    op, given = _SAME.get(aten_name(node), aten_name(node)), arguments(node)
+    other = {torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(example(given["other"])), example(given["other"]))
+    dtype = torch.result_type(example(given["self"]), other)
+    dtype = torch.int32 if dtype == torch.bool else dtype
+    a, b = (lifter.operand(node, given[side], at, dtype) for side in ("self", "other"))
+    if a.has(*SPINE) or b.has(*SPINE):
+        raise Stop("it compares the scores, which rounding could decide either way")
+    if op in ("gt", "ge"):
+        op, a, b = {"gt": "lt", "ge": "le"}[op], b, a
+    test = lifter.integers.decide(apply("eq" if op == "ne" else op, torch.bool, a, b))
+    return negate(test) if op == "ne" else test
+
+
+@rule("and", "or", "xor", *(f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor", "not")))
+def _logic(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    kind, _, op = aten_name(node).rpartition("_")
+    if kind != "logical" and example(node).dtype != torch.bool:
+        raise Stop("it works on the bits of integers")
+    a, *rest = (lifter.operand(node, arg, at, torch.bool) for arg in arguments(node).values())
+    if op == "xor":
+        return where(a, negate(rest[0]), rest[0])
+    return apply(op, torch.bool, a, *rest)
+
+
+@rule("where", "masked_fill")
+def _choose(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    given = arguments(node)
+    test, a, b = (given[n] for n in (("mask", "value", "self") if "mask" in given else ("condition", "self", "other")))
+    condition, dtype = lifter.operand(node, test, at, torch.bool), example(node).dtype
+    return where(condition, lifter.operand(node, a, at, dtype), lifter.operand(node, b, at, dtype))
+
+
+@rule("tril", "triu")
+def _triangle(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    dtype = example(node).dtype
+    offset = lifter.operand(node, arguments(node)["diagonal"], at, torch.int64)
+    sides = [position(at[-1]), apply("add", torch.int64, position(at[-2]), offset)]
+    kept = lifter.integers.decide(apply("le", torch.bool, *(sides if aten_name(node) == "tril" else sides[::-1])))
+    return where(kept, lifter.operand(node, node.args[0], at, dtype), const(0, dtype))
+
+
+@rule("copy")
+def _copy(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    return lifter.operand(node, arguments(node)["src"], at, example(node).dtype)
+
+
+@rule("dropout", "native_dropout[0]")
+def _dropout(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    source = node if aten_name(node) else node.all_input_nodes[0]
+    if not is_inactive_dropout(source):
+        raise Stop("its dropout is active; call model.eval() for inference")
+    lifter.spine.add(source)
+    return lifter.input(source, source.all_input_nodes[0], at)
+
+
+@rule("zero", "fill", "scalar_tensor", *(f.format(n) for n in ("zeros", "ones", "full") for f in ("{}", "new_{}", "{}_like")))
+def _uniform(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    given = arguments(node)
+    number = next((given[n] for n in ("fill_value", "value", "s") if n in given), int("ones" in aten_name(node)))
+    return lifter.operand(node, number, at, example(node).dtype)
+
+
+@rule("arange", "iota")
+def _arange(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    given = arguments(node)
+    numbers = [given.get("start", 0), given.get("step", 1)]
+    if not all(isinstance(example(number), int | torch.SymInt) for number in numbers):
+        raise Stop("its steps are not whole numbers")
+    start, step = (lifter.operand(node, number, at, torch.int64) for number in numbers)
+    return cast(apply("add", torch.int64, apply("mul", torch.int64, position(at[0]), step), start), example(node).dtype)
+
+
+@rule("eye")
+def _eye(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    return apply("eq", torch.bool, position(at[0]), position(at[1]))

@@ -1,0 +1,126 @@
+"""Finds the nodes that might be attention, and walks forward from each to where it would end."""
+
+import re
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import fx
+
+from attnfuse.patterns import core, lookups, pointwise  # noqa: F401 (importing them registers their rules)
+from attnfuse.patterns.axes import RESHAPES, is_view
+from attnfuse.patterns.lift import RULES, rule_name
+from attnfuse.patterns.memory import Memory, storages
+from attnfuse.patterns.nodes import Stop, aten_name, example, name, shape, written
+from attnfuse.patterns.products import PRODUCTS, SDPA, factors
+
+_LOGARITHMS = {"logsumexp", "log_softmax", "_log_softmax"}
+_COMPOSITES = {"Softmax", "MultiheadAttention", "multi_head_attention_forward"}
+_FOREIGN = re.compile(r"^(?!attnfuse\.).*(attention|attn|fmha)(?!.*(backward|bwd))")
+_REACH = 16  # steps between a softmax and its products
+_READ_ONLY_THE_SHAPE = {"size", "sym_size", "sym_numel", "numel", "dim", "_assert_tensor_metadata"}
+_TAKE_A_TEMPLATE = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
+
+
+def is_followed(node: fx.Node) -> bool:
+    """Whether lifting can look through this node."""
+    return is_view(node) or rule_name(node) in RULES or f"{aten_name(node)}[0]" in RULES
+
+
+def is_product(node: fx.Node) -> bool:
+    return aten_name(node) in PRODUCTS
+
+
+def reads_only_the_shape(user: fx.Node, node: fx.Node) -> bool:
+    called = name(user)
+    if called in _READ_ONLY_THE_SHAPE or (called == "getattr" and user.args[1] in ("shape", "dtype", "device")):
+        return True
+    return user.args[0] is not node if called in _TAKE_A_TEMPLATE else called.endswith("_like") or called.startswith("new_")
+
+
+def search(start: fx.Node, neighbours: Callable[[fx.Node], list[fx.Node]]) -> Iterator[list[fx.Node]]:
+    """Paths from `start` to products, shortest first."""
+    paths, seen = [[start]], {start}
+    for path in paths:
+        for node in neighbours(path[-1]):
+            if node not in seen and len(path) < _REACH:
+                seen.add(node)
+                if is_product(node):
+                    yield [*path, node]
+                elif name(node) not in ("linear", "addmm") and "norm" not in name(node).removesuffix("normalize"):
+                    paths.append([*path, node])
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if not reads_only_the_shape(user, node)]
+
+
+def may_hold_an_anchor(node: fx.Node) -> bool:
+    """Judged by names alone, so that it serves before lowering."""
+    called = name(node)
+    if node.op == "call_module" and node.graph.owning_module is not None:
+        called = type(node.graph.owning_module.get_submodule(called)).__name__
+    if called in ("exp", "exp_"):
+        sums = (name(user) == "sum" for near in (node, *node.users) for user in near.users)
+        logs = (name(n) in _LOGARITHMS for near in node.all_input_nodes for n in (near, *near.all_input_nodes))
+        return node.op.startswith("call") and (any(sums) or any(logs))
+    return node.op.startswith("call") and (called in core.SOFTMAXES or called in SDPA or called in _COMPOSITES)
+
+
+def is_anchor(node: fx.Node) -> bool:
+    """A softmax, an SDPA call, or the `exp` of a softmax between two products. It need not have been lowered."""
+    return may_hold_an_anchor(node) and (name(node) not in ("exp", "exp_") or looks_like_attention(node))
+
+
+def is_foreign(node: fx.Node) -> bool:
+    """Whether a node is somebody else's fused attention."""
+    operator = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+    return operator and not may_hold_an_anchor(node) and bool(_FOREIGN.search(str(node.target)))
+
+
+def looks_like_attention(anchor: fx.Node) -> bool:
+    if aten_name(anchor) in SDPA:
+        return True
+    return any(search(anchor, readers)) and any(search(anchor, lambda node: node.all_input_nodes))
+
+
+def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node, fx.Node | None, list[fx.Node]]:
+    """The product with the values, its factor that holds the weights, and nodes that could be the site's last."""
+
+    def only_reader(node: fx.Node) -> fx.Node | None:
+        found = [user for user in readers(node) if user in live]
+        return found[0] if len(found) == 1 and not written(found[0]) else None
+
+    if not aten_name(anchor):
+        raise Stop("it runs on a tensor subclass or under a torch.func transform, or it cannot be traced", anchor)
+    if aten_name(anchor) in SDPA:
+        firsts = [user for user in anchor.users if rule_name(user).endswith("[0]")]
+        consumer, weights = anchor if isinstance(example(anchor), torch.Tensor) else next(iter(firsts), None), None
+    else:
+        paths = search(anchor, lambda node: [user for user in readers(node) if user in live])
+        *_, weights, consumer = next((path for path in paths if path[-2] in factors(path[-1])), [None, None])
+    if consumer is None:
+        raise Stop("no matrix product takes its result", anchor)
+
+    # A hand-written softmax may divide after the product.
+    bases, node = [consumer], only_reader(consumer)
+    while aten_name(anchor) == "exp" and node is not None and is_view(node):
+        node = only_reader(node)
+    if aten_name(anchor) == "exp" and node is not None and aten_name(node) in ("div", "mul"):
+        bases.append(node)
+
+    ends = []
+    for base in bases:
+        # If the result is next copied into another layout, the kernel may as well write that layout.
+        end, previous, node = base, base, only_reader(base)
+        while node is not None and is_view(node) and _keeps_every_element(node, previous):
+            if storages(node) != storages(previous) and memory.position[node] - memory.position[base] <= _REACH:
+                end = node
+            previous, node = node, only_reader(node)
+        ends += dict.fromkeys([end, base])
+    return consumer, weights, ends
+
+
+def _keeps_every_element(node: fx.Node, source: fx.Node) -> bool:
+    same = example(node).dtype == example(source).dtype and example(node).device == example(source).device
+    rearranged = aten_name(node) in RESHAPES or sorted(shape(node), key=str) == sorted(shape(source), key=str)
+    return same and rearranged and node.args[0] is source and aten_name(node) != "detach"

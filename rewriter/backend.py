@@ -1,0 +1,76 @@
+"""The `torch.compile` backend."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch.utils._sympy.numbers import int_oo
+
+from attnfuse.rewriter.options import OptionError, parse
+from attnfuse.rewriter.report import Report
+from attnfuse.rewriter.rewrite import Pass
+
+
+def _guard(condition: sympy.Basic) -> bool:
+    mode = detect_fake_mode()
+    if mode is None or (env := mode.shape_env) is None or env.frozen:
+        return False
+    for symbol in condition.free_symbols:
+        # Sizes that depend on data cannot be guarded on, and a range given to `mark_dynamic` must not be narrowed.
+        if env.is_unbacked_symint(symbol) or env.var_to_range[symbol].upper != int_oo or env.var_to_range[symbol].lower > 2:
+            return False
+    return all(bool(env.evaluate_expr(part)) for part in sympy.And.make_args(condition))
+
+
+class Backend:
+    """Rewrites each graph and hands it on. Sites are added to `report`, if there is one."""
+
+    __name__ = "attnfuse"
+
+    def __init__(self, options: Mapping[str, Any], report: Report | None = None) -> None:
+        self.options, self.report = dict(options), report
+        parse(self.options, pricing_only=report is not None)  # bad options fail here, not at the first call
+
+    def __eq__(self, other: object) -> bool:
+        """Dynamo reuses compiled code only for an equal backend."""
+        return isinstance(other, Backend) and self.options == other.options and self.report is other.report
+
+    def __hash__(self) -> int:
+        return hash(tuple(sorted(self.options)))
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        given = parse({**self.options, **(options or {})}, pricing_only=self.report is not None)
+        try:
+            settings = {**torch._inductor.list_mode_options(mode or "default"), **given.inductor}
+        except RuntimeError as error:
+            raise OptionError(f"attnfuse: {error}") from None
+        graphs = bool(settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
+        sites = Pass(given, graphs or given.then == "cudagraphs", _guard).run(module)
+        if self.report is not None:
+            self.report.sites += sites
+        if given.then == "inductor":
+            from attnfuse.rewriter.inductor import compile_graph
+
+            return compile_graph(module, inputs, settings)
+        extras = {"options": dict(given.inductor)} if given.inductor else {}
+        return torch._dynamo.lookup_backend(given.then)(module, list(inputs), **extras)
+
+    def reset(self) -> None:
+        """Called by `torch._dynamo.reset`."""
+        if torch.cuda.is_initialized():
+            from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+            reset_cudagraph_trees()
+
+
+default_backend = Backend({})

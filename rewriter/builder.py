@@ -1,0 +1,97 @@
+"""Adds nodes to a graph, each with its example value, and each only once however many sites ask for it."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from attnfuse.patterns.nodes import VALUE, example, shape, symbolic
+
+aten = torch.ops.aten
+_IDLE_IF_NOTHING_CHANGES = (aten.to.dtype, aten.reshape.default, aten.expand.default, aten.narrow.default)
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+}
+
+
+class Builder:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self._made: dict[Hashable, fx.Node] = {}
+        self._added: list[fx.Node] = []
+        self._like: fx.Node | None = None
+        self._sizes: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}
+        for node in graph.nodes:  # the first node that knows a size
+            value = example(node)
+            if isinstance(value, torch.SymInt):
+                self._sizes.setdefault(symbolic(value), (node, None))
+            elif isinstance(value, torch.Tensor) and not value.is_nested:
+                for dim, size in enumerate(shape(node)):
+                    self._sizes.setdefault(size, (node, dim))
+
+    @contextmanager
+    def before(self, node: fx.Node, like: fx.Node | None = None) -> Iterator[None]:
+        """Adds nodes in front of `node`, with the origin of `like`. An error takes them all out again."""
+        self._like, self._added = like or node, []
+        try:
+            with self.graph.inserting_before(node):
+                yield
+        except BaseException:
+            for added in reversed(self._added):
+                self.graph.erase_node(added)
+            self.forget()
+            raise
+
+    def forget(self) -> None:
+        """Shares nothing that was made so far: a tensor that it read has been written to."""
+        self._made.clear()
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        key = target, repr((args, kwargs))
+        if key not in self._made:
+            self._made[key] = self.unshared(target, *args, **kwargs)
+        return self._made[key]
+
+    def unshared(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        assert self._like is not None
+        values, named = fx.node.map_aggregate((args, kwargs), self._value)  # type: ignore[misc]
+        with torch.no_grad(), example(self._like).fake_mode:
+            value = target(*values, **named)
+        if target in _IDLE_IF_NOTHING_CHANGES or target is aten.permute.default:
+            same = value.dtype == values[0].dtype and tuple(map(symbolic, value.shape)) == shape(args[0])
+            if same and (target is not aten.permute.default or args[1] == sorted(args[1])):
+                return args[0]
+        node = self.graph.call_function(target, *fx.node.map_aggregate((args, kwargs), self._argument))  # type: ignore[misc]
+        node.meta = {key: self._like.meta[key] for key in ("nn_module_stack", "stack_trace") if key in self._like.meta}
+        node.meta |= {key: value for key in (VALUE, "example_value", "val") if key in self._like.meta}
+        self._added.append(node)
+        return node
+
+    def _value(self, arg: Any) -> Any:
+        return example(self._argument(arg))
+
+    def _argument(self, arg: Any) -> Any:
+        return self.size(arg) if isinstance(arg, sympy.Expr) else arg
+
+    def size(self, size: sympy.Expr) -> fx.Node | int:
+        """A size, computed from the graph's inputs."""
+        if size.is_Integer:
+            return int(size)
+        if size in self._sizes and (size.is_Symbol or not size.free_symbols <= self._sizes.keys()):
+            node, dim = self._sizes[size]
+            return node if dim is None else self(aten.sym_size.int, node, dim)
+        numerator, denominator = size.as_numer_denom()
+        if denominator != 1:
+            return self(operator.floordiv, numerator, denominator)
+        return reduce(lambda a, b: self(_ARITHMETIC[type(size).__name__], a, b), size.args)  # type: ignore[arg-type,return-value]

@@ -1,0 +1,61 @@
+"""Hands a graph to Inductor with its own attention patterns switched off.
+
+They fuse some graphs wrongly, among them ones that we rightly decline. Inductor's only flag turns off all of its
+patterns, so we hide the `exp` of every softmax from them, and put it back once they have run.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from attnfuse.rewriter.operators import source_hash
+
+_MARK = "attnfuse_hidden"
+
+
+def _hide(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.exp.default):
+        _retarget(node, torch.ops.prims.exp.default).meta[_MARK] = True
+
+
+def _reveal(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.prims.exp.default):
+        if node.meta.pop(_MARK, False):
+            _retarget(node, torch.ops.aten.exp.default)
+
+
+def _retarget(node: fx.Node, target: Callable[..., Any]) -> fx.Node:
+    """A new node, since a graph indexes its nodes by the target that they were made with."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(target, node.args, node.kwargs)
+    node.replace_all_uses_with(new, propagate_meta=True)
+    node.graph.erase_node(node)
+    return new
+
+
+class _Chain(CustomGraphPass):
+    """Our step, with the user's own passes on the side where they see an ordinary graph."""
+
+    def __init__(self, theirs: Any, hiding: bool) -> None:
+        self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+        self.hiding = hiding
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for step in [*self.theirs, _hide] if self.hiding else [_reveal, *self.theirs]:
+            step(graph)
+
+    def uuid(self) -> Any:
+        ids = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in self.theirs]
+        return None if None in ids else (source_hash(), self.hiding, *ids)
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:
+    patches = dict(settings)
+    for key, hiding in (("joint_custom_pre_pass", True), ("joint_custom_post_pass", False)):
+        patches[key] = _Chain(settings.get(key, getattr(config, key)), hiding)
+    return compile_fx(module, list(inputs), config_patches=patches)

@@ -1,0 +1,261 @@
+"""A shadow of a graph in which the nodes near attention are ATen operators.
+
+Matching reads the shadow, so the graph itself changes only where a site is replaced. Nodes are lowered one at a time
+and above autograd: tracing the whole graph again would drop a custom `autograd.Function`'s backward and break
+checkpointing.
+"""
+
+import contextlib
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from attnfuse.patterns import sites
+from attnfuse.patterns.axes import is_view
+from attnfuse.patterns.memory import storages
+from attnfuse.patterns.nodes import AUTOCAST, SYMBOLIC, VALUE, aten_name, example, is_known, must_run, symbolic, written
+from attnfuse.patterns.products import SDPA, factors
+from attnfuse.rewriter.composites import SPELLED_OUT
+
+_STEPS_AFTER_THE_PRODUCT = 8
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is FakeTensor:
+        wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
+        return value.layout == torch.strided and not value.is_nested and not wrapped
+    return isinstance(value, (*SYMBOLIC, int, float, torch.dtype, torch.device, torch.Size))
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.device, tuple(map(symbolic, (*value.shape, *value.stride())))
+    return symbolic(value) if isinstance(value, SYMBOLIC) else repr(value)
+
+
+def _blank(value: Any) -> Any:
+    """Dynamo's example values belong to another fake mode than the one that a backend runs under."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
+def autocast_regions(graph: fx.Graph) -> Iterator[tuple[fx.Node, tuple[tuple, ...]]]:
+    """Each node, with the arguments of the autocast regions that it lies in."""
+    entered: dict[fx.Node, tuple] = {}
+    for node in graph.nodes:
+        if node.target is torch.amp.autocast_mode._enter_autocast:
+            entered[node] = node.args
+        elif node.target is torch.amp.autocast_mode._exit_autocast:
+            entered.pop(node.all_input_nodes[0], None)
+        yield node, tuple(entered.values())
+
+
+class Shadow:
+    """`outer` holds the autocast regions that the whole graph lies in."""
+
+    def __init__(self, module: fx.GraphModule, outer: tuple[tuple, ...] = ()) -> None:
+        self.module = module
+        self.graph = fx.Graph(owning_module=module)
+        self.origin: dict[fx.Node, fx.Node] = {}  # shadow node -> the node that it is, or is a part of
+        self.parts: dict[fx.Node, list[fx.Node]] = {}  # the reverse, for nodes that were lowered
+        self._real: dict[fx.Node, fx.Node] = {}
+        self._results: dict[fx.Node, Any] = {}
+        self._lowered: dict[fx.Node, fx.Node] = {}
+        self._templates: dict[Hashable, fx.GraphModule | None] = {}
+        self._regions: dict[fx.Node, tuple[tuple, ...]] = {}
+        self._writers: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        self._visited: set[tuple[fx.Node, str]] = set()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node, regions in autocast_regions(module.graph):
+            copy = copies[node] = self.graph.node_copy(node, copies.__getitem__)
+            self.origin[copy] = self._real[copy] = node
+            self._regions[copy] = outer + regions
+            for storage in set().union(*map(storages, written(node))):
+                self._writers[storage].append(copy)
+        for node in list(filter(sites.may_hold_an_anchor, self.graph.nodes)):
+            self._lower(node)
+        for node in list(filter(sites.may_hold_an_anchor, self.graph.nodes)):
+            self._spread(node)
+
+    def real(self, node: fx.Node) -> fx.Node:
+        """The graph's node for a shadow node. If that is a part of a larger node, the parts replace the whole."""
+        if node not in self._real:
+            whole = self.origin[node]
+            with self.module.graph.inserting_before(whole):
+                copies = {}
+                for part in self.parts[whole]:
+                    copies[part] = self.module.graph.node_copy(part, lambda n: copies.get(n) or self._real[n])
+            results = fx.map_arg(self._results[whole], lambda n: copies.get(n) or self._real[n])
+            for old, new in _outputs(whole, results):
+                self.replace(old, new)
+            self._real.update(copies)
+            self.parts.pop(whole)
+            self.module.graph.erase_node(whole)
+        return self._real[node]
+
+    def replace(self, old: fx.Node, new: fx.Node | None) -> None:
+        """Makes the readers of the graph's node `old` read `new`."""
+        if new is not None:
+            old.replace_all_uses_with(new)
+            self._real.update({shadow: new for shadow, real in self._real.items() if real is old})
+        if old.target is operator.getitem and old not in self.parts:
+            self.module.graph.erase_node(old)
+
+    def is_removable(self, node: fx.Node) -> bool:
+        """Whether the parts of a graph's node show it to have no side effect, whatever its name suggests."""
+        return node in self.parts and not any(must_run(part) for part in self.parts[node] if aten_name(part))
+
+    def _spread(self, anchor: fx.Node) -> None:
+        """Lowers what matching may look through: "scores" and masks, "operands", and what comes "after"."""
+        work = [(anchor, "scores"), (anchor, "weights")]
+        while work:
+            node, role = work.pop()
+            node = self._lower(node)
+            if (node, role) in self._visited:
+                continue
+            self._visited.add((node, role))
+            fused, product = aten_name(node) in SDPA, sites.is_product(node)
+            if role in ("scores", "operand"):
+                work += [(writer, role) for storage in storages(node) for writer in self._writers.get(storage, ())]
+                if role == "scores" and (fused or product):
+                    operands = node.all_input_nodes[:3] if fused else factors(node)
+                    masks = [*node.args[3:], *node.kwargs.values()] if fused else node.all_input_nodes
+                    work += [(n, "operand") for n in operands]
+                    work += [(n, "scores") for n in masks if isinstance(n, fx.Node) and (fused or n not in operands)]
+                elif sites.is_followed(node) and (role == "scores" or is_view(node) or _scales(node)):
+                    work += [(n, role if getattr(example(n), "ndim", 0) else "scores") for n in node.all_input_nodes]
+            elif role == "weights" and (fused or product):
+                work += [(node, "scores"), (node, "after")]
+            elif role == "weights" and sites.is_followed(node):
+                work += [(node, "scores"), *((user, role) for user in node.users)]
+            elif role.startswith("after") and len(role) < len("after") + _STEPS_AFTER_THE_PRODUCT:
+                if role == "after" or is_view(node) or node.target is operator.getitem or aten_name(node) in ("div", "mul"):
+                    work += [(user, role + "+") for user in node.users]
+
+    def _lower(self, node: fx.Node) -> fx.Node:
+        """The shadow node that stands for `node` from now on."""
+        while node in self._lowered and self._lowered[node] is not node:
+            node = self._lowered[node]
+        if node in self._lowered:
+            return node
+        if node.target is operator.getitem and isinstance(example(node.args[0]), tuple | list):
+            self._lower(node.all_input_nodes[0])
+            return self._lower(node) if self._lowered.setdefault(node, node) is not node else node
+        self._lowered[node] = node
+        with contextlib.ExitStack() as stack:
+            for region in self._regions.get(node, ()):
+                stack.enter_context(torch.autocast(*region))
+            tensors = [value for value in tree_leaves(example(node)) if isinstance(value, torch.Tensor)]
+            node.meta[AUTOCAST] = any(torch.amp.is_autocast_available(t.device.type) and torch.is_autocast_enabled(t.device.type) for t in tensors)
+            if tensors and all(map(_is_plain, tensors)) and (template := self._template(node)):
+                with torch.no_grad(), tensors[0].fake_mode:  # type: ignore[attr-defined]
+                    self._substitute(node, template)
+        return self._lowered[node]
+
+    def _template(self, node: fx.Node) -> fx.GraphModule | None:
+        atomic = isinstance(node.target, OpOverload) and node.target not in SPELLED_OUT
+        if atomic or not node.op.startswith("call") or not is_known(node):
+            return None
+        if not isinstance(example(node), torch.Tensor) and any(u.target is not operator.getitem for u in node.users):
+            return None
+        if node.op == "call_module":
+            self._expose_state(node)
+        sources = node.all_input_nodes
+        values = list(map(example, sources))
+        if not all(map(_is_plain, values)):
+            return None
+        layout = repr(fx.map_arg((node.args, node.kwargs), lambda n: f"%{sources.index(n)}"))
+        key = node.op, node.target, layout, tuple(map(_signature, values)), self._regions[node]
+        if key not in self._templates:
+            self._templates[key] = self._trace(node, sources, values)
+        return self._templates[key]
+
+    def _expose_state(self, node: fx.Node) -> None:
+        """Makes a module's parameters and buffers arguments of the node that calls it."""
+        called, whole = self.module.get_submodule(str(node.target)), self.origin[node]
+        mode = next(value for value in tree_leaves(example(node)) if isinstance(value, FakeTensor)).fake_mode
+        state = {}
+        for name, tensor in (*called.named_parameters(), *called.named_buffers()):
+            with self.graph.inserting_before(node):
+                part = state[name] = self.graph.get_attr(f"{node.target}.{name}")
+            part.meta[VALUE], self.origin[part] = mode.from_tensor(tensor, static_shapes=True), whole
+            self.parts.setdefault(whole, []).append(part)
+        node.kwargs = {**node.kwargs, "attnfuse_state": state}
+
+    def _trace(self, node: fx.Node, sources: list[fx.Node], values: list[Any]) -> fx.GraphModule | None:
+        traceable = [at for at, value in enumerate(values) if isinstance(value, (torch.Tensor, *SYMBOLIC))]
+
+        def call(*traced: Any) -> Any:
+            given = dict(zip(sources, values, strict=True)) | {sources[at]: x for at, x in zip(traceable, traced, strict=True)}
+            args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+            if node.op == "call_method":
+                return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+            if node.op == "call_module":
+                kwargs = dict(kwargs)
+                state = dict(kwargs.pop("attnfuse_state"))
+                return torch.func.functional_call(self.module.get_submodule(str(node.target)), state, tuple(args), kwargs)
+            if node.target is torch.tensor and isinstance(args[0], (int, float, *SYMBOLIC)):
+                return torch.full((), args[0], dtype=example(node).dtype, device=example(node).device)
+            return SPELLED_OUT.get(node.target, node.target)(*args, **kwargs)
+
+        mode = detect_fake_mode() or next(v for v in tree_leaves(example(node)) if isinstance(v, FakeTensor)).fake_mode
+        try:
+            with torch.no_grad(), mode:
+                traced = make_fx(call, pre_dispatch=True)(*(_blank(values[at]) for at in traceable))
+        except Exception:  # a node that cannot be traced stays opaque, and matching says so if it stops there
+            return None
+        if traced.graph.find_nodes(op="get_attr"):
+            return None
+        traced.graph.eliminate_dead_code()
+        traced.meta["sources"] = traceable
+        return traced
+
+    def _substitute(self, node: fx.Node, template: fx.GraphModule) -> None:
+        whole, sources = self.origin[node], node.all_input_nodes
+        placeholders = template.graph.find_nodes(op="placeholder")
+        copies = {inner: sources[at] for inner, at in zip(placeholders, template.meta["sources"], strict=True)}
+        returned = template.graph.output_node().args[0]
+        parts = self.parts.setdefault(whole, [])
+        for inner in (inner for inner in template.graph.nodes if inner.op == "call_function"):
+            with self.graph.inserting_before(node):
+                part = copies[inner] = self.graph.node_copy(inner, copies.__getitem__)
+            args, kwargs = fx.map_arg((part.args, part.kwargs), example)
+            # Running a part again shows which tensors share memory. The last has its value already.
+            value = example(node) if inner is returned else args[0] if written(part) else inner.target(*args, **kwargs)
+            part.meta = {**node.meta, VALUE: value}
+            part.meta.pop("unbacked_bindings", None)
+            self.origin[part], self._lowered[part] = whole, part
+            parts.append(part)
+        results = self._results[whole] = fx.map_arg(returned, copies.__getitem__)
+        for old, new in _outputs(node, results):
+            if new is not None:
+                old.replace_all_uses_with(new)
+                self._lowered[old] = new
+                if new in parts:
+                    new.meta[VALUE] = example(old)
+                    self._real[new] = self._real[old]
+            if old is not node:
+                self.graph.erase_node(old)
+        self.graph.erase_node(node)
+
+
+def _outputs(node: fx.Node, results: Any) -> list[tuple[fx.Node, fx.Node | None]]:
+    """The nodes that carry the results of `node`, each with its new source."""
+    if isinstance(results, fx.Node):
+        return [(node, results)]
+    return [(user, results[user.args[1]]) for user in node.users]
+
+
+def _scales(node: fx.Node) -> bool:
+    tensors = [n for n in node.all_input_nodes if getattr(example(n), "ndim", 0)]
+    return aten_name(node) in ("mul", "div") and len(tensors) == 1

@@ -1,0 +1,48 @@
+"""Under symbolic sizes: picks a candidate, and guards on the point where it stops being a good one.
+
+All lengths are scaled up and down together, and the guard is on the count of scores. A regime ends only where its
+choice has become clearly worse than another, so regimes overlap and there are few of them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import sympy
+
+_REGRET = 1.2
+_NOISE = 10.0  # µs
+_LONGEST = 1 << 18
+
+Hints = Mapping[sympy.Symbol, sympy.Integer]
+
+
+def pick(
+    merit: Callable[[Hints], dict[str, float]],
+    shape: Sequence[sympy.Expr],
+    hints: Hints,
+    guard: Callable[[sympy.Basic], bool] | None,
+) -> str:
+    """`merit` prices the candidates. `guard` returns False if it may not constrain these sizes."""
+    here = merit(hints)
+    best = min(here, key=here.__getitem__)
+    scores = sympy.prod(shape)
+    symbols = shape[-2].free_symbols | shape[-1].free_symbols or scores.free_symbols
+    if not symbols or len(here) == 1:
+        return best
+
+    largest = max(int(hints[symbol]) for symbol in symbols)
+    scales = [2.0**power for power in range(-18, 18) if 2 <= largest * 2.0**power <= _LONGEST]
+    points = [{**hints, **{s: sympy.Integer(max(2, int(hints[s] * scale))) for s in symbols}} for scale in scales]
+    curve = [(int(scores.xreplace(point)), merit(point)) for point in points]
+
+    def regret(name: str, prices: dict[str, float]) -> float:
+        return prices[name] / (min(prices.values()) + _NOISE)
+
+    worst = {name: max(regret(name, prices) for _, prices in [(0, here), *curve]) for name in here}
+    safest = min(worst, key=worst.__getitem__)
+    if worst[best] <= _REGRET or worst[safest] <= _REGRET:
+        return best if worst[best] <= _REGRET else safest
+    now = int(scores.xreplace(hints))
+    bad = [count for count, prices in curve if regret(best, prices) > _REGRET]
+    limits = [scores > max(under)] if (under := [count for count in bad if count < now]) else []
+    limits += [scores < min(over)] if (over := [count for count in bad if count > now]) else []
+    return best if guard is not None and guard(sympy.And(*limits)) else safest

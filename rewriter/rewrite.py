@@ -1,0 +1,131 @@
+"""The pass itself: lower, match, choose and replace, in a graph and the regions inside it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from attnfuse.patterns import sites
+from attnfuse.patterns.match import Match, Matcher, Miss
+from attnfuse.patterns.nodes import example, name
+from attnfuse.rewriter.choose import Choice, choose
+from attnfuse.rewriter.lowering import Shadow, autocast_regions
+from attnfuse.rewriter.options import OptionError, Options
+from attnfuse.rewriter.replace import Replacer
+from attnfuse.rewriter.report import Site, module_of, source_of
+
+# Operators that run their subgraphs as they stand, so that a rewrite inside is a rewrite like any other.
+REGIONS = {"tag_activation_checkpoint", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled", "invoke_subgraph"}
+_TRANSFORMS = ("_make_dual", "_enter_dual_level", "enter_dual_level", "_grad_increment_nesting", "_jvp_increment_nesting")
+
+
+class NotUnderstood(RuntimeError):
+    """Under `strict`: something that looks like attention was not matched."""
+
+
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def _failed(error: Exception, options: Options) -> str:
+    """The reason for a site that an error of ours leaves alone."""
+    if options.strict or isinstance(error, OptionError):
+        raise error
+    cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+    _warn_once(f"attnfuse left attention alone after an internal {type(error).__name__}; strict=True raises it")
+    return f"internal error ({cause}); strict=True raises it"
+
+
+class Pass:
+    """`guard` is as in `choose`. With `options.target`, sites are priced and the graph stays as it is."""
+
+    def __init__(self, options: Options, cuda_graphs: bool, guard: Callable[[sympy.Basic], bool] | None = None) -> None:
+        self.options, self.cuda_graphs, self.guard = options, cuda_graphs, guard
+
+    def run(self, module: fx.GraphModule, autocast: tuple[tuple, ...] = ()) -> list[Site]:
+        place = {node: at for at, node in enumerate(module.graph.nodes)}
+        found: list[tuple[fx.Node, Site]] = []
+        for node, body, regions in _regions(module):
+            found += [(node, site) for site in self.run(body, autocast + regions)]
+        found += [(node, _site(node, False, None, "it is a fused operator already")) for node in place if sites.is_foreign(node)]
+        if calls := list(filter(sites.may_hold_an_anchor, place)):
+            try:
+                shadow = Shadow(module, autocast)
+                matcher = Matcher(shadow.graph)
+            except Exception as error:
+                found += [(node, _site(node, False, None, _failed(error, self.options))) for node in calls]
+            else:
+                found += self._rewrite(shadow, matcher)
+        return [site for _, site in sorted(found, key=lambda pair: place[pair[0]])]
+
+    def _rewrite(self, shadow: Shadow, matcher: Matcher) -> list[tuple[fx.Node, Site]]:
+        found: dict[fx.Node, Site] = {}
+        chosen: list[tuple[Match, Choice]] = []
+        transformed = any(name(node) in _TRANSFORMS for node in matcher.memory.nodes if node.op == "call_function")
+        for anchor in matcher.anchors():
+            try:
+                found[anchor] = self._look(anchor, shadow, matcher, transformed, chosen)
+            except NotUnderstood:
+                raise
+            except Exception as error:
+                found[anchor] = replace(_site(anchor, False, None, _failed(error, self.options)), _suspicious=True)
+        if chosen and not self.options.target:
+            replacer = Replacer(shadow, matcher.memory)
+            for match, choice in sorted(chosen, key=lambda pair: matcher.memory.position[pair[0].result]):
+                try:
+                    replacer.replace(match, choice)
+                except Exception as error:
+                    found[match.anchor] = replace(found[match.anchor], kernel=None, reason=_failed(error, self.options))
+            replacer.clean_up()
+            shadow.module.graph.lint()
+            shadow.module.recompile()
+        return [(shadow.origin[anchor], site) for anchor, site in found.items()]
+
+    def _look(self, anchor: fx.Node, shadow: Shadow, matcher: Matcher, transformed: bool, chosen: list[tuple[Match, Choice]]) -> Site:
+        match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
+        allowed = self.options.allows(module_of(anchor))
+        if isinstance(match, Miss):
+            nodes = tuple(dict.fromkeys(_show(shadow.origin[node]) for node in match.nodes))
+            where = "" if match.nodes[0] is anchor else f"stopped at {shadow.origin[match.nodes[0]].name}: "
+            site = replace(_site(anchor, False, None, where + match.reason), _stopped_at=nodes, _suspicious=match.suspicious)
+            if self.options.strict and match.suspicious and allowed:
+                raise NotUnderstood(f"attnfuse does not understand the attention at {site.source or anchor.name}: {site.reason}")
+            return site
+        if not allowed:
+            return _site(anchor, True, None, "its module is ruled out by include or exclude")
+        if any(getattr(value, "requires_grad", False) for value in tree_leaves(example(shadow.origin[match.result]))):
+            return _site(anchor, True, None, "it needs gradients, and the kernels are forward only; infer under torch.no_grad()")
+        if match.escapes:
+            reason = "its scores or weights are used elsewhere too, as with output_attentions=True"
+            return replace(_site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes))
+        choice = choose(match, self.options, matcher.hints, self.cuda_graphs, self.guard)
+        if choice.kernel is not None:
+            chosen.append((match, choice))
+        return replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)
+
+
+def _site(node: fx.Node, matched: bool, kernel: str | None, reason: str) -> Site:
+    return Site(module_of(node), source_of(node), matched, kernel, reason)
+
+
+def _show(node: fx.Node) -> str:
+    inputs = ", ".join(source.name for source in node.all_input_nodes)
+    return f"{node.name} = {name(node)}({inputs})" + (f"  # {source}" if (source := source_of(node)) else "")
+
+
+def _regions(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule, tuple[tuple, ...]]]:
+    seen: set[Any] = set()
+    for node, autocast in autocast_regions(module.graph):
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and name(node) in REGIONS:
+            for source in (source for source in node.all_input_nodes if source.op == "get_attr"):
+                body = getattr(module, str(source.target), None)
+                if isinstance(body, fx.GraphModule) and body not in seen:
+                    seen.add(body)
+                    yield node, body, autocast + ((node.args[:4],) if name(node) == "wrap_with_autocast" else ())
