@@ -24,7 +24,9 @@ def assert_fused(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
     report = _run_and_compare(fn, args, options)
     missed = [site for site in report.sites if site.kernel is None and (site.matched or site._suspicious)]
     if missed or not any(site.kernel for site in report.sites):
-        raise AssertionError("\n".join(["attention was not fused", *map(_describe, missed or report.sites), str(report)]))
+        raise AssertionError(
+            "\n".join(["attention was not fused", *map(_describe, missed or report.sites), str(report)])
+        )
     return report
 
 
@@ -97,11 +99,18 @@ def _difference(ours: Tensor, eager: Tensor, exact: Tensor | None) -> str | None
     if not eager.numel():
         return None
     largest = eager.abs().max().item()
-    if exact is not None and exact.dtype == torch.float64 and exact.shape == finite.shape and exact[finite].isfinite().all():
-        # A fill can round differently in fp64. Where that moves a result, eager alone is the reference.
-        moved = (exact[finite] - eager).abs() > math.sqrt(precision) * largest
-        target = torch.where(moved, eager, exact[finite])
-        allowed = 2 * max((eager - target).abs().max().item(), precision * largest * bool(moved.any()))
+    if (
+        exact is not None
+        and exact.dtype == torch.float64
+        and exact.shape == finite.shape
+        and exact[finite].isfinite().all()
+    ):
+        # A row with no visible key can be another thing altogether in fp64. It must not widen the rule for the rest,
+        # and either result will do for it.
+        exact = exact[finite]
+        moved = (exact - eager).abs() > math.sqrt(precision) * largest
+        target = torch.where(moved & ((ours - eager).abs() < (ours - exact).abs()), eager, exact)
+        allowed = 2 * (eager - exact).masked_fill(moved, precision * largest).abs().max().item()
     else:
         target, allowed = eager, 4 * precision * largest
     error, allowed = (ours - target).abs().max().item(), allowed + 1e-5 * largest

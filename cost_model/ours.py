@@ -41,7 +41,11 @@ def unfit(problem: Problem) -> str | None:
     """Why our kernels cannot serve, if they cannot."""
     if problem.itemsize not in tiles.FLASH:
         return "the Triton kernels take fp16, bf16 and fp32"
-    return f"the Triton kernels take heads of up to {tiles.WIDEST_HEAD}" if tiles.width(problem) > tiles.WIDEST_HEAD else None
+    return (
+        f"the Triton kernels take heads of up to {tiles.WIDEST_HEAD}"
+        if tiles.width(problem) > tiles.WIDEST_HEAD
+        else None
+    )
 
 
 def _measured(problem: Problem) -> list[Tile]:
@@ -74,7 +78,9 @@ def _split_tiles(problem: Problem, device: Device) -> Iterator[Tile]:
 
 
 def _pinned(tile: Tile, blocks: BlockSizes) -> Tile:
-    plan = replace(tile.plan, block_q=blocks.block_q or tile.plan.block_q, block_kv=blocks.block_kv or tile.plan.block_kv)
+    plan = replace(
+        tile.plan, block_q=blocks.block_q or tile.plan.block_q, block_kv=blocks.block_kv or tile.plan.block_kv
+    )
     if plan == tile.plan:
         return tile
     return Tile(replace(plan, warps=8 if plan.block_q >= 128 else 4), 0.8 * tile.rate, tile.overhead)

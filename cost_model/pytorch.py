@@ -76,7 +76,9 @@ def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> fl
     kernel = backend(problem, usage.mask > 0, grouped, device)
     if kernel == "math":  # which works in fp32 or wider, and repeats k and v itself
         wide = replace(problem, itemsize=max(problem.itemsize, 4))
-        return written_out(wide, replace(usage, repeats=problem.group > 1, extra_passes=usage.extra_passes + 1), device, setting)
+        return written_out(
+            wide, replace(usage, repeats=problem.group > 1, extra_passes=usage.extra_passes + 1), device, setting
+        )
     seen = _dense(problem, usage)
     copies, count = _copies(problem, usage, device)
     mask = usage.mask * problem.itemsize / device.bandwidth / 1e6

@@ -32,7 +32,7 @@ def _affine(expr: Expr, dtype: torch.dtype) -> tuple[Expr, Expr] | None:
     inner = _affine(expr.args[spine[0]], dtype) if len(spine) == 1 and expr.dtype.is_floating_point else None
     if inner is None or expr.op == "cast":
         return inner
-    (scale, bias), other = inner, expr.args[-1 if spine[0] == len(expr.args) - 2 else -2 % len(expr.args)]
+    (scale, bias), other = inner, expr.args[0 if len(expr.args) == 1 else -2 if expr.args[-1].has("score") else -1]
     if expr.op == "add" or (expr.op == "sub" and spine == [0]):
         exact = other.is_const or torch.promote_types(other.dtype, dtype) == dtype
         term = cast(other, dtype) if expr.op == "add" else apply("neg", dtype, cast(other, dtype))
@@ -45,6 +45,11 @@ def _affine(expr: Expr, dtype: torch.dtype) -> tuple[Expr, Expr] | None:
         same = math.isinf(fill.value) == math.isinf(other.value)
         return (scale, where(expr.args[0], *((bias, fill) if spine == [1] else (fill, bias)))) if same else None
     return None
+
+
+def fills(attention: Attention) -> bool:
+    """Whether the source replaces some scores, NaN among them. SDPA only adds to them, unless it is causal."""
+    return any(node.has("score") for node in attention.logits.find("where"))
 
 
 def express(attention: Attention, dtype: torch.dtype, honours_fills: bool) -> Call | None:

@@ -132,7 +132,9 @@ def forward(
     tma = len(tilings) == len(blocks) and plan.splits == 1
     steps = (*([t.steps for t in tilings] if tma else strides), (0,) if listed is None else broadcast_strides(listed))
     function, schedule = (
-        (attnfuse_flash, (items, min(plan.section, items))) if kernel == "flash" else (attnfuse_split_kv, (plan.splits,))
+        (attnfuse_flash, (items, min(plan.section, items)))
+        if kernel == "flash"
+        else (attnfuse_split_kv, (plan.splits,))
     )
     programs = items * _cdiv(rows, plan.block_q) * plan.splits
     fixed = numbers, steps, extent, *schedule, code, replace(static, tma=tma)

@@ -49,7 +49,10 @@ def attnfuse_summary(
     best_end = 0
     best_place = 0
     for chunk in range(first, last, TILES):
-        key = tl.multiple_of(tl.cast(chunk, tl.int32) * C.block_kv, C.block_kv) + tl.arange(0, TILES * C.block_kv)[None, :]
+        key = (
+            tl.multiple_of(tl.cast(chunk, tl.int32) * C.block_kv, C.block_kv)
+            + tl.arange(0, TILES * C.block_kv)[None, :]
+        )
         if SLAB:
             marks = tl.zeros([SLAB, TILES * C.block_kv], tl.int32)
             for slab in tl.range(first_row, tl.minimum(first_row + C.block_q, rows), SLAB, num_stages=4):

@@ -145,7 +145,9 @@ def _reshape(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]
 def _permute(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]:
     assert callable(node.target)
     with _disable_current_modes():  # a tensor whose sizes name its dimensions shows where each goes
-        order = list(node.target(torch.empty([*range(2, 2 + len(at))], device="meta"), *node.args[1:], **node.kwargs).shape)
+        order = list(
+            node.target(torch.empty([*range(2, 2 + len(at))], device="meta"), *node.args[1:], **node.kwargs).shape
+        )
     return [at[order.index(2 + dim)] for dim in range(len(at))]
 
 

@@ -44,7 +44,9 @@ def _product(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
             raise Stop("it sums over a dimension of only one factor")
         places[label] = lifter.summed(node, label, size)
         summed += places[label]
-    reads = [lifter.read(node, f, [places[label] for label in side]) for f, side in zip(factors(node), sides, strict=True)]
+    reads = [
+        lifter.read(node, f, [places[label] for label in side]) for f, side in zip(factors(node), sides, strict=True)
+    ]
 
     if node is lifter.consumer:
         side = factors(node).index(lifter.weights)

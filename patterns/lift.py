@@ -22,7 +22,19 @@ from torch._subclasses.fake_tensor import FakeTensor
 from attnfuse.ir.build import cast
 from attnfuse.ir.expr import Expr, const, make
 from attnfuse.ir.ops import OPS
-from attnfuse.patterns.axes import RESHAPES, Index, Run, broadcast, fresh, is_view, leaves, position, size_expr, through_view, used
+from attnfuse.patterns.axes import (
+    RESHAPES,
+    Index,
+    Run,
+    broadcast,
+    fresh,
+    is_view,
+    leaves,
+    position,
+    size_expr,
+    through_view,
+    used,
+)
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.memory import Memory, storages
 from attnfuse.patterns.nodes import Stop, aten_name, example, name, shape, symbolic

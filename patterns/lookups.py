@@ -31,7 +31,9 @@ def _index(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     rank = len(at) - len(sizes) + len(picked)
     first = min(picked) if max(picked) - min(picked) + 1 == len(picked) else 0  # apart, they move to the front
     inner, others = at[first : first + rank], iter([*at[:first], *at[first + rank :]])
-    where = [_pick(lifter, node, picked[d], inner, size) if d in picked else next(others) for d, size in enumerate(sizes)]
+    where = [
+        _pick(lifter, node, picked[d], inner, size) if d in picked else next(others) for d, size in enumerate(sizes)
+    ]
     return lifter.input(node, source, where)
 
 

@@ -50,7 +50,9 @@ def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding
             y if a.hidden is TRUE else x if b.hidden is TRUE else where(test, x, y)
             for x, y in ((a.shown, b.shown), (a.plain, b.plain))
         )
-        return Hiding(where(test, a.hidden, b.hidden), shown, plain, where(test, a.clear, b.clear), _union(a.fills, b.fills))
+        return Hiding(
+            where(test, a.hidden, b.hidden), shown, plain, where(test, a.clear, b.clear), _union(a.fills, b.fills)
+        )
     if op == "sub" and not args[1].has("score"):  # a penalty: subtracting it adds its negative
         op, args = "add", (args[0], apply("neg", args[1].dtype, args[1]))
     if op == "add":

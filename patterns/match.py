@@ -118,7 +118,10 @@ class Matcher:
 
         assert lifter.v is not None
         v = operands.follow(lifter, lifter.v, example(lifter.consumer).dtype, False)
-        terms = [_term(lifter, product, weight, len(products) == 1) for product, weight in zip(products, weights, strict=True)]
+        terms = [
+            _term(lifter, product, weight, len(products) == 1)
+            for product, weight in zip(products, weights, strict=True)
+        ]
         dtypes = [example(lifter.consumer).dtype, *(side.dtype for term in terms for side in (term.q, term.k))]
         dtype = reduce(torch.promote_types, dtypes)
         score = make("score", (), torch.promote_types(dtype, torch.float32))
@@ -187,7 +190,9 @@ def _choose_products(lifter: Lifter, logits: Expr) -> tuple[Expr, list[Product],
             scaled = apply("mul", node.dtype, first, const(total[first], first.dtype))
             rest = transform(logits, lambda n, args, node=node: const(0, n.dtype) if n is node else rebuild(n, args))  # type: ignore[misc]
             if total.keys().isdisjoint(rest.find("product")):
-                logits = transform(logits, lambda n, args, node=node, scaled=scaled: scaled if n is node else rebuild(n, args))  # type: ignore[misc]
+                logits = transform(
+                    logits, lambda n, args, node=node, scaled=scaled: scaled if n is node else rebuild(n, args)
+                )  # type: ignore[misc]
                 chosen = {product: weight / total[first] for product, weight in total.items()}
                 break
 
@@ -236,7 +241,9 @@ def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple
 
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
         table = tables.get(node.op)
-        return make(node.op, args, node.dtype, node.value if table is None else table.setdefault(node.value, len(table)))
+        return make(
+            node.op, args, node.dtype, node.value if table is None else table.setdefault(node.value, len(table))
+        )
 
     def numbered(record: object, *names: str) -> dict:
         return {name: (expr := getattr(record, name)) and transform(expr, visit) for name in names}

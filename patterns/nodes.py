@@ -132,4 +132,10 @@ def must_run(node: fx.Node) -> bool:
     value = example(node)
     if isinstance(value, tuple | list) and value:
         value = value[0]
-    return not isinstance(value, torch.Tensor) and name(node) not in ("size", "sym_size", "getattr", "getitem", "setitem")
+    return not isinstance(value, torch.Tensor) and name(node) not in (
+        "size",
+        "sym_size",
+        "getattr",
+        "getitem",
+        "setitem",
+    )

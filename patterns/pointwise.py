@@ -131,7 +131,12 @@ def _dropout(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     return lifter.input(source, source.all_input_nodes[0], at)
 
 
-@rule("zero", "fill", "scalar_tensor", *(f.format(n) for n in ("zeros", "ones", "full") for f in ("{}", "new_{}", "{}_like")))
+@rule(
+    "zero",
+    "fill",
+    "scalar_tensor",
+    *(f.format(n) for n in ("zeros", "ones", "full") for f in ("{}", "new_{}", "{}_like")),
+)
 def _uniform(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     given = arguments(node)
     number = next((given[n] for n in ("fill_value", "value", "s") if n in given), int("ones" in aten_name(node)))

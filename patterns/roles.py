@@ -21,7 +21,9 @@ class Roles(NamedTuple):
         return extent(self.query) if axis == QUERY else extent(self.key) if axis == KEY else self.batch[axis].size
 
     def resolve(self, expr: Expr) -> Expr:
-        return transform(expr, lambda node, args: self._index(node.value) if node.op == "index" else rebuild(node, args))
+        return transform(
+            expr, lambda node, args: self._index(node.value) if node.op == "index" else rebuild(node, args)
+        )
 
     def _index(self, axis: Axis) -> Expr:
         if axis in self.batch:

@@ -14,7 +14,9 @@ from attnfuse.patterns.nodes import Stop, aten_name, example, name, shape, writt
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors
 
 _LOGARITHMS = {"logsumexp", "log_softmax", "_log_softmax"}
-_COMPOSITES = {"Softmax", "MultiheadAttention", "multi_head_attention_forward"}
+_COMPOSITES = {"multi_head_attention_forward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+_COMPOSITES |= {"Softmax", "MultiheadAttention", "Transformer"}
+_COMPOSITES |= {f"Transformer{side}{layer}" for side in ("Encoder", "Decoder") for layer in ("", "Layer")}
 _FOREIGN = re.compile(r"^(?!attnfuse\.).*(attention|attn|fmha)(?!.*(backward|bwd))")
 _REACH = 16  # steps between a softmax and its products
 _READ_ONLY_THE_SHAPE = {"size", "sym_size", "sym_numel", "numel", "dim", "_assert_tensor_metadata"}
@@ -34,7 +36,11 @@ def reads_only_the_shape(user: fx.Node, node: fx.Node) -> bool:
     called = name(user)
     if called in _READ_ONLY_THE_SHAPE or (called == "getattr" and user.args[1] in ("shape", "dtype", "device")):
         return True
-    return user.args[0] is not node if called in _TAKE_A_TEMPLATE else called.endswith("_like") or called.startswith("new_")
+    return (
+        user.args[0] is not node
+        if called in _TAKE_A_TEMPLATE
+        else called.endswith("_like") or called.startswith("new_")
+    )
 
 
 def search(start: fx.Node, neighbours: Callable[[fx.Node], list[fx.Node]]) -> Iterator[list[fx.Node]]:

@@ -20,7 +20,11 @@ def _guard(condition: sympy.Basic) -> bool:
         return False
     for symbol in condition.free_symbols:
         # Sizes that depend on data cannot be guarded on, and a range given to `mark_dynamic` must not be narrowed.
-        if env.is_unbacked_symint(symbol) or env.var_to_range[symbol].upper != int_oo or env.var_to_range[symbol].lower > 2:
+        if (
+            env.is_unbacked_symint(symbol)
+            or env.var_to_range[symbol].upper != int_oo
+            or env.var_to_range[symbol].lower > 2
+        ):
             return False
     return all(bool(env.evaluate_expr(part)) for part in sympy.And.make_args(condition))
 

@@ -33,6 +33,7 @@ class Choice:
     plan: Plan | None = None  # of our kernel, at this trace's sizes
     call: sdpa.Call | None = None
     repeats: bool = False  # whether SDPA gets k and v repeated, as its fused kernels here take no groups
+    checked: bool = False  # whether SDPA's result must be searched for NaN that the source's fill would have replaced
 
 
 class Pricer:
@@ -45,6 +46,10 @@ class Pricer:
         self.call = sdpa.express(match.attention, match.dtype, honours_fills=match.is_sdpa or not device.is_gpu)
         if self.call is not None and self.call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
             self.call = None  # scaling q would add a rounding that the source does not have
+        self.checked = self.call is not None and self.call.bias is not None and not match.is_sdpa
+        self.checked &= sdpa.fills(match.attention)
+        if self.checked and device.is_gpu:
+            self.call = None  # looking for NaN in the result would wait for the GPU
         if match.dtype != example(match.result).dtype:
             self.call = None  # autocast, which chose the narrower type, would narrow the call too
 
@@ -70,7 +75,9 @@ class Pricer:
             given = arguments(match.anchor)
             mask = example(given.get("attn_mask", given.get("attn_bias")))
             size = 0 if mask is None else math.prod(measure(n, hints) for n in map(_expr, mask.shape))
-            found = {LEAVE: pytorch.sdpa(problem, replace(source, causal=given["is_causal"], mask=size), device, setting)}
+            found = {
+                LEAVE: pytorch.sdpa(problem, replace(source, causal=given["is_causal"], mask=size), device, setting)
+            }
         else:
             found = {LEAVE: pytorch.written_out(problem, source, device, setting)}
         joined = 0.0  # several products are first joined into one
@@ -110,7 +117,9 @@ def _why_no_triton(match: Match, options: Options, device: devices.Device) -> st
     return None
 
 
-def choose(match: Match, options: Options, hints: Hints, cuda_graphs: bool, guard: Callable[..., bool] | None) -> Choice:
+def choose(
+    match: Match, options: Options, hints: Hints, cuda_graphs: bool, guard: Callable[..., bool] | None
+) -> Choice:
     """`guard` makes Dynamo compile again when a condition on the sizes fails. Without it, one choice serves all."""
     where = example(match.result).device
     device = devices.TARGETS[options.target] if options.target else devices.profile(where)
@@ -143,7 +152,9 @@ def choose(match: Match, options: Options, hints: Hints, cuda_graphs: bool, guar
         found = prices if sizes is hints else pricer.prices(sizes, not no_triton)
         if options.deterministic and not no_triton:
             alone = replace(pricer.problem(sizes)[0], items=1, summary=min(problem.summary, 1))
-            found = {k: p.time for k in ours.KERNELS if (p := ours.price(k, alone, pricer.kernel_device, pricer.setting))}
+            found = {
+                k: p.time for k in ours.KERNELS if (p := ours.price(k, alone, pricer.kernel_device, pricer.setting))
+            }
         margins = {LEAVE: 1.0, "sdpa": 1.03}
         return {name: found.get(name, math.inf) * margins.get(name, device.margin) for name in allowed}
 
@@ -153,4 +164,13 @@ def choose(match: Match, options: Options, hints: Hints, cuda_graphs: bool, guar
         return Choice(None, why, prices)
     priced = ours.price(best, problem, pricer.kernel_device, pricer.setting) if best in ours.KERNELS else None
     reason = "predicted to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
-    return Choice(best, reason, prices, pricer.setting, priced and priced.plan, pricer.call, pricer.repeats(problem))
+    return Choice(
+        best,
+        reason,
+        prices,
+        pricer.setting,
+        priced and priced.plan,
+        pricer.call,
+        pricer.repeats(problem),
+        pricer.checked,
+    )

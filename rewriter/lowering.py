@@ -139,7 +139,12 @@ class Shadow:
             elif role == "weights" and sites.is_followed(node):
                 work += [(node, "scores"), *((user, role) for user in node.users)]
             elif role.startswith("after") and len(role) < len("after") + _STEPS_AFTER_THE_PRODUCT:
-                if role == "after" or is_view(node) or node.target is operator.getitem or aten_name(node) in ("div", "mul"):
+                if (
+                    role == "after"
+                    or is_view(node)
+                    or node.target is operator.getitem
+                    or aten_name(node) in ("div", "mul")
+                ):
                     work += [(user, role + "+") for user in node.users]
 
     def _lower(self, node: fx.Node) -> fx.Node:
@@ -156,7 +161,10 @@ class Shadow:
             for region in self._regions.get(node, ()):
                 stack.enter_context(torch.autocast(*region))
             tensors = [value for value in tree_leaves(example(node)) if isinstance(value, torch.Tensor)]
-            node.meta[AUTOCAST] = any(torch.amp.is_autocast_available(t.device.type) and torch.is_autocast_enabled(t.device.type) for t in tensors)
+            node.meta[AUTOCAST] = any(
+                torch.amp.is_autocast_available(t.device.type) and torch.is_autocast_enabled(t.device.type)
+                for t in tensors
+            )
             if tensors and all(map(_is_plain, tensors)) and (template := self._template(node)):
                 with torch.no_grad(), tensors[0].fake_mode:  # type: ignore[attr-defined]
                     self._substitute(node, template)
@@ -196,14 +204,18 @@ class Shadow:
         traceable = [at for at, value in enumerate(values) if isinstance(value, (torch.Tensor, *SYMBOLIC))]
 
         def call(*traced: Any) -> Any:
-            given = dict(zip(sources, values, strict=True)) | {sources[at]: x for at, x in zip(traceable, traced, strict=True)}
+            given = dict(zip(sources, values, strict=True)) | {
+                sources[at]: x for at, x in zip(traceable, traced, strict=True)
+            }
             args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
             if node.op == "call_method":
                 return getattr(args[0], str(node.target))(*args[1:], **kwargs)
             if node.op == "call_module":
                 kwargs = dict(kwargs)
                 state = dict(kwargs.pop("attnfuse_state"))
-                return torch.func.functional_call(self.module.get_submodule(str(node.target)), state, tuple(args), kwargs)
+                return torch.func.functional_call(
+                    self.module.get_submodule(str(node.target)), state, tuple(args), kwargs
+                )
             if node.target is torch.tensor and isinstance(args[0], (int, float, *SYMBOLIC)):
                 return torch.full((), args[0], dtype=example(node).dtype, device=example(node).device)
             return SPELLED_OUT.get(node.target, node.target)(*args, **kwargs)

@@ -26,7 +26,9 @@ _PREPARED_LIMIT = 2048
 def source_hash() -> str:
     """In every operator's text, so that no cache serves what another version of this package traced."""
     package = Path(__file__).resolve().parent.parent
-    files = sorted(file for room in ("ir", "cost_model", "kernels", "rewriter") for file in (package / room).glob("*.py"))
+    files = sorted(
+        file for room in ("ir", "cost_model", "kernels", "rewriter") for file in (package / room).glob("*.py")
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
@@ -51,7 +53,9 @@ def kernel_device(device: torch.device) -> devices.Device:
     return (devices.profile(device) if device.type == "cuda" else None) or devices.H100
 
 
-def _problem(spec: Spec, q: Sequence[int], k: Sequence[int], v: Sequence[int], itemsize: int, sizes: Sequence[int]) -> Problem:
+def _problem(
+    spec: Spec, q: Sequence[int], k: Sequence[int], v: Sequence[int], itemsize: int, sizes: Sequence[int]
+) -> Problem:
     return describe(spec.record, (*q[:-1], k[-2]), spec.group, (q[-1], v[-1]), itemsize, sizes)
 
 
@@ -66,7 +70,9 @@ def _prepare_forward(kernel: str, *args: Any) -> Callable[..., Tensor]:
     priced = ours.price(kernel, problem, kernel_device(q.device), spec.setting)
     if priced is None or ours.unfit(problem):
         raise ValueError(f"attnfuse: no tile of {kernel} holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
-    return prepare.forward(kernel, spec.record, spec.group if kernel == "split_kv" else (), priced.plan, args[:5], sizes)
+    return prepare.forward(
+        kernel, spec.record, spec.group if kernel == "split_kv" else (), priced.plan, args[:5], sizes
+    )
 
 
 _prepared: dict[tuple, Callable[..., Any]] = {}
@@ -87,7 +93,14 @@ def _on(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _forward(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, summary: Tensor | None, tensors: list[Tensor], sizes: list[int], spec: str
+    kernel: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    summary: Tensor | None,
+    tensors: list[Tensor],
+    sizes: list[int],
+    spec: str,
 ) -> Tensor:
     device = q.device
     layouts = [(x.shape, x.stride(), x.data_ptr() % 16) for x in (q, k, v, *tensors)]
@@ -96,11 +109,24 @@ def _forward(
     return _on(device, run, q, k, v, summary, tensors)
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, tensors: list[Tensor], sizes: list[int], spec: str) -> Tensor:
+def _reference(
+    q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, tensors: list[Tensor], sizes: list[int], spec: str
+) -> Tensor:
     return evaluate.attend(_loads(spec).record, q, k, v, tensors, sizes)
 
 
-def _forward_fake(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, tensors: list[Tensor], sizes: list[int], spec: str) -> Tensor:
+def _unless_nan(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, tensors: list[Tensor], sizes: list[int], spec: str
+) -> Tensor:
+    """SDPA's result on a CPU, unless a NaN at a hidden key may have spread in it: then the reference's."""
+    if out.sum(dtype=torch.promote_types(out.dtype, torch.float32)).isnan():
+        return _reference(q, k, v, None, tensors, sizes, spec)
+    return evaluate.empty_result(_loads(spec).record, q, v).copy_(out)
+
+
+def _forward_fake(
+    q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, tensors: list[Tensor], sizes: list[int], spec: str
+) -> Tensor:
     return evaluate.empty_result(_loads(spec).record, q, v)
 
 
@@ -109,7 +135,9 @@ def _summary_fake(tensors: list[Tensor], sizes: list[int], shape: list[int], dev
     return torch.empty(summary_shape(shape, packed, *astuple(setting.blocks)), dtype=torch.int32, device=device)
 
 
-def _prepare_summary(tensors: list[Tensor], sizes: list[int], shape: list[int], device: torch.device, spec: str) -> Callable[..., Tensor]:
+def _prepare_summary(
+    tensors: list[Tensor], sizes: list[int], shape: list[int], device: torch.device, spec: str
+) -> Callable[..., Tensor]:
     from attnfuse.kernels import prepare
 
     mask, packed, setting = _loads(spec)
@@ -146,16 +174,20 @@ def _flops(q: Any, k: Any, v: Any, summary: Any, tensors: Any, sizes: list[int],
     return int(formulas.evaluate(formulas.FLOPS, _problem(_loads(spec), q, k, v, 1, sizes)))
 
 
+# `extra` is the mask's summary for a kernel, and SDPA's result for `unless_nan`.
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
 _library = torch.library.Library("attnfuse", "DEF")
-_SIGNATURE = "(Tensor q, Tensor k, Tensor v, Tensor? summary, Tensor[] tensors, SymInt[] sizes, str spec) -> Tensor"
+_SIGNATURE = "(Tensor q, Tensor k, Tensor v, Tensor? extra, Tensor[] tensors, SymInt[] sizes, str spec) -> Tensor"
 _TAGS = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
-for _name, _function in (*((kernel, partial(_forward, kernel)) for kernel in ours.KERNELS), ("reference", _reference)):
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {kernel: partial(_forward, kernel) for kernel in ours.KERNELS}
+for _name, _function in (_FUNCTIONS | {"reference": _reference, "unless_nan": _unless_nan}).items():
     _library.define(_name + _SIGNATURE, tags=_TAGS)
     _library.impl(_name, _function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnfuse::{_name}", _forward_fake, lib=_library)
     torch.library.register_autograd(f"attnfuse::{_name}", _backward, setup_context=_save, lib=_library)
     register_flop_formula(getattr(torch.ops.attnfuse, _name))(_flops)
-_library.define("summary(Tensor[] tensors, SymInt[] sizes, SymInt[] shape, Device device, str spec) -> Tensor", tags=_TAGS)
+_library.define(
+    "summary(Tensor[] tensors, SymInt[] sizes, SymInt[] shape, Device device, str spec) -> Tensor", tags=_TAGS
+)
 _library.impl("summary", _summary, "CompositeExplicitAutograd")
 torch.library.register_fake("attnfuse::summary", _summary_fake, lib=_library)

@@ -92,7 +92,12 @@ def _inductor(given: Mapping[str, Any]) -> dict[str, Any]:
 def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
     ours = {key: value for key, value in given.items() if key in _OURS and value is not None}
     inductor = _inductor({key: value for key, value in given.items() if key not in _OURS})
-    for name, known in (("kernel", KERNELS), ("target", TARGETS), ("strict", (False, True)), ("deterministic", (False, True))):
+    for name, known in (
+        ("kernel", KERNELS),
+        ("target", TARGETS),
+        ("strict", (False, True)),
+        ("deterministic", (False, True)),
+    ):
         if name in ours:
             _one_of(name, ours[name], known)
     if "target" in ours and not pricing_only:

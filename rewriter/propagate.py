@@ -55,22 +55,36 @@ class _Propagator(fx.Interpreter):
 def _inputs(module: fx.GraphModule, given: Sequence[Any]) -> tuple[list[Any], FakeTensorMode, bool]:
     """Fake inputs, their mode, and whether the graph holds for any sizes."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    given = list(given) if len(given) == len(placeholders) and not any(isinstance(x, dict | list | tuple) for x in given) else _flat(module, given)
+    given = (
+        list(given)
+        if len(given) == len(placeholders) and not any(isinstance(x, dict | list | tuple) for x in given)
+        else _flat(module, given)
+    )
     recorded = [example(node) for node in placeholders]
     if any(isinstance(value, FakeTensor) for value in recorded):
         modes = {value.fake_mode for value in recorded if isinstance(value, FakeTensor)}
         symbolic = any(isinstance(n, torch.SymInt) for v in recorded for n in getattr(v, "shape", [v]))
         if len(modes) == 1 and (symbolic or len(given) != len(placeholders)):
-            return [x if v is None else v for v, x in zip(recorded, [*given, *recorded], strict=False)], modes.pop(), False
+            return (
+                [x if v is None else v for v, x in zip(recorded, [*given, *recorded], strict=False)],
+                modes.pop(),
+                False,
+            )
     required = sum(not node.args for node in placeholders)
     if not required <= len(given) <= len(placeholders):
         raise OptionError(f"attnfuse: example_inputs has {len(given)} values, and the graph takes {len(placeholders)}")
     mode = detect_fake_mode(given) or FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    any_size = not any(isinstance(value, torch.Tensor) for value in (*recorded, *filter(lambda x: isinstance(x, FakeTensor), given)))
+    any_size = not any(
+        isinstance(value, torch.Tensor) for value in (*recorded, *filter(lambda x: isinstance(x, FakeTensor), given))
+    )
 
     def fake(tensor: torch.Tensor) -> torch.Tensor:
         dims = [DimDynamic.DYNAMIC if any_size else DimDynamic.STATIC] * tensor.ndim
-        return tensor if isinstance(tensor, FakeTensor) else mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(dims))
+        return (
+            tensor
+            if isinstance(tensor, FakeTensor)
+            else mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(dims))
+        )
 
     return tree_map_only(torch.Tensor, fake, given), mode, any_size
 

@@ -112,10 +112,15 @@ class Replacer:
         keyed = [any(axis in term.k.axes for term in match.terms) for axis in roles.batch]
         qs = [arranged(term.q, roles.query, term.channel, [True] * len(batch)) for term in match.terms]
         ks = [arranged(term.k, roles.key, term.channel, keyed) for term in match.terms]
-        qs = [q if t.weight == 1 else self.add(aten.mul.Tensor, q, t.weight) for q, t in zip(qs, match.terms, strict=True)]
+        qs = [
+            q if t.weight == 1 else self.add(aten.mul.Tensor, q, t.weight) for q, t in zip(qs, match.terms, strict=True)
+        ]
         found = [parts[0] if len(parts) == 1 else self.add(aten.cat.default, parts, -1) for parts in (qs, ks)]
         found.append(arranged(match.v, roles.key, roles.value_channel, [False] * len(batch)))
-        if choice.kernel in ("flash", "sdpa"):  # each element is read many times, so strided channels cost more than a copy
+        if choice.kernel in (
+            "flash",
+            "sdpa",
+        ):  # each element is read many times, so strided channels cost more than a copy
             found = [self._innermost(node, -1) for node in found]
         return found
 
@@ -124,7 +129,9 @@ class Replacer:
         value = example(node)
         if hint(value.stride(dim)) == 1 or hint(value.shape[dim]) == 1:
             return node
-        moved = self.add(aten.clone.default, self.add(aten.movedim.int, node, dim, -1), memory_format=torch.contiguous_format)
+        moved = self.add(
+            aten.clone.default, self.add(aten.movedim.int, node, dim, -1), memory_format=torch.contiguous_format
+        )
         return self.add(aten.movedim.int, moved, -1, dim)
 
     def _captured(self, match: Match, at: int) -> fx.Node:
@@ -136,7 +143,9 @@ class Replacer:
         tiled = [load.args.index(index(KEY)) for load in loads if index(KEY) in load.args and QUERY in load.axes]
         return self._innermost(node, tiled[0]) if tiled and hint(example(node).stride(tiled[0])) else node
 
-    def _operator(self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]) -> fx.Node:
+    def _operator(
+        self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]
+    ) -> fx.Node:
         mask, setting, summary = match.attention.mask, choice.setting, None
         if mask.keep is not None and choice.kernel in KERNELS:
             assert choice.plan is not None
@@ -157,7 +166,9 @@ class Replacer:
         operator = getattr(torch.ops.attnfuse, str(choice.kernel)).default
         return self.add.unshared(operator, q, k, v, summary, tensors, list(match.sizes), spec)
 
-    def _sdpa(self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]) -> fx.Node:
+    def _sdpa(
+        self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]
+    ) -> fx.Node:
         call, add = choice.call, self.add
         assert call is not None
         evaluate = Evaluator(match.shape, tensors, match.sizes, example(q).device, add)
@@ -167,7 +178,9 @@ class Replacer:
         def folded(node: fx.Node, sizes: Sequence[sympy.Expr]) -> fx.Node:
             """[batch, heads, sequence, channels]"""
             node = add(aten.expand.default, node, [*sizes, *shape(node)[-2:]])
-            return add(aten.reshape.default, node, [sympy.prod(sizes[:cut]), sympy.prod(sizes[cut:]), *shape(node)[-2:]])
+            return add(
+                aten.reshape.default, node, [sympy.prod(sizes[:cut]), sympy.prod(sizes[cut:]), *shape(node)[-2:]]
+            )
 
         grouped = bool(match.group) and not choice.repeats
         kv = [1 if grouped and at in match.group else size for at, size in enumerate(batch)]
@@ -183,9 +196,14 @@ class Replacer:
         args = folded(scaled, batch), folded(k, kv), folded(v, kv), mask
         out = add.unshared(aten.scaled_dot_product_attention.default, *args, **options)
         out = add(aten.reshape.default, out, [*batch, queries, shape(v)[-1]])
+        if choice.checked:
+            spec = Spec(match.attention, match.group, choice.setting).dumps()
+            out = add.unshared(torch.ops.attnfuse.unless_nan.default, q, k, v, out, tensors, list(match.sizes), spec)
         if bias is not None and call.empty_rows != "zero":
             empty = add(aten.all.dim, add(aten.eq.Scalar, bias, -math.inf), -1, True)
-            fill = evaluate.full(math.nan, match.dtype) if call.empty_rows == "nan" else add(aten.mean.dim, v, [-2], True)
+            fill = (
+                evaluate.full(math.nan, match.dtype) if call.empty_rows == "nan" else add(aten.mean.dim, v, [-2], True)
+            )
             out = add(aten.where.self, empty, fill, out)
         return out
 
@@ -208,7 +226,9 @@ def _batch_axes(match: Match, q: fx.Node, bias: Expr | None) -> int:
     def copies(cut: int) -> int:
         total = 0
         for axes in (range(cut), range(cut, rank)):
-            total += any(hint(value.stride(a)) != hint(value.stride(a + 1)) * hint(value.shape[a + 1]) for a in axes[:-1])
+            total += any(
+                hint(value.stride(a)) != hint(value.stride(a + 1)) * hint(value.shape[a + 1]) for a in axes[:-1]
+            )
             total += 2 * (bias is not None and 0 < len(bias.axes & set(axes)) < len(axes))
         return total
 

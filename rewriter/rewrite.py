@@ -22,7 +22,13 @@ from attnfuse.rewriter.report import Site, module_of, source_of
 
 # Operators that run their subgraphs as they stand, so that a rewrite inside is a rewrite like any other.
 REGIONS = {"tag_activation_checkpoint", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled", "invoke_subgraph"}
-_TRANSFORMS = ("_make_dual", "_enter_dual_level", "enter_dual_level", "_grad_increment_nesting", "_jvp_increment_nesting")
+_TRANSFORMS = (
+    "_make_dual",
+    "_enter_dual_level",
+    "enter_dual_level",
+    "_grad_increment_nesting",
+    "_jvp_increment_nesting",
+)
 
 
 class NotUnderstood(RuntimeError):
@@ -54,7 +60,11 @@ class Pass:
         found: list[tuple[fx.Node, Site]] = []
         for node, body, regions in _regions(module):
             found += [(node, site) for site in self.run(body, autocast + regions)]
-        found += [(node, _site(node, False, None, "it is a fused operator already")) for node in place if sites.is_foreign(node)]
+        found += [
+            (node, _site(node, False, None, "it is a fused operator already"))
+            for node in place
+            if sites.is_foreign(node)
+        ]
         if calls := list(filter(sites.may_hold_an_anchor, place)):
             try:
                 shadow = Shadow(module, autocast)
@@ -88,23 +98,33 @@ class Pass:
             shadow.module.recompile()
         return [(shadow.origin[anchor], site) for anchor, site in found.items()]
 
-    def _look(self, anchor: fx.Node, shadow: Shadow, matcher: Matcher, transformed: bool, chosen: list[tuple[Match, Choice]]) -> Site:
+    def _look(
+        self, anchor: fx.Node, shadow: Shadow, matcher: Matcher, transformed: bool, chosen: list[tuple[Match, Choice]]
+    ) -> Site:
         match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
         allowed = self.options.allows(module_of(anchor))
         if isinstance(match, Miss):
             nodes = tuple(dict.fromkeys(_show(shadow.origin[node]) for node in match.nodes))
             where = "" if match.nodes[0] is anchor else f"stopped at {shadow.origin[match.nodes[0]].name}: "
-            site = replace(_site(anchor, False, None, where + match.reason), _stopped_at=nodes, _suspicious=match.suspicious)
+            site = replace(
+                _site(anchor, False, None, where + match.reason), _stopped_at=nodes, _suspicious=match.suspicious
+            )
             if self.options.strict and match.suspicious and allowed:
-                raise NotUnderstood(f"attnfuse does not understand the attention at {site.source or anchor.name}: {site.reason}")
+                raise NotUnderstood(
+                    f"attnfuse does not understand the attention at {site.source or anchor.name}: {site.reason}"
+                )
             return site
         if not allowed:
             return _site(anchor, True, None, "its module is ruled out by include or exclude")
         if any(getattr(value, "requires_grad", False) for value in tree_leaves(example(shadow.origin[match.result]))):
-            return _site(anchor, True, None, "it needs gradients, and the kernels are forward only; infer under torch.no_grad()")
+            return _site(
+                anchor, True, None, "it needs gradients, and the kernels are forward only; infer under torch.no_grad()"
+            )
         if match.escapes:
             reason = "its scores or weights are used elsewhere too, as with output_attentions=True"
-            return replace(_site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes))
+            return replace(
+                _site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes)
+            )
         choice = choose(match, self.options, matcher.hints, self.cuda_graphs, self.guard)
         if choice.kernel is not None:
             chosen.append((match, choice))

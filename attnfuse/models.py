@@ -1,0 +1,141 @@
+"""Turns the MODEL of the command line into a module and the arguments of one call."""
+
+import importlib
+import inspect
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+class ModelError(ValueError):
+    """MODEL cannot be loaded. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Block(nn.Module):
+    """A decoder layer with grouped-query attention, written out by hand."""
+
+    def __init__(self, width: int, heads: int, kv_heads: int) -> None:
+        super().__init__()
+        self.head, self.group = width // heads, heads // kv_heads
+        self.norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.q, self.out = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
+        self.kv = nn.Linear(width, 2 * kv_heads * self.head, bias=False)
+        self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+
+    def forward(self, x: Tensor, hidden: Tensor) -> Tensor:
+        h = self.norm(x)
+        q, k, v = (y.unflatten(-1, (-1, self.head)).transpose(1, 2) for y in (self.q(h), *self.kv(h).chunk(2, -1)))
+        k, v = (y.repeat_interleave(self.group, 1) for y in (k, v))
+        scores = (q @ k.mT * self.head**-0.5).masked_fill(hidden, float("-inf"))
+        x = x + self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Decoder(nn.Module):
+    """The built-in model."""
+
+    def __init__(self, width: int, heads: int, layers: int = 2) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Block(width, heads, heads // 4) for _ in range(layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        at = torch.arange(x.shape[1], device=x.device)
+        for layer in self.layers:
+            x = layer(x, at[None, :] > at[:, None])
+        return x
+
+
+def load(name: str | None, batch: int, tokens: int | None, device: torch.device, dtype: torch.dtype | None) -> Workload:
+    """`dtype` defaults to bf16 on a GPU and fp32 elsewhere; what a factory returns keeps its own."""
+    torch.manual_seed(0)
+    on_gpu = device.type == "cuda"
+    if name is not None and re.fullmatch(r"[\w.]+:[\w.]+", name) and not Path(name).exists():
+        found = _from_factory(name)
+    else:
+        dtype = dtype or (torch.bfloat16 if on_gpu else torch.float32)
+        if name is None:
+            width = 1024 if on_gpu else 256
+            found = Workload(Decoder(width, 8), (torch.randn(batch, tokens or (4096 if on_gpu else 1024), width),), {})
+        else:
+            found = _from_transformers(name, batch, tokens or (1024 if on_gpu else 256))
+    args, kwargs = tree_map_only(
+        Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None), (found.args, found.kwargs)
+    )
+    return Workload(found.model.to(device, dtype).eval(), args, kwargs)
+
+
+def _from_factory(name: str) -> Workload:
+    module, _, path = name.partition(":")
+    sys.path.insert(0, os.getcwd())
+    try:
+        factory: Any = importlib.import_module(module)
+        for part in path.split("."):
+            factory = getattr(factory, part)
+    except (ImportError, AttributeError) as error:
+        raise ModelError(f"cannot load the factory {name!r}: {_line(error)}") from None
+    made = factory() if callable(factory) and not isinstance(factory, nn.Module) else None
+    if not (isinstance(made, tuple) and len(made) in (2, 3) and isinstance(made[0], nn.Module)):
+        raise ModelError(f"{name} must be a function that returns (model, inputs), with inputs a tensor, tuple or dict")
+    model, inputs, *rest = made
+    if isinstance(inputs, dict) and not rest:
+        return Workload(model, (), inputs)
+    return Workload(model, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(*rest))
+
+
+def _line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def _from_transformers(name: str, batch: int, tokens: int) -> Workload:
+    try:
+        import transformers
+    except ImportError:
+        raise ModelError(
+            f"{name!r} is read with transformers: install it, or the extra attnfuse[transformers]"
+        ) from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub, the file system and the library each have their own
+        raise ModelError(f"cannot load the model {name!r} from a folder or from Hugging Face: {_line(error)}") from None
+    config, takes = model.config, inspect.signature(model.forward).parameters
+    text, vision = config.get_text_config(), getattr(config, "vision_config", config)
+    inputs: dict[str, Any] = {}
+    if "input_ids" in takes:
+        padding = getattr(getattr(model, "embeddings", None), "padding_idx", None)  # RoBERTa counts positions from it
+        tokens = min(tokens, (getattr(text, "max_position_embeddings", None) or tokens + 2) - (2 if padding else 0))
+        ids = torch.randint(min(8, text.vocab_size - 1), text.vocab_size, (batch, tokens))
+        lengths = torch.linspace(tokens, (tokens + 1) // 2, batch).long()
+        inputs |= {"input_ids": ids, "attention_mask": (torch.arange(tokens) < lengths[:, None]).long()}
+    if (
+        "pixel_values" in takes
+        and (size := getattr(vision, "image_size", None))
+        and not ("input_ids" in takes and hasattr(config, "image_token_id"))
+    ):
+        sides = (size, size) if isinstance(size, int) else size
+        inputs["pixel_values"] = torch.randn(batch, getattr(vision, "num_channels", 3), *sides)
+    if "input_features" in takes and hasattr(config, "max_source_positions"):
+        inputs["input_features"] = torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)
+    if "input_values" in takes:
+        inputs["input_values"] = torch.randn(batch, 320 * tokens)
+    if not inputs:
+        raise ModelError(f"no inputs are known for {type(model).__name__}; pass module:factory to supply them")
+    if "decoder_input_ids" in takes:
+        length = min(tokens, getattr(config, "max_target_positions", tokens))
+        inputs["decoder_input_ids"] = torch.randint(config.vocab_size, (batch, length))
+    return Workload(model, (), inputs | ({"use_cache": False} if "use_cache" in takes else {}))

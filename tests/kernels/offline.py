@@ -1,0 +1,71 @@
+"""Compiles the kernels for a GPU that is not there, and prints what each uses. Run with the capability, as `90`."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import attnfuse
+from attnfuse.cost_model import devices
+from attnfuse.kernels.launch import Launch
+from attnfuse.rewriter import choose, operators
+from tests.support import attention, causal, grid, masked, qkv
+
+CAPABILITY = int(sys.argv[1])
+DEVICE = devices.TARGETS["h100" if CAPABILITY == 90 else "a100"]
+KEEP = torch.ones(2, 1, 1, 1024, dtype=torch.bool)
+CASES = {
+    "causal": (causal,),
+    "padded": (masked(lambda i, j, keep: (j <= i) & keep, "min"), KEEP),
+    "additive": (attention(lambda s, m: torch.tanh(s / 50) * 50 + m.to(s.dtype)), torch.zeros(2, 1, 1024, 1024)),
+    "table": (attention(lambda s, t: s + t[(grid(s)[0] - grid(s)[1]) % 7].to(s.dtype)), torch.zeros(7)),
+}
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device=None):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+
+def compile_only(self, args, stages):
+    kernel = self.kernel.warmup(*args, grid=self.grid, num_warps=self.warps, num_stages=stages)
+    if kernel.metadata.shared > DEVICE.shared_memory:
+        raise triton.runtime.errors.OutOfResources(kernel.metadata.shared, DEVICE.shared_memory, "shared memory")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx = kernel.asm["ptx"]
+    found = {"stack": int(re.search(r"STACK:(\d+)", usage)[1]), "tma": "cp.async.bulk" in ptx, "mma": "mma" in ptx}
+    print(json.dumps({"case": label, "kernel": kernel.name, **found}))
+
+
+triton.runtime.driver.set_active(Driver())
+Launch._start = compile_only
+devices.profile = lambda _: replace(DEVICE)
+operators.kernel_device = choose.kernel_device = lambda _: DEVICE
+with torch.no_grad():
+    for name, dtype, d, kernel in [
+        *((name, torch.bfloat16, 128, kernel) for name in CASES for kernel in ("flash", "split_kv")),
+        *(("causal", dtype, d, "flash") for dtype in (torch.float16, torch.float32) for d in (7, 64, 256, 512)),
+    ]:
+        label = f"{name} {dtype} {d} {kernel}"
+        fn, *extras = CASES[name]
+        queries = 1024 if kernel == "flash" else 1
+        args = (
+            *qkv(2, 8, queries, 1024, d, kv_heads=2, dtype=dtype),
+            *(x[..., :queries, :] if x.ndim > 1 else x for x in extras),
+        )
+        attnfuse.explain(fn, kernel=kernel, strict=True, **{"triton.cudagraphs": True})(*args)
