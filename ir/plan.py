@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from attnfuse.ir.attention import Mask
+
 
 @dataclass(frozen=True)
 class BlockSizes:
@@ -32,9 +34,14 @@ def padded(channels: int) -> int:
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary
 
 
-def summary_shape(shape: Sequence[Any], packed: Sequence[int], block_q: int, block_kv: int) -> list[Any]:
-    """The shape of the summary of a mask over `shape`, which is (*batch, queries, keys) and may be symbolic."""
+def summary_shape(mask: Mask, shape: Sequence[Any], packed: Sequence[int], plan: Plan) -> list[Any]:
+    """A mask's summary over `shape` = (*batch, queries, keys) has a record for each item and row tile.
+
+    It is stored flat, since under symbolic sizes a dimension that can be 1 would cost a guard.
+    """
     *batch, rows, keys = shape
     for axis in packed:
-        rows, batch[axis] = rows * batch[axis], 1
-    return [*batch, (rows + block_q - 1) // block_q, SUMMARY_HEADER + (keys + block_kv - 1) // block_kv]
+        rows = rows * batch[axis]
+    items = [size if axis in mask.axes and axis not in packed else 1 for axis, size in enumerate(batch)]
+    row_tiles, key_tiles = ((n + block - 1) // block for n, block in ((rows, plan.block_q), (keys, plan.block_kv)))
+    return [*items, row_tiles, SUMMARY_HEADER + key_tiles]

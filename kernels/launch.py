@@ -6,11 +6,29 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import triton
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attnfuse.kernels.program import INTERPRETED
+
+
+def _mend_interpreter() -> None:
+    """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    _mend_interpreter()
 
 
 class Launch:

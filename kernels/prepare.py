@@ -68,7 +68,7 @@ def summary(
     code = program.write(_mask_parts(mask), [tensor.ndim for tensor in tensors])
     fixed = _numbers(tensors, sizes), extent, code, tiles, 8 * per_row, static
     launch = Launch(attnfuse_summary, items * _cdiv(rows, plan.block_q), fixed, 8, 1)
-    size = summary_shape(shape, packed, plan.block_q, plan.block_kv)
+    size = math.prod(summary_shape(mask, shape, packed, plan))
 
     def run(tensors: Sequence[Tensor]) -> Tensor:
         out = torch.empty(size, dtype=torch.int32, device=device)
@@ -96,10 +96,11 @@ def forward(
     sizes: Sequence[int],
 ) -> Forward:
     """A function of (q, k, v, summary, captured tensors), for operands laid out and aligned as these are."""
-    q, k, v, listed, tensors = operands
+    q, k, v, _, tensors = operands
     example = empty_result(attention, q, v)
     out_shape, out_strides, dtype, device = example.shape, example.stride(), q.dtype, q.device
-    static, extent, items, rows = _frame(attention.mask, (*out_shape[:-1], k.shape[-2]), packed, plan)
+    shape = (*out_shape[:-1], k.shape[-2])
+    static, extent, items, rows = _frame(attention.mask, shape, packed, plan)
     base2 = dtype != torch.float32
     (shown, shown_scale), (plain, plain_scale) = (
         split_scale(expr) if base2 else (expr, 1.0) for expr in (attention.shown, attention.plain)
@@ -130,7 +131,9 @@ def forward(
     blocks = (plan.block_q, width), (plan.block_kv, width), (plan.block_kv, value_width), (plan.block_q, value_width)
     tilings = [t for t in map(Tiling.of, (q, k, v, example), blocks) if t] if plan.tma and not packed else []
     tma = len(tilings) == len(blocks) and plan.splits == 1
-    steps = (*([t.steps for t in tilings] if tma else strides), (0,) if listed is None else broadcast_strides(listed))
+    records = summary_shape(attention.mask, shape, packed, plan) if static.keep else [1]
+    listed = tuple(math.prod(records[dim + 1 :]) * (size > 1) for dim, size in enumerate(records))
+    steps = (*([t.steps for t in tilings] if tma else strides), listed)
     function, schedule = (
         (attnfuse_flash, (items, min(plan.section, items)))
         if kernel == "flash"

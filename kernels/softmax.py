@@ -50,12 +50,6 @@ def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, 
         kept = weight(top, new_top, C)
         total = total * kept + weight(sink, new_top, C)
         top = new_top
-    if C.zero_if_empty:
-        scale = tl.where(total == 0, 0.0, kept / total)
-    else:
-        scale = kept / total
-    if C.dead == "redo":
-        unfit = top <= (SUNK * LOG2E if C.base2 else SUNK)
-    else:
-        unfit = total == 0
+    scale = tl.where(total == 0, 0.0, kept / total) if C.zero_if_empty else kept / total
+    unfit = top <= (SUNK * LOG2E if C.base2 else SUNK) if C.dead == "redo" else total == 0
     return acc * scale, unfit

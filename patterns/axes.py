@@ -7,6 +7,7 @@ follow from where an axis goes, never from its position or its size.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -137,7 +138,7 @@ def _reshape(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]
                 cuts.add((cut, match))
     ordered = sorted(cuts)
     result: list[Index] = []
-    for (a, b), (c, d) in zip(ordered, ordered[1:], strict=False):
+    for (a, b), (c, d) in itertools.pairwise(ordered):
         result += divide(_join(at[b:d], new[b:d]), old[a:c])
     return result
 

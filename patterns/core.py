@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import fx
 
-from attnfuse.ir.build import apply, cast, where
+from attnfuse.ir.build import apply, cast, negate, where
 from attnfuse.ir.expr import Expr, const, make
 from attnfuse.patterns.axes import Index, Run, divide, extent, leaves, position, size_expr, used
 from attnfuse.patterns.lift import SPINE, Lifter, Product, Read, rule, rule_name
@@ -15,7 +15,14 @@ from attnfuse.patterns.nodes import AUTOCAST, Stop, arguments, aten_name, exampl
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors, labels
 
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax"}
-_REDUCTIONS = {"amax": "rowmax", "max[0]": "rowmax", "sum": "rowsum", "logsumexp": "rowlse"}
+_REDUCTIONS = {
+    "amax": "rowmax",
+    "max[0]": "rowmax",
+    "sum": "rowsum",
+    "logsumexp": "rowlse",
+    "any": "rowany",
+    "all": "rowany",
+}
 
 
 def _runs(at: Sequence[Index]) -> list[Run]:
@@ -121,6 +128,8 @@ def _reduce(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     if not body.has(*SPINE):
         raise Stop("it reduces something other than the scores")
     lifter.spine.add(call)
+    if aten_name(call) == "all":
+        return negate(make("rowany", (negate(cast(body, torch.bool)),), torch.bool))
     return make(_REDUCTIONS[rule_name(node)], (body,), example(node).dtype)
 
 

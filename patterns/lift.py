@@ -6,7 +6,7 @@ expression's leaves hold axes, sympy sizes and nodes in place of positions, and 
     product   an element of a product that could be the scores; its value is a `Product`
     attend    an element of the product with the values; its argument is the weight
     softmax   of the logit and, perhaps, a sink; its value says whether an empty row gives zeros
-    rowmax, rowsum, rowlse   a reduction of its argument over the keys
+    rowmax, rowsum, rowlse, rowany   a reduction of its argument over the keys
 """
 
 from __future__ import annotations

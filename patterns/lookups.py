@@ -94,7 +94,7 @@ def _diff(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 @rule("cumsum")
 def _cumsum(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     given, where = arguments(node), list(at)
-    if at:
+    if at and not example(node).is_floating_point():
         where[given["dim"]] = fresh(shape(node)[given["dim"]])
         term = lifter.input(node, given["self"], where)
         if term.is_const and term.value == 0:

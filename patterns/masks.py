@@ -83,15 +83,18 @@ def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding
     return _nothing(expr)
 
 
-def _can_sink(expr: Expr) -> bool:
+def can_sink(expr: Expr) -> bool:
     """Whether data or a large constant can push the logits of visible keys far down."""
-    if not expr.has("score"):
+    if not expr.has("score", "product"):
+        if expr.op == "where":
+            return any(map(can_sink, expr.args[1:]))
         sizes = (abs(node.value) for node in expr.find("const") if node.dtype.is_floating_point)
         return expr.has("load") or max(sizes, default=0) >= _LARGE
     if expr.op in ("tanh", "sigmoid"):
         return False
     scaling = expr.op in ("mul", "div", "maximum")
-    return any(_can_sink(arg) for arg in expr.args if arg.dtype != torch.bool and (arg.has("score") or not scaling))
+    operands = (arg for arg in expr.args if arg.dtype != torch.bool)
+    return any(can_sink(arg) for arg in operands if arg.has("score", "product") or not scaling)
 
 
 Interval = tuple[Expr | None, Expr | None]
@@ -193,7 +196,7 @@ def analyse(
     keep = transform(negate(hiding.hidden), lambda node, args: integers.decide(rebuild(node, args)))
     mask = _solve(keep, hiding.clear, integers, last_key)
     dead: Dead
-    if _can_sink(hiding.shown):
+    if can_sink(hiding.shown):
         dead = "redo"
     elif _always_sees_a_key(mask, integers, last_key):
         dead = "none"

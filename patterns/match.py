@@ -17,7 +17,7 @@ from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.lift import MAX_NODES, Lifter, Product, Read
 from attnfuse.patterns.memory import Memory
-from attnfuse.patterns.nodes import SYMBOLIC, Stop, arguments, aten_name, example, hint, shape
+from attnfuse.patterns.nodes import SYMBOLIC, Stop, aten_name, example, hint, shape
 from attnfuse.patterns.normalisation import Softmax, recognise
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.products import SDPA
@@ -140,19 +140,23 @@ class Matcher:
     def _softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
         while True:
             before = {*used(dims), *lifter.inner_axes()}
+            keys_known = lifter.v is not None or aten_name(lifter.anchor) != "exp"
             try:
                 result = lifter.value(Read(end, tuple(map(leaves, dims)), lifter.end + 1))
             except Stop:
                 raise _cause(lifter) from None
-            if all(axis in before or axis.whole is None for axis in (*used(dims), *lifter.inner_axes())):
+            if (keys_known or lifter.v is None) and all(
+                axis in before or axis.whole is None for axis in (*used(dims), *lifter.inner_axes())
+            ):
                 break
-            # A reshape has split an axis, so equal elements may have been given unequal indices: go again.
+            # Go again: a reshape has split an axis, so equal elements may have been given unequal indices, or a sum
+            # written by hand may have been met before the product that says which axis the keys are.
             lifter.done.clear()
             lifter.stops.clear()
         if not result.has("product"):
             raise _cause(lifter)
         softmax = recognise(result)
-        if softmax.logits.has("rowmax", "rowsum", "rowlse", "softmax"):
+        if softmax.logits.has("rowmax", "rowsum", "rowlse", "rowany", "softmax"):
             raise Stop("the scores are reduced over the keys before the softmax")
         if len(softmax.logits.nodes) > MAX_NODES:
             raise Stop(f"its score program has more than {MAX_NODES} steps")
@@ -163,10 +167,9 @@ def _cause(lifter: Lifter) -> Stop:
     """The stop that cut the way to the scores: the first at a node that lies after a product."""
 
     def after_a_product(node: fx.Node) -> bool:
-        near = sites.is_product(node) or aten_name(node) in SDPA or node is lifter.consumer
-        return near or any(sites.search(node, lambda n: n.all_input_nodes))
+        return sites.is_product(node) or aten_name(node) in SDPA or sites.follows_a_product(node)
 
-    found = (stop for stop in lifter.stops if after_a_product(stop.nodes[0]))
+    found = (stop for stop in lifter.stops if stop.nodes[0] is lifter.consumer or after_a_product(stop.nodes[0]))
     return next(found, None) or Stop("its input is not the product of queries and keys", lifter.anchor)
 
 
@@ -184,7 +187,7 @@ def _choose_products(lifter: Lifter, logits: Expr) -> tuple[Expr, list[Product],
     found = logits.find("product")
     usable = [node for node in found if rows.isdisjoint(used(node.value.k.at))] or found
     chosen = {min(usable, key=lambda node: node.value.result is not None): 1.0}
-    for node in reversed(logits.nodes + (logits,)) if len(usable) > 1 else ():
+    for node in reversed((*logits.nodes, logits)) if len(usable) > 1 else ():
         if (total := _sum_of_products(node)) and len(total) > 1 and total.keys() <= set(usable):
             first = next(iter(total))
             scaled = apply("mul", node.dtype, first, const(total[first], first.dtype))

@@ -11,6 +11,7 @@ from torch import fx
 from torch._ops import OpOverload, OpOverloadPacket
 
 VALUE = "attnfuse_value"  # where values go that we propagated ourselves
+_VALUES = (VALUE, "example_value", "val")
 AUTOCAST = "attnfuse_autocast"  # whether a node runs under autocast
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -32,7 +33,13 @@ def example(arg: Any) -> Any:
     """The fake value of a node. Anything else stands for itself."""
     if not isinstance(arg, fx.Node):
         return arg
-    return next((arg.meta[key] for key in (VALUE, "example_value", "val") if key in arg.meta), None)
+    return next((arg.meta[key] for key in _VALUES if key in arg.meta), None)
+
+
+def with_example(meta: dict[str, Any], value: Any) -> dict[str, Any]:
+    """A node's metadata, for a node with another value."""
+    kept = {key: meta[key] for key in ("nn_module_stack", "stack_trace", "source_fn_stack", AUTOCAST) if key in meta}
+    return kept | {key: value for key in _VALUES if key in meta}
 
 
 def symbolic(number: Any) -> sympy.Expr:

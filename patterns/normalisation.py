@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from attnfuse.ir.attention import SUNK
-from attnfuse.ir.expr import Expr
+from attnfuse.ir.attention import HIDDEN, SUNK
+from attnfuse.ir.build import apply, negate, where
+from attnfuse.ir.expr import Expr, const, make
+from attnfuse.patterns.masks import can_sink
 from attnfuse.patterns.nodes import Stop
 
 
@@ -50,6 +52,24 @@ def _quotient(expr: Expr) -> tuple[Expr, Expr] | None:
     return None
 
 
+def _zeroed(weights: Expr) -> Softmax | None:
+    """A softmax that is then set to 0 in rows with no visible key, or at the keys that its own mask hid."""
+    test, a, b = weights.args
+    test, zero, softmax = (test, a, _bare(b)) if a.is_const else (negate(test), b, _bare(a))
+    if not (zero.is_const and zero.value == 0 and softmax.op == "softmax" and len(softmax.args) == 1):
+        return None
+    logits = _bare(softmax.args[0])
+    lowest = const(-math.inf, logits.dtype)
+    if test is negate(make("rowany", (negate(apply("eq", torch.bool, logits, lowest)),), torch.bool)):
+        return Softmax(logits, zero_if_empty=True)
+    if logits.op == "where":
+        hidden, a, b = logits.args
+        hidden, fill, rest = (hidden, a, b) if a.is_const else (negate(hidden), b, a)
+        if hidden is test and fill.is_const and fill.value <= HIDDEN and not can_sink(rest):
+            return Softmax(where(hidden, lowest, rest), zero_if_empty=True)
+    return None
+
+
 def recognise(result: Expr) -> Softmax:
     """The softmax whose product with the values is `result`."""
     result = _bare(result)
@@ -62,6 +82,8 @@ def recognise(result: Expr) -> Softmax:
         logits, sink = (*weights.args, None)[:2]
         shifted = None if weights.value else _unshifted(logits, sink)
         return Softmax(*(shifted or (logits, sink)), zero_if_empty=weights.value)
+    if weights.op == "where" and not late and (zeroed := _zeroed(weights)):
+        return zeroed
     if weights.op == "exp" and not late:
         found = _less(weights.args[0], "rowlse")
         if found is not None and _bare(found[1].args[0]) is _bare(found[0]):

@@ -1,5 +1,6 @@
 """Rules for pointwise operators and for tensors made from nothing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,7 +82,7 @@ def _compare(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     dtype = torch.result_type(example(given["self"]), other)
     dtype = torch.int32 if dtype == torch.bool else dtype
     a, b = (lifter.operand(node, given[side], at, dtype) for side in ("self", "other"))
-    if a.has(*SPINE) or b.has(*SPINE):
+    if (a.has(*SPINE) or b.has(*SPINE)) and b is not const(-math.inf, dtype):
         raise Stop("it compares the scores, which rounding could decide either way")
     if op in ("gt", "ge"):
         op, a, b = {"gt": "lt", "ge": "le"}[op], b, a
@@ -105,7 +106,11 @@ def _choose(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     given = arguments(node)
     test, a, b = (given[n] for n in (("mask", "value", "self") if "mask" in given else ("condition", "self", "other")))
     condition, dtype = lifter.operand(node, test, at, torch.bool), example(node).dtype
-    return where(condition, lifter.operand(node, a, at, dtype), lifter.operand(node, b, at, dtype))
+    branches = [lifter.operand(node, branch, at, dtype) for branch in (a, b)]
+    chosen = where(condition, *branches)
+    if any(branch.has(*SPINE) for branch in branches) and not chosen.has(*SPINE):
+        raise Stop("its mask hides every key from every query")
+    return chosen
 
 
 @rule("tril", "triu")

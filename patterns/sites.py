@@ -18,7 +18,9 @@ _COMPOSITES = {"multi_head_attention_forward", "_native_multi_head_attention", "
 _COMPOSITES |= {"Softmax", "MultiheadAttention", "Transformer"}
 _COMPOSITES |= {f"Transformer{side}{layer}" for side in ("Encoder", "Decoder") for layer in ("", "Layer")}
 _FOREIGN = re.compile(r"^(?!attnfuse\.).*(attention|attn|fmha)(?!.*(backward|bwd))")
-_REACH = 16  # steps between a softmax and its products
+_REACH = 400  # steps between a softmax and its products
+_NEARBY = 16  # nodes
+_NO_PART_OF_ATTENTION = re.compile(r"linear|norm$|topk|sort|argmax|conv\d|convolution|embedding|attention")
 _READ_ONLY_THE_SHAPE = {"size", "sym_size", "sym_numel", "numel", "dim", "_assert_tensor_metadata"}
 _TAKE_A_TEMPLATE = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
 
@@ -29,7 +31,7 @@ def is_followed(node: fx.Node) -> bool:
 
 
 def is_product(node: fx.Node) -> bool:
-    return aten_name(node) in PRODUCTS
+    return node.op.startswith("call") and name(node) in PRODUCTS
 
 
 def reads_only_the_shape(user: fx.Node, node: fx.Node) -> bool:
@@ -52,7 +54,7 @@ def search(start: fx.Node, neighbours: Callable[[fx.Node], list[fx.Node]]) -> It
                 seen.add(node)
                 if is_product(node):
                     yield [*path, node]
-                elif name(node) not in ("linear", "addmm") and "norm" not in name(node).removesuffix("normalize"):
+                elif not _NO_PART_OF_ATTENTION.search(name(node)):
                     paths.append([*path, node])
 
 
@@ -83,10 +85,14 @@ def is_foreign(node: fx.Node) -> bool:
     return operator and not may_hold_an_anchor(node) and bool(_FOREIGN.search(str(node.target)))
 
 
+def follows_a_product(node: fx.Node) -> bool:
+    return any(search(node, lambda near: near.all_input_nodes))
+
+
 def looks_like_attention(anchor: fx.Node) -> bool:
     if aten_name(anchor) in SDPA:
         return True
-    return any(search(anchor, readers)) and any(search(anchor, lambda node: node.all_input_nodes))
+    return any(search(anchor, readers)) and follows_a_product(anchor)
 
 
 def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node, fx.Node | None, list[fx.Node]]:
@@ -103,7 +109,9 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
         consumer, weights = anchor if isinstance(example(anchor), torch.Tensor) else next(iter(firsts), None), None
     else:
         paths = search(anchor, lambda node: [user for user in readers(node) if user in live])
-        *_, weights, consumer = next((path for path in paths if path[-2] in factors(path[-1])), [None, None])
+        *_, weights, consumer = next(
+            (path for path in paths if aten_name(path[-1]) and path[-2] in factors(path[-1])), [None, None]
+        )
     if consumer is None:
         raise Stop("no matrix product takes its result", anchor)
 
@@ -119,7 +127,7 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
         # If the result is next copied into another layout, the kernel may as well write that layout.
         end, previous, node = base, base, only_reader(base)
         while node is not None and is_view(node) and _keeps_every_element(node, previous):
-            if storages(node) != storages(previous) and memory.position[node] - memory.position[base] <= _REACH:
+            if storages(node) != storages(previous) and memory.position[node] - memory.position[base] <= _NEARBY:
                 end = node
             previous, node = node, only_reader(node)
         ends += dict.fromkeys([end, base])

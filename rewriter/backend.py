@@ -60,14 +60,16 @@ class Backend:
             raise OptionError(f"attnfuse: {error}") from None
         graphs = bool(settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
         sites = Pass(given, graphs or given.then == "cudagraphs", _guard).run(module)
-        if self.report is not None:
-            self.report.sites += sites
         if given.then == "inductor":
             from attnfuse.rewriter.inductor import compile_graph
 
-            return compile_graph(module, inputs, settings)
-        extras = {"options": dict(given.inductor)} if given.inductor else {}
-        return torch._dynamo.lookup_backend(given.then)(module, list(inputs), **extras)
+            compiled = compile_graph(module, inputs, settings)
+        else:
+            extras = {"options": dict(given.inductor)} if given.inductor else {}
+            compiled = torch._dynamo.lookup_backend(given.then)(module, list(inputs), **extras)
+        if self.report is not None:  # only now: the next backend may have had Dynamo start the frame again
+            self.report.sites += sites
+        return compiled
 
     def reset(self) -> None:
         """Called by `torch._dynamo.reset`."""

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import fx
 
-from attnfuse.patterns.nodes import VALUE, example, shape, symbolic
+from attnfuse.patterns.nodes import example, shape, symbolic, with_example
 
 aten = torch.ops.aten
 _IDLE_IF_NOTHING_CHANGES = (aten.to.dtype, aten.reshape.default, aten.expand.default, aten.narrow.default)
@@ -73,8 +73,7 @@ class Builder:
             if same and (target is not aten.permute.default or args[1] == sorted(args[1])):
                 return args[0]
         node = self.graph.call_function(target, *fx.node.map_aggregate((args, kwargs), self._argument))  # type: ignore[misc]
-        node.meta = {key: self._like.meta[key] for key in ("nn_module_stack", "stack_trace") if key in self._like.meta}
-        node.meta |= {key: value for key in (VALUE, "example_value", "val") if key in self._like.meta}
+        node.meta = with_example(self._like.meta, value)
         self._added.append(node)
         return node
 

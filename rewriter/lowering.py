@@ -21,12 +21,22 @@ from torch.utils._pytree import tree_leaves
 
 from attnfuse.patterns import sites
 from attnfuse.patterns.axes import is_view
+from attnfuse.patterns.lift import rule_name
 from attnfuse.patterns.memory import storages
-from attnfuse.patterns.nodes import AUTOCAST, SYMBOLIC, VALUE, aten_name, example, is_known, must_run, symbolic, written
-from attnfuse.patterns.products import SDPA, factors
+from attnfuse.patterns.nodes import (
+    AUTOCAST,
+    SYMBOLIC,
+    VALUE,
+    aten_name,
+    example,
+    is_known,
+    must_run,
+    symbolic,
+    with_example,
+    written,
+)
+from attnfuse.patterns.products import PRODUCTS, SDPA, factors
 from attnfuse.rewriter.composites import SPELLED_OUT
-
-_STEPS_AFTER_THE_PRODUCT = 8
 
 
 def _is_plain(value: Any) -> bool:
@@ -107,6 +117,7 @@ class Shadow:
         """Makes the readers of the graph's node `old` read `new`."""
         if new is not None:
             old.replace_all_uses_with(new)
+            new.meta = with_example(old.meta, example(old))  # later views and writes name the memory of that value
             self._real.update({shadow: new for shadow, real in self._real.items() if real is old})
         if old.target is operator.getitem and old not in self.parts:
             self.module.graph.erase_node(old)
@@ -116,7 +127,7 @@ class Shadow:
         return node in self.parts and not any(must_run(part) for part in self.parts[node] if aten_name(part))
 
     def _spread(self, anchor: fx.Node) -> None:
-        """Lowers what matching may look through: "scores" and masks, "operands", and what comes "after"."""
+        """Lowers what matching may look through: back over the scores and operands, on over the weights and result."""
         work = [(anchor, "scores"), (anchor, "weights")]
         while work:
             node, role = work.pop()
@@ -124,7 +135,7 @@ class Shadow:
             if (node, role) in self._visited:
                 continue
             self._visited.add((node, role))
-            fused, product = aten_name(node) in SDPA, sites.is_product(node)
+            fused, product = aten_name(node) in SDPA, aten_name(node) in PRODUCTS
             if role in ("scores", "operand"):
                 work += [(writer, role) for storage in storages(node) for writer in self._writers.get(storage, ())]
                 if role == "scores" and (fused or product):
@@ -135,17 +146,15 @@ class Shadow:
                 elif sites.is_followed(node) and (role == "scores" or is_view(node) or _scales(node)):
                     work += [(n, role if getattr(example(n), "ndim", 0) else "scores") for n in node.all_input_nodes]
             elif role == "weights" and (fused or product):
-                work += [(node, "scores"), (node, "after")]
+                work += [(node, "scores"), (node, "result")]
             elif role == "weights" and sites.is_followed(node):
                 work += [(node, "scores"), *((user, role) for user in node.users)]
-            elif role.startswith("after") and len(role) < len("after") + _STEPS_AFTER_THE_PRODUCT:
-                if (
-                    role == "after"
-                    or is_view(node)
-                    or node.target is operator.getitem
-                    or aten_name(node) in ("div", "mul")
-                ):
-                    work += [(user, role + "+") for user in node.users]
+            elif role == "result":
+                work += [(user, "after") for user in node.users]
+            elif role == "after" and (
+                is_view(node) or rule_name(node).endswith("[0]") or aten_name(node) in ("div", "mul")
+            ):
+                work.append((node, "result"))
 
     def _lower(self, node: fx.Node) -> fx.Node:
         """The shadow node that stands for `node` from now on."""
@@ -244,8 +253,7 @@ class Shadow:
             args, kwargs = fx.map_arg((part.args, part.kwargs), example)
             # Running a part again shows which tensors share memory. The last has its value already.
             value = example(node) if inner is returned else args[0] if written(part) else inner.target(*args, **kwargs)
-            part.meta = {**node.meta, VALUE: value}
-            part.meta.pop("unbacked_bindings", None)
+            part.meta = with_example(node.meta, value)
             self.origin[part], self._lowered[part] = whole, part
             parts.append(part)
         results = self._results[whole] = fx.map_arg(returned, copies.__getitem__)
@@ -254,7 +262,7 @@ class Shadow:
                 old.replace_all_uses_with(new)
                 self._lowered[old] = new
                 if new in parts:
-                    new.meta[VALUE] = example(old)
+                    new.meta = with_example(new.meta, example(old))
                     self._real[new] = self._real[old]
             if old is not node:
                 self.graph.erase_node(old)

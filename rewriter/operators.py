@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import cache, lru_cache, partial
@@ -131,8 +132,9 @@ def _forward_fake(
 
 
 def _summary_fake(tensors: list[Tensor], sizes: list[int], shape: list[int], device: torch.device, spec: str) -> Tensor:
-    _, packed, setting = _loads(spec)
-    return torch.empty(summary_shape(shape, packed, *astuple(setting.blocks)), dtype=torch.int32, device=device)
+    mask, packed, setting = _loads(spec)
+    size = math.prod(summary_shape(mask, shape, packed, Plan(*astuple(setting.blocks))))
+    return torch.empty(size, dtype=torch.int32, device=device)
 
 
 def _prepare_summary(

@@ -117,11 +117,18 @@ def example_values(module: fx.GraphModule, given: Sequence[Any]) -> Iterator[Non
                 node.meta.pop(VALUE, None)
 
 
+@fx.node.has_side_effect
+def check_input(tensor: torch.Tensor, sizes: list[int], dtype: torch.dtype) -> None:
+    if list(tensor.shape) != list(sizes) or tensor.dtype != dtype:
+        found = f"{tensor.dtype}{list(tensor.shape)}"
+        raise RuntimeError(f"attnfuse rewrote this graph for an input of the size and type {dtype}{sizes}, not {found}")
+
+
 def _check_inputs(module: fx.GraphModule) -> None:
     add = Builder(module.graph)
     placeholders = module.graph.find_nodes(op="placeholder")
     tensors = [node for node in placeholders if isinstance(example(node), torch.Tensor)]
     with add.before(placeholders[-1].next, like=tensors[0]):
         for node in tensors:
-            add(torch.ops.aten._assert_tensor_metadata.default, node, list(shape(node)), None, example(node).dtype)
+            add(check_input, node, list(shape(node)), example(node).dtype)
     module.recompile()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import sympy
 
 _REGRET = 1.2
-_NOISE = 10.0  # µs
+_NOISE = 3.0  # µs
 _LONGEST = 1 << 18
 
 Hints = Mapping[sympy.Symbol, sympy.Integer]

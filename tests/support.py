@@ -57,9 +57,10 @@ class Spy:
     def __init__(self, then="eager"):
         self.then, self.graphs = torch._dynamo.lookup_backend(then), []
 
-    def __call__(self, module, inputs):
+    def __call__(self, module, inputs, **_):
+        compiled = self.then(module, inputs)  # which may have Dynamo start the frame again
         self.graphs.append(module)
-        return self.then(module, inputs)
+        return compiled
 
     def __deepcopy__(self, memo):  # transformers copies its compile configuration
         return self

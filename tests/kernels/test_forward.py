@@ -64,7 +64,7 @@ def test_one_compiled_graph_meets_aligned_and_misaligned_inputs():
 
 N = 70
 AT = torch.arange(N)
-LEFT_PADDED = (AT >= torch.tensor([[0], [41]]))[:, None, None]
+LEFT_PADDED = (torch.tensor([[0], [41]]) <= AT)[:, None, None]
 BLOCKS = (torch.rand(2, 1, 5, 5, generator=torch.Generator().manual_seed(1)) > 0.4)[..., AT[:, None] // 16, AT // 16]
 MASKS = {
     "window": (lambda i, j: (j <= i) & (i - j < 37),),
@@ -218,9 +218,10 @@ def test_three_batch_axes_that_broadcast_differently(kernel):
 
 @both_kernels
 def test_a_bad_index_never_reads_outside_its_table(kernel):
-    fn = attention(lambda s, table, at: s + table[at])
+    fn = masked(lambda i, j, table, at: table[at])
     q, k, v = qkv(device=DEVICE)
-    table, at = torch.randn(4, device=DEVICE), torch.tensor([0, 1, 2, 3, -1, 1 << 40, -(1 << 40)], device=DEVICE)
+    table = torch.tensor([True, False, False, True], device=DEVICE)
+    at = torch.tensor([0, 1, 2, 3, -2, 1 << 40, -(1 << 40)], device=DEVICE)
     torch.testing.assert_close(run(fn, q, k, v, table, at, kernel=kernel), fn(q, k, v, table, at.clamp(-4, 3)))
 
 

@@ -44,7 +44,7 @@ def test_band(name):
         lambda i, j: (j < 2) | ((i - j).abs() < 2),
         lambda i, j: 2 * j <= i,
         lambda i, j: (i - j).to(torch.uint8) < 3,
-        lambda i, j: (i - j) // 3 == -1,
+        lambda i, j: (i - j) // 3 != -1,
     ],
 )
 def test_what_is_no_band_is_left_to_the_summary(predicate):

@@ -1,6 +1,7 @@
 """Each spelling fires and gives eager's values; each near miss is left alone, with its reason."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -149,6 +150,18 @@ def exp_of_log_softmax(q, k, v):
 
 
 @fuses()
+def hidden_weights_zeroed_again(q, k, v):
+    hidden = torch.ones(5, 7, dtype=torch.bool).triu()
+    return (q @ k.mT).masked_fill(hidden, -1e9).softmax(-1).masked_fill(hidden, 0.0) @ v
+
+
+@fuses()
+def empty_rows_zeroed(q, k, v):
+    scores = q @ k.mT + torch.full((5, 7), -INF).triu()
+    return torch.where((scores == -INF).all(-1, keepdim=True), 0.0, scores.softmax(-1)) @ v
+
+
+@fuses()
 def summed_products(q, k, v):
     return ((q[..., :5] @ k[..., :5].mT + 0.5 * (q[..., 5:] @ k[:, :1, :, 5:].mT)) / 3).softmax(-1) @ v
 
@@ -248,7 +261,7 @@ def weights_sliced(q, k, v):
     return (q @ k.mT).softmax(-1)[..., :4] @ v[:, :, :4]
 
 
-@misses("depends on the scores|joins|sliced|not the product")
+@misses("sliced")
 def last_key_dropped(q, k, v):
     return (q @ k.mT).softmax(-1)[..., :-1] @ v[:, :, :-1]
 
@@ -319,7 +332,7 @@ def scores_centred(q, k, v):
     return (scores / scores.amax(-1, keepdim=True)).softmax(-1) @ v
 
 
-@misses("`cumsum`|running sum")
+@misses("running sum")
 def unknown_step(q, k, v):
     return (q @ k.mT).cumsum(-1).softmax(-1) @ v
 
@@ -361,8 +374,6 @@ def test_spelling(name, kernel):
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_miss(name):
-    import re
-
     fn, reason, sizes = NEAR_MISSES[name]
     (site,) = assert_not_fused(fn, *qkv(**sizes)).sites
     assert re.search(reason, site.reason), site.reason

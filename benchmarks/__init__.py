@@ -1,0 +1,1 @@
+"""Times attnfuse beside its peers on a GPU. See docs/benchmarks.md."""

@@ -1,0 +1,134 @@
+"""Whole transformers models with random weights, in bf16, beside Inductor."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers as tf
+from torch import Tensor, nn
+
+from benchmarks.timing import Measure, alone, check, error, kernel_time, peak_mib, wall_clock
+
+_SMALL = {"num_hidden_layers": 2, "vocab_size": 1024, "pad_token_id": 0, "max_position_embeddings": 1 << 17}
+_WIDE = _SMALL | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+CONFIGS = {
+    "llama": lambda: tf.LlamaConfig(**_WIDE),
+    "mistral": lambda: tf.MistralConfig(sliding_window=1024, **_WIDE),
+    "gemma2": lambda: tf.Gemma2Config(**_SMALL),
+    "t5": lambda: tf.T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=2, vocab_size=1024),
+    "gpt2": tf.GPT2Config,
+}
+
+
+class Step(NamedTuple):
+    family: str
+    spelling: str
+    batch: int
+    tokens: int
+    padded: bool = False
+    cache: int = 0  # if not 0, the step decodes one token, after `tokens` of them in a static cache of this length
+
+
+MODELS = {
+    "llama-prefill, sdpa": Step("llama", "sdpa", 4, 4096),
+    "llama-prefill, eager": Step("llama", "eager", 4, 4096),
+    "llama-padded": Step("llama", "sdpa", 4, 4096, padded=True),
+    "mistral-window": Step("mistral", "sdpa", 1, 16384),
+    "gemma2-prefill": Step("gemma2", "eager", 2, 4096),
+    "t5-encoder": Step("t5", "eager", 16, 1024, padded=True),
+    "llama-decode": Step("llama", "sdpa", 16, 2048, cache=8192),
+}
+SMALL_SITES = {
+    f"gpt2 {label}, {spelling}": Step("gpt2", spelling, 1, 128, cache=cache)
+    for label, cache in (("128 tokens", 0), ("decode", 1024))
+    for spelling in ("sdpa", "eager")
+}
+
+
+def build(step: Step) -> tuple[nn.Module, dict[str, Any]]:
+    tf.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    config = CONFIGS[step.family]()
+    make = tf.T5EncoderModel._from_config if step.family == "t5" else tf.AutoModel.from_config
+    with torch.device("cuda"):
+        model = make(config, attn_implementation=step.spelling).bfloat16().eval()
+        ids = torch.randint(1, 1024, (step.batch, step.tokens))
+        lengths = torch.linspace(step.tokens, step.tokens // (4 if step.padded else 1), step.batch).long()
+        keep = (torch.arange(step.tokens) >= step.tokens - lengths[:, None]).long()
+    if step.cache:
+        cache = tf.StaticCache(config=config, max_cache_len=step.cache)
+        model(input_ids=ids, past_key_values=cache)
+        return model, {"input_ids": ids[:, :1].contiguous(), "past_key_values": cache}
+    return model, {"input_ids": ids, "attention_mask": keep} | ({} if step.family == "t5" else {"use_cache": False})
+
+
+def _checked(step: Step) -> dict[str, Callable[[], Any]]:
+    """Both compiled steps. Ours may be twice as far from eager as Inductor's is, on the tokens that are no padding."""
+    model, inputs = build(step)
+
+    def hidden(module: Callable[..., Any]) -> Tensor:
+        for layer in inputs["past_key_values"].layers if step.cache else ():
+            layer.cumulative_length.fill_(step.tokens)
+        out = module(**inputs).last_hidden_state
+        return out if step.cache else out * inputs["attention_mask"][..., None]
+
+    compiled = {name: torch.compile(model, backend=name.lower(), dynamic=False) for name in ("attnfuse", "Inductor")}
+    with alone():
+        want = hidden(model)
+    check("attnfuse", hidden(compiled["attnfuse"]), want, 2 * error(hidden(compiled["Inductor"]), want) + 1e-3)
+    return {name: partial(module, **inputs) for name, module in compiled.items()}
+
+
+def _time_and_memory(runs: dict[str, Callable[[], Any]], repeats: int = 5) -> dict[str, float]:
+    peaks = {f"{label} MiB": peak_mib(run) for label, run in runs.items()}
+    return {label: kernel_time(run, repeats) for label, run in runs.items()} | peaks
+
+
+def models(name: str) -> Measure:
+    runs = _checked(MODELS[name])
+    return partial(_time_and_memory, runs)
+
+
+def small_sites(name: str) -> Measure:
+    runs = _checked(SMALL_SITES[name])
+    return partial(wall_clock, runs)
+
+
+LONG = {f"{tokens // 1024}k tokens": tokens for tokens in (16384, 32768, 65536, 131072)}
+
+
+def long_context(name: str) -> Measure:
+    """Hand-written Llama attention with a padding mask. The first tokens must come out as eager gives them alone."""
+    model, inputs = build(Step("llama", "eager", 1, LONG[name]))
+    inputs["attention_mask"][:, :100] = 0
+    run = partial(torch.compile(model, backend="attnfuse", dynamic=False), **inputs)
+    start = model(inputs["input_ids"][:, :2048], inputs["attention_mask"][:, :2048]).last_hidden_state
+    check(name, run().last_hidden_state[:, 100:2048], start[:, 100:], 3e-2)
+    return partial(_time_and_memory, {"attnfuse": run}, 1)
+
+
+def cold_compile(name: str) -> dict[str, float]:
+    """Seconds to the first result of 12-layer GPT-2, in new processes with empty caches. They run side by side."""
+    with tempfile.TemporaryDirectory() as folder:
+        processes = {}
+        for backend in ("attnfuse", "Inductor"):
+            caches = {key: f"{folder}/{backend}{key}" for key in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+            command = [sys.executable, "-m", __name__, backend.lower(), name]
+            environment = {key: value for key, value in os.environ.items() if key != "TORCHINDUCTOR_COMPILE_THREADS"}
+            processes[backend] = subprocess.Popen(command, env=environment | caches, stdout=subprocess.PIPE, text=True)
+        return {backend: float(process.communicate()[0].split()[-1]) for backend, process in processes.items()}
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        cold, given = build(Step("gpt2", sys.argv[2], 8, 1024, padded=True))
+        began = time.perf_counter()
+        torch.compile(cold, backend=sys.argv[1])(**given)
+        torch.cuda.synchronize()
+        print(time.perf_counter() - began)

@@ -1,0 +1,27 @@
+"""The tables of the benchmark page."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks import kernels, models
+from benchmarks.timing import Measure
+
+
+class Suite(NamedTuple):
+    prepare: Callable[[str], Measure]  # compiles and checks one row, and gives what times it
+    rows: Iterable[str]
+    ours: str  # the two columns of the speed-up
+    peer: str | None
+
+
+SUITES = {
+    "dense": Suite(kernels.dense, kernels.DENSE, "flash", "cuDNN"),
+    "masks": Suite(kernels.masks, kernels.MASKS, "auto", "Flex"),
+    "triangle": Suite(kernels.triangle, ["384 x 4 x 384 x 32"], "auto", "eager"),
+    "decode": Suite(kernels.decode, kernels.DECODE, "split_kv", "cuDNN"),
+    "models": Suite(models.models, models.MODELS, "attnfuse", "Inductor"),
+    "small-sites": Suite(models.small_sites, models.SMALL_SITES, "attnfuse", "Inductor"),
+    "long-context": Suite(models.long_context, models.LONG, "attnfuse", None),
+    "cold-compile": Suite(lambda name: partial(models.cold_compile, name), ["sdpa", "eager"], "attnfuse", "Inductor"),
+}

@@ -1,0 +1,93 @@
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from attnfuse.cost_model import formulas, ours, pytorch, tiles
+from attnfuse.cost_model.devices import H100, TARGETS
+from attnfuse.cost_model.ours import Setting
+from attnfuse.cost_model.problem import Problem
+from attnfuse.ir.plan import BlockSizes
+from attnfuse.rewriter.options import Options
+from attnfuse.rewriter.rewrite import Pass
+from tests.support import attention, causal, masked, repeat_kv
+
+GRAPHS = Setting(cuda_graphs=True)
+
+
+def problem(items=8, group=4, queries=1, keys=8192, d=128, itemsize=2):
+    return Problem(items, group, queries, keys, d, d, itemsize, 1 - queries, keys - 1)
+
+
+def test_pairs_agree_with_counting():
+    for queries, keys, low, high in itertools.product((1, 4, 7), (1, 5), range(-8, 6, 2), range(-7, 7, 3)):
+        counted = sum(low <= j - i <= high for i in range(queries) for j in range(keys))
+        assert formulas.evaluate(formulas.PAIRS, Problem(1, 1, queries, keys, 1, 1, 2, low, high)) == counted
+
+
+def test_splits_fill_the_gpu_and_no_more():
+    splits = [ours.price("split_kv", problem(items), H100, GRAPHS).plan.splits for items in (8, 32, 128, 512)]
+    assert splits == [16, 4, 1, 1]
+
+
+def test_deterministic_plans_ignore_the_batch():
+    setting = Setting(cuda_graphs=True, deterministic=True)
+    assert len({ours.price("split_kv", problem(items), H100, setting).plan for items in (1, 8, 512)}) == 1
+
+
+@pytest.mark.parametrize("kernel", ours.KERNELS)
+@pytest.mark.parametrize("blocks", [BlockSizes(), BlockSizes(block_q=32), BlockSizes(block_kv=16)])
+def test_every_head_has_a_plan_that_fits(kernel, blocks):
+    for device, d, itemsize in itertools.product(TARGETS.values(), (1, 40, 96, 256, 512), (2, 4)):
+        sizes = problem(queries=100, d=d, itemsize=itemsize)
+        plan = ours.price(kernel, sizes, device, Setting(blocks)).plan
+        assert tiles.shared_memory(sizes, plan) <= device.shared_memory
+        assert (plan.block_q, plan.block_kv) == (blocks.block_q or plan.block_q, blocks.block_kv or plan.block_kv)
+
+
+def test_sdpa_is_priced_as_the_kernel_that_will_run():
+    found = [
+        pytorch.backend(problem(d=d, itemsize=size), False, True, H100) for d, size in ((128, 2), (512, 2), (64, 4))
+    ]
+    assert found == ["cudnn", "math", "math"]
+
+
+def choice(fn, b, h, kv_heads, queries, keys, d, cuda_graphs=False):
+    with FakeTensorMode():
+        args = [torch.empty(b, *sizes, d, dtype=torch.bfloat16) for sizes in ((h, queries), *[(kv_heads, keys)] * 2)]
+        graph = make_fx(lambda q, k, v: fn(q, k, v), pre_dispatch=True)(*args)
+    (site,) = Pass(Options(target="h100"), cuda_graphs).run(graph)
+    return site.kernel
+
+
+def sdpa_with(predicate):
+    def fn(q, k, v):
+        keep = predicate(torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2]))
+        return F.scaled_dot_product_attention(q, *(repeat_kv(x, q.shape[1] // x.shape[1]) for x in (k, v)), keep)
+
+    return fn
+
+
+def test_dense_attention_goes_to_cudnn():
+    assert choice(causal, 4, 32, 8, 4096, 4096, 128) == "sdpa"
+    assert choice(sdpa_with(lambda i, j: j <= i), 4, 32, 8, 4096, 4096, 128) == "sdpa"
+    assert choice(F.scaled_dot_product_attention, 2, 24, 24, 4608, 4608, 128) is None
+
+
+def test_masks_and_wide_heads_go_to_flash():
+    assert choice(masked(lambda i, j: (j <= i) & (i - j < 1024)), 4, 32, 8, 4096, 4096, 128) == "flash"
+    assert choice(attention(torch.tanh), 4, 32, 8, 4096, 4096, 128) == "flash"
+    assert choice(causal, 2, 8, 2, 2048, 2048, 512) == "flash"
+
+
+def test_masked_decoding_goes_to_split_kv():
+    assert choice(sdpa_with(lambda i, j: j < i + 2048), 16, 32, 8, 1, 8192, 128) == "split_kv"
+
+
+def test_a_small_site_stays_with_pytorch_unless_cuda_graphs_hide_the_host():
+    fn = sdpa_with(lambda i, j: (i - j).abs() < 32)
+    assert choice(fn, 1, 12, 12, 512, 512, 64) is None
+    assert choice(fn, 1, 12, 12, 512, 512, 64, cuda_graphs=True) in ours.KERNELS
