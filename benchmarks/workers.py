@@ -40,8 +40,7 @@ def _ask(pipe: Connection, message: str | None = None) -> Any:
 
 def measure_all(rows: Sequence[tuple[str, str]], jobs: int) -> Iterator[dict[str, float] | None]:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context = multiprocessing.get_context("spawn")
     lock, start = context.Lock(), time.perf_counter()
     for first in range(0, len(rows), jobs):
         wave = []

@@ -21,8 +21,8 @@ class Device:
     host_pointwise: float = 8.0
     host_matmul: float = 17.0
     host_sdpa: float = 23.0
-    host_cudnn_plan: float = 1000.0  # for a length that cuDNN has not seen
-    host_operator: float = 20.0  # dispatch, look-up and allocation of one of ours
+    host_cudnn_plan: float = 1e5  # once, for a length that cuDNN has not seen
+    host_operator: float = 25.0  # dispatch, look-up and allocation of one of ours
     host_launch: float = 12.0
     host_tma: float = 15.0
     launch: float = 3.0  # the GPU's time for an empty kernel

@@ -24,7 +24,7 @@ class Usage:
     mask: int = 0  # elements of the dense mask
     repeats: bool = False  # k and v are copied for each member of the group
     extra_passes: int = 0  # over q or the result
-    new_lengths: bool = False  # each call is likely to bring a length not seen before
+    novelty: float = 0.0  # the share of calls that bring lengths not seen before
 
 
 def backend(problem: Problem, masked: bool, grouped: bool, device: Device) -> str:
@@ -97,6 +97,4 @@ def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> fl
         side = 64 if kernel == "efficient" else 128
         time = tiles.time(seen, Tile(Plan(side, side), rate, 1.4), 1, device)
     host = device.host_sdpa + count * device.host_pointwise
-    if kernel == "cudnn" and usage.new_lengths:
-        host += device.host_cudnn_plan
-    return setting.cost(time + mask + copies, host)
+    return setting.cost(time + mask + copies, host) + (kernel == "cudnn") * usage.novelty * device.host_cudnn_plan

@@ -1,7 +1,7 @@
 """Prices a matched site's candidates and picks one."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import sympy
@@ -19,9 +19,12 @@ from attnfuse.patterns.nodes import arguments, example
 from attnfuse.rewriter import regimes
 from attnfuse.rewriter.operators import kernel_device
 from attnfuse.rewriter.options import OptionError, Options
+from attnfuse.rewriter.regimes import Hints
 
 LEAVE = "unchanged"  # the candidate that leaves the graph alone
-Hints = Mapping[sympy.Symbol, sympy.Integer]
+# Under symbolic sizes, the share of calls that bring a new length. A model has about 25 layers; decoding over a
+# dynamic cache brings one with every step, and a prompt's length is taken to come 20 times.
+_NEW_STEPS, _NEW_PROMPTS = 1 / 25, 1 / 500
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,8 @@ class Pricer:
         match, device, setting = self.match, self.device, self.setting
         problem, shape = self.problem(hints)
         queries, keys = match.shape[-2:]
-        growing = bool(keys.free_symbols) and not queries.free_symbols  # decoding over a dynamic cache
-        source = Usage(repeats=any(x.repeated for x in (match.v, *(t.k for t in match.terms))), new_lengths=growing)
+        novelty = _NEW_PROMPTS if queries.free_symbols else _NEW_STEPS if keys.free_symbols else 0.0
+        source = Usage(repeats=any(x.repeated for x in (match.v, *(t.k for t in match.terms))), novelty=novelty)
         if match.is_sdpa:
             given = arguments(match.anchor)
             mask = example(given.get("attn_mask", given.get("attn_bias")))
@@ -86,7 +89,7 @@ class Pricer:
         if (call := self.call) is not None:
             mask = 0 if call.bias is None else elements(call.bias.axes, shape)
             passes = call.scales_q + 2 * (call.empty_rows != "zero")
-            usage = Usage(call.causal, mask, self.repeats(problem), passes, growing)
+            usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty)
             found["sdpa"] = pytorch.sdpa(problem, usage, device, setting) + joined
         for kernel in ours.KERNELS if triton and not ours.unfit(problem) else ():
             if priced := ours.price(kernel, problem, self.kernel_device, setting):

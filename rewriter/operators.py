@@ -103,6 +103,8 @@ def _forward(
     sizes: list[int],
     spec: str,
 ) -> Tensor:
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, tensors):
+        raise RuntimeError("attnfuse: this graph was rewritten for inference; run it under torch.no_grad()")
     device = q.device
     layouts = [(x.shape, x.stride(), x.data_ptr() % 16) for x in (q, k, v, *tensors)]
     key = kernel, spec, device, q.dtype, *layouts, *sizes
@@ -186,7 +188,8 @@ for _name, _function in (_FUNCTIONS | {"reference": _reference, "unless_nan": _u
     _library.define(_name + _SIGNATURE, tags=_TAGS)
     _library.impl(_name, _function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnfuse::{_name}", _forward_fake, lib=_library)
-    torch.library.register_autograd(f"attnfuse::{_name}", _backward, setup_context=_save, lib=_library)
+    if _name not in ours.KERNELS:  # a formula written in Python would add 15 µs to every call
+        torch.library.register_autograd(f"attnfuse::{_name}", _backward, setup_context=_save, lib=_library)
     register_flop_formula(getattr(torch.ops.attnfuse, _name))(_flops)
 _library.define(
     "summary(Tensor[] tensors, SymInt[] sizes, SymInt[] shape, Device device, str spec) -> Tensor", tags=_TAGS
