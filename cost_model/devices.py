@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -42,7 +43,7 @@ TARGETS = {
 
 @cache
 def _gpu(index: int) -> Device | None:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     if properties.major < 8 or torch.version.hip:
         return None
     bandwidth = 0.92 * 2 * properties.memory_clock_rate * properties.memory_bus_width / 8e9

@@ -1,7 +1,7 @@
 """What the cost model needs to know of an attention: its sizes, its band, and the weight of its programs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -50,11 +50,11 @@ def _value(expr: Expr, query: int, sizes: Sequence[int]) -> int | None:
     return None if expr.op == "load" or None in args else OPS[expr.op].python(*args)
 
 
-def _diagonal(bound: Expr | None, queries: int, sizes: Sequence[int], pick: type[int] | object, default: int) -> int:
+def _diagonal(bound: Expr | None, queries: int, sizes: Sequence[int], pick: Callable[..., int], default: int) -> int:
     if bound is None or not bound.axes <= {QUERY}:
         return default
     offsets = [(value - row) for row in (0, queries - 1) if (value := _value(bound, row, sizes)) is not None]
-    return pick(offsets) if offsets else default  # type: ignore[operator]
+    return pick(offsets) if offsets else default
 
 
 @lru_cache(maxsize=256)

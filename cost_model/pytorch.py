@@ -7,9 +7,9 @@ from attnfuse.cost_model.devices import H100, Device
 from attnfuse.cost_model.ours import Setting
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.tiles import Tile
-from attnfuse.ir.plan import Plan
+from attnfuse.ir.plan import Plan, padded
 
-# TFLOP/s in the inner loop for heads of up to 64, 128 and more. They pad narrower heads to 64.
+# TFLOP/s in the inner loop for heads of up to 64, 128 and more. They pad a head to a multiple of 64, not a power of 2.
 _RATES = {"cudnn": (540, 700, 600), "flash": (330, 350, 330), "efficient": (170, 200, 150), "fp32": (31, 46, 43)}
 _MASKED = 2.0  # a dense mask halves the rate
 _MATMUL = {2: 700.0, 4: 50.0, 8: 50.0}
@@ -89,7 +89,8 @@ def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> fl
 
     rates = _RATES["fp32" if problem.itemsize == 4 else kernel]
     rate = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)] / (_MASKED if usage.mask else 1)
-    seen = replace(seen, channels=max(seen.channels, 64), value_channels=max(seen.value_channels, 64))
+    d, dv = (-(-size // 64) * 64 for size in (seen.channels, seen.value_channels))
+    seen, rate = replace(seen, channels=d, value_channels=dv), rate * (padded(d) + padded(dv)) / (d + dv)
     if problem.queries == 1 and kernel != "efficient":  # these pack the group and split the keys
         stream = formulas.evaluate(formulas.BYTES, _dense(problem, usage)) / device.bandwidth / 1e6
         time = stream + 3 * device.launch + (2 * device.launch if usage.mask else 0)

@@ -10,13 +10,19 @@ from attnfuse.ir.build import apply, cast, where
 from attnfuse.ir.evaluate import visible
 from attnfuse.ir.expr import QUERY, TRUE, Expr, const, index
 
+# SDPA's GPU kernels multiply by log2(e), which overflows finfo.min and leaves a huge remainder of other large fills.
+# A power of two comes through exactly, so a row that holds nothing else gives the mean of v.
+SAFE_FILL = -(2.0**100)
+ABSORBS = -(2.0**28)  # in fp32, neighbouring numbers are 32 apart from here on
+
 
 @dataclass(frozen=True)
 class Call:
     scale: Expr  # a positive constant goes to SDPA; anything else multiplies q
     bias: Expr | None = None  # additive: for a wholly false row of a boolean mask, cuDNN does not give zeros
     causal: bool = False
-    empty_rows: str = "zero"  # what replaces the zeros of a row whose bias is all -inf: "nan" or "mean"
+    sinks_rows: bool = False  # the bias is data, and may fill a whole row with a number that absorbs the scores
+    nan_rows: bool = False  # a row whose bias is all -inf must give NaN, where SDPA gives zeros
 
     @property
     def scales_q(self) -> bool:
@@ -52,22 +58,19 @@ def fills(attention: Attention) -> bool:
     return any(node.has("score") for node in attention.logits.find("where"))
 
 
-def express(attention: Attention, dtype: torch.dtype, honours_fills: bool) -> Call | None:
-    """`honours_fills` says that SDPA treats a finite fill as the source does. On a GPU, finfo.min overflows in it."""
-    if attention.sink is not None:
+def express(attention: Attention, dtype: torch.dtype) -> Call | None:
+    if attention.sink is not None or (attention.dead == "mean" and dtype == torch.float16):  # too narrow to absorb
         return None
     mask, zero = attention.mask, const(0, dtype)
-    if honours_fills and attention.dead in ("mean", "redo") and (found := _affine(attention.logits, dtype)):
-        finite = attention.zero_if_empty or attention.dead == "mean"
-        if attention.dead == "redo" or dtype != torch.float16:  # fp16 holds no fill that absorbs a score in fp32
-            return Call(found[0], None if found[1] is zero else found[1], empty_rows="zero" if finite else "nan")
-    found = None if attention.dead == "redo" else _affine(attention.shown, dtype)
+    found = _affine(attention.logits if attention.dead == "redo" else attention.shown, dtype)
     if found is None:
         return None
     scale, bias = found
+    if attention.dead == "redo":
+        return Call(scale, None if bias is zero else bias, sinks_rows=True, nan_rows=not attention.zero_if_empty)
     if bias is zero and mask.parts == (index(QUERY),) and mask.lower is None:
         return Call(scale, causal=True)
     if bias is zero and visible(mask) is TRUE:
         return Call(scale)
-    bias = where(visible(mask), bias, const(-math.inf, dtype))
-    return Call(scale, bias, empty_rows="zero" if attention.dead == "none" else attention.dead)
+    fill = const(SAFE_FILL if attention.dead == "mean" else -math.inf, dtype)
+    return Call(scale, where(visible(mask), bias, fill), nan_rows=attention.dead == "nan")

@@ -133,7 +133,7 @@ def attnfuse_flash(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Items run in sections whose keys fit in L2. Within one, late rows go first: under a causal mask they are slowest."""
+    """Items run in sections whose keys fit in L2. Late rows go first: under a causal mask they are the slowest."""
     row_tiles = tl.cdiv(extent[3], C.block_q)
     first_item = tl.program_id(0) // (section * row_tiles) * section
     place = tl.program_id(0) % (section * row_tiles)

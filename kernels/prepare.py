@@ -31,7 +31,7 @@ def _numbers(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]
 
 
 def _frame(mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan) -> tuple[Static, tuple, int, int]:
-    """For `shape` = (*batch, queries, keys): the static fields, the kernels' `extent`, the items and the rows of each."""
+    """For `shape` = (*batch, queries, keys): the static fields, the kernels' `extent`, the items and their rows."""
     *batch, queries, keys = shape
     items = math.prod(size for axis, size in enumerate(batch) if axis not in packed)
     rows = queries * math.prod(batch[axis] for axis in packed)

@@ -56,9 +56,9 @@ def _product(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     ]
 
     if node is lifter.consumer:
-        side = factors(node).index(lifter.weights)
+        side = int(factors(node)[0] is not lifter.weights)
         only = [[places[n] for n in result if n in sides[s] and n not in sides[1 - s]] for s in (side, 1 - side)]
-        expr = _attend(lifter, reads[side], reads[1 - side], summed, *only, dtype)
+        expr = _attend(lifter, reads[side], reads[1 - side], summed, only[0], only[1], dtype)
     else:
         keyed = [len(set(used(read.at)) & set(leaves(lifter.key))) for read in reads]
         if sorted(keyed) != [0, len(leaves(lifter.key))]:

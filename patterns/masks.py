@@ -144,7 +144,8 @@ def _interval(test: Expr, integers: Integers) -> Interval | None:
 
 def _tightest(bounds: list[Expr], op: str, integers: Integers) -> Expr | None:
     """The `op` of some bounds, without those that another always beats."""
-    sign, kept = 1 if op == "minimum" else -1, []
+    sign = 1 if op == "minimum" else -1
+    kept: list[Expr] = []
     for bound in bounds:
         value = integers.read(bound)
         if not any(integers.is_nonnegative(sign * (value - integers.read(other))) for other in kept):

@@ -181,6 +181,10 @@ def _sum_of_products(expr: Expr) -> dict[Expr, float] | None:
     return {p: scale * (a.get(p, 0) + b.get(p, 0)) for p in a | b} if a and b else None
 
 
+def _swap(expr: Expr, old: Expr, new: Expr) -> Expr:
+    return transform(expr, lambda node, args: new if node is old else rebuild(node, args))
+
+
 def _choose_products(lifter: Lifter, logits: Expr) -> tuple[Expr, list[Product], list[float]]:
     """Picks the products that the kernel computes, with their weights. Any others are captured as biases."""
     rows = set(used(lifter.rows))
@@ -191,11 +195,8 @@ def _choose_products(lifter: Lifter, logits: Expr) -> tuple[Expr, list[Product],
         if (total := _sum_of_products(node)) and len(total) > 1 and total.keys() <= set(usable):
             first = next(iter(total))
             scaled = apply("mul", node.dtype, first, const(total[first], first.dtype))
-            rest = transform(logits, lambda n, args, node=node: const(0, n.dtype) if n is node else rebuild(n, args))  # type: ignore[misc]
-            if total.keys().isdisjoint(rest.find("product")):
-                logits = transform(
-                    logits, lambda n, args, node=node, scaled=scaled: scaled if n is node else rebuild(n, args)
-                )  # type: ignore[misc]
+            if total.keys().isdisjoint(_swap(logits, node, const(0, node.dtype)).find("product")):
+                logits = _swap(logits, node, scaled)
                 chosen = {product: weight / total[first] for product, weight in total.items()}
                 break
 

@@ -79,7 +79,7 @@ def recognise(result: Expr) -> Softmax:
         raise Stop("the product with the values is scaled or added to in the same step")
     weights = _bare(product.args[0])
     if weights.op == "softmax" and not late:
-        logits, sink = (*weights.args, None)[:2]
+        logits, sink = weights.args[0], weights.args[1] if len(weights.args) > 1 else None
         shifted = None if weights.value else _unshifted(logits, sink)
         return Softmax(*(shifted or (logits, sink)), zero_if_empty=weights.value)
     if weights.op == "where" and not late and (zeroed := _zeroed(weights)):

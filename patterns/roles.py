@@ -54,7 +54,7 @@ def assign(
     """
     key, value_channel = leaves(key), leaves(value_channel)
     options = [run for row in rows if (run := tuple(axis for axis in leaves(row) if axis not in keyed))]
-    compared = set()
+    compared: set[Axis] = set()
     for node in logits.walk():
         if node.op in ("lt", "le", "eq", "load") and not set(axes := used([node])).isdisjoint(key):
             compared.update(axes)

@@ -122,7 +122,7 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
     if aten_name(anchor) == "exp" and node is not None and aten_name(node) in ("div", "mul"):
         bases.append(node)
 
-    ends = []
+    ends: list[fx.Node] = []
     for base in bases:
         # If the result is next copied into another layout, the kernel may as well write that layout.
         end, previous, node = base, base, only_reader(base)

@@ -46,7 +46,7 @@ class Pricer:
         self.match, self.device = match, device
         self.setting = Setting(options.block_sizes, cuda_graphs, options.deterministic)
         self.kernel_device = device if device.is_gpu else kernel_device(torch.device("cpu"))
-        self.call = sdpa.express(match.attention, match.dtype, honours_fills=match.is_sdpa or not device.is_gpu)
+        self.call = sdpa.express(match.attention, match.dtype)
         if self.call is not None and self.call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
             self.call = None  # scaling q would add a rounding that the source does not have
         self.checked = self.call is not None and self.call.bias is not None and not match.is_sdpa
@@ -88,7 +88,7 @@ class Pricer:
             joined = 2 * problem.items * problem.keys * problem.channels * problem.itemsize / device.bandwidth / 1e6
         if (call := self.call) is not None:
             mask = 0 if call.bias is None else elements(call.bias.axes, shape)
-            passes = call.scales_q + 2 * (call.empty_rows != "zero")
+            passes = call.scales_q + self.checked
             usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty)
             found["sdpa"] = pytorch.sdpa(problem, usage, device, setting) + joined
         for kernel in ours.KERNELS if triton and not ours.unfit(problem) else ():

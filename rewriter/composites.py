@@ -41,7 +41,7 @@ def _multi_head_attention(
 def _encoder_layer(src: Tensor, *args: Any, mask: Tensor | None = None, mask_type: int | None = None) -> Tensor:
     embed_dim, heads, *projections = args[:6]
     use_gelu, norm_first, eps, gain_1, shift_1, gain_2, shift_2, weight_1, bias_1, weight_2, bias_2, *rest = args[6:]
-    mask, mask_type = (*rest, *(mask, mask_type)[len(rest) :])
+    mask, mask_type = rest[0] if rest else mask, rest[1] if len(rest) > 1 else mask_type
 
     def attend(x: Tensor) -> Tensor:
         return _multi_head_attention(x, x, x, embed_dim, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]

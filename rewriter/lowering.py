@@ -102,7 +102,7 @@ class Shadow:
         if node not in self._real:
             whole = self.origin[node]
             with self.module.graph.inserting_before(whole):
-                copies = {}
+                copies: dict[fx.Node, fx.Node] = {}
                 for part in self.parts[whole]:
                     copies[part] = self.module.graph.node_copy(part, lambda n: copies.get(n) or self._real[n])
             results = fx.map_arg(self._results[whole], lambda n: copies.get(n) or self._real[n])
@@ -216,7 +216,8 @@ class Shadow:
             given = dict(zip(sources, values, strict=True)) | {
                 sources[at]: x for at, x in zip(traceable, traced, strict=True)
             }
-            args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+            filled: Any = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+            args, kwargs = filled
             if node.op == "call_method":
                 return getattr(args[0], str(node.target))(*args[1:], **kwargs)
             if node.op == "call_module":
@@ -227,6 +228,7 @@ class Shadow:
                 )
             if node.target is torch.tensor and isinstance(args[0], (int, float, *SYMBOLIC)):
                 return torch.full((), args[0], dtype=example(node).dtype, device=example(node).device)
+            assert callable(node.target)
             return SPELLED_OUT.get(node.target, node.target)(*args, **kwargs)
 
         mode = detect_fake_mode() or next(v for v in tree_leaves(example(node)) if isinstance(v, FakeTensor)).fake_mode

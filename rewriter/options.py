@@ -107,7 +107,7 @@ def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
         ours["block_sizes"] = _block_sizes(ours["block_sizes"])
     then = ours.get("then", "inductor")
     if then != "inductor" and not callable(then):
-        known = [name for name in torch._dynamo.list_backends(exclude_tags=()) if name != "attnfuse"]
-        if then not in known:
-            raise OptionError(f"attnfuse: then must be a backend or its name, not {then!r}{_nearest(then, known)}")
+        backends = [name for name in torch._dynamo.list_backends(exclude_tags=()) if name != "attnfuse"]
+        if then not in backends:
+            raise OptionError(f"attnfuse: then must be a backend or its name, not {then!r}{_nearest(then, backends)}")
     return Options(**ours, inductor=inductor)

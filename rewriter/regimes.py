@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import sympy
 
 _REGRET = 1.2
+_TIE = 1.02
 _NOISE = 3.0  # µs
 _LONGEST = 1 << 18
 
@@ -30,19 +31,18 @@ def pick(
         return best
 
     largest = max(int(hints[symbol]) for symbol in symbols)
-    scales = [2.0**power for power in range(-18, 18) if 2 <= largest * 2.0**power <= _LONGEST]
+    scales = [2.0**power for power in range(-18, 18) if not power or 2 <= largest * 2.0**power <= _LONGEST]
     points = [{**hints, **{s: sympy.Integer(max(2, int(hints[s] * scale))) for s in symbols}} for scale in scales]
     curve = [(int(scores.xreplace(point)), merit(point)) for point in points]
 
     def regret(name: str, prices: dict[str, float]) -> float:
         return prices[name] / (min(prices.values()) + _NOISE)
 
-    worst = {name: max(regret(name, prices) for _, prices in [(0, here), *curve]) for name in here}
-    safest = min(worst, key=worst.__getitem__)
-    if worst[best] <= _REGRET or worst[safest] <= _REGRET:
-        return best if worst[best] <= _REGRET else safest
+    bad = {name: [count for count, prices in curve if regret(name, prices) > _REGRET] for name in here}
+    best = min((name for name in here if regret(name, here) <= _TIE), key=lambda name: (len(bad[name]), here[name]))
     now = int(scores.xreplace(hints))
-    bad = [count for count, prices in curve if regret(best, prices) > _REGRET]
-    limits = [scores > max(under)] if (under := [count for count in bad if count < now]) else []
-    limits += [scores < min(over)] if (over := [count for count in bad if count > now]) else []
-    return best if guard is not None and guard(sympy.And(*limits)) else safest
+    under, over = [count for count in bad[best] if count < now], [count for count in bad[best] if count > now]
+    limits = [*([scores > max(under)] if under else []), *([scores < min(over)] if over else [])]
+    if not limits or (guard is not None and guard(sympy.And(*limits))):
+        return best
+    return min(here, key=lambda name: max(regret(name, prices) for _, prices in curve))

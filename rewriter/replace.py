@@ -12,6 +12,7 @@ from attnfuse.cost_model.ours import KERNELS
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import KEY, QUERY, Expr, index
 from attnfuse.ir.plan import BlockSizes
+from attnfuse.ir.sdpa import ABSORBS, SAFE_FILL, Call
 from attnfuse.patterns import sites
 from attnfuse.patterns.axes import Run, extent, leaves, used
 from attnfuse.patterns.match import Match
@@ -186,9 +187,9 @@ class Replacer:
         kv = [1 if grouped and at in match.group else size for at, size in enumerate(batch)]
         options = {"is_causal": call.causal, "scale": 1.0 if call.scales_q else call.scale.value, "enable_gqa": grouped}
         scaled = add(aten.to.dtype, add(aten.mul.Tensor, q, evaluate(call.scale)), match.dtype) if call.scales_q else q
-        bias = mask = None
+        mask = None
         if call.bias is not None:
-            bias = evaluate(call.bias)
+            bias = self._bias(match, call, evaluate)
             varies = [not call.bias.axes.isdisjoint(axes) for axes in (range(cut), range(cut, len(batch)))]
             mask = add(aten.expand.default, bias, [*shape(bias)[:-1], match.shape[-1]])
             mask = folded(mask, [size if varies[at >= cut] else 1 for at, size in enumerate(batch)])
@@ -199,13 +200,22 @@ class Replacer:
         if choice.checked:
             spec = Spec(match.attention, match.group, choice.setting).dumps()
             out = add.unshared(torch.ops.attnfuse.unless_nan.default, q, k, v, out, tensors, list(match.sizes), spec)
-        if bias is not None and call.empty_rows != "zero":
-            empty = add(aten.all.dim, add(aten.eq.Scalar, bias, -math.inf), -1, True)
-            fill = (
-                evaluate.full(math.nan, match.dtype) if call.empty_rows == "nan" else add(aten.mean.dim, v, [-2], True)
-            )
-            out = add(aten.where.self, empty, fill, out)
         return out
+
+    def _bias(self, match: Match, call: Call, evaluate: Evaluator) -> fx.Node:
+        """SDPA's mask, changed in the rows with no visible key so that they give what the source gives."""
+        assert call.bias is not None
+        add, bias = self.add, evaluate(call.bias)
+        if match.is_sdpa:
+            return bias
+        top = add(aten.amax.default, bias, [-1], True)
+        lowest = evaluate.full(-math.inf, match.dtype)
+        empty = add(aten.eq.Tensor, top, lowest)
+        if call.sinks_rows and match.dtype != torch.float16:
+            sunk = add(aten.bitwise_and.Tensor, add(aten.le.Scalar, top, ABSORBS), add(aten.logical_not.default, empty))
+            ties = add(aten.where.self, add(aten.eq.Tensor, bias, top), evaluate.full(SAFE_FILL, match.dtype), lowest)
+            bias = add(aten.where.self, sunk, ties, bias)
+        return add(aten.where.self, empty, evaluate.full(math.nan, match.dtype), bias) if call.nan_rows else bias
 
     def _as_source(self, match: Match, out: fx.Node) -> fx.Node:
         """The kernel's result with the shape, dtype and strides of the node that it replaces."""

@@ -77,6 +77,15 @@ def test_dense_attention_goes_to_cudnn():
     assert choice(F.scaled_dot_product_attention, 2, 24, 24, 4608, 4608, 128) is None
 
 
+def test_heads_that_we_would_pad_go_to_cudnn():
+    assert choice(lambda q, k, v: causal(q, k, v[..., :128]), 1, 128, 128, 4096, 4096, 192) == "sdpa"
+
+
+def test_a_small_hand_written_site_becomes_one_call():
+    fn = attention(lambda s: s + (torch.arange(128) > s.new_ones((1,)).cumsum(0)) * s.new_full((), -1e30))
+    assert choice(fn, 1, 12, 12, 128, 128, 64) == "sdpa"
+
+
 def test_masks_and_wide_heads_go_to_flash():
     assert choice(masked(lambda i, j: (j <= i) & (i - j < 1024)), 4, 32, 8, 4096, 4096, 128) == "flash"
     assert choice(attention(torch.tanh), 4, 32, 8, 4096, 4096, 128) == "flash"

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import attnfuse
 from attnfuse.rewriter import replace, rewrite
 from tests.models import build, inputs
-from tests.support import DEVICE, GPU, INF, Spy, attention, causal, masked, needs_gpu, qkv
+from tests.support import DEVICE, DTYPES, GPU, INF, Spy, attention, causal, masked, needs_gpu, qkv
 
 
 @pytest.mark.skipif(GPU, reason="needs the package installed")
@@ -171,7 +171,7 @@ def test_a_symbolic_scale_is_not_baked_in():
 
 
 def test_regimes_bring_few_compiles():
-    """Priced for an H100: small lengths stay with PyTorch, long ones go to `flash`."""
+    """Priced for an A100: small lengths stay with PyTorch, long ones go to our kernels."""
     from attnfuse.rewriter.backend import Backend
     from attnfuse.rewriter.report import Report
 
@@ -180,13 +180,13 @@ def test_regimes_bring_few_compiles():
         return F.scaled_dot_product_attention(q, k, v, (at[:, None] - at).abs() < 16)
 
     report = Report()
-    fused = torch.compile(fn, backend=Backend({"target": "h100", "then": lambda *_: lambda *_: [None]}, report))
+    fused = torch.compile(fn, backend=Backend({"target": "a100", "then": lambda *_: lambda *_: [None]}, report))
     for n in (20, 33, 64, 100, 300, 900, 2000, 4000, 9000, 500, 21, 5000):
         args = [torch.empty(1, 8, n, 64, dtype=torch.bfloat16) for _ in range(3)]
         for x in args:
             torch._dynamo.mark_dynamic(x, 2)
         fused(*args)
-    assert [site.kernel for site in report.sites] == [None, "flash"]
+    assert [site.kernel in ("flash", "split_kv") for site in report.sites] == [False, True]
 
 
 def test_a_promised_range_of_lengths_is_not_narrowed():
@@ -226,6 +226,36 @@ def test_nan_behind_a_fill_stays_hidden_on_the_cpu_route():
     q, k, v = qkv()
     k[0, :, 5] = torch.nan
     attnfuse.testing.assert_fused(masked(lambda i, j: (j <= i + 1) & (j > i - 3)), q, k, v, kernel="sdpa")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("queries", [1, 128])
+@pytest.mark.parametrize("built", ["in the graph", "outside"])
+@pytest.mark.parametrize("fill", ["min", -1e15, -INF])
+def test_the_sdpa_route_gives_the_sources_rows_with_no_visible_key(dtype, queries, built, fill):
+    q, k, v = qkv(2, 4, queries, 256, 64, kv_heads=2, dtype=dtype, device=DEVICE)
+    hide = (torch.arange(256) < torch.tensor([[100], [256]]))[:, None, None].to(DEVICE)
+    value = torch.finfo(dtype).min if fill == "min" else torch.tensor(fill).to(dtype).item()
+
+    def additive(hide):
+        return torch.zeros_like(hide, dtype=dtype).masked_fill(hide, value)
+
+    fn = attention(lambda s, m: s + (m if built == "outside" else additive(m)))
+    attnfuse.testing.assert_fused(fn, q, k, v, additive(hide) if built == "outside" else hide, kernel="sdpa")
+
+
+def test_matching_grows_linearly_with_the_layers(monkeypatch):
+    """Counted in lifted nodes, not timed."""
+    from attnfuse.patterns.lift import Lifter
+
+    steps, follow = [], Lifter._follow
+    monkeypatch.setattr(Lifter, "_follow", lambda self, read: steps.append(None) or follow(self, read))
+    counts = []
+    for layers in (2, 6):
+        steps.clear()
+        attnfuse.explain(build("llama", num_hidden_layers=layers))(**inputs("llama"))
+        counts.append(len(steps))
+    assert counts[1] == 3 * counts[0]
 
 
 def operator_calls(fn, *args, kernel):
