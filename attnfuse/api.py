@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from attnfuse.rewriter.backend import Backend
+from attnfuse.rewriter.choose import Context
 from attnfuse.rewriter.options import parse
 from attnfuse.rewriter.propagate import example_values
 from attnfuse.rewriter.report import Report
@@ -30,8 +31,10 @@ def rewrite(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **optio
     if not isinstance(example_inputs, list | tuple):
         raise TypeError(f"attnfuse: example_inputs must be a list or tuple, not {type(example_inputs).__name__}")
     given = parse(options)
+    guarded = any("example_value" in node.meta for node in graph_module.graph.nodes)  # by Dynamo
+    context = Context(bool(given.inductor.get("triton.cudagraphs")), open_ended=not guarded)
     with example_values(graph_module, example_inputs):
-        return Report(Pass(given, bool(given.inductor.get("triton.cudagraphs"))).run(graph_module))
+        return Report(Pass(given, context).run(graph_module))
 
 
 def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:

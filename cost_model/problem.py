@@ -9,6 +9,7 @@ from attnfuse.ir.attention import Attention, split_scale
 from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.ir.ops import OPS
 
+_DROPOUT_COST = 10
 _LOAD_COST = 9  # of a tile from memory, in the units of `Op.cost`
 
 
@@ -27,6 +28,7 @@ class Problem:
     program_tiles: int = 0  # tiles that the program loads beside each tile of scores
     summary: int = 0  # elements that the summary reads, if the mask needs one
     repair: bool = False
+    dropout: bool = False
 
     @property
     def scores(self) -> int:
@@ -62,6 +64,7 @@ def _program(attention: Attention) -> tuple[int, int]:
     wide = [n for n in split_scale(attention.plain)[0].walk() if n.has("score") or KEY in n.axes]
     loads = [node for node in wide if node.op == "load"]
     arithmetic = sum(OPS[node.op].cost for node in wide if node.op in OPS and node.op != "cast")
+    arithmetic += _DROPOUT_COST * (attention.dropout > 0)
     tiles = {n for e in (attention.shown, *attention.mask.parts) for n in e.find("load") if {QUERY, KEY} <= n.axes}
     return arithmetic + sum(_LOAD_COST if QUERY in load.axes else 2 for load in loads), len(tiles)
 
@@ -92,4 +95,5 @@ def describe(
         *_program(attention),
         summary=0 if mask.keep is None else elements(mask.keep.axes, shape),
         repair=attention.dead in ("mean", "redo"),
+        dropout=attention.dropout > 0,
     )

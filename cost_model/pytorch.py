@@ -4,13 +4,15 @@ from dataclasses import dataclass, replace
 
 from attnfuse.cost_model import formulas, tiles
 from attnfuse.cost_model.devices import H100, Device
-from attnfuse.cost_model.ours import Setting
 from attnfuse.cost_model.problem import Problem
+from attnfuse.cost_model.setting import Setting
 from attnfuse.cost_model.tiles import Tile
 from attnfuse.ir.plan import Plan, padded
 
 # TFLOP/s in the inner loop for heads of up to 64, 128 and more. They pad a head to a multiple of 64, not a power of 2.
 _RATES = {"cudnn": (540, 700, 600), "flash": (330, 350, 330), "efficient": (170, 200, 150), "fp32": (31, 46, 43)}
+TRAINING = {"gpu": 4.2, "cpu": 3.2}  # forward and backward over the forward alone, for SDPA
+TRAINING_BY_HAND = 3.0
 _MASKED = 2.0  # a dense mask halves the rate
 _MATMUL = {2: 700.0, 4: 50.0, 8: 50.0}
 _SCORE_PASSES = 5.5  # over the scores in memory: the products write and read them, and the softmax does both
@@ -33,7 +35,7 @@ def backend(problem: Problem, masked: bool, grouped: bool, device: Device) -> st
     aligned = (problem.channels | problem.value_channels) * problem.itemsize % 16 == 0
     same = problem.channels == problem.value_channels
     if not device.is_gpu:
-        return "flash" if same else "math"
+        return "flash" if same and not problem.dropout else "math"
     if problem.itemsize == 2 and widest <= 256:
         if device.sdpa == "cudnn" and aligned and (same or widest <= 192) and problem.keys > 1:
             return "cudnn"
@@ -98,4 +100,5 @@ def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> fl
         side = 64 if kernel == "efficient" else 128
         time = tiles.time(seen, Tile(Plan(side, side), rate, 1.4), 1, device)
     host = device.host_sdpa + count * device.host_pointwise
+    time *= 1 + 0.5 * problem.dropout
     return setting.cost(time + mask + copies, host) + (kernel == "cudnn") * usage.novelty * device.host_cudnn_plan

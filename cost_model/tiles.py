@@ -4,6 +4,7 @@ A program takes `steps + overhead` steps, one for each key tile. Rates and overh
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from attnfuse.cost_model import formulas
@@ -23,7 +24,8 @@ def _tile(block_q: int, block_kv: int, warps: int, stages: int, rate: float, ove
 
 
 # By bytes of an element, then by the widest head that the tiles serve. The last of each fits any GPU.
-FLASH: dict[int, dict[int, list[Tile]]] = {
+Table = dict[int, dict[int, list[Tile]]]
+FLASH: Table = {
     2: {
         32: [_tile(64, 64, 4, 3, 340, 3.2)],
         64: [_tile(64, 64, 4, 3, 477, 3.2), _tile(64, 32, 4, 3, 387, 3.1)],
@@ -38,10 +40,43 @@ FLASH: dict[int, dict[int, list[Tile]]] = {
         512: [_tile(16, 16, 4, 1, 10, 1.5, False)],
     },
 }
+_FP32_BACKWARD = {
+    64: [_tile(32, 32, 4, 2, 36, 1.5, False)],
+    128: [_tile(16, 32, 4, 2, 32, 1.5, False)],
+    512: [_tile(16, 16, 4, 2, 12, 1.5, False)],
+}
+DKV: Table = {
+    2: {
+        64: [_tile(64, 64, 4, 3, 520, 2.0), _tile(32, 64, 4, 3, 440, 3.0)],
+        128: [_tile(64, 64, 4, 2, 608, 0.7), _tile(32, 64, 4, 3, 547, 1.6)],
+        256: [_tile(64, 64, 8, 2, 384, 0.7), _tile(32, 32, 4, 2, 195, 1.0)],
+        512: [_tile(16, 32, 8, 2, 80, 1.0), _tile(16, 16, 4, 2, 50, 1.0)],
+    },
+    4: _FP32_BACKWARD,
+}
+DQ: Table = {
+    2: {
+        64: [_tile(64, 64, 4, 3, 650, 3.0), _tile(64, 32, 4, 3, 633, 5.8)],
+        128: [_tile(128, 64, 8, 3, 800, 5.5), _tile(64, 64, 4, 2, 593, 0.6)],
+        256: [_tile(128, 32, 8, 3, 668, 5.0), _tile(64, 64, 4, 2, 490, 1.0), _tile(32, 32, 4, 2, 170, 1.0)],
+        512: [_tile(32, 32, 8, 2, 120, 1.0), _tile(16, 16, 4, 2, 50, 1.0)],
+    },
+    4: _FP32_BACKWARD,
+}
+FUSED: Table = {
+    2: {
+        64: [_tile(64, 64, 4, 2, 380, 2.0)],
+        128: [_tile(32, 64, 4, 3, 335, 1.0)],
+        256: [_tile(32, 64, 8, 2, 195, 1.0)],
+        512: [_tile(16, 16, 4, 2, 35, 1.0)],
+    },
+    4: _FP32_BACKWARD,
+}
 WIDEST_HEAD = 512
 
 _PROGRAM_STEP = 4.4e-6  # µs of one multiprocessor, for one instruction on one score
 _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its own latency
+_WITHOUT_TMA = 0.93  # of the rate with it
 _STREAM = 0.027  # TB/s that one program reads
 
 
@@ -49,14 +84,69 @@ def width(problem: Problem) -> int:
     return max(padded(problem.channels), padded(problem.value_channels))
 
 
-def shared_memory(problem: Problem, plan: Plan) -> int:
-    key, value = padded(problem.channels), padded(problem.value_channels)
+def shared_memory(problem: Problem, plan: Plan, part: str = "") -> int:
+    """For the forward pass, or the backward's "_dkv" or "_dq"."""
+    both = padded(problem.channels) + padded(problem.value_channels)
+    held, streamed = (plan.block_kv, plan.block_q) if part == "_dkv" else (plan.block_q, plan.block_kv)
     extra = problem.program_tiles * plan.block_q * plan.block_kv * (plan.stages - 1)
-    return (plan.block_q * key + plan.stages * plan.block_kv * (key + value) + extra) * problem.itemsize
+    return (held * (both if part else padded(problem.channels)) + plan.stages * streamed * both + extra) * problem.itemsize
 
 
-def time(problem: Problem, tile: Tile, packed: int, device: Device) -> float:
-    """The slowest of: the multiprocessors' work, the longest program's, and the memory traffic."""
+def measured(table: Table, problem: Problem) -> list[Tile]:
+    return next(found for widest, found in table[problem.itemsize].items() if width(problem) <= widest)
+
+
+def offer(table: Table, problem: Problem, device: Device, pins: tuple[int | None, int | None], part: str) -> list[Tile]:
+    """The tiles of a table that suit a problem, with and without TMA."""
+    found = []
+    for tile in measured(table, problem):
+        plan = tile.plan
+        if part == "_dkv":  # tiles that leave no register to spare spill under a program, or a mask that branches
+            crowded = plan.block_q * plan.block_kv * width(problem) == 64 * 64 * 128 and plan.warps == 4
+            busy = problem.program or (problem.summary and not problem.program_tiles)
+        else:
+            crowded = plan.block_q * width(problem) >= 4096 * plan.warps and width(problem) <= 128
+            busy = problem.program_tiles or problem.summary or problem.dropout
+        if crowded and busy:
+            continue
+        if plan.tma and device.tma:
+            found.append(tile)
+        if not (crowded and plan.tma and device.tma):
+            found.append(tile._replace(plan=replace(plan, tma=False), rate=tile.rate * _WITHOUT_TMA**plan.tma))
+    return resolve(found, problem, device, pins, part)
+
+
+def resolve(
+    offered: list[Tile], problem: Problem, device: Device, pins: tuple[int | None, int | None], part: str
+) -> list[Tile]:
+    """The one place where pinned sizes meet the defaults: a size that is not pinned is the offered tile's own.
+
+    A tile keeps as many of its stages as shared memory holds, and is dropped if that is none.
+    """
+    plans = [replace(t.plan, block_q=pins[0] or t.plan.block_q, block_kv=pins[1] or t.plan.block_kv) for t in offered]
+    exact = [tile for tile, plan in zip(offered, plans, strict=True) if tile.plan == plan]
+    resized = [
+        Tile(replace(plan, warps=8 if max(plan.block_q, plan.block_kv) >= 128 else plan.warps), 0.8 * t.rate, t.overhead)
+        for t, plan in zip(offered, plans, strict=True)
+    ]
+    found = []
+    for tile in exact or resized:
+        shallower = (replace(tile.plan, stages=stages) for stages in range(tile.plan.stages, 0, -1))
+        if fit := next((p for p in shallower if shared_memory(problem, p, part) <= device.shared_memory), None):
+            found.append(tile._replace(plan=fit, rate=tile.rate * 0.8 ** (tile.plan.stages - fit.stages)))
+    return found
+
+
+def in_sections(plan: Plan, problem: Problem, device: Device) -> Plan:
+    item_bytes = formulas.evaluate(formulas.KV_BYTES, problem) / max(problem.items, 1)
+    return replace(plan, section=problem.group * math.ceil(device.l2 / 12 / max(item_bytes, 1)))
+
+
+def time(problem: Problem, tile: Tile, packed: int, device: Device, products: float = 1) -> float:
+    """The slowest of: the multiprocessors' work, the longest program's, and the memory traffic.
+
+    `products` is the arithmetic of a step, over that of a forward step.
+    """
     plan = tile.plan
     shape = plan.block_q, plan.block_kv, packed
     programs = formulas.evaluate(formulas.ROW_TILES, problem, shape) * plan.splits
@@ -64,7 +154,7 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device) -> float:
     most = math.ceil(formulas.evaluate(formulas.MOST_STEPS, problem, shape) / plan.splits)
     channels = padded(problem.channels) + padded(problem.value_channels)
     rate = tile.rate * 1e6 * device.speed / H100.multiprocessors
-    step = plan.block_q * plan.block_kv * (2 * channels / rate + problem.program * _PROGRAM_STEP)
+    step = plan.block_q * plan.block_kv * (2 * channels / rate + problem.program * _PROGRAM_STEP) * products
     waves = math.ceil(programs / device.multiprocessors)
     work = waves * (steps + tile.overhead) * step
     longest = (most + tile.overhead) * step * _ALONE if programs <= device.multiprocessors else most * step

@@ -57,6 +57,7 @@ class Attention:
     zero_if_empty: bool  # a row whose logits are all -inf gives zeros, as in SDPA, and not NaN
     sink: Expr | None  # a logit that joins the softmax and has no value
     order: tuple[int, ...]  # the result's batch and query dimensions in memory, outermost first
+    dropout: float = 0.0  # its probability; the seed is then the last captured tensor
 
     @property
     def rank(self) -> int:

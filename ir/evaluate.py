@@ -1,12 +1,14 @@
 """Evaluates expressions and whole descriptions in plain PyTorch."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnfuse.ir import dropout
 from attnfuse.ir.attention import SUNK, Attention, Mask
 from attnfuse.ir.build import apply, both
 from attnfuse.ir.expr import KEY, TRUE, Expr, index
@@ -30,7 +32,7 @@ class Evaluator:
     def __init__(
         self,
         shape: Sequence[Any],
-        tensors: Sequence[Any],
+        tensors: Sequence[Any] | Mapping[int, Any],
         sizes: Sequence[Any],
         device: torch.device,
         call: Callable[..., Any] = _call,
@@ -56,6 +58,10 @@ class Evaluator:
 
     def full(self, number: Any, dtype: torch.dtype) -> Any:
         return self.call(aten.full.default, [1] * len(self.shape), number, dtype=dtype, device=self.device)
+
+    def view(self, load: Expr) -> Any:
+        """A load as it lies in memory. It must need no gather."""
+        return self._compute(load, self)
 
     def _compute(self, node: Expr, value: Callable[[Expr], Any]) -> Any:
         if node.op in ("const", "size"):
@@ -100,6 +106,13 @@ def empty_result(attention: Attention, q: Tensor, v: Tensor) -> Tensor:
     return torch.empty_permuted(shape, (*attention.order, len(shape) - 1), dtype=q.dtype, device=q.device)
 
 
+def empty_gradients(attention: Attention, group: Sequence[int], q: Tensor, v: Tensor) -> list[Tensor]:
+    """For q, k and v, laid out like the result. Those of k and v are summed over the group, and over no other axis."""
+    keys = [*(1 if axis in group else size for axis, size in enumerate(q.shape[:-2])), v.shape[-2]]
+    shapes = q.shape, (*keys, q.shape[-1]), (*keys, v.shape[-1])
+    return [torch.empty_permuted(s, (*attention.order, q.ndim - 1), dtype=q.dtype, device=q.device) for s in shapes]
+
+
 def attend(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> Tensor:
@@ -127,4 +140,26 @@ def attend(
             logits = logits.masked_fill(best == -math.inf, 0.0)
         empty = (logits == -math.inf).all(-1, keepdim=True) & attention.zero_if_empty
         weights = logits.masked_fill(empty, 0.0).softmax(-1).masked_fill(empty, 0.0)
-        return out.copy_(weights[..., : shape[-1]] @ v.to(wide))
+        weights = weights[..., : shape[-1]]
+        if attention.dropout:
+            weights = torch.where(dropout.kept(tensors[-1], shape, attention.dropout), weights / (1 - attention.dropout), 0.0)
+        return out.copy_(weights @ v.to(wide))
+
+
+def scatter(load: Expr, grad: Tensor, evaluate: Evaluator, ordered: bool) -> Tensor:
+    """The gradient of a captured tensor, from that of one load of it, which has the evaluator's rank.
+
+    Where indices collide, `ordered` adds in a fixed order, which is much slower.
+    """
+    source, rank = evaluate.tensors[load.value], len(evaluate.shape)
+    grad = grad.sum_to_size([size if {dim, dim - rank} & load.axes else 1 for dim, size in enumerate(evaluate.shape)])
+    total = torch.zeros(source.shape, dtype=grad.dtype, device=grad.device)
+    axes = [arg.value for arg in load.args if arg.op == "index"]
+    if len(set(axes)) == sum(not arg.is_const for arg in load.args):  # the load is a view
+        Evaluator(evaluate.shape, {load.value: total}, evaluate.sizes, grad.device).view(load).copy_(grad)
+        return total
+    steps = (evaluate(arg).long() * stride for arg, stride in zip(load.args, total.stride(), strict=True))
+    places = functools.reduce(torch.add, steps).expand(grad.shape).flatten()
+    if ordered:
+        return total.view(-1).index_put_((places,), grad.flatten(), accumulate=True).view_as(total)
+    return total.view(-1).index_add_(0, places, grad.flatten()).view_as(total)

@@ -13,6 +13,17 @@ class BlockSizes:
 
     block_q: int | None = None
     block_kv: int | None = None
+    block_q_dkv: int | None = None
+    block_kv_dkv: int | None = None
+    block_q_dq: int | None = None
+    block_kv_dq: int | None = None
+
+    def pinned(self) -> dict[str, int]:
+        return {name: size for name, size in vars(self).items() if size is not None}
+
+    def of(self, part: str) -> tuple[int | None, int | None]:
+        """The sizes of one pass: "" for the forward, "_dkv" or "_dq"."""
+        return getattr(self, f"block_q{part}"), getattr(self, f"block_kv{part}")
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,12 @@ class Plan:
     section: int = 1  # batch items whose tiles run together, longest first
 
 
+@dataclass(frozen=True)
+class BackwardPlan:
+    dkv: Plan
+    dq: Plan | None  # None if the first pass also adds to dq, atomically
+
+
 def padded(channels: int) -> int:
     """The width of the tile that holds a head of this size."""
     return max(16, 1 << (channels - 1).bit_length())
@@ -34,8 +51,8 @@ def padded(channels: int) -> int:
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary
 
 
-def summary_shape(mask: Mask, shape: Sequence[Any], packed: Sequence[int], plan: Plan) -> list[Any]:
-    """A mask's summary over `shape` = (*batch, queries, keys) has a record for each item and row tile.
+def summary_shape(mask: Mask, shape: Sequence[Any], packed: Sequence[int], plan: Plan, by_keys: bool = False) -> list[Any]:
+    """A mask's summary over `shape` = (*batch, queries, keys) has a record for each item and row tile, or key tile.
 
     It is stored flat, since under symbolic sizes a dimension that can be 1 would cost a guard.
     """
@@ -44,4 +61,5 @@ def summary_shape(mask: Mask, shape: Sequence[Any], packed: Sequence[int], plan:
         rows = rows * batch[axis]
     items = [size if axis in mask.axes and axis not in packed else 1 for axis, size in enumerate(batch)]
     row_tiles, key_tiles = ((n + block - 1) // block for n, block in ((rows, plan.block_q), (keys, plan.block_kv)))
-    return [*items, row_tiles, SUMMARY_HEADER + key_tiles]
+    records, listed = (key_tiles, row_tiles) if by_keys else (row_tiles, key_tiles)
+    return [*items, records, SUMMARY_HEADER + listed]

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.softmax import begin, finish, update, weight
-from attnfuse.kernels.summary import HEADER
-from attnfuse.kernels.tiles import band_tiles, item_offset, load_keys, load_rows, locate, row_bounds, store_rows
+from attnfuse.kernels.dropout import kept
+from attnfuse.kernels.softmax import begin, finish, leave_marks, update, weight
+from attnfuse.kernels.summary import HEADER, read_record
+from attnfuse.kernels.tiles import band_tiles, hide, item_offset, load_rows, load_tile, locate, row_bounds, schedule, store_rows, store_tile
 
 MERGE_WIDTH = tl.constexpr(32)  # splits that the merge reads at once
 
@@ -21,23 +22,18 @@ def visit(
     C: tl.constexpr,
 ) -> tl.tuple:
     """One key tile, with the logits that the program's `PART` gives. Only an `edge` tile is masked."""
-    q, k_source, v_source, at, bounds, env = work
+    q, k_source, v_source, at, slot, bounds, env = work
     RAGGED: tl.constexpr = C.ragged and PART != "plain"
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
     column = tl.arange(0, C.block_kv)[None, :]
-    k = load_keys(k_source, first, env[2], C.channels, C.width, RAGGED, C)
+    k = load_tile(k_source, first, env[2], C.block_kv, C.channels, C.width, RAGGED, C)
     score = tl.dot(q, k.T, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first + column, env, RAGGED).to(tl.float32)
     if edge:
-        # The columns are constants: compared in place of the keys, they need no registers.
-        seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
-        if C.lower:
-            seen = seen & (column >= bounds[0] - first)
-        if C.keep:
-            seen = seen & PROGRAM("keep", 0, at, first + column, env, RAGGED)
-        logits = tl.where(seen, logits, float("-inf"))
-    v = load_keys(v_source, first, env[2], C.value_channels, C.value_width, RAGGED, C)
-    return update(state, logits, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
+        logits = hide(logits, at, first, column, bounds, env, PROGRAM, C)
+    v = load_tile(v_source, first, env[2], C.block_kv, C.value_channels, C.value_width, RAGGED, C)
+    keep = kept(slot, first + column, env, C) if C.dropout else True
+    return update(state, logits, keep, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
 
 
 @triton.jit
@@ -59,8 +55,8 @@ def attend(
     C: tl.constexpr,
 ) -> None:
     """One row tile, over its share of the key tiles. Those are a run of full ones and the edges on both sides of it."""
-    Summary, Unfit, Partial = Extra
-    shape, queries, keys, rows = extent
+    Summary, Partial = Extra[0], Extra[2]
+    shape, queries, keys, rows, plane = extent
     env = (tensors, numbers, keys)
     row = row_tile * C.block_q + tl.arange(0, C.block_q)[:, None]
     at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)  # rows past the end repeat the last
@@ -68,14 +64,11 @@ def attend(
     bounds = row_bounds(at, env, PROGRAM, C)
     k_source = (K, item_offset(at, strides[1], C), strides[1])
     v_source = (V, item_offset(at, strides[2], C), strides[2])
-    work = (q, k_source, v_source, at, bounds, env)
+    slot = item.to(tl.int64) * rows + row
+    work = (q, k_source, v_source, at, slot, bounds, env)
 
     if C.keep:
-        Summary += item_offset(at, strides[4], C) + row_tile.to(tl.int64) * strides[4][len(shape)]
-        count = tl.load(Summary)
-        before = tl.load(Summary + 1)
-        full = tl.load(Summary + 2)
-        first_full = tl.load(Summary + 3)
+        Summary, count, before, full, first_full = read_record(Summary, at, row_tile, strides[4], C)
     else:
         first, first_full, last_full, last = band_tiles(bounds, keys, C)
         count = last - first
@@ -100,21 +93,19 @@ def attend(
                 place = tl.where(edge < before, edge, edge + full)
                 state = visit(state, tl.load(Summary + HEADER + place), True, work, "shown", PROGRAM, C)
 
-    slot = item.to(tl.int64) * rows + row
     if C.split:
         Partial += (slot * splits + split) * (C.value_width + 4)
         tl.store(Partial + tl.arange(0, C.value_width)[None, :], state[0], row < rows)
         tl.store(Partial + C.value_width, state[1][:, None], row < rows)
         tl.store(Partial + C.value_width + 1, state[2][:, None], row < rows)
     else:
-        out, unfit = finish(state, at, env, PROGRAM, C)
+        out, unfit, stats = finish(state, at, env, PROGRAM, C)
         if C.tma:
-            corner = [item_offset(at, strides[3], C).to(tl.int32), row_tile * C.block_q, 0]
-            Out.store(corner, out.to(q.dtype).reshape(1, C.block_q, C.value_width))
+            target = (Out, item_offset(at, strides[3], C), strides[3])
+            store_tile(target, row_tile * C.block_q, rows, out, q.dtype, C.value_channels, C)
         else:
             store_rows(Out, at, strides[3], out, row < rows, C)
-        if Unfit is not None:
-            tl.store(Unfit + slot, unfit.to(tl.int8), row < rows)
+        leave_marks(Extra, slot, row < rows, unfit, stats, plane, C)
 
 
 @triton.jit(do_not_specialize=["items", "section"])
@@ -133,13 +124,10 @@ def attnfuse_flash(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Items run in sections whose keys fit in L2. Late rows go first: under a causal mask they are the slowest."""
+    """`Extra` is (summary, marks for the repair, partial results, statistics), each None if not needed."""
     row_tiles = tl.cdiv(extent[3], C.block_q)
-    first_item = tl.program_id(0) // (section * row_tiles) * section
-    place = tl.program_id(0) % (section * row_tiles)
-    members = tl.minimum(section, items - first_item)
-    item = first_item + place % members
-    row_tile = row_tiles - 1 - place // members
+    item, row_tile = schedule(items, row_tiles, section)
+    row_tile = row_tiles - 1 - row_tile  # under a causal mask, late rows are the slowest
     attend(Q, K, V, Out, Extra, tensors, numbers, strides, extent, item, row_tile, 0, 1, PROGRAM, C)
 
 
@@ -179,7 +167,7 @@ def attnfuse_merge(
     C: tl.constexpr,
 ) -> None:
     """Joins the splits of one row."""
-    shape, queries, keys, rows = extent
+    shape, queries, keys, rows, plane = extent
     slot = tl.program_id(0)
     acc, top, total = begin(1, C.value_width)
     for first in tl.range(0, splits, MERGE_WIDTH, num_stages=1):
@@ -196,7 +184,6 @@ def attnfuse_merge(
         top = new_top
     row = tl.zeros([1, 1], tl.int32) + slot % rows
     at = locate(slot // rows, row, shape, queries, C)
-    out, unfit = finish((acc, top, total), at, (tensors, numbers, keys), PROGRAM, C)
+    out, unfit, stats = finish((acc, top, total), at, (tensors, numbers, keys), PROGRAM, C)
     store_rows(Out, at, strides, out, row < rows, C)
-    if Extra[1] is not None:
-        tl.store(Extra[1] + slot + tl.zeros_like(row), unfit.to(tl.int8))
+    leave_marks(Extra, slot + tl.zeros_like(row), row < rows, unfit, stats, plane, C)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from attnfuse.ir.plan import padded
 from attnfuse.kernels.program import INTERPRETED
 
 
@@ -89,3 +90,16 @@ class Tiling(NamedTuple):
         descriptor = object.__new__(TensorDescriptor)  # its constructor repeats the checks above, at 3 µs a call
         vars(descriptor).update(base=x, shape=self.shape, strides=self.strides, block_shape=self.block)
         return descriptor
+
+
+class Operands:
+    """How a kernel addresses its tiled operands: all by the copy engine if that is `wanted` and can, or all directly."""
+
+    def __init__(self, examples: Sequence[Tensor], blocks: Sequence[int], wanted: bool) -> None:
+        pairs = zip(examples, blocks, strict=True) if wanted else ()
+        self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1]))))]
+        self.tma = len(self.tilings) == len(examples)
+        self.strides = tuple(t.steps for t in self.tilings) if self.tma else tuple(map(broadcast_strides, examples))
+
+    def __call__(self, *tensors: Tensor) -> Iterable[Any]:
+        return map(Tiling.over, self.tilings, tensors) if self.tma else tensors

@@ -36,6 +36,8 @@ _SOURCE = {
     "abs": "tl.abs({})",
     "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "clamp_max": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "clamp_min": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "exp": "tl.exp({})",
     "log": "tl.log({})",
     "sqrt": "tl.sqrt({})",
@@ -116,7 +118,7 @@ def write(parts: Mapping[str, Expr | None], ranks: Sequence[int]) -> Any:
     lines = ["tensors = env[0]", "numbers = env[1]", "keys = env[2]"]
     for name, expr in parts.items():
         if expr is not None:
-            lines += [f'if PART == "{name}":', *(f"    {line}" for line in _statements(expr, ranks, name == "logits"))]
+            lines += [f'if PART == "{name}":', *(f"    {line}" for line in _statements(expr, ranks, name.startswith("logits")))]
     return _compile("".join(f"    {line}\n" for line in (*lines, "return result")))
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from attnfuse.kernels.forward import visit
 from attnfuse.kernels.softmax import begin, finish
-from attnfuse.kernels.tiles import item_offset, load_keys, load_rows, locate, store_rows
+from attnfuse.kernels.tiles import item_offset, load_rows, load_tile, locate, store_rows
 
 SPAN = tl.constexpr(1024)  # the most rows that one program looks after
 
@@ -18,8 +18,16 @@ SPAN = tl.constexpr(1024)  # the most rows that one program looks after
 def mean_value(v_source: tl.tuple, keys: tl.tensor, C: tl.constexpr) -> tl.tensor:
     total = tl.zeros([C.block_kv, C.value_width], tl.float32)
     for tile in tl.range(0, tl.cdiv(keys, C.block_kv), num_stages=4):
-        total += load_keys(v_source, tile * C.block_kv, keys, C.value_channels, C.value_width, True, C).to(tl.float32)
+        total += load_tile(v_source, tile * C.block_kv, keys, C.block_kv, C.value_channels, C.value_width, True, C).to(tl.float32)
     return tl.sum(total, 0)[None, :] / keys
+
+
+@triton.jit
+def keep_stats(Stats: tl.tensor, slot: tl.tensor, wanted: tl.tensor, stats: tl.tuple, plane: tl.tensor) -> None:
+    if Stats is not None:
+        tl.store(Stats + tl.cast(plane, tl.int64) + slot, tl.log2(stats[1]), wanted & (stats[1] != 0))
+        tl.store(Stats + 2 * tl.cast(plane, tl.int64) + slot, stats[0], wanted)
+        tl.store(Stats + 3 * tl.cast(plane, tl.int64) + slot, stats[2], wanted)
 
 
 @triton.jit(do_not_specialize=["span"])
@@ -28,7 +36,7 @@ def attnfuse_repair(
     K: tl.tensor,
     V: tl.tensor,
     Out: tl.tensor,
-    Unfit: tl.tensor,
+    Extra: tl.tuple,
     tensors: tl.tuple,
     numbers: tl.tuple,
     strides: tl.tuple,
@@ -37,11 +45,11 @@ def attnfuse_repair(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    shape, queries, keys, rows = extent
+    shape, queries, keys, rows, plane = extent
     item = tl.program_id(0) // tl.cdiv(rows, span)
     start = tl.program_id(0) % tl.cdiv(rows, span) * span
     stop = tl.minimum(start + span, rows)
-    Unfit += item.to(tl.int64) * rows
+    Unfit = Extra[1] + item.to(tl.int64) * rows
     mine = start + tl.arange(0, SPAN)
     if tl.max(tl.load(Unfit + mine, mine < stop, 0)) != 0:
         corner = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
@@ -53,12 +61,16 @@ def attnfuse_repair(
             row = first + tl.arange(0, C.block_q)[:, None]
             unfit = tl.load(Unfit + row, row < stop, 0)
             at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
+            slot = item.to(tl.int64) * rows + row
             if C.dead == "mean":
                 store_rows(Out, at, strides[3], mean, unfit != 0, C)
+                keep_stats(Extra[3], slot, unfit != 0, (0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane)
             elif tl.max(unfit) != 0:
                 env = (tensors, numbers, keys)
-                work = (load_rows(Q, at, strides[0], first, C.channels, C), k_source, v_source, at, 0, env)
+                work = (load_rows(Q, at, strides[0], first, C.channels, C), k_source, v_source, at, slot, 0, env)
                 state = begin(C.block_q, C.value_width)
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
-                store_rows(Out, at, strides[3], finish(state, at, env, PROGRAM, C)[0], unfit != 0, C)
+                result = finish(state, at, env, PROGRAM, C)
+                store_rows(Out, at, strides[3], result[0], unfit != 0, C)
+                keep_stats(Extra[3], slot, unfit != 0, result[2], plane)

@@ -22,7 +22,7 @@ def weight(logit: tl.tensor, top: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def update(state: tl.tuple, logits: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def update(state: tl.tuple, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """Takes in one tile. In base 2, `logits` still lack their positive `SCALE`, which rides on the subtraction."""
     acc, top, total = state
     if C.base2:
@@ -33,23 +33,43 @@ def update(state: tl.tuple, logits: tl.tensor, v: tl.tensor, SCALE: tl.constexpr
         weights = weight(logits, new_top[:, None], C)
     shrink = weight(top, new_top, C)
     total = total * shrink + tl.sum(weights, 1)
+    if C.dropout:
+        weights = tl.where(keep, weights, 0.0)
     acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision=C.precision)
     return acc, new_top, total
 
 
 @triton.jit
 def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """The result of each row, and a column that says whether the repair kernel must replace it."""
+    """The result of each row, a column that says whether skipping keys failed it, and (top, sum, sink's weight)."""
     acc = state[0]
     top = state[1][:, None]
     total = state[2][:, None]
-    kept = 1.0
+    kept = C.dropout_scale
+    sunk = 0.0
     if C.sink:
         sink = PROGRAM("sink", 0, at, 0, env, False).to(tl.float32) * (LOG2E if C.base2 else 1.0)
         new_top = tl.maximum(top, sink)
-        kept = weight(top, new_top, C)
-        total = total * kept + weight(sink, new_top, C)
+        shrink = weight(top, new_top, C)
+        sunk = weight(sink, new_top, C)
+        total = total * shrink + sunk
+        kept = shrink * C.dropout_scale
         top = new_top
     scale = tl.where(total == 0, 0.0, kept / total) if C.zero_if_empty else kept / total
     unfit = top <= (SUNK * LOG2E if C.base2 else SUNK) if C.dead == "redo" else total == 0
-    return acc * scale, unfit
+    return acc * scale, unfit, (top, total, tl.where(total == 0, 0.0, sunk / total))
+
+
+@triton.jit
+def leave_marks(
+    Extra: tl.tuple, slot: tl.tensor, valid: tl.tensor, unfit: tl.tensor, stats: tl.tuple, plane: tl.tensor, C: tl.constexpr
+) -> None:
+    """What the repair kernel and the backward pass need; `gradient.py` describes the planes."""
+    if Extra[1] is not None:
+        tl.store(Extra[1] + slot, unfit.to(tl.int8), valid)
+    if Extra[3] is not None:
+        log_sum = tl.log2(stats[1])
+        tl.store(Extra[3] + slot, tl.where(unfit, float("inf"), stats[0] + log_sum if C.base2 else stats[0]), valid)
+        tl.store(Extra[3] + tl.cast(plane, tl.int64) + slot, tl.where(unfit, 0.0, log_sum), valid)
+        tl.store(Extra[3] + 2 * tl.cast(plane, tl.int64) + slot, 0.0, valid)
+        tl.store(Extra[3] + 3 * tl.cast(plane, tl.int64) + slot, stats[2], valid)

@@ -9,9 +9,45 @@ import triton
 import triton.language as tl
 
 from attnfuse.ir.plan import SUMMARY_HEADER
-from attnfuse.kernels.tiles import band_tiles, locate, row_bounds
+from attnfuse.kernels.tiles import band_tiles, item_offset, locate, row_bounds
 
 HEADER = tl.constexpr(SUMMARY_HEADER)
+
+
+@triton.jit
+def read_record(Summary: tl.tensor, at: tl.tuple, tile: tl.tensor, strides: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """Where a tile's record lies, and its header."""
+    record = Summary + item_offset(at, strides, C) + tile.to(tl.int64) * strides[len(at) - 1]
+    return record, tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+
+
+@triton.jit
+def begin_list(first: tl.tensor) -> tl.tuple:
+    """(count, the tile after the latest that was not full, and the longest run's length, end and place)"""
+    zero = tl.full([], 0, tl.int32)
+    return zero, zero + first, zero, zero, zero
+
+
+@triton.jit
+def extend_list(record: tl.tensor, listing: tl.tuple, tile: tl.tensor, visited: tl.tensor, full: tl.tensor) -> tl.tuple:
+    count, run_from, best, best_end, best_place = listing
+    earlier = tile[None, :] <= tile[:, None]
+    listed = count + tl.sum((earlier & visited[None, :]).to(tl.int32), 1)
+    tl.store(record + HEADER + listed - 1, tile, visited)
+    starts = tl.max(tl.where(earlier & ~full[None, :], tile[None, :] + 1, run_from), 1)
+    runs = tile + 1 - starts
+    longest = tl.max(runs)
+    best_end = tl.where(longest > best, tl.max(tl.where(runs == longest, tile + 1, 0)), best_end)
+    best_place = tl.where(longest > best, tl.max(tl.where(runs == longest, listed, 0)) - longest, best_place)
+    return tl.max(listed), tl.max(starts), tl.maximum(best, longest), best_end, best_place
+
+
+@triton.jit
+def end_list(record: tl.tensor, listing: tl.tuple) -> None:
+    tl.store(record, listing[0])
+    tl.store(record + 1, listing[4])
+    tl.store(record + 2, listing[2])
+    tl.store(record + 3, listing[3] - listing[2])
 
 
 @triton.jit
@@ -34,7 +70,7 @@ def attnfuse_summary(
     C: tl.constexpr,
 ) -> None:
     """Takes `TILES` key tiles at a time, `SLAB` rows of them at once. `SLAB` is 0 if all rows are alike."""
-    shape, queries, keys, rows = extent
+    shape, queries, keys, rows, _ = extent
     env = (tensors, numbers, keys)
     row_tiles = tl.cdiv(rows, C.block_q)
     item = tl.program_id(0) // row_tiles
@@ -43,11 +79,7 @@ def attnfuse_summary(
     first, first_full, last_full, last = band_tiles(row_bounds(at, env, PROGRAM, C), keys, C)
     Summary += (item.to(tl.int64) * row_tiles + first_row // C.block_q) * (HEADER + tl.cdiv(keys, C.block_kv))
 
-    count = 0
-    run_from = first  # the tile after the latest one that was not full
-    best = 0
-    best_end = 0
-    best_place = 0
+    listing = begin_list(first)
     for chunk in range(first, last, TILES):
         key = (
             tl.multiple_of(tl.cast(chunk, tl.int32) * C.block_kv, C.block_kv)
@@ -64,18 +96,41 @@ def attnfuse_summary(
         tile = chunk + tl.arange(0, TILES)
         visited = (tl.max(counts & 0xFFFF, 1) != 0) & (tile < last)
         full = visited & (tl.max(counts >> 16, 1) == 0) & (tile >= first_full) & (tile < last_full)
-        earlier = tile[None, :] <= tile[:, None]
-        listed = count + tl.sum((earlier & visited[None, :]).to(tl.int32), 1)
-        tl.store(Summary + HEADER + listed - 1, tile, visited)
-        starts = tl.max(tl.where(earlier & ~full[None, :], tile[None, :] + 1, run_from), 1)
-        runs = tile + 1 - starts
-        longest = tl.max(runs)
-        best_end = tl.where(longest > best, tl.max(tl.where(runs == longest, tile + 1, 0)), best_end)
-        best_place = tl.where(longest > best, tl.max(tl.where(runs == longest, listed, 0)) - longest, best_place)
-        best = tl.maximum(best, longest)
-        run_from = tl.max(starts)
-        count = tl.max(listed)
-    tl.store(Summary, count)
-    tl.store(Summary + 1, best_place)
-    tl.store(Summary + 2, best)
-    tl.store(Summary + 3, best_end - best)
+        listing = extend_list(Summary, listing, tile, visited, full)
+    end_list(Summary, listing)
+
+
+@triton.jit
+def attnfuse_summary_by_keys(
+    Summary: tl.tensor,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    extent: tl.tuple,
+    PROGRAM: tl.constexpr,
+    TILES: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """The transpose, for the backward pass: the row tiles that visit each key tile, `TILES` of them at a time."""
+    shape, queries, keys, _, _ = extent
+    env = (tensors, numbers, keys)
+    item = tl.program_id(0) // tl.cdiv(keys, C.block_kv)
+    first = tl.multiple_of(tl.program_id(0) % tl.cdiv(keys, C.block_kv) * C.block_kv, C.block_kv)
+    row_tiles = tl.cdiv(queries, C.block_q)
+    Summary += tl.program_id(0).to(tl.int64) * (HEADER + row_tiles)
+    listing = begin_list(0)
+    for chunk in range(0, row_tiles, TILES):
+        row = chunk * C.block_q + tl.arange(0, TILES * C.block_q)[:, None]
+        at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
+        start, stop = row_bounds(at, env, PROGRAM, C)
+        meets = (start < first + C.block_kv) & (stop > first) & (start < stop)
+        inside = (start <= first) & (stop >= first + C.block_kv)
+        if C.keep:  # noqa: SIM102 (one is decided at compile time)
+            if tl.max(meets.to(tl.int32)) != 0:
+                marks = tl.sum(mark(at, first + tl.arange(0, C.block_kv)[None, :], env, PROGRAM), 1)[:, None]
+                meets = meets & ((marks & 0xFFFF) != 0)
+                inside = inside & ((marks >> 16) == 0)
+        tile = chunk + tl.arange(0, TILES)
+        visited = (tl.max(meets.to(tl.int32).reshape(TILES, C.block_q), 1) != 0) & (tile < row_tiles)
+        full = visited & (tl.min(inside.to(tl.int32).reshape(TILES, C.block_q), 1) != 0)
+        listing = extend_list(Summary, listing, tile, visited, full)
+    end_list(Summary, listing)

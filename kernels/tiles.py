@@ -34,6 +34,14 @@ class Static:
     dead: str = "nan"
     zero_if_empty: bool = False
     split: bool = False
+    dropout: int = 0  # the threshold of a weight's hash
+    dropout_scale: float = 1.0
+    ragged_rows: bool = True
+    exact: bool = False  # a backward launch that serves only the repaired rows
+    constant_slope: bool = False  # whether d logit / d score is just `slope`
+    slope: float = 1.0
+    fused: bool = False  # the dk and dv kernel also adds to dq
+    tma_add: bool = False
     one_loop: bool = False  # over full and edge tiles alike, with a branch
 
     def __post_init__(self) -> None:
@@ -92,44 +100,103 @@ def store_rows(
 
 
 @triton.jit
-def load_keys(
+def tile_pointers(
+    source: tl.tuple, first: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """The pointers of a tile, and which lie inside the operand. `source` is (tensor, item offset, strides)."""
+    base, offset, strides = source
+    place = tl.arange(0, BLOCK)[:, None]
+    channel = tl.arange(0, WIDTH)[None, :]
+    within = place.to(tl.int64) * strides[len(strides) - 2] + channel.to(tl.int64) * strides[len(strides) - 1]
+    pointers = base + (offset + tl.cast(first, tl.int64) * strides[len(strides) - 2]) + within
+    return pointers, (first + place < length) & (channel < CHANNELS)
+
+
+@triton.jit
+def load_tile(
     source: tl.tuple,
     first: tl.tensor,
-    keys: tl.tensor,
+    length: tl.tensor,
+    BLOCK: tl.constexpr,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
-    EDGE: tl.constexpr,
+    RAGGED: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of k or v, zero past the keys and the channels. `source` is (tensor, item offset, strides)."""
-    base, offset, strides = source
+    """Zero past the length and the channels."""
     if C.tma:
-        tile = base.load([offset.to(tl.int32), first, 0]).reshape(C.block_kv, WIDTH)
+        tile = source[0].load([source[1].to(tl.int32), first, 0]).reshape(BLOCK, WIDTH)
     else:
-        key = tl.arange(0, C.block_kv)[:, None]
-        channel = tl.arange(0, WIDTH)[None, :]
-        within = key.to(tl.int64) * strides[len(strides) - 2] + channel.to(tl.int64) * strides[len(strides) - 1]
-        pointers = base + (offset + tl.cast(first, tl.int64) * strides[len(strides) - 2]) + within
-        if EDGE:
-            tile = tl.load(pointers, (first + key < keys) & (channel < CHANNELS), 0.0)
+        pointers, inside = tile_pointers(source, first, length, BLOCK, CHANNELS, WIDTH)
+        if RAGGED:
+            tile = tl.load(pointers, inside, 0.0)
         elif CHANNELS < WIDTH:
-            tile = tl.load(pointers, channel < CHANNELS, 0.0)
+            tile = tl.load(pointers, tl.arange(0, WIDTH)[None, :] < CHANNELS, 0.0)
         else:
             tile = tl.load(pointers)
     return tile
 
 
 @triton.jit
+def store_tile(
+    target: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    tile: tl.tensor,
+    DTYPE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """An exact pass adds to what is there."""
+    if C.tma:
+        target[0].store([target[1].to(tl.int32), first, 0], tile.to(DTYPE).reshape(1, tile.shape[0], tile.shape[1]))
+    else:
+        pointers, inside = tile_pointers(target, first, length, tile.shape[0], CHANNELS, tile.shape[1])
+        if C.exact:
+            tile += tl.load(pointers, inside, 0.0).to(tl.float32)
+        tl.store(pointers, tile.to(DTYPE), inside)
+
+
+@triton.jit
+def schedule(items: tl.tensor, tiles: tl.tensor, section: tl.tensor) -> tl.tuple:
+    """This program's item and tile. Items run in sections that fit in L2, tile by tile, so slow tiles can go first."""
+    first_item = tl.program_id(0) // (section * tiles) * section
+    place = tl.program_id(0) % (section * tiles)
+    members = tl.minimum(section, items - first_item)
+    return first_item + place % members, place // members
+
+
+@triton.jit
 def row_bounds(at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """Columns `start` and `stop`: a row sees no key outside [start, stop)."""
+    """`start` and `stop`, shaped like the rows: a row sees no key outside [start, stop)."""
     keys = env[2]
-    start = tl.zeros([C.block_q, 1], tl.int32)
+    start = tl.zeros_like(at[len(at) - 1])
     stop = start + keys
     if C.lower:
         start += tl.minimum(tl.maximum(PROGRAM("lower", 0, at, 0, env, False), 0), keys).to(tl.int32)
     if C.upper:
         stop = (tl.minimum(tl.maximum(PROGRAM("upper", 0, at, 0, env, False), -1), stop - 1) + 1).to(tl.int32)
     return start, stop
+
+
+@triton.jit
+def hide(
+    logits: tl.tensor,
+    at: tl.tuple,
+    first: tl.tensor,
+    column: tl.tensor,
+    bounds: tl.tuple,
+    env: tl.tuple,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Masks the keys `first + column`. The columns are constants: compared in place of keys, they need no registers."""
+    seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
+    if C.lower:
+        seen = seen & (column >= bounds[0] - first)
+    if C.keep:
+        seen = seen & PROGRAM("keep", 0, at, first + column, env, C.ragged)
+    return tl.where(seen, logits, float("-inf"))
 
 
 @triton.jit

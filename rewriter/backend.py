@@ -9,6 +9,7 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch.utils._sympy.numbers import int_oo
 
+from attnfuse.rewriter.choose import Context
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.report import Report
 from attnfuse.rewriter.rewrite import Pass
@@ -59,7 +60,7 @@ class Backend:
         except RuntimeError as error:
             raise OptionError(f"attnfuse: {error}") from None
         graphs = bool(settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
-        sites = Pass(given, graphs or given.then == "cudagraphs", _guard).run(module)
+        sites = Pass(given, Context(graphs or given.then == "cudagraphs", _guard)).run(module)
         if given.then == "inductor":
             from attnfuse.rewriter.inductor import compile_graph
 

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field, replace
 import sympy
 import torch
 
-from attnfuse.cost_model import devices, ours, pytorch
-from attnfuse.cost_model.ours import Setting
+from attnfuse.cost_model import backward, devices, ours, pytorch
 from attnfuse.cost_model.problem import Problem, describe, elements
 from attnfuse.cost_model.pytorch import Usage
+from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import sdpa
-from attnfuse.ir.plan import Plan
+from attnfuse.ir.plan import BlockSizes
 from attnfuse.patterns.axes import extent
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import arguments, example
 from attnfuse.rewriter import regimes
-from attnfuse.rewriter.operators import kernel_device
-from attnfuse.rewriter.options import OptionError, Options
+from attnfuse.rewriter.options import BLOCKS, OptionError, Options
 from attnfuse.rewriter.regimes import Hints
+from attnfuse.rewriter.spec import kernel_device
 
 LEAVE = "unchanged"  # the candidate that leaves the graph alone
 # Under symbolic sizes, the share of calls that bring a new length. A model has about 25 layers; decoding over a
@@ -28,12 +28,22 @@ _NEW_STEPS, _NEW_PROMPTS = 1 / 25, 1 / 500
 
 
 @dataclass(frozen=True)
+class Context:
+    """What is known of how a site will run."""
+
+    cuda_graphs: bool = False
+    guard: Callable[[sympy.Basic], bool] | None = None  # has Dynamo compile again once a condition on sizes fails
+    needs_gradients: bool = False
+    open_ended: bool = False  # nothing guards the grad mode, so the graph may be differentiated later all the same
+
+
+@dataclass(frozen=True)
 class Choice:
     kernel: str | None
     reason: str
     candidates: dict[str, float] = field(default_factory=dict)
     setting: Setting = field(default_factory=Setting)
-    plan: Plan | None = None  # of our kernel, at this trace's sizes
+    tiles: BlockSizes = field(default_factory=BlockSizes)  # of our kernel, at this trace's sizes
     call: sdpa.Call | None = None
     repeats: bool = False  # whether SDPA gets k and v repeated, as its fused kernels here take no groups
     checked: bool = False  # whether SDPA's result must be searched for NaN that the source's fill would have replaced
@@ -42,19 +52,41 @@ class Choice:
 class Pricer:
     """Prices one site at any values of its size symbols."""
 
-    def __init__(self, match: Match, options: Options, device: devices.Device, cuda_graphs: bool) -> None:
-        self.match, self.device = match, device
-        self.setting = Setting(options.block_sizes, cuda_graphs, options.deterministic)
+    def __init__(self, match: Match, options: Options, device: devices.Device, context: Context) -> None:
+        self.match, self.device, self.training = match, device, context.needs_gradients
+        self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
+        two_passes = options.deterministic or self.reproducible or any(options.block_sizes.of("_dq"))
+        self.setting = Setting(options.block_sizes, context.cuda_graphs, options.deterministic, two_passes)
         self.kernel_device = device if device.is_gpu else kernel_device(torch.device("cpu"))
-        self.call = sdpa.express(match.attention, match.dtype)
-        if self.call is not None and self.call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
-            self.call = None  # scaling q would add a rounding that the source does not have
-        self.checked = self.call is not None and self.call.bias is not None and not match.is_sdpa
-        self.checked &= sdpa.fills(match.attention)
-        if self.checked and device.is_gpu:
-            self.call = None  # looking for NaN in the result would wait for the GPU
+        call = sdpa.express(match.attention, match.dtype)
+        self.checked = bool(call and call.bias and not match.is_sdpa and sdpa.fills(match.attention))
+        self.call = call if call is not None and self._sdpa_serves(call) else None
+
+    def _sdpa_serves(self, call: sdpa.Call) -> bool:
+        match, sinks_rows = self.match, self.match.attention.dead in ("mean", "redo")
+        if call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
+            return False  # scaling q would add a rounding that the source does not have
         if match.dtype != example(match.result).dtype:
-            self.call = None  # autocast, which chose the narrower type, would narrow the call too
+            return False  # autocast, which chose the narrower type, would narrow the call too
+        # NaN behind a fill, and the gradient of a sunk row, are mended after a look at the data: not on a GPU, and
+        # not under dropout, whose draws only SDPA knows.
+        mended = self.checked or (match.differentiable and sinks_rows)
+        return not (mended and (self.device.is_gpu or bool(match.attention.dropout)))
+
+    def ours(self, kernel: str, problem: Problem, setting: Setting) -> float | None:
+        priced = ours.price(kernel, problem, self.kernel_device, setting)
+        back = backward.price(problem, self.kernel_device, setting) if self.match.differentiable else priced
+        return priced.time + self.training * back.time if priced and back else None
+
+    def tiles(self, kernel: str, problem: Problem) -> BlockSizes:
+        """Those of every pass, at this trace's sizes. A summary is made for them, and so pins them."""
+        plans = [ours.price(kernel, problem, self.kernel_device, self.setting).plan]  # type: ignore[union-attr]
+        if self.match.differentiable:
+            for setting in (self.setting, replace(self.setting, two_passes=True)):
+                found = backward.price(problem, self.kernel_device, setting)
+                assert found is not None
+                plans.append(found.plan.dkv if len(plans) == 1 else found.plan.dq or found.plan.dkv)
+        return BlockSizes(*(size for plan in plans for size in (plan.block_q, plan.block_kv)))
 
     def problem(self, hints: Hints) -> tuple[Problem, list[int]]:
         match = self.match
@@ -91,9 +123,17 @@ class Pricer:
             passes = call.scales_q + self.checked
             usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty)
             found["sdpa"] = pytorch.sdpa(problem, usage, device, setting) + joined
+        if self.training:
+            fused = pytorch.TRAINING["gpu" if device.is_gpu else "cpu"]
+            by_hand = {} if match.is_sdpa else {LEAVE: pytorch.TRAINING_BY_HAND}
+            found = {name: time * by_hand.get(name, fused) for name, time in found.items()}
+            if any(getattr(example(node), "requires_grad", False) and example(node).ndim for node in match.tensors):
+                # SDPA writes a bias's gradient out for every item.
+                dense = pytorch.written_out(problem, Usage(), device, setting)
+                found = {name: time + dense * (name not in by_hand) for name, time in found.items()}
         for kernel in ours.KERNELS if triton and not ours.unfit(problem) else ():
-            if priced := ours.price(kernel, problem, self.kernel_device, setting):
-                found[kernel] = priced.time + joined
+            if time := self.ours(kernel, problem, setting):
+                found[kernel] = time + joined
         return found
 
 
@@ -120,10 +160,23 @@ def _why_no_triton(match: Match, options: Options, device: devices.Device) -> st
     return None
 
 
-def choose(
-    match: Match, options: Options, hints: Hints, cuda_graphs: bool, guard: Callable[..., bool] | None
-) -> Choice:
-    """`guard` makes Dynamo compile again when a condition on the sizes fails. Without it, one choice serves all."""
+def _impossible_sizes(pricer: Pricer, problem: Problem) -> OptionError | None:
+    """The error for pinned tiles that do not fit, with the values that would."""
+    blocks = pricer.setting.blocks
+
+    def fits(sizes: BlockSizes) -> bool:
+        setting = replace(pricer.setting, blocks=sizes)
+        return any(pricer.ours(kernel, problem, setting) for kernel in ours.KERNELS)
+
+    if fits(blocks) or not fits(BlockSizes()):
+        return None
+    for name, size in blocks.pinned().items():
+        if valid := [other for other in BLOCKS if fits(replace(blocks, **{name: other}))]:
+            return OptionError(f"attnfuse: {name}={size} needs more shared memory than this GPU has; here it may be {valid}")
+    return OptionError(f"attnfuse: block_sizes={blocks.pinned()} need more shared memory than this GPU has; halve them")
+
+
+def choose(match: Match, options: Options, hints: Hints, context: Context) -> Choice:
     where = example(match.result).device
     device = devices.TARGETS[options.target] if options.target else devices.profile(where)
     if options.kernel == "reference":
@@ -132,20 +185,19 @@ def choose(
         return Choice(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
     if device.sdpa == "cudnn" and not options.target and not torch.backends.cuda.cudnn_sdp_enabled():
         device = replace(device, sdpa="flash")
-    pricer = Pricer(match, options, device, cuda_graphs)
-    no_triton = _why_no_triton(match, options, device)
+    pricer = Pricer(match, options, device, context)
     problem, _ = pricer.problem(hints)
+    no_triton = _why_no_triton(match, options, device) or ours.unfit(problem)
     prices = pricer.prices(hints, not no_triton)
-    no_triton = no_triton or ours.unfit(problem)
     if not no_triton and prices.keys().isdisjoint(ours.KERNELS):
-        pinned = {name: size for name, size in vars(options.block_sizes).items() if size}
-        if pinned:
-            raise OptionError(f"attnfuse: block_sizes={pinned} need more shared memory than this GPU has; try smaller")
+        if error := _impossible_sizes(pricer, problem):
+            raise error
         no_triton = "its heads need more shared memory than this GPU has"
 
     wanted = {"auto": tuple(prices), "triton": ours.KERNELS}.get(options.kernel, (options.kernel,))
-    if options.deterministic and options.kernel == "auto" and not no_triton:
-        wanted = ours.KERNELS  # PyTorch's kernels pick their tiles by the batch
+    steady = options.deterministic and not no_triton
+    if options.kernel == "auto" and not no_triton and (steady or pricer.reproducible):
+        wanted = ours.KERNELS  # PyTorch's kernels pick their tiles by the batch, and add to dq in any order
     allowed = [name for name in wanted if name in prices]
     if not allowed:
         no_sdpa = "SDPA cannot express its score program, its sink or its rows with no visible key"
@@ -153,27 +205,17 @@ def choose(
 
     def merit(sizes: Hints) -> dict[str, float]:
         found = prices if sizes is hints else pricer.prices(sizes, not no_triton)
-        if options.deterministic and not no_triton:
+        if steady:
             alone = replace(pricer.problem(sizes)[0], items=1, summary=min(problem.summary, 1))
-            found = {
-                k: p.time for k in ours.KERNELS if (p := ours.price(k, alone, pricer.kernel_device, pricer.setting))
-            }
+            found = found | {k: time for k in ours.KERNELS if (time := pricer.ours(k, alone, pricer.setting))}
         margins = {LEAVE: 1.0, "sdpa": 1.03}
         return {name: found.get(name, math.inf) * margins.get(name, device.margin) for name in allowed}
 
-    best = regimes.pick(merit, match.shape, hints, guard if device.is_gpu or options.kernel == "auto" else None)
+    best = regimes.pick(merit, match.shape, hints, context.guard if device.is_gpu or options.kernel == "auto" else None)
     if best == LEAVE:
         why = "no rewrite is predicted to be faster" if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
         return Choice(None, why, prices)
-    priced = ours.price(best, problem, pricer.kernel_device, pricer.setting) if best in ours.KERNELS else None
     reason = "predicted to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
-    return Choice(
-        best,
-        reason,
-        prices,
-        pricer.setting,
-        priced and priced.plan,
-        pricer.call,
-        pricer.repeats(problem),
-        pricer.checked,
-    )
+    reason += ", with its backward" * context.needs_gradients
+    tiles = pricer.tiles(best, problem) if best in ours.KERNELS else BlockSizes()
+    return Choice(best, reason, prices, pricer.setting, tiles, pricer.call, pricer.repeats(problem), pricer.checked)

@@ -13,7 +13,7 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from attnfuse.rewriter.operators import source_hash
+from attnfuse.rewriter.spec import source_hash
 
 _MARK = "attnfuse_hidden"
 

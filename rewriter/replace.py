@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import getitem
+from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
 from attnfuse.cost_model.ours import KERNELS
+from attnfuse.cost_model.setting import Setting
+from attnfuse.ir.attention import SUNK
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import KEY, QUERY, Expr, index
 from attnfuse.ir.plan import BlockSizes
@@ -19,10 +23,11 @@ from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import Memory
 from attnfuse.patterns.nodes import example, hint, shape
 from attnfuse.patterns.operands import Operand
+from attnfuse.rewriter import training  # noqa: F401 (it registers the operators)
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.choose import Choice
 from attnfuse.rewriter.lowering import Shadow
-from attnfuse.rewriter.operators import Spec
+from attnfuse.rewriter.spec import Spec
 
 aten = torch.ops.aten
 
@@ -82,7 +87,8 @@ class Replacer:
 
     def _source(self, node: fx.Node, match: Match) -> fx.Node:
         real = self.shadow.real(node)
-        detach = getattr(example(real), "requires_grad", False)  # the site cuts it off: its result needs no gradient
+        # Under no_grad, or behind a detach that was looked through.
+        detach = not match.differentiable and getattr(example(real), "requires_grad", False)
         return self.add(aten.detach.default, real) if detach else real
 
     def _arrange(self, node: fx.Node, dims: Sequence[Run], groups: Sequence[Run], full: Sequence[bool]) -> fx.Node:
@@ -144,28 +150,33 @@ class Replacer:
         tiled = [load.args.index(index(KEY)) for load in loads if index(KEY) in load.args and QUERY in load.axes]
         return self._innermost(node, tiled[0]) if tiled and hint(example(node).stride(tiled[0])) else node
 
-    def _operator(
-        self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]
-    ) -> fx.Node:
-        mask, setting, summary = match.attention.mask, choice.setting, None
-        if mask.keep is not None and choice.kernel in KERNELS:
-            assert choice.plan is not None
-            setting = replace(setting, blocks=BlockSizes(choice.plan.block_q, choice.plan.block_kv))
-            packed = match.group if choice.kernel == "split_kv" else ()
-            *batch, queries, keys = match.shape
-            batch = [size if at in mask.axes or at in packed else 1 for at, size in enumerate(batch)]
-            counts = [len({node.value for part in mask.parts for node in part.find(op)}) for op in ("load", "size")]
-            summary = self.add(
-                torch.ops.attnfuse.summary.default,
-                tensors[: counts[0]],
-                list(match.sizes[: counts[1]]),
-                [*batch, queries, keys],
-                example(q).device,
-                Spec(mask, packed, setting).dumps(),
-            )
-        spec = Spec(match.attention, match.group, setting).dumps()
-        operator = getattr(torch.ops.attnfuse, str(choice.kernel)).default
-        return self.add.unshared(operator, q, k, v, summary, tensors, list(match.sizes), spec)
+    def _summary(self, match: Match, tensors: list[fx.Node], packed: tuple[int, ...], tile: tuple, by_keys: bool) -> fx.Node:
+        mask = match.attention.mask
+        *batch, queries, keys = match.shape
+        shape = [*(size if at in mask.axes or at in packed else 1 for at, size in enumerate(batch)), queries, keys]
+        counts = [len({node.value for part in mask.parts for node in part.find(op)}) for op in ("load", "size")]
+        read = [self.add(aten.detach.default, x) if example(x).is_floating_point() else x for x in tensors[: counts[0]]]
+        spec = Spec(mask, packed, Setting(BlockSizes(*tile))).dumps()
+        sizes, device = list(match.sizes[: counts[1]]), example(match.result).device
+        return self.add(torch.ops.attnfuse.summary.default, read, sizes, spec, shape, by_keys, device)
+
+    def _operator(self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]) -> fx.Node:
+        attention, kernel, blocks = match.attention, str(choice.kernel), choice.setting.blocks
+        summaries: list[fx.Node | None] = []
+        for part in () if kernel not in KERNELS else ("", "_dkv", "_dq") if match.differentiable else ("",):
+            summaries.append(None)
+            if attention.mask.parts if part == "_dkv" else attention.mask.keep:
+                tile, packed = choice.tiles.of(part), match.group if kernel == "split_kv" and not part else ()
+                blocks = replace(blocks, **{f"block_q{part}": tile[0], f"block_kv{part}": tile[1]})
+                summaries[-1] = self._summary(match, tensors, packed, tile, part == "_dkv")
+        if attention.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs
+            seed = self.add.unshared(aten.randint.default, 1 << 62, [1], dtype=torch.int64, device=example(q).device)
+            tensors = [*tensors, self.add(aten.select.int, seed, 0, 0)]
+        spec = Spec(attention, match.group, replace(choice.setting, blocks=blocks)).dumps()
+        train = match.differentiable and kernel in KERNELS
+        operator = getattr(torch.ops.attnfuse, kernel + "_train" * train).default
+        out = self.add.unshared(operator, q, k, v, tensors, list(match.sizes), spec, *summaries)
+        return self.add(getitem, out, 0) if train else out
 
     def _sdpa(
         self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]
@@ -187,31 +198,40 @@ class Replacer:
         kv = [1 if grouped and at in match.group else size for at, size in enumerate(batch)]
         options = {"is_causal": call.causal, "scale": 1.0 if call.scales_q else call.scale.value, "enable_gqa": grouped}
         scaled = add(aten.to.dtype, add(aten.mul.Tensor, q, evaluate(call.scale)), match.dtype) if call.scales_q else q
-        mask = None
+        options["dropout_p"] = match.attention.dropout
+        bias = None if call.bias is None else evaluate(call.bias)
+        top = bias and add(aten.amax.default, add(aten.detach.default, bias), [-1], True)
+        on_gpu, mask = example(q).is_cuda, None
         if call.bias is not None:
-            bias = self._bias(match, call, evaluate)
             varies = [not call.bias.axes.isdisjoint(axes) for axes in (range(cut), range(cut, len(batch)))]
-            mask = add(aten.expand.default, bias, [*shape(bias)[:-1], match.shape[-1]])
+            mask = bias if match.is_sdpa or match.differentiable else self._settled(match, call, bias, top, evaluate)
+            mask = add(aten.expand.default, mask, [*shape(mask)[:-1], match.shape[-1]])
             mask = folded(mask, [size if varies[at >= cut] else 1 for at, size in enumerate(batch)])
             mask = self._innermost(mask, -1)
-        args = folded(scaled, batch), folded(k, kv), folded(v, kv), mask
+
+        unfit, keys = None, k  # the rows whose gradient SDPA gets wrong
+        if match.differentiable and top is not None and (choice.checked or match.attention.dead in ("mean", "redo")):
+            unfit = add(aten.le.Scalar, top, SUNK)
+            if choice.checked:
+                broken = add(aten.logical_not.default, add(aten.all.default, add(aten.isfinite.default, k)))
+                unfit, keys = add(aten.bitwise_or.Tensor, unfit, broken), add(aten.nan_to_num.default, k, 0.0, 0.0, 0.0)
+        args = folded(scaled, batch), folded(keys, kv), folded(v, kv), mask
         out = add.unshared(aten.scaled_dot_product_attention.default, *args, **options)
+        if match.differentiable and on_gpu:
+            out = add(torch.ops.attnfuse.steady_gradient.default, out)
         out = add(aten.reshape.default, out, [*batch, queries, shape(v)[-1]])
-        if choice.checked:
+        if match.differentiable and call.nan_rows and top is not None:
+            out = add(aten.masked_fill.Scalar, out, add(aten.eq.Scalar, top, -math.inf), math.nan)
+        if choice.checked or unfit is not None:
             spec = Spec(match.attention, match.group, choice.setting).dumps()
-            out = add.unshared(torch.ops.attnfuse.unless_nan.default, q, k, v, out, tensors, list(match.sizes), spec)
+            out = add.unshared(torch.ops.attnfuse.mend.default, q, k, v, tensors, list(match.sizes), spec, out, unfit)
         return out
 
-    def _bias(self, match: Match, call: Call, evaluate: Evaluator) -> fx.Node:
+    def _settled(self, match: Match, call: Call, bias: Any, top: Any, evaluate: Evaluator) -> fx.Node:
         """SDPA's mask, changed in the rows with no visible key so that they give what the source gives."""
-        assert call.bias is not None
-        add, bias = self.add, evaluate(call.bias)
-        if match.is_sdpa:
-            return bias
-        top = add(aten.amax.default, bias, [-1], True)
-        lowest = evaluate.full(-math.inf, match.dtype)
+        add, lowest = self.add, evaluate.full(-math.inf, match.dtype)
         empty = add(aten.eq.Tensor, top, lowest)
-        if call.sinks_rows and match.dtype != torch.float16:
+        if call.sinks_rows and match.dtype != torch.float16 and example(bias).is_cuda:
             sunk = add(aten.bitwise_and.Tensor, add(aten.le.Scalar, top, ABSORBS), add(aten.logical_not.default, empty))
             ties = add(aten.where.self, add(aten.eq.Tensor, bias, top), evaluate.full(SAFE_FILL, match.dtype), lowest)
             bias = add(aten.where.self, sunk, ties, bias)

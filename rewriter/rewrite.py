@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 from attnfuse.patterns import sites
 from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import example, name
-from attnfuse.rewriter.choose import Choice, choose
+from attnfuse.rewriter.checkpoints import extend_policy
+from attnfuse.rewriter.choose import Choice, Context, choose
 from attnfuse.rewriter.lowering import Shadow, autocast_regions
 from attnfuse.rewriter.options import OptionError, Options
 from attnfuse.rewriter.replace import Replacer
@@ -50,10 +51,10 @@ def _failed(error: Exception, options: Options) -> str:
 
 
 class Pass:
-    """`guard` is as in `choose`. With `options.target`, sites are priced and the graph stays as it is."""
+    """With `options.target`, sites are priced and the graph stays as it is."""
 
-    def __init__(self, options: Options, cuda_graphs: bool, guard: Callable[[sympy.Basic], bool] | None = None) -> None:
-        self.options, self.cuda_graphs, self.guard = options, cuda_graphs, guard
+    def __init__(self, options: Options, context: Context) -> None:
+        self.options, self.context = options, context
 
     def run(self, module: fx.GraphModule, autocast: tuple[tuple, ...] = ()) -> list[Site]:
         place = {node: at for at, node in enumerate(module.graph.nodes)}
@@ -68,7 +69,7 @@ class Pass:
         if calls := list(filter(sites.may_hold_an_anchor, place)):
             try:
                 shadow = Shadow(module, autocast)
-                matcher = Matcher(shadow.graph)
+                matcher = Matcher(shadow.graph, lambda end: self.context.open_ended or _needs_gradients(shadow, end))
             except Exception as error:
                 found += [(node, _site(node, False, None, _failed(error, self.options))) for node in calls]
             else:
@@ -94,6 +95,8 @@ class Pass:
                 except Exception as error:
                     found[match.anchor] = replace(found[match.anchor], kernel=None, reason=_failed(error, self.options))
             replacer.clean_up()
+            spellings = {match.is_sdpa for match, _ in chosen}
+            extend_policy(shadow.module, True in spellings, False in spellings)
             shadow.module.graph.lint()
             shadow.module.recompile()
         return [(shadow.origin[anchor], site) for anchor, site in found.items()]
@@ -116,19 +119,20 @@ class Pass:
             return site
         if not allowed:
             return _site(anchor, True, None, "its module is ruled out by include or exclude")
-        if any(getattr(value, "requires_grad", False) for value in tree_leaves(example(shadow.origin[match.result]))):
-            return _site(
-                anchor, True, None, "it needs gradients, and the kernels are forward only; infer under torch.no_grad()"
-            )
         if match.escapes:
             reason = "its scores or weights are used elsewhere too, as with output_attentions=True"
             return replace(
                 _site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes)
             )
-        choice = choose(match, self.options, matcher.hints, self.cuda_graphs, self.guard)
+        context = replace(self.context, needs_gradients=_needs_gradients(shadow, match.result))
+        choice = choose(match, self.options, matcher.hints, context)
         if choice.kernel is not None:
             chosen.append((match, choice))
         return replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)
+
+
+def _needs_gradients(shadow: Shadow, result: fx.Node) -> bool:
+    return any(getattr(value, "requires_grad", False) for value in tree_leaves(example(shadow.origin[result])))
 
 
 def _site(node: fx.Node, matched: bool, kernel: str | None, reason: str) -> Site:

@@ -78,4 +78,4 @@ def description(fn, *args):
     spy = Spy()
     assert_fused(fn, *args, kernel="reference", strict=True, then=spy)
     (node,) = spy.nodes("attnfuse.reference")
-    return loads(node.args[-1].split("|")[-1])
+    return loads(node.args[5].split("|")[-1])

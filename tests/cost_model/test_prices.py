@@ -8,9 +8,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from attnfuse.cost_model import formulas, ours, pytorch, tiles
 from attnfuse.cost_model.devices import H100, TARGETS
-from attnfuse.cost_model.ours import Setting
 from attnfuse.cost_model.problem import Problem
+from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.plan import BlockSizes
+from attnfuse.rewriter.choose import Context
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.rewrite import Pass
 from tests.support import attention, causal, masked, repeat_kv
@@ -59,7 +60,7 @@ def choice(fn, b, h, kv_heads, queries, keys, d, cuda_graphs=False):
     with FakeTensorMode():
         args = [torch.empty(b, *sizes, d, dtype=torch.bfloat16) for sizes in ((h, queries), *[(kv_heads, keys)] * 2)]
         graph = make_fx(lambda q, k, v: fn(q, k, v), pre_dispatch=True)(*args)
-    (site,) = Pass(Options(target="h100"), cuda_graphs).run(graph)
+    (site,) = Pass(Options(target="h100"), Context(cuda_graphs)).run(graph)
     return site.kernel
 
 

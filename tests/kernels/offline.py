@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 import attnfuse
 from attnfuse.cost_model import devices
 from attnfuse.kernels.launch import Launch
-from attnfuse.rewriter import choose, operators
+from attnfuse.rewriter import choose, operators, training
 from tests.support import attention, causal, grid, masked, qkv
 
 CAPABILITY = int(sys.argv[1])
@@ -55,7 +55,7 @@ def compile_only(self, args, stages):
 triton.runtime.driver.set_active(Driver())
 Launch._start = compile_only
 devices.profile = lambda _: replace(DEVICE)
-operators.kernel_device = choose.kernel_device = lambda _: DEVICE
+operators.kernel_device = training.kernel_device = choose.kernel_device = lambda _: DEVICE
 with torch.no_grad():
     for name, dtype, d, kernel in [
         *((name, torch.bfloat16, 128, kernel) for name in CASES for kernel in ("flash", "split_kv")),

@@ -1,0 +1,17 @@
+"""The circumstances of a launch."""
+
+from dataclasses import dataclass, field
+
+from attnfuse.ir.plan import BlockSizes
+
+
+@dataclass(frozen=True)
+class Setting:
+    blocks: BlockSizes = field(default_factory=BlockSizes)
+    cuda_graphs: bool = False
+    deterministic: bool = False
+    two_passes: bool = False  # the backward must not be the fused one
+
+    def cost(self, gpu: float, host: float) -> float:
+        """The host runs ahead of the GPU, so the slower of the two sets the pace."""
+        return gpu if self.cuda_graphs else max(gpu, host) + 0.01 * min(gpu, host)

@@ -1,0 +1,315 @@
+"""The backward kernels: dk and dv for a tile of keys, dq for a tile of queries, and the gradient of a captured tensor.
+
+Given a `DQ`, the first also adds to dq atomically, which saves two of seven products but varies from run to run.
+With `C.exact` they serve the repaired rows alone, over all keys, and add to what the ordinary launch wrote.
+"""
+
+import triton
+import triton.language as tl
+
+from attnfuse.kernels.gradient import row_terms, through_program, through_softmax, weights_of
+from attnfuse.kernels.summary import HEADER, read_record
+from attnfuse.kernels.tiles import (
+    band_tiles,
+    hide,
+    item_offset,
+    load_tile,
+    locate,
+    row_bounds,
+    schedule,
+    store_tile,
+    tile_pointers,
+)
+
+
+@triton.jit
+def row_tile_step(
+    sums: tl.tuple,
+    tile: tl.tensor,
+    edge: tl.tensor,
+    work: tl.tuple,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """Scores are transposed here, keys down and queries across, so that the weights need no transposing."""
+    k, v, first_key, item, sources, saved, extent, env = work
+    shape, queries, _, _, _ = extent
+    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_q, C.block_q)
+    row = first + tl.arange(0, C.block_q)[None, :]
+    at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, shape, queries, C)
+    column = tl.arange(0, C.block_kv)[:, None]
+    slot = item.to(tl.int64) * queries + row
+    q = load_tile(sources[0], first, queries, C.block_q, C.channels, C.width, C.ragged_rows, C)
+    grad = load_tile(sources[1], first, queries, C.block_q, C.value_channels, C.value_width, C.ragged_rows, C)
+    terms = row_terms(saved, slot, row < queries, PART == "logits", C)
+    score = tl.dot(k, q.T, input_precision=C.precision)
+    pull = tl.dot(v, grad.T, input_precision=C.precision)
+    logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
+    if edge:
+        logits = hide(logits, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+    used, dlogits = through_softmax(weights_of(logits, terms, PART, C), pull, terms[2], slot, first_key + column, env, C)
+    dscore = through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(q.dtype)
+    dv = tl.dot(used.to(q.dtype), grad, sums[1], input_precision=C.precision)
+    dk = tl.dot(dscore, q, sums[0], input_precision=C.precision)
+    if C.fused:
+        dq = tl.dot(dscore.T, k, input_precision=C.precision)
+        if C.tma_add:
+            sources[2][0].atomic_add([sources[2][1].to(tl.int32), first, 0], dq.reshape(1, C.block_q, C.width))
+        else:
+            pointers, inside = tile_pointers(sources[2], first, queries, C.block_q, C.channels, C.width)
+            tl.atomic_add(pointers, dq, inside, sem="relaxed")
+    return dk, dv
+
+
+@triton.jit
+def any_marked(Todo: tl.tensor, count: tl.tensor) -> tl.tensor:
+    found = tl.zeros([1024], tl.int8)
+    for first in range(0, count, 1024):
+        found |= tl.load(Todo + first + tl.arange(0, 1024), first + tl.arange(0, 1024) < count, 0)
+    return tl.max(found) != 0
+
+
+@triton.jit(do_not_specialize=["items", "section"])
+def attnfuse_backward_dkv(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Grad: tl.tensor,
+    DQ: tl.tensor,
+    DK: tl.tensor,
+    DV: tl.tensor,
+    Extra: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    items: tl.tensor,
+    section: tl.tensor,
+    group: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`items` counts those of k and v. Each has `group` items of q, whose gradients are summed here."""
+    Stats, Delta, Summary, Todo = Extra
+    shape, queries, keys, _, plane = extent
+    env = (tensors, numbers, keys)
+    shared, key_tile = schedule(items, tl.cdiv(keys, C.block_kv), section)
+    row_tiles = tl.cdiv(queries, C.block_q)
+    needed = any_marked(Todo + shared.to(tl.int64) * group * row_tiles, group * row_tiles) if C.exact else True
+    if needed:
+        first_key = tl.multiple_of(key_tile * C.block_kv, C.block_kv)
+        corner = locate(shared * group, tl.zeros([1, 1], tl.int32), shape, queries, C)
+        k_source = (K, item_offset(corner, strides[1], C), strides[1])
+        v_source = (V, item_offset(corner, strides[2], C), strides[2])
+        k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, C.ragged, C)
+        v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, C.ragged, C)
+        sums = (tl.zeros([C.block_kv, C.width], tl.float32), tl.zeros([C.block_kv, C.value_width], tl.float32))
+        for member in range(0, group):
+            item = shared * group + member
+            at = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
+            sources = (
+                (Q, item_offset(at, strides[0], C), strides[0]),
+                (Grad, item_offset(at, strides[3], C), strides[3]),
+                (DQ, item_offset(at, strides[4], C), strides[4]),
+            )
+            work = (k, v, first_key, item, sources, (Stats, Delta, tl.cast(plane, tl.int64)), extent, env)
+            if C.exact:
+                for tile in range(0, row_tiles):
+                    if tl.load(Todo + item.to(tl.int64) * row_tiles + tile) != 0:
+                        sums = row_tile_step(sums, tile, True, work, "logits", PROGRAM, C)
+            elif Summary is None:
+                for tile in range(0, row_tiles):
+                    edge = first_key + C.block_kv > keys if C.ragged else False
+                    sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
+            else:
+                record, count, before, full, first_full = read_record(Summary, at, key_tile, strides[7], C)
+                if C.one_loop:
+                    for place in range(0, count):
+                        edge = (place < before) | (place >= before + full)
+                        sums = row_tile_step(sums, tl.load(record + HEADER + place), edge, work, "shown", PROGRAM, C)
+                else:
+                    for tile in range(first_full, first_full + full):
+                        sums = row_tile_step(sums, tile, False, work, "plain", PROGRAM, C)
+                    for step in range(0, count - full):
+                        tile = tl.load(record + HEADER + tl.where(step < before, step, step + full))
+                        sums = row_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
+        dk_target = (DK, item_offset(corner, strides[5], C), strides[5])
+        dv_target = (DV, item_offset(corner, strides[6], C), strides[6])
+        store_tile(dk_target, first_key, keys, sums[0] * C.slope, k.dtype, C.channels, C)
+        store_tile(dv_target, first_key, keys, sums[1] * C.dropout_scale, k.dtype, C.value_channels, C)
+
+
+@triton.jit
+def key_tile_step(
+    dq: tl.tensor,
+    tile: tl.tensor,
+    edge: tl.tensor,
+    work: tl.tuple,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    q, grad, k_source, v_source, at, slot, terms, bounds, env = work
+    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
+    column = tl.arange(0, C.block_kv)[None, :]
+    k = load_tile(k_source, first, env[2], C.block_kv, C.channels, C.width, C.ragged, C)
+    v = load_tile(v_source, first, env[2], C.block_kv, C.value_channels, C.value_width, C.ragged, C)
+    score = tl.dot(q, k.T, input_precision=C.precision)
+    pull = tl.dot(grad, v.T, input_precision=C.precision)
+    logits = PROGRAM(PART, score, at, first + column, env, C.ragged).to(tl.float32)
+    if edge:
+        logits = hide(logits, at, first, column, bounds, env, PROGRAM, C)
+    dlogits = through_softmax(weights_of(logits, terms, PART, C), pull, terms[2], slot, first + column, env, C)[1]
+    dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C)
+    return tl.dot(dscore.to(q.dtype), k, dq, input_precision=C.precision)
+
+
+@triton.jit(do_not_specialize=["items", "section"])
+def attnfuse_backward_dq(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Grad: tl.tensor,
+    DQ: tl.tensor,
+    Extra: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    items: tl.tensor,
+    section: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    Stats, Delta, Summary, Todo = Extra
+    shape, queries, keys, _, plane = extent
+    env = (tensors, numbers, keys)
+    row_tiles = tl.cdiv(queries, C.block_q)
+    item, row_tile = schedule(items, row_tiles, section)
+    row_tile = row_tiles - 1 - row_tile
+    needed = tl.load(Todo + item.to(tl.int64) * row_tiles + row_tile) != 0 if C.exact else True
+    if needed:
+        first_row = row_tile * C.block_q
+        row = first_row + tl.arange(0, C.block_q)[:, None]
+        at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
+        slot = item.to(tl.int64) * queries + row
+        q_source = (Q, item_offset(at, strides[0], C), strides[0])
+        grad_source = (Grad, item_offset(at, strides[3], C), strides[3])
+        q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
+        grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
+        terms = row_terms((Stats, Delta, tl.cast(plane, tl.int64)), slot, row < queries, C.exact, C)
+        bounds = row_bounds(at, env, PROGRAM, C)
+        k_source = (K, item_offset(at, strides[1], C), strides[1])
+        v_source = (V, item_offset(at, strides[2], C), strides[2])
+        work = (q, grad, k_source, v_source, at, slot, terms, bounds, env)
+        if C.keep:
+            record, count, before, full, first_full = read_record(Summary, at, row_tile, strides[5], C)
+        else:
+            first, first_full, last_full, last = band_tiles(bounds, keys, C)
+            count, before, full = last - first, first_full - first, last_full - first_full
+
+        dq = tl.zeros([C.block_q, C.width], tl.float32)
+        if C.one_loop:
+            for place in range(0, count):
+                tile = tl.load(record + HEADER + place) if C.keep else first + place
+                edge = (place < before) | (place >= before + full)
+                dq = key_tile_step(dq, tile, edge, work, "logits" if C.exact else "shown", PROGRAM, C)
+        else:
+            for tile in range(first_full, first_full + full):
+                dq = key_tile_step(dq, tile, False, work, "plain", PROGRAM, C)
+            if C.keep:
+                for step in range(0, count - full):
+                    tile = tl.load(record + HEADER + tl.where(step < before, step, step + full))
+                    dq = key_tile_step(dq, tile, True, work, "shown", PROGRAM, C)
+        store_tile((DQ, item_offset(at, strides[4], C), strides[4]), first_row, queries, dq * C.slope, q.dtype, C.channels, C)
+
+
+@triton.jit
+def attnfuse_backward_captured(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Grad: tl.tensor,
+    Sum: tl.tensor,
+    Extra: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    own: tl.tuple,
+    summed: tl.tuple,
+    PROGRAM: tl.constexpr,
+    SUMS: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """The gradient of one load, by its own indices. No two programs write one element, so it is reproducible.
+
+    Both `own` and `summed` are extents over (*batch, row tiles, key tiles): a program has a point of the first, and
+    loops over the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is contiguous.
+    """
+    shape, queries, keys, _, plane = extent
+    env = (tensors, numbers, keys)
+    saved = (Extra[0], Extra[1], tl.cast(plane, tl.int64))
+    steps = 1
+    for axis in tl.static_range(len(summed)):
+        steps *= summed[axis]
+    total = tl.zeros([C.block_q, C.block_kv], tl.float32)
+    for step in range(0, steps):
+        item, first_row, first_key = point(tl.program_id(0), step, own, summed, C)
+        row = first_row + tl.arange(0, C.block_q)[:, None]
+        column = tl.arange(0, C.block_kv)[None, :]
+        key = first_key + column
+        at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
+        slot = item.to(tl.int64) * queries + row
+        q_source, k_source = (Q, item_offset(at, strides[0], C), strides[0]), (K, item_offset(at, strides[1], C), strides[1])
+        v_source, grad_source = (V, item_offset(at, strides[2], C), strides[2]), (Grad, item_offset(at, strides[3], C), strides[3])
+        q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
+        k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, True, C)
+        v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, True, C)
+        grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
+        score = tl.dot(q, k.T, input_precision=C.precision)
+        pull = tl.dot(grad, v.T, input_precision=C.precision)
+        terms = row_terms(saved, slot, row < queries, False, C)
+        logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
+        logits = hide(logits, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+        weights = weights_of(logits, terms, "shown", C)
+        delta = terms[2]
+        if C.dead == "redo" or C.dead == "mean":
+            terms = row_terms(saved, slot, row < queries, True, C)
+            logits = tl.where(key < keys, PROGRAM("logits", score, at, key, env, True).to(tl.float32), float("-inf"))
+            weights = tl.where(terms[0] < float("inf"), weights_of(logits, terms, "logits", C), weights)
+            delta += terms[2]
+        dlogits = through_softmax(weights, pull, delta, slot, key, env, C)[1]
+        total += tl.where(weights != 0, dlogits * PROGRAM("load_slope", score, at, key, env, True), 0.0)
+
+    first_row, first_key = point(tl.program_id(0), 0, own, summed, C)[1:]
+    row = first_row + tl.arange(0, C.block_q)[:, None]
+    key = first_key + tl.arange(0, C.block_kv)[None, :]
+    outer = (tl.program_id(0) // own[len(own) - 1] // own[len(own) - 2]).to(tl.int64)
+    if SUMS == "keys":
+        tl.store(Sum + outer * queries + row, tl.sum(total, 1)[:, None], row < queries)
+    elif SUMS == "rows":
+        tl.store(Sum + outer * keys + key, tl.sum(total, 0)[None, :], key < keys)
+    else:
+        tl.store(Sum + (outer * queries + row) * keys + key, total, (row < queries) & (key < keys))
+
+
+@triton.jit
+def point(program: tl.tensor, step: tl.tensor, own: tl.tuple, summed: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """The item, first row and first key of one step. Along each axis, `own` or `summed` has extent 1."""
+    step = tl.cast(step, tl.int32)
+    item = tl.full([], 0, tl.int32)
+    weight = 1
+    for axis in tl.static_range(len(own) - 1, -1, -1):
+        here = program % own[axis] + step % summed[axis]
+        program = program // own[axis]
+        step = step // summed[axis]
+        if axis == len(own) - 1:
+            first_key = tl.multiple_of(here * C.block_kv, C.block_kv)
+        elif axis == len(own) - 2:
+            first_row = here * C.block_q
+        else:
+            item += here * weight
+            weight *= own[axis] * summed[axis]
+    return item, first_row, first_key

@@ -1,0 +1,100 @@
+"""What the launchers of all passes share: the fixed arguments that follow from a description and its operands."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir import dropout
+from attnfuse.ir.attention import Attention, Mask, split_scale
+from attnfuse.ir.expr import KEY, QUERY, Expr
+from attnfuse.ir.plan import Plan, padded, summary_shape
+from attnfuse.kernels.launch import broadcast_strides
+from attnfuse.kernels.tiles import Static
+
+Parts = dict[str, Expr | None]
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def numbers(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:
+    return (*(stride for tensor in tensors for stride in broadcast_strides(tensor)), *sizes)
+
+
+def extent(shape: Sequence[int], packed: Sequence[int]) -> tuple[tuple, int, int]:
+    """For `shape` = (*batch, queries, keys): the kernels' `extent`, the count of items, and the rows of each."""
+    *batch, queries, keys = shape
+    items = math.prod(size for axis, size in enumerate(batch) if axis not in packed)
+    rows = queries * math.prod(batch[axis] for axis in packed)
+    return (tuple(batch), queries, keys, rows, items * rows), items, rows
+
+
+def mask_parts(mask: Mask) -> Parts:
+    return {"lower": mask.lower, "upper": mask.upper, "keep": mask.keep, "clear": mask.clear}
+
+
+def mask_static(mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan) -> Static:
+    return Static(
+        plan.block_q,
+        plan.block_kv,
+        packed=sum(1 << axis for axis in packed),
+        lower=mask.lower is not None,
+        upper=mask.upper is not None,
+        keep=mask.keep is not None,
+        ragged=shape[-1] % plan.block_kv != 0,
+    )
+
+
+def summary_strides(mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan, by_keys: bool = False) -> tuple:
+    records = summary_shape(mask, shape, packed, plan, by_keys) if mask.keep or (by_keys and mask.parts) else [1]
+    return tuple(math.prod(records[dim + 1 :]) * (size > 1) for dim, size in enumerate(records))
+
+
+def _one_loop(attention: Attention, static: Static) -> bool:
+    """One loop saves a second pipeline's start. But loads under its branch are not pipelined: tiles are too slow."""
+    keep = attention.mask.keep
+    if keep is None:
+        return bool(static.ragged or static.lower or static.upper)
+    return attention.plain is attention.shown and not any({QUERY, KEY} <= load.axes for load in keep.find("load"))
+
+
+def describe(attention: Attention, q: Tensor, v: Tensor, packed: Sequence[int], plan: Plan) -> tuple[Static, Parts]:
+    """The static fields and the program's parts that forward and backward kernels have alike."""
+    static = mask_static(attention.mask, (*q.shape[:-1], v.shape[-2]), packed, plan)
+    base2 = q.dtype != torch.float32
+    (shown, shown_scale), (plain, plain_scale) = (
+        split_scale(expr) if base2 else (expr, 1.0) for expr in (attention.shown, attention.plain)
+    )
+    static = replace(
+        static,
+        channels=q.shape[-1],
+        value_channels=v.shape[-1],
+        width=padded(q.shape[-1]),
+        value_width=padded(v.shape[-1]),
+        precision="tf32x3" if q.dtype == torch.float32 else "ieee",  # as accurate as fp32, on the tensor cores
+        base2=base2,
+        shown_scale=shown_scale,
+        plain_scale=plain_scale,
+        sink=attention.sink is not None,
+        dead=attention.dead,
+        zero_if_empty=attention.zero_if_empty,
+        dropout=dropout.threshold(attention.dropout),
+        dropout_scale=1 / (1 - attention.dropout),
+        one_loop=_one_loop(attention, static),
+    )
+    return static, {"shown": shown, "plain": plain, **mask_parts(attention.mask)}
+
+
+def small_tile(q: Tensor, v: Tensor, budget: int) -> int:
+    """The side of the tiles of a kernel that seldom runs: at most `budget` bytes of an operand."""
+    return max(16, min(64, budget // (padded(max(q.shape[-1], v.shape[-1])) * q.element_size())))
+
+
+def unmasked(static: Static, block_q: int, block_kv: int) -> Static:
+    """For the passes that serve repaired rows, over all keys."""
+    fields = {"lower": False, "upper": False, "keep": False, "base2": False, "ragged": True, "one_loop": True}
+    return replace(static, block_q=block_q, block_kv=block_kv, **fields)  # type: ignore[arg-type]

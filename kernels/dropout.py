@@ -1,0 +1,22 @@
+"""The twin of `ir/dropout.py`. The seed is the last captured tensor."""
+
+import triton
+import triton.language as tl
+
+from attnfuse.ir import dropout
+
+FIRST, SECOND = tl.constexpr(dropout.FIRST), tl.constexpr(dropout.SECOND)
+
+
+@triton.jit
+def mix(x: tl.tensor) -> tl.tensor:
+    x = tl.mul(x ^ (x >> 16), tl.full([], FIRST, tl.uint32), sanitize_overflow=False)
+    return tl.mul(x ^ (x >> 15), tl.full([], SECOND, tl.uint32), sanitize_overflow=False)
+
+
+@triton.jit
+def kept(slot: tl.tensor, key: tl.tensor, env: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """For rows by their `slot`, in either orientation."""
+    seed = tl.load(env[0][len(env[0]) - 1])
+    lots = mix((slot + seed).to(tl.uint32)) ^ mix((key + (seed >> 32)).to(tl.uint32))
+    return mix(lots) >= tl.full([], C.dropout, tl.uint32)

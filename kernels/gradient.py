@@ -1,0 +1,105 @@
+"""What every backward pass does with one tile of scores, in either orientation.
+
+The forward pass leaves four numbers for each row, in planes of `Stats`:
+
+    0  the best logit; in base 2, with the log of the sum added. +inf in a row that was empty or repaired
+    1  log2 of the sum of weights
+    2  the best logit of a repaired row. Under a huge fill, adding the log of the sum to it would change nothing
+    3  the sink's weight
+
+`Delta` holds sum(out * grad): in plane 0 for ordinary rows and 0 for the others, in plane 1 for all.
+"""
+
+import triton
+import triton.language as tl
+
+from attnfuse.kernels.dropout import kept
+from attnfuse.kernels.softmax import LOG2E
+from attnfuse.kernels.tiles import locate, row_pointers
+
+
+@triton.jit
+def row_terms(saved: tl.tuple, slot: tl.tensor, valid: tl.tensor, EXACT: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """(top, log of the sum, delta). A row that this pass must not serve gets weights of 0."""
+    Stats, Delta, plane = saved
+    top = tl.load(Stats + slot, valid, float("inf"))
+    if EXACT:
+        valid = valid & (top == float("inf"))
+        top = tl.load(Stats + 2 * plane + slot, valid, float("inf"))
+        valid = valid & (top > float("-inf"))  # every logit is -inf
+        top = tl.where(valid, top, float("inf"))
+        log_sum = tl.load(Stats + plane + slot, valid, float("inf"))
+        delta = tl.load(Delta + plane + slot, valid, 0.0)
+    else:
+        log_sum = 0.0 if C.base2 else tl.load(Stats + plane + slot, valid, 0.0)
+        delta = tl.load(Delta + slot, valid, 0.0)
+    return top, log_sum, delta
+
+
+@triton.jit
+def weights_of(logits: tl.tensor, terms: tl.tuple, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    if PART == "logits" and C.dead == "mean":
+        weights = tl.where(logits == float("-inf"), 0.0, tl.exp2(-terms[1]))
+    elif PART != "logits" and C.base2:
+        weights = tl.exp2(logits * ((C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E) - terms[0])
+    else:
+        weights = tl.exp2((logits - terms[0]) * LOG2E - terms[1])
+    return weights
+
+
+@triton.jit
+def through_softmax(
+    weights: tl.tensor, pull: tl.tensor, delta: tl.tensor, slot: tl.tensor, key: tl.tensor, env: tl.tuple, C: tl.constexpr
+) -> tl.tuple:
+    """From `pull` = grad . v: the weights that met v, short of dropout's scale, and the gradient of the logits."""
+    used = weights
+    if C.dropout:
+        keep = kept(slot, key, env, C)
+        used = tl.where(keep, weights, 0.0)
+        pull = tl.where(keep, pull * C.dropout_scale, 0.0)
+    return used, weights * (pull - delta)
+
+
+@triton.jit
+def through_program(
+    dlogits: tl.tensor,
+    score: tl.tensor,
+    at: tl.tuple,
+    key: tl.tensor,
+    env: tl.tuple,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """The gradient of the scores, short of `C.slope`: a constant slope is applied once, to the sums."""
+    if not C.constant_slope:
+        dlogits *= PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.ragged)
+    return dlogits
+
+
+@triton.jit
+def attnfuse_delta(
+    Out: tl.tensor,
+    Grad: tl.tensor,
+    saved: tl.tuple,
+    Todo: tl.tensor,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    C: tl.constexpr,
+) -> None:
+    """Also marks the row tiles that need the exact pass: those with a repaired row whose gradient is not zero."""
+    Stats, Delta = saved
+    shape, queries, _, _, plane = extent
+    item = tl.program_id(0) // tl.cdiv(queries, C.block_q)
+    row = tl.program_id(0) % tl.cdiv(queries, C.block_q) * C.block_q + tl.arange(0, C.block_q)[:, None]
+    at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
+    inside = tl.arange(0, C.value_width)[None, :] < C.value_channels
+    out = tl.load(row_pointers(Out, at, strides[0], C.value_width), inside, 0.0).to(tl.float32)
+    grad = tl.load(row_pointers(Grad, at, strides[1], C.value_width), inside, 0.0).to(tl.float32)
+    delta = tl.sum(out * grad, 1)[:, None]
+    slot = item.to(tl.int64) * queries + row
+    unfit = tl.load(Stats + slot, row < queries, 0.0) == float("inf")
+    tl.store(Delta + slot, tl.where(unfit, 0.0, delta), row < queries)
+    tl.store(Delta + plane + slot, delta, row < queries)
+    if Todo is not None:
+        tl.store(Todo + tl.program_id(0), tl.max((unfit & (grad != 0)).to(tl.int8)))

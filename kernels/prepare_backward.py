@@ -1,0 +1,174 @@
+"""Turns a description, a plan and example tensors into a function that launches the backward kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir.attention import Attention
+from attnfuse.ir.derive import by_score, derivative
+from attnfuse.ir.evaluate import Evaluator, empty_gradients, scatter
+from attnfuse.ir.expr import KEY, QUERY, Expr
+from attnfuse.ir.plan import BackwardPlan, Plan
+from attnfuse.kernels import common, program
+from attnfuse.kernels.backward import attnfuse_backward_captured, attnfuse_backward_dkv, attnfuse_backward_dq
+from attnfuse.kernels.common import cdiv
+from attnfuse.kernels.gradient import attnfuse_delta
+from attnfuse.kernels.launch import Launch, Operands, broadcast_strides
+from attnfuse.kernels.tiles import Static
+
+
+class Saved(NamedTuple):
+    """The operands of a backward pass."""
+
+    grad: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    stats: Tensor
+    by_keys: Tensor | None  # the summaries for the two passes
+    by_rows: Tensor | None
+    tensors: tuple[Tensor, ...]
+
+
+class _Passes:
+    """Makes the launches of one backward."""
+
+    def __init__(self, attention: Attention, group: Sequence[int], example: Saved, sizes: Sequence[int]) -> None:
+        self.attention, self.example = attention, example
+        self.shape = (*example.q.shape[:-1], example.k.shape[-2])
+        self.extent, self.items, _ = common.extent(self.shape, ())
+        self.group = math.prod(self.shape[axis] for axis in group)
+        self.numbers, self.ranks = common.numbers(example.tensors, sizes), [x.ndim for x in example.tensors]
+        self.inputs = example.q, example.k, example.v, example.grad
+        self.side = common.small_tile(example.q, example.v, 8192)
+
+    def _static(self, plan: Plan, exact: bool = False, **parts: Expr) -> tuple[Static, object]:
+        attention = self.attention
+        static, shared = common.describe(attention, self.example.q, self.example.v, (), plan)
+        slope = by_score(attention.logits if exact else attention.shown)
+        static = replace(static, constant_slope=slope.is_const, slope=slope.value if slope.is_const else 1.0)
+        static = replace(static, exact=exact, ragged_rows=self.shape[-2] % plan.block_q != 0)
+        if exact:
+            static = common.unmasked(static, plan.block_q, plan.block_kv)
+            shared = {"logits": attention.logits, "logits_slope": slope}
+        return static, program.write({"slope": slope, **shared, **parts}, self.ranks)
+
+    def delta(self) -> Launch:
+        strides = broadcast_strides(self.example.out), broadcast_strides(self.example.grad)
+        static = self._static(Plan(self.side, self.side))[0]
+        return Launch(attnfuse_delta, self.row_tiles(self.side), (strides, self.extent, static), 4, 1)
+
+    def row_tiles(self, block: int) -> int:
+        return self.items * cdiv(self.shape[-2], block)
+
+    def dkv(self, plan: Plan, dq: Tensor | None, dk: Tensor, dv: Tensor, exact: bool = False) -> Callable[..., None]:
+        """With `dq`, an fp32 sum, the pass is the fused one."""
+        static, code = self._static(plan, exact)
+        rows, keys = plan.block_q, plan.block_kv
+        main = Operands((*self.inputs, dk, dv), (rows, keys, keys, rows, keys, keys), plan.tma)
+        sums = Operands([self.example.q if dq is None else dq], [rows], main.tma and not program.INTERPRETED)
+        listed = common.summary_strides(self.attention.mask, self.shape, (), plan, by_keys=True)
+        strides = *main.strides[:4], *sums.strides, *main.strides[4:], listed
+        static = replace(static, tma=main.tma, fused=dq is not None, tma_add=sums.tma)
+        shared = self.items // self.group
+        section = min(cdiv(plan.section, self.group), shared)
+        fixed = self.numbers, strides, self.extent, shared, section, self.group, code, static
+        launch = Launch(attnfuse_backward_dkv, shared * cdiv(self.shape[-1], keys), fixed, plan.warps, plan.stages)
+
+        def run(saved: Saved, extra: tuple, dq: Tensor, dk: Tensor, dv: Tensor) -> None:
+            *inputs, dk_target, dv_target = main(saved.q, saved.k, saved.v, saved.grad, dk, dv)
+            launch(*inputs, *(sums(dq) if static.fused else [dq]), dk_target, dv_target, extra, saved.tensors)
+
+        return run
+
+    def dq(self, plan: Plan, dq: Tensor, exact: bool = False) -> Callable[..., None]:
+        static, code = self._static(plan, exact)
+        rows, keys = plan.block_q, plan.block_kv
+        main = Operands((*self.inputs, dq), (rows, keys, keys, rows, rows), plan.tma)
+        strides = *main.strides, common.summary_strides(self.attention.mask, self.shape, (), plan)
+        schedule = self.items, min(plan.section, self.items)
+        fixed = self.numbers, strides, self.extent, *schedule, code, replace(static, tma=main.tma)
+        launch = Launch(attnfuse_backward_dq, self.row_tiles(rows), fixed, plan.warps, plan.stages)
+        return lambda saved, extra, dq: launch(*main(saved.q, saved.k, saved.v, saved.grad, dq), extra, saved.tensors)
+
+    def captured(self, load: Expr) -> Callable[..., Tensor]:
+        """Gives the gradient of a load at full rank. Only one that varies with query and key has both dimensions."""
+        *batch, queries, keys = self.shape
+        sums = "keys" if KEY not in load.axes else "rows" if QUERY not in load.axes else ""
+        whole = [*batch, cdiv(queries, self.side), cdiv(keys, self.side)]
+        kept = [*(bool(sums) or axis in load.axes for axis in range(len(batch))), sums != "rows", sums != "keys"]
+        own, summed = (tuple(n if keep == side else 1 for n, keep in zip(whole, kept, strict=True)) for side in (True, False))
+        logits = self.attention.logits
+        static, code = self._static(Plan(self.side, self.side), logits=logits, load_slope=derivative(logits, load))
+        strides = tuple(map(broadcast_strides, self.inputs))
+        fixed = self.numbers, strides, self.extent, own, summed, code, sums, replace(static, ragged=True)
+        launch = Launch(attnfuse_backward_captured, math.prod(own), fixed, 4, 2)
+        size = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
+
+        def run(saved: Saved, extra: tuple) -> Tensor:
+            total = torch.empty(size, dtype=torch.float32, device=saved.q.device)
+            launch(saved.q, saved.k, saved.v, saved.grad, total, extra, saved.tensors)
+            return total
+
+        return run
+
+
+def backward(
+    attention: Attention,
+    group: Sequence[int],
+    plan: BackwardPlan,
+    example: Saved,
+    sizes: Sequence[int],
+    wanted: Sequence[int],
+    ordered: bool,
+) -> Callable[[Saved], list[Tensor]]:
+    """A function that gives dq, dk, dv, and the gradients of the captured tensors at the positions `wanted`."""
+    passes, fused = _Passes(attention, group, example, sizes), plan.dq is None
+    shape, side, repaired = passes.shape, passes.side, attention.dead in ("mean", "redo")
+    dq, dk, dv = empty_gradients(attention, group, example.q, example.v)
+    delta = passes.delta()
+    keys_pass = passes.dkv(plan.dkv, torch.empty_like(dq, dtype=torch.float32) if fused else None, dk, dv)
+    rows_pass = plan.dq and passes.dq(plan.dq, dq)
+    slope = by_score(attention.shown)
+    exact = Plan(side, side, 4, 1, section=passes.items)
+    exact_passes = (passes.dkv(exact, None, dk, dv, True), passes.dq(exact, dq, True)) if repaired else None
+    loads = {load: passes.captured(load) for load in attention.logits.find("load") if load.value in wanted}
+    sink_loads = [load for load in attention.sink.find("load") if load.value in wanted] if attention.sink else []
+    marks = passes.row_tiles(side)
+    passes.example = passes.inputs = None  # type: ignore[assignment]  # the launches must not keep the examples alive
+
+    def run(saved: Saved) -> list[Tensor]:
+        dq, dk, dv = grads = empty_gradients(attention, group, saved.q, saved.v)
+        deltas = torch.empty((2, *shape[:-1], 1), dtype=torch.float32, device=dq.device)
+        todo = torch.empty(marks, dtype=torch.int8, device=dq.device) if repaired else None
+        delta(saved.out, saved.grad, (saved.stats, deltas), todo)
+        total = dq if rows_pass else torch.zeros_like(dq, dtype=torch.float32)
+        keys_pass(saved, (saved.stats, deltas, saved.by_keys, None), total, dk, dv)
+        if rows_pass:
+            rows_pass(saved, (saved.stats, deltas, saved.by_rows, None), dq)
+        else:
+            torch.mul(total, slope.value if slope.is_const else 1.0, out=dq)
+        if exact_passes:
+            exact_passes[0](saved, (saved.stats, deltas, None, todo), dq, dk, dv)
+            exact_passes[1](saved, (saved.stats, deltas, None, todo), dq)
+        if not wanted:
+            return grads
+
+        evaluate = Evaluator(shape, saved.tensors, sizes, dq.device)
+        found = [(load, launch(saved, (saved.stats, deltas))) for load, launch in loads.items()]
+        for load in sink_loads:
+            assert attention.sink is not None
+            pull = -saved.stats.view(4, *shape[:-1], 1)[3] * deltas[1]
+            found.append((load, pull * evaluate(derivative(attention.sink, load))))
+        for at in wanted:
+            shares = [scatter(load, grad, evaluate, ordered) for load, grad in found if load.value == at]
+            like = saved.tensors[at]
+            grads.append(sum(shares[1:], shares[0]).to(like.dtype) if shares else like.new_zeros(like.shape))
+        return grads
+
+    return run

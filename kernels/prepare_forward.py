@@ -1,0 +1,110 @@
+"""Turns a description, a plan and example tensors into a function that launches the forward kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir.attention import Attention, Mask
+from attnfuse.ir.evaluate import empty_result
+from attnfuse.ir.expr import QUERY
+from attnfuse.ir.plan import Plan, padded, summary_shape
+from attnfuse.kernels import common, program
+from attnfuse.kernels.common import cdiv
+from attnfuse.kernels.forward import attnfuse_flash, attnfuse_merge, attnfuse_split_kv
+from attnfuse.kernels.launch import Launch, Operands, broadcast_strides
+from attnfuse.kernels.repair import SPAN, attnfuse_repair
+from attnfuse.kernels.summary import attnfuse_summary, attnfuse_summary_by_keys
+
+_REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
+
+
+def summary(
+    mask: Mask,
+    shape: Sequence[int],
+    packed: Sequence[int],
+    plan: Plan,
+    by_keys: bool,
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+    device: torch.device,
+) -> Callable[[Sequence[Tensor]], Tensor]:
+    """A function of the captured tensors that gives the mask's summary."""
+    static = common.mask_static(mask, shape, packed, plan)
+    extent, items, rows = common.extent(shape, packed)
+    data = [part for part in (mask.keep, mask.clear) if part is not None]
+    per_row = any(not part.axes.isdisjoint((QUERY, *packed)) for part in data)
+    fixed = common.numbers(tensors, sizes), extent, program.write(common.mask_parts(mask), [x.ndim for x in tensors])
+    if by_keys:
+        tiles = max(2, 16384 // (plan.block_q * plan.block_kv)) if per_row else 16
+        launch = Launch(attnfuse_summary_by_keys, items * cdiv(shape[-1], plan.block_kv), (*fixed, tiles, static), 8, 1)
+    else:
+        tiles = min(32, max(2, 1024 // plan.block_kv)) if per_row else 32
+        launch = Launch(attnfuse_summary, items * cdiv(rows, plan.block_q), (*fixed, tiles, 8 * per_row, static), 8, 1)
+    size = math.prod(summary_shape(mask, shape, packed, plan, by_keys))
+
+    def run(tensors: Sequence[Tensor]) -> Tensor:
+        out = torch.empty(size, dtype=torch.int32, device=device)
+        if 0 not in shape:
+            launch(out, tuple(tensors))
+        return out
+
+    return run
+
+
+def forward(
+    kernel: str,
+    attention: Attention,
+    packed: Sequence[int],
+    plan: Plan,
+    operands: tuple[Tensor, Tensor, Tensor, Sequence[Tensor]],
+    sizes: Sequence[int],
+) -> Callable[..., Tensor]:
+    """A function of (q, k, v, summary, captured tensors, statistics to fill), for operands laid out as these are."""
+    q, k, v, tensors = operands
+    example = empty_result(attention, q, v)
+    out_shape, out_strides, dtype, device = example.shape, example.stride(), q.dtype, q.device
+    shape = (*q.shape[:-1], k.shape[-2])
+    extent, items, rows = common.extent(shape, packed)
+    static, parts = common.describe(attention, q, v, packed, plan)
+    split, repaired = plan.splits > 1, attention.dead in ("mean", "redo")
+    static = replace(static, split=split)
+    parts |= {"logits": attention.logits if attention.dead == "redo" else None, "sink": attention.sink}
+    code = program.write(parts, [tensor.ndim for tensor in tensors])
+    numbers, strides = common.numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example)))
+
+    blocks = plan.block_q, plan.block_kv, plan.block_kv, plan.block_q
+    addressed = Operands((q, k, v, example), blocks, plan.tma and not packed and not split)
+    steps = (*addressed.strides, common.summary_strides(attention.mask, shape, packed, plan))
+    function, schedule = (
+        (attnfuse_flash, (items, min(plan.section, items)))
+        if kernel == "flash"
+        else (attnfuse_split_kv, (plan.splits,))
+    )
+    fixed = numbers, steps, extent, *schedule, code, replace(static, tma=addressed.tma)
+    main = Launch(function, items * cdiv(rows, plan.block_q) * plan.splits, fixed, plan.warps, plan.stages)
+    merge = Launch(attnfuse_merge, items * rows, (numbers, strides[3], extent, plan.splits, code, static), 4, 1)
+    partial_size = items * rows * plan.splits * (padded(v.shape[-1]) + 4)
+
+    side = common.small_tile(q, v, 16384)
+    span = min(SPAN.value, cdiv(cdiv(rows * items, _REPAIR_PROGRAMS), side) * side)
+    exact = common.unmasked(static, min(side, plan.block_q), side)
+    repair = Launch(attnfuse_repair, items * cdiv(rows, span), (numbers, strides, extent, span, code, exact), 4, 2)
+
+    def run(
+        q: Tensor, k: Tensor, v: Tensor, listed: Tensor | None, tensors: Sequence[Tensor], stats: Tensor | None
+    ) -> Tensor:
+        out = torch.empty_strided(out_shape, out_strides, dtype=dtype, device=device)
+        unfit = torch.empty(items * rows, dtype=torch.int8, device=device) if repaired else None
+        partial = torch.empty(partial_size, dtype=torch.float32, device=device) if split else None
+        extra, captured = (listed, unfit, partial, stats), tuple(tensors)
+        main(*addressed(q, k, v, out), extra, captured)
+        if split:
+            merge(out, extra, captured)
+        if repaired:
+            repair(q, k, v, out, extra, captured)
+        return out
+
+    return run

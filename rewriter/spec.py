@@ -1,0 +1,76 @@
+"""The text that an operator carries, and the launchers that are prepared from it."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse.cost_model import devices
+from attnfuse.cost_model.problem import Problem, describe
+from attnfuse.cost_model.setting import Setting
+from attnfuse.ir import attention
+from attnfuse.ir.plan import BlockSizes
+
+_PREPARED_LIMIT = 2048
+
+
+@cache
+def source_hash() -> str:
+    """In every operator's text, so that no cache serves what another version of this package traced."""
+    package, rooms = Path(__file__).resolve().parent.parent, ("ir", "cost_model", "kernels", "rewriter")
+    files = sorted(file for room in rooms for file in (package / room).glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+class Spec(NamedTuple):
+    """As text, it lets compile caches work across processes."""
+
+    record: Any  # an `Attention`, or a `Mask` for a summary
+    group: tuple[int, ...]
+    setting: Setting
+
+    def dumps(self) -> str:
+        return f"{source_hash()}|{json.dumps([self.group, *astuple(self.setting)])}|{attention.dumps(self.record)}"
+
+    def problem(self, q: Sequence[int], v: Sequence[int], itemsize: int, sizes: Sequence[int]) -> Problem:
+        """For operands of these shapes."""
+        return describe(self.record, (*q[:-1], v[-2]), self.group, (q[-1], v[-1]), itemsize, sizes)
+
+
+@lru_cache(maxsize=1024)
+def loads(text: str) -> Spec:
+    _, head, body = text.split("|")
+    group, blocks, *flags = json.loads(head)
+    return Spec(attention.loads(body), tuple(group), Setting(BlockSizes(*blocks), *flags))
+
+
+def kernel_device(device: torch.device) -> devices.Device:
+    """The profile that picks tiles. The interpreter follows an H100's, so that tests see the plans that GPUs get."""
+    return (devices.profile(device) if device.type == "cuda" else None) or devices.H100
+
+
+_prepared: dict[tuple, Callable[..., Any]] = {}
+
+
+def layouts(tensors: Iterable[Tensor]) -> list[tuple]:
+    """All that a prepared launch assumes of its tensors, beside their dtypes."""
+    return [(x.shape, x.stride(), x.data_ptr() % 16) for x in tensors]
+
+
+def launch(key: tuple, prepare: Callable[[], Callable[..., Any]], device: torch.device, *args: Any) -> Any:
+    """Calls the launcher for `key`, which `prepare` makes the first time."""
+    run = _prepared.get(key)
+    if run is None:
+        if len(_prepared) >= _PREPARED_LIMIT:  # a growing cache brings a new length at every step
+            _prepared.clear()
+        run = _prepared[key] = prepare()
+    if device.type == "cuda" and device.index != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return run(*args)
+    return run(*args)

@@ -1,0 +1,221 @@
+"""The operators that have gradients: our kernels with their backward, the reference, and two guards around SDPA."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from attnfuse.cost_model import backward as backward_cost
+from attnfuse.cost_model import ours
+from attnfuse.ir import evaluate
+from attnfuse.rewriter.operators import OPERANDS, count_flops, define, forward, forward_fake, library
+from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
+
+ops = torch.ops.attnfuse
+
+
+def _differentiable(name: str, formula: Callable[..., Any], save: Callable[..., None] | None = None) -> None:
+    torch.library.register_autograd(f"attnfuse::{name}", formula, setup_context=save, lib=library)
+
+
+def _no_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError("attnfuse has no second derivative; keep this module out with the option exclude")
+
+
+def _save(ctx: Any, inputs: tuple, output: Any) -> None:
+    """Saves the operands, then the further arguments, then the results if there are several."""
+    q, k, v, tensors, ctx.sizes, ctx.spec, *rest = inputs
+    results = output if isinstance(output, tuple) else ()
+    ctx.count = len(tensors)
+    ctx.save_for_backward(q, k, v, *tensors, *rest[1:], *results)
+    ctx.mark_non_differentiable(*results[1:])
+
+
+def _restore(ctx: Any) -> tuple[tuple, list[Tensor], list[int]]:
+    """The `OPERANDS`, what else was saved, and the positions of the captured tensors that need a gradient."""
+    q, k, v, *rest = ctx.saved_tensors
+    wanted = [at for at, needed in enumerate(ctx.needs_input_grad[3]) if needed]
+    return (q, k, v, rest[: ctx.count], ctx.sizes, ctx.spec), rest[ctx.count :], wanted
+
+
+def _as_arguments(ctx: Any, operands: tuple, wanted: list[int], grads: Sequence[Tensor]) -> tuple:
+    """The gradients, in the shape of the `OPERANDS`."""
+    captured = dict(zip(wanted, grads[3:], strict=True))
+    summed = (grad.sum_to_size(x.shape) for grad, x in zip(grads, operands[:3], strict=False))
+    return *summed, [captured.get(at) for at in range(ctx.count)], None if ctx.sizes else [], None
+
+
+def _captured_gradients(tensors: list[Tensor], wanted: list[int]) -> list[Tensor]:
+    return [tensors[at].new_zeros(tensors[at].shape) for at in wanted]
+
+
+# ---------------------------------------------------------------- our kernels
+
+
+def _new_stats(q: Tensor) -> Tensor:
+    return q.new_empty(4 * math.prod(q.shape[:-1]), dtype=torch.float32)
+
+
+def _train(kernel: str, q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    stats = _new_stats(q)
+    return forward(kernel, q, *args[:-2], stats), stats  # type: ignore[call-arg]
+
+
+def _train_formula(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
+    operands, (by_keys, by_rows, out, stats), wanted = _restore(ctx)
+    grads = ops.backward(*operands, wanted, grad, out, stats, by_keys, by_rows)
+    return *_as_arguments(ctx, operands, wanted, grads), None, None, None
+
+
+def _backward_fake(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, wanted: list[int], *_: Any
+) -> list[Tensor]:
+    return evaluate.empty_gradients(*loads(spec)[:2], q, v) + _captured_gradients(tensors, wanted)
+
+
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensors: list[Tensor],
+    sizes: list[int],
+    text: str,
+    wanted: list[int],
+    grad: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    by_keys: Tensor | None,
+    by_rows: Tensor | None,
+) -> list[Tensor]:
+    from attnfuse.kernels import prepare_backward
+
+    if 0 in (*q.shape, *v.shape):
+        return [x.zero_() for x in _backward_fake(q, k, v, tensors, sizes, text, wanted)]
+    if grad.stride(-1) != 1 or grad.stride(-2) == 0:
+        grad = torch.empty_like(out).copy_(grad)
+    saved = prepare_backward.Saved(grad, q, k, v, out, stats, by_keys, by_rows, tuple(tensors))
+    reproducible = torch.are_deterministic_algorithms_enabled()
+
+    def prepare() -> Callable[..., list[Tensor]]:
+        spec = loads(text)
+        setting = replace(spec.setting, two_passes=spec.setting.two_passes or reproducible)
+        problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
+        priced = backward_cost.price(problem, kernel_device(q.device), setting)
+        if priced is None:
+            raise ValueError(f"attnfuse: no backward tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
+        ordered = setting.deterministic or reproducible
+        return prepare_backward.backward(spec.record, spec.group, priced.plan, saved, sizes, wanted, ordered)
+
+    key = text, q.device, q.dtype, reproducible, tuple(wanted), *layouts((q, k, v, grad, out, *tensors)), *sizes
+    return launch(key, prepare, q.device, saved)
+
+
+_SUMMARIES = "Tensor? by_keys, Tensor? by_rows"
+for _kernel in ours.KERNELS:
+    define(
+        f"{_kernel}_train",
+        f"({OPERANDS}, Tensor? summary, {_SUMMARIES}) -> (Tensor, Tensor)",
+        partial(_train, _kernel),
+        lambda q, *args: (forward_fake(q, *args), _new_stats(q)),
+    )
+    _differentiable(f"{_kernel}_train", _train_formula, _save)
+    count_flops(f"{_kernel}_train")
+define(
+    "backward",
+    f"({OPERANDS}, int[] wanted, Tensor grad, Tensor out, Tensor stats, {_SUMMARIES}) -> Tensor[]",
+    _backward,
+    _backward_fake,
+)
+_differentiable("backward", _no_second_derivative)
+count_flops("backward", lambda d, dv: (3 * d + 2 * dv) / (d + dv))
+
+
+# ---------------------------------------------------------------- the reference
+
+
+def _reference(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str) -> Tensor:
+    return evaluate.attend(loads(spec).record, q, k, v, tensors, sizes)
+
+
+def _reference_backward_fake(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, wanted: list[int], grad: Tensor
+) -> list[Tensor]:
+    return _captured_gradients([q, k, v], [0, 1, 2]) + _captured_gradients(tensors, wanted)
+
+
+def _reference_backward(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, wanted: list[int], grad: Tensor
+) -> list[Tensor]:
+    grads = _reference_backward_fake(q, k, v, tensors, sizes, spec, wanted, grad)
+    attention = replace(loads(spec).record, dead="redo")  # an empty row's gradient depends on how it was emptied
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, *changing: Tensor) -> Tensor:
+        given = dict(zip(wanted, changing, strict=True))
+        return evaluate.attend(attention, q, k, v, [given.get(at, x) for at, x in enumerate(tensors)], sizes)
+
+    if grad.any():
+        found = torch.func.vjp(attend, q, k, v, *(tensors[at] for at in wanted))[1](grad)
+        torch._foreach_copy_(grads, list(found))
+    return grads
+
+
+def _reference_formula(ctx: Any, grad: Tensor) -> tuple:
+    operands, _, wanted = _restore(ctx)
+    return _as_arguments(ctx, operands, wanted, ops.reference_backward(*operands, wanted, grad))
+
+
+define("reference", f"({OPERANDS}) -> Tensor", _reference, forward_fake)
+_differentiable("reference", _reference_formula, _save)
+count_flops("reference")
+define(
+    "reference_backward",
+    f"({OPERANDS}, int[] wanted, Tensor grad) -> Tensor[]",
+    _reference_backward,
+    _reference_backward_fake,
+)
+_differentiable("reference_backward", _no_second_derivative)
+
+
+# ---------------------------------------------------------------- guards around SDPA
+
+
+def _mend(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, out: Tensor, unfit: Tensor | None
+) -> Tensor:
+    """SDPA's result on a CPU, unless a NaN behind a fill may have spread in it: then the reference's.
+
+    In the `unfit` rows SDPA's gradient is wrong, so the reference's is taken. It costs nothing where theirs is zero.
+    """
+    if not (out if unfit is None else k).sum(dtype=torch.promote_types(out.dtype, torch.float32)).isfinite():
+        return _reference(q, k, v, tensors, sizes, spec)
+    return forward_fake(q, k, v, tensors, sizes, spec).copy_(out)
+
+
+def _mend_formula(ctx: Any, grad: Tensor) -> tuple:
+    (unfit,) = _restore(ctx)[1]
+    return *_reference_formula(ctx, torch.where(unfit, grad, 0.0)), torch.where(unfit, 0.0, grad), None
+
+
+define("mend", f"({OPERANDS}, Tensor out, Tensor? unfit) -> Tensor", _mend, forward_fake)
+_differentiable("mend", _mend_formula, _save)
+
+
+class _SteadyGradient(torch.autograd.Function):
+    """On torch 2.11, cuDNN's backward gives garbage if its incoming gradient's strides change between calls."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor) -> Tensor:
+        ctx.layout = out.shape, out.stride()
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad.new_empty_strided(*ctx.layout).copy_(grad)
+
+
+library.define("steady_gradient(Tensor(a) out) -> Tensor(a)")
+library.impl("steady_gradient", _SteadyGradient.apply, "CompositeImplicitAutograd")
