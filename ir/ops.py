@@ -18,11 +18,19 @@ def _spreading_nan(pick: Callable[[float, float], float]) -> Callable[[float, fl
     return lambda a, b: a + b if math.isnan(a) or math.isnan(b) else pick(a, b)
 
 
+def _divide(a: float, b: float) -> float:
+    return a / b if b else a * math.inf
+
+
+def _log(x: float) -> float:
+    return math.log(x) if x > 0 else -math.inf if x == 0 else math.nan
+
+
 OPS: dict[str, Op] = {
     "add": Op(operator.add, torch.add),
     "sub": Op(operator.sub, torch.sub),
     "mul": Op(operator.mul, torch.mul),
-    "div": Op(operator.truediv, torch.div, 2),
+    "div": Op(_divide, torch.div, 2),
     "floordiv": Op(operator.floordiv, torch.floor_divide, 20),
     "mod": Op(operator.mod, torch.remainder, 20),
     "neg": Op(operator.neg, torch.neg),
@@ -30,7 +38,7 @@ OPS: dict[str, Op] = {
     "minimum": Op(_spreading_nan(min), torch.minimum),
     "maximum": Op(_spreading_nan(max), torch.maximum),
     "exp": Op(math.exp, torch.exp, 4),
-    "log": Op(math.log, torch.log, 20),
+    "log": Op(_log, torch.log, 20),
     "sqrt": Op(math.sqrt, torch.sqrt, 4),
     "tanh": Op(math.tanh, torch.tanh, 4),
     "sigmoid": Op(lambda x: 1 / (1 + math.exp(-x)), torch.sigmoid, 8),

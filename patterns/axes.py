@@ -127,7 +127,7 @@ def broadcast(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index
     return [() if hint(size) == 1 and hint(wide) != 1 else where for size, wide, where in pairs][::-1]
 
 
-def _reshape(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]:
+def reshaped(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]:
     """Cuts both shapes wherever their running products agree, and regroups each stretch."""
     old, new = shape(source), shape(node)
     cuts = {(0, 0), (len(old), len(new))}
@@ -193,7 +193,7 @@ RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze"
 _PERMUTES = {"permute", "transpose", "t", "mT", "numpy_T", "movedim", "moveaxis", "swapaxes", "swapdims", "adjoint"}
 _COPIES = {"clone", "contiguous", "alias", "detach", "to", "_to_copy", "type_as", "convert_element_type"}
 _VIEWS: dict[str, View] = {
-    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys(RESHAPES, reshaped),
     **dict.fromkeys(_PERMUTES, _permute),
     **dict.fromkeys(("expand", "expand_as", "broadcast_to", *_COPIES), broadcast),
     **dict.fromkeys(("slice", "narrow"), _slice),

@@ -31,13 +31,14 @@ from attnfuse.patterns.axes import (
     is_view,
     leaves,
     position,
+    reshaped,
     size_expr,
     through_view,
     used,
 )
 from attnfuse.patterns.integers import Integers
-from attnfuse.patterns.memory import Memory, storages
-from attnfuse.patterns.nodes import Stop, aten_name, example, name, shape, symbolic
+from attnfuse.patterns.memory import Memory, is_reshape_of, overwritten, storages
+from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, name, shape, symbolic
 
 SPINE = ("product", "attend")  # an expression with one of these depends on the scores
 MAX_NODES = 256  # of one expression
@@ -166,6 +167,8 @@ class Lifter:
     def _follow(self, read: Read) -> Expr:
         if self._depth > _MAX_DEPTH:
             raise Stop(f"it lies more than {_MAX_DEPTH} steps from the softmax")
+        if self.memory.holder(read.node, read.time) is None and (assigned := self._written(read)) is not None:
+            return assigned
         node, time = self.step(read)
         value = example(node)
         if value.constant is not None and value.ndim == 0 and self.memory.last_write(node, len(self.memory.nodes)) < 0:
@@ -180,6 +183,23 @@ class Lifter:
         if expr.has(*SPINE):
             self.spine.add(node)
         return cast(expr, value.dtype)
+
+    def _written(self, read: Read) -> Expr | None:
+        """An element that was last written by an assignment, or through a view of another shape."""
+        self.check(read.node)
+        time = self.memory.last_write(read.node, read.time)
+        write = self.memory.nodes[time]
+        target = write.args[0] if is_assignment(write) else overwritten(write)
+        if not isinstance(target, fx.Node) or not is_reshape_of(read.node, target):
+            return None
+        place = read.at if shape(target) == shape(read.node) else reshaped(read.node, target, read.at)
+        at = self.read(write, target, place).at
+        if not is_assignment(write):
+            return self.value(Read(write, at, time + 1))
+        expr = RULES["setitem"](self, write, at)
+        if expr.has(*SPINE):
+            self.spine.add(write)
+        return expr
 
     def _is_better_captured(self, read: Read, expr: Expr) -> bool:
         if expr.op == "load" and aten_name(read.node) in RESHAPES:  # flat indices make for wider loads

@@ -1,16 +1,17 @@
 """Rules for operators that pick elements: gathers, joins, and the scans that positions pass through."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
-from attnfuse.ir.build import apply
+from attnfuse.ir.build import apply, both, cast, where
 from attnfuse.ir.expr import Expr, const
-from attnfuse.patterns.axes import Index, fresh, position
-from attnfuse.patterns.lift import Lifter, rule
-from attnfuse.patterns.nodes import Stop, arguments, example, shape
+from attnfuse.patterns.axes import Index, fresh, position, size_expr
+from attnfuse.patterns.lift import SPINE, Lifter, rule
+from attnfuse.patterns.nodes import Stop, arguments, example, shape, symbolic
 
 
 def _pick(lifter: Lifter, node: fx.Node, indices: fx.Node, at: Sequence[Index], size: sympy.Expr) -> Index:
@@ -31,10 +32,10 @@ def _index(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     rank = len(at) - len(sizes) + len(picked)
     first = min(picked) if max(picked) - min(picked) + 1 == len(picked) else 0  # apart, they move to the front
     inner, others = at[first : first + rank], iter([*at[:first], *at[first + rank :]])
-    where = [
+    places = [
         _pick(lifter, node, picked[d], inner, size) if d in picked else next(others) for d, size in enumerate(sizes)
     ]
-    return lifter.input(node, source, where)
+    return lifter.input(node, source, places)
 
 
 @rule("embedding")
@@ -50,25 +51,91 @@ def _gather(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     source, dim, whole = given["self"], given["dim"], "sparse_grad" in given
     if not at or (whole and example(given["index"]).ndim != len(at)):
         raise Stop("it gathers from a scalar")
-    where = [i if old == new else position(i) for i, old, new in zip(at, shape(source), shape(node), strict=True)]
-    where[dim] = _pick(lifter, node, given["index"], at if whole else [at[dim]], shape(source)[dim])
-    return lifter.input(node, source, where)
+    places = [i if old == new else position(i) for i, old, new in zip(at, shape(source), shape(node), strict=True)]
+    places[dim] = _pick(lifter, node, given["index"], at if whole else [at[dim]], shape(source)[dim])
+    return lifter.input(node, source, places)
 
 
 @rule("cat", "concat", "concatenate")
 def _cat(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     """Only where the index stays within one piece, as it does for the scores beside a sink."""
     pieces, dim = arguments(node).values()
-    integers, where = lifter.integers, list(at)
+    integers, places = lifter.integers, list(at)
     place = integers.read(position(at[dim]))
     for piece in (piece for piece in pieces if example(piece).ndim == len(at)):
         size = shape(piece)[dim]
         if integers.is_nonnegative(place) and integers.is_nonnegative(size - 1 - place):
             found = integers.write(place)
-            where[dim] = (found.value,) if found.op == "index" and found.value.size == size else found
-            return lifter.input(node, piece, where)
+            places[dim] = (found.value,) if found.op == "index" and found.value.size == size else found
+            return lifter.input(node, piece, places)
         place -= size
     raise Stop("it joins several tensors")
+
+
+@rule("pad", "constant_pad_nd")
+def _pad(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    """As for `cat`, only where the index stays on one side of each edge."""
+    given, integers, inner = arguments(node), lifter.integers, list(at)
+    if given.get("mode", "constant") != "constant":
+        raise Stop("it pads with something other than a constant")
+    for back, before in enumerate(given["pad"][::2], 1):
+        place, size = integers.read(position(at[-back])) - symbolic(before), shape(given["self"])[-back]
+        if integers.is_nonnegative(-place - 1) or integers.is_nonnegative(place - size):
+            return lifter.operand(node, given["value"] or 0, at, example(node).dtype)
+        if not (integers.is_nonnegative(place) and integers.is_nonnegative(size - 1 - place)):
+            raise Stop("it pads a tensor")
+        if symbolic(before) != 0 or size != shape(node)[-back]:
+            found = integers.write(place)
+            inner[-back] = (found.value,) if found.op == "index" and found.value.size == size else found
+    return lifter.input(node, given["self"], inner)
+
+
+@rule("setitem")
+def _assign(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    """An element of `x` after `x[subscript] = number`, where the subscript holds slices, integers and one mask."""
+    target, subscript, number = node.args
+    assert isinstance(target, fx.Node)
+    items: list[Any] = list(subscript) if isinstance(subscript, tuple) else [subscript]
+    masks = [example(item) for item in items if isinstance(example(item), torch.Tensor)]
+    if getattr(example(number), "ndim", 0) or len(masks) > 1 or any(m.dtype != torch.bool or not m.ndim for m in masks):
+        raise Stop("a part of it is overwritten in place")
+    items = [item for item in items if item is not None]
+    widths = [0 if item is ... else getattr(example(item), "ndim", 1) for item in items]
+    dim, tests = 0, []
+    for item, width in zip(items, widths, strict=True):
+        if isinstance(example(item), torch.Tensor):
+            tests.append(lifter.input(node, item, at[dim : dim + width]))
+        elif item is not ...:
+            tests += map(lifter.integers.decide, _selects(item, position(at[dim]), shape(target)[dim]))
+        dim += len(at) - sum(widths) if item is ... else width
+    dtype, before = example(target).dtype, lifter.input(node, target, at)
+    if isinstance(number, fx.Node) and isinstance(example(number), torch.Tensor):
+        filled = cast(lifter.input(node, number, []), dtype)
+    else:
+        filled = lifter.operand(node, number, at, dtype)
+    after = where(both(*tests), filled, before)
+    if before.has(*SPINE) and not after.has(*SPINE):
+        raise Stop("all of it is overwritten in place")
+    return after
+
+
+def _selects(item: Any, place: Expr, size: sympy.Expr) -> list[Expr]:
+    """The tests that `place` passes if a slice or an integer selects it."""
+
+    def edge(number: Any) -> Expr:
+        if type(example(number)) not in (int, torch.SymInt):
+            raise Stop("a part of it is overwritten in place")
+        given = size_expr(symbolic(number))
+        if symbolic(number).is_nonnegative:
+            return given
+        return where(apply("lt", torch.bool, given, const(0)), size_expr(size + symbolic(number)), given)
+
+    if not isinstance(item, slice):
+        return [apply("eq", torch.bool, place, edge(item))]
+    if item.step not in (None, 1):
+        raise Stop("a part of it is overwritten in place")
+    starts = [] if item.start is None else [apply("le", torch.bool, edge(item.start), place)]
+    return starts if item.stop is None else [*starts, apply("lt", torch.bool, place, edge(item.stop))]
 
 
 @rule("diff")
@@ -93,10 +160,10 @@ def _diff(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 
 @rule("cumsum")
 def _cumsum(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
-    given, where = arguments(node), list(at)
+    given, places = arguments(node), list(at)
     if at and not example(node).is_floating_point():
-        where[given["dim"]] = fresh(shape(node)[given["dim"]])
-        term = lifter.input(node, given["self"], where)
+        places[given["dim"]] = fresh(shape(node)[given["dim"]])
+        term = lifter.input(node, given["self"], places)
         if term.is_const and term.value == 0:
             return term
     raise Stop("it is a running sum")

@@ -30,6 +30,14 @@ def _union(*fills: frozenset[float] | None) -> frozenset[float] | None:
     return None if None in fills else frozenset().union(*filter(None, fills))
 
 
+def _raises_by(expr: Expr) -> float:
+    """The most that the constants in a sum add to it."""
+    if expr.op in ("add", "where", "cast") and expr.dtype.is_floating_point:
+        rises = [_raises_by(arg) for arg in dict.fromkeys(expr.args) if arg.dtype.is_floating_point]
+        return sum(rises) if expr.op == "add" else max(rises, default=0)
+    return expr.value if expr.is_const and expr.value >= _LARGE else 0
+
+
 def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding:
     """Splits `expr` at the places where a constant, or data, takes it to `limit` or below."""
 
@@ -59,7 +67,7 @@ def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding
         if args[1].is_const and args[1].value > limit:
             part = inner(args[0], limit - args[1].value)
             return mapped(part, expr.args[1])
-        a, b = inner(args[0]), inner(args[1])
+        a, b = (inner(one, limit - _raises_by(other)) for one, other in (args, args[::-1]))
         fills = _union(a.fills, b.fills)
         if fills is not None:
             # Beside a constant a fill stays a constant. Beside the score, only if it is too large to feel it.
@@ -83,13 +91,19 @@ def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding
     return _nothing(expr)
 
 
+def _is_pole(expr: Expr) -> bool:
+    return expr.op == "log" or (expr.op == "div" and bool(expr.args[1].axes or expr.args[1].has("score", "product")))
+
+
 def can_sink(expr: Expr) -> bool:
-    """Whether data or a large constant can push the logits of visible keys far down."""
+    """Whether data, a large constant or a pole can push the logits of visible keys far down."""
+    if _is_pole(expr):
+        return True
     if not expr.has("score", "product"):
         if expr.op == "where":
             return any(map(can_sink, expr.args[1:]))
         sizes = (abs(node.value) for node in expr.find("const") if node.dtype.is_floating_point)
-        return expr.has("load") or max(sizes, default=0) >= _LARGE
+        return expr.has("load") or max(sizes, default=0) >= _LARGE or any(map(_is_pole, expr.nodes))
     if expr.op in ("tanh", "sigmoid"):
         return False
     scaling = expr.op in ("mul", "div", "maximum")

@@ -115,6 +115,8 @@ class Matcher:
         logits, products, weights = _choose_products(lifter, softmax.logits)
         if softmax.sink is not None and softmax.sink.has("product", "rowmax"):
             raise Stop("the column that is dropped after the softmax depends on the scores")
+        if softmax.sink is not None and not set(used([softmax.sink])).isdisjoint(leaves(lifter.key)):
+            raise Stop("what is added to the sum of the weights varies from key to key")
 
         assert lifter.v is not None
         v = operands.follow(lifter, lifter.v, example(lifter.consumer).dtype, False)
@@ -124,6 +126,7 @@ class Matcher:
         ]
         dtypes = [example(lifter.consumer).dtype, *(side.dtype for term in terms for side in (term.q, term.k))]
         dtype = reduce(torch.promote_types, dtypes)
+        _check_roundings(lifter, [example(lifter.consumer).dtype, *(product.dtype for product in products)])
         score = make("score", (), torch.promote_types(dtype, torch.float32))
         for op, scale in (*terms[0].q.scales, *terms[0].k.scales):
             score = apply(op, score.dtype, score, scale)
@@ -134,6 +137,7 @@ class Matcher:
         attention, tensors, sizes = _number(_describe(softmax, logits, roles, _order(end, dims, roles)))
         users = (user for node in lifter.spine - {end} for user in sites.readers(node))
         escapes = tuple(user for user in dict.fromkeys(users) if user in self.live and user not in lifter.spine)
+        escapes += (lifter.consumer,) if lifter.v.node in lifter.spine or v.node in lifter.spine else ()
         spine = frozenset(lifter.spine)
         return Match(lifter.anchor, end, dims, attention, roles, tuple(terms), v, dtype, tensors, sizes, spine, escapes)
 
@@ -171,6 +175,15 @@ def _cause(lifter: Lifter) -> Stop:
 
     found = (stop for stop in lifter.stops if stop.nodes[0] is lifter.consumer or after_a_product(stop.nodes[0]))
     return next(found, None) or Stop("its input is not the product of queries and keys", lifter.anchor)
+
+
+def _check_roundings(lifter: Lifter, dtypes: list[torch.dtype]) -> None:
+    """Kernels keep the scores and weights at fp32 or better, which hides no rounding coarser than the products' own."""
+    coarsest = max(torch.finfo(dtype).eps for dtype in (*dtypes, torch.float32))
+    for node in sorted(lifter.spine):
+        value = example(node)
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and torch.finfo(value.dtype).eps > coarsest:
+            raise Stop("it rounds the scores or weights to a narrower type than either product has", node)
 
 
 def _sum_of_products(expr: Expr) -> dict[Expr, float] | None:

@@ -1,20 +1,24 @@
 """Ties reads to writes. Graphs still hold in-place operators, so a node's tensor may change after the node has run."""
 
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
+import sympy
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns.nodes import aten_name, example, must_run, name, shape, symbolic, written
+from attnfuse.patterns.nodes import aten_name, example, is_known, must_run, name, shape, symbolic, written
 
 # These change a tensor's shape in place, so the example values of earlier nodes no longer describe them.
 _RESHAPE_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
     *("as_strided_", "resize_", "resize_as_", "set_"),
 }
+_IN_PLACE = re.compile(r"[a-z]\w*[a-z0-9]_|i(add|sub|mul|truediv)")
 
 
 def storages(node: fx.Node) -> set[Hashable]:
@@ -32,6 +36,28 @@ def _layout(node: fx.Node) -> tuple:
     value = example(node)
     strides = [symbolic(stride) for stride, size in zip(value.stride(), shape(node), strict=True) if size != 1]
     return value.dtype, shape(node), strides, symbolic(value.storage_offset())
+
+
+def overwritten(node: fx.Node) -> fx.Node | None:
+    """The tensor that an in-place operator both writes to and returns."""
+    if not is_known(node) or not node.args or written(node) != [node.args[0]] or name(node) in _RESHAPE_IN_PLACE:
+        return None
+    (target,) = written(node)
+    if not all(type(value) is FakeTensor and value.layout == torch.strided for value in map(example, (node, target))):
+        return None
+    returned = _IN_PLACE.fullmatch(name(node)) and not example(node).is_nested and storages(node) == storages(target)
+    return target if returned and _layout(node) == _layout(target) else None
+
+
+def is_reshape_of(node: fx.Node, other: fx.Node) -> bool:
+    """Whether two tensors in one storage are the same elements in the same order."""
+
+    def stretch(tensor: fx.Node) -> tuple | None:
+        dtype, sizes, strides, offset = _layout(tensor)
+        packed = [sympy.prod(sizes[dim + 1 :]) for dim, size in enumerate(sizes) if size != 1]
+        return (dtype, sympy.prod(sizes), offset) if strides == packed else None
+
+    return _layout(node) == _layout(other) or (stretch(node) is not None and stretch(node) == stretch(other))
 
 
 class Memory:

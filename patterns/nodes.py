@@ -121,6 +121,10 @@ def _is_in_place(node: fx.Node) -> bool:
     return False
 
 
+def is_assignment(node: fx.Node) -> bool:
+    return node.target is operator.setitem and isinstance(example(node.args[0]), torch.Tensor)
+
+
 def is_inactive_dropout(node: fx.Node) -> bool:
     if aten_name(node) not in ("dropout", "native_dropout"):
         return False

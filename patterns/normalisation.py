@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from attnfuse.ir.attention import HIDDEN, SUNK
-from attnfuse.ir.build import apply, negate, where
+from attnfuse.ir.build import apply, cast, negate, rebuild, where
 from attnfuse.ir.expr import Expr, const, make
 from attnfuse.patterns.masks import can_sink
 from attnfuse.patterns.nodes import Stop
@@ -43,6 +43,23 @@ def _unshifted(logits: Expr, sink: Expr | None = None) -> tuple[Expr, Expr | Non
     return (found[0], other[0]) if other is not None and other[1] is found[1] else None
 
 
+def _shifted_earlier(expr: Expr) -> Expr | None:
+    """Logits without a maximum that was taken from the scores before they were scaled, biased or masked."""
+    if (found := _unshifted(expr)) is not None:
+        return None if can_sink(found[0]) else cast(found[0], expr.dtype)
+    spine = [at for at, arg in enumerate(expr.args) if arg.has("product")]
+    if len(spine) != 1 or not expr.dtype.is_floating_point:
+        return None
+    (at,), last = spine, expr.args[-2 if spine[0] == len(expr.args) - 1 and spine[0] else -1]
+    scales = (expr.op == "mul" or (expr.op == "div" and at == 0)) and not last.axes
+    hides = expr.op == "where" and at > 0 and last.is_const and last.value <= HIDDEN
+    if not (expr.op in ("cast", "add", "sub") or scales or hides) or (inner := _shifted_earlier(expr.args[at])) is None:
+        return None
+    if not (hides or expr.op in ("cast", "add")) and any(node.has("product") for node in inner.find("where")):
+        return None  # it could bring the fill, which was not shifted, back into play
+    return rebuild(expr, (*expr.args[:at], inner, *expr.args[at + 1 :]))
+
+
 def _quotient(expr: Expr) -> tuple[Expr, Expr] | None:
     if expr.op == "div":
         return _bare(expr.args[0]), _bare(expr.args[1])
@@ -70,6 +87,34 @@ def _zeroed(weights: Expr) -> Softmax | None:
     return None
 
 
+def _multiplied_by_its_mask(weights: Expr) -> Softmax | None:
+    """The same as setting hidden keys to 0, unless the fill is -inf: then an empty row stays NaN."""
+    for softmax, mask in (weights.args, weights.args[::-1]):
+        if mask.op == "where" and {arg.value if arg.is_const else None for arg in mask.args[1:]} == {0, 1}:
+            test, *factors = mask.args
+            zeroed = _zeroed(where(test, *(softmax if factor.value else factor for factor in factors)))
+            if zeroed is not None and not test.has("rowany"):
+                fills = [arg.value for arg in _bare(_bare(softmax).args[0]).args[1:] if arg.is_const]
+                return zeroed._replace(zero_if_empty=-math.inf not in fills)
+    return None
+
+
+def _with_a_sink(numerator: Expr, total: Expr) -> Softmax | None:
+    """exp(x - m) / (sum(exp(x - m)) + exp(sink - m)), where m is the largest of x and the sink."""
+    shifted = _bare(numerator.args[0])
+    if total.op != "add" or shifted.op != "sub" or (top := _bare(shifted.args[1])).op != "maximum":
+        return None
+    keys, extra = sorted(map(_bare, total.args), key=lambda term: term.op != "rowsum")
+    best, sink = sorted(map(_bare, top.args), key=lambda term: term.op != "rowmax")
+    if keys.op != "rowsum" or _bare(keys.args[0]) is not numerator or extra.op != "exp":
+        return None
+    if best.op != "rowmax" or _bare(best.args[0]) is not _bare(shifted.args[0]):
+        return None
+    exponent = _bare(extra.args[0])
+    wanted = ("neg", [top]) if exponent.op == "neg" and sink.is_const and sink.value == 0 else ("sub", [sink, top])
+    return Softmax(shifted.args[0], sink) if (exponent.op, list(map(_bare, exponent.args))) == wanted else None
+
+
 def recognise(result: Expr) -> Softmax:
     """The softmax whose product with the values is `result`."""
     result = _bare(result)
@@ -81,8 +126,12 @@ def recognise(result: Expr) -> Softmax:
     if weights.op == "softmax" and not late:
         logits, sink = weights.args[0], weights.args[1] if len(weights.args) > 1 else None
         shifted = None if weights.value else _unshifted(logits, sink)
+        if shifted is None and sink is None and not weights.value and logits.has("rowmax"):
+            logits = _shifted_earlier(logits) or logits
         return Softmax(*(shifted or (logits, sink)), zero_if_empty=weights.value)
     if weights.op == "where" and not late and (zeroed := _zeroed(weights)):
+        return zeroed
+    if weights.op == "mul" and not late and (zeroed := _multiplied_by_its_mask(weights)):
         return zeroed
     if weights.op == "exp" and not late:
         found = _less(weights.args[0], "rowlse")
@@ -96,4 +145,6 @@ def recognise(result: Expr) -> Softmax:
         shifted = _unshifted(numerator.args[0])
         underflow = math.log(torch.finfo(numerator.dtype).tiny * torch.finfo(numerator.dtype).eps) - math.log(2)
         return Softmax(shifted[0]) if shifted else Softmax(numerator.args[0], floor=underflow)
+    if numerator.op == "exp" and (sunk := _with_a_sink(numerator, total)):
+        return sunk
     raise Stop("the weights are changed between the softmax and the product with the values")

@@ -55,6 +55,16 @@ def _unary(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     return apply(op, dtype, x)
 
 
+@rule("addcmul", "addcdiv")
+def _add_product(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    dtype = example(node).dtype
+    x, a, b, factor = _operands(lifter, node, at, *arguments(node).values())
+    op = "mul" if aten_name(node) == "addcmul" else "div"
+    if dtype == torch.bool:
+        raise Stop("it multiplies truth values")
+    return apply("add", dtype, x, apply(op, factor.dtype, apply("mul", factor.dtype, a, factor), b))
+
+
 @rule("pow", "square")
 def _power(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     exponent = arguments(node).get("exponent", 2)

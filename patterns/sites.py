@@ -9,13 +9,13 @@ from torch import fx
 from attnfuse.patterns import core, lookups, pointwise  # noqa: F401 (importing them registers their rules)
 from attnfuse.patterns.axes import RESHAPES, is_view
 from attnfuse.patterns.lift import RULES, rule_name
-from attnfuse.patterns.memory import Memory, storages
-from attnfuse.patterns.nodes import Stop, aten_name, example, name, shape, written
+from attnfuse.patterns.memory import Memory, overwritten, storages
+from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, name, shape, written
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors
 
 _LOGARITHMS = {"logsumexp", "log_softmax", "_log_softmax"}
 _COMPOSITES = {"multi_head_attention_forward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
-_COMPOSITES |= {"Softmax", "MultiheadAttention", "Transformer"}
+_COMPOSITES |= {"softmin", "Softmin", "Softmax", "MultiheadAttention", "Transformer"}
 _COMPOSITES |= {f"Transformer{side}{layer}" for side in ("Encoder", "Decoder") for layer in ("", "Layer")}
 _FOREIGN = re.compile(r"^(?!attnfuse\.).*(attention|attn|fmha)(?!.*(backward|bwd))")
 _REACH = 400  # steps between a softmax and its products
@@ -27,11 +27,11 @@ _TAKE_A_TEMPLATE = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
 
 def is_followed(node: fx.Node) -> bool:
     """Whether lifting can look through this node."""
-    return is_view(node) or rule_name(node) in RULES or f"{aten_name(node)}[0]" in RULES
+    return is_view(node) or is_assignment(node) or rule_name(node) in RULES or f"{aten_name(node)}[0]" in RULES
 
 
 def is_product(node: fx.Node) -> bool:
-    return node.op.startswith("call") and name(node) in PRODUCTS
+    return node.op.startswith("call") and name(node).removesuffix("_") in PRODUCTS
 
 
 def reads_only_the_shape(user: fx.Node, node: fx.Node) -> bool:
@@ -70,7 +70,8 @@ def may_hold_an_anchor(node: fx.Node) -> bool:
     if called in ("exp", "exp_"):
         sums = (name(user) == "sum" for near in (node, *node.users) for user in near.users)
         logs = (name(n) in _LOGARITHMS for near in node.all_input_nodes for n in (near, *near.all_input_nodes))
-        return node.op.startswith("call") and (any(sums) or any(logs))
+        unread = called == "exp_" and not node.users  # its readers name the tensor that it wrote to
+        return node.op.startswith("call") and (any(sums) or any(logs) or unread)
     return node.op.startswith("call") and (called in core.SOFTMAXES or called in SDPA or called in _COMPOSITES)
 
 
@@ -100,7 +101,7 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
 
     def only_reader(node: fx.Node) -> fx.Node | None:
         found = [user for user in readers(node) if user in live]
-        return found[0] if len(found) == 1 and not written(found[0]) else None
+        return found[0] if len(found) == 1 and (not written(found[0]) or overwritten(found[0]) is node) else None
 
     if not aten_name(anchor):
         raise Stop("it runs on a tensor subclass or under a torch.func transform, or it cannot be traced", anchor)
@@ -108,10 +109,15 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
         firsts = [user for user in anchor.users if rule_name(user).endswith("[0]")]
         consumer, weights = anchor if isinstance(example(anchor), torch.Tensor) else next(iter(firsts), None), None
     else:
-        paths = search(anchor, lambda node: [user for user in readers(node) if user in live])
+        paths = list(search(anchor, lambda node: [user for user in readers(node) if user in live]))
         *_, weights, consumer = next(
             (path for path in paths if aten_name(path[-1]) and path[-2] in factors(path[-1])), [None, None]
         )
+        unknown = [node for path in paths for node in path if not is_followed(node)]
+        if consumer is None and unknown:
+            raise Stop(f"`{name(unknown[0])}` is not a step that attention is known to take", unknown[0])
+        if consumer is not None and written(consumer):
+            raise Stop("the product with the values is written into another tensor", consumer)
     if consumer is None:
         raise Stop("no matrix product takes its result", anchor)
 
@@ -126,7 +132,7 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
     for base in bases:
         # If the result is next copied into another layout, the kernel may as well write that layout.
         end, previous, node = base, base, only_reader(base)
-        while node is not None and is_view(node) and _keeps_every_element(node, previous):
+        while node is not None and is_view(node) and not written(node) and _keeps_every_element(node, previous):
             if storages(node) != storages(previous) and memory.position[node] - memory.position[base] <= _NEARBY:
                 end = node
             previous, node = node, only_reader(node)

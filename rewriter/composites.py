@@ -60,6 +60,7 @@ def _encoder_layer(src: Tensor, *args: Any, mask: Tensor | None = None, mask_typ
 
 
 SPELLED_OUT: dict[Any, Callable[..., Any]] = {
+    torch._C._autograd._get_data_attr: Tensor.detach,  # type: ignore[attr-defined]
     torch._native_multi_head_attention: _multi_head_attention,
     torch.ops.aten._native_multi_head_attention.default: _multi_head_attention,
     torch._transformer_encoder_layer_fwd: _encoder_layer,

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from attnfuse.patterns import sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
-from attnfuse.patterns.memory import storages
+from attnfuse.patterns.memory import overwritten, storages
 from attnfuse.patterns.nodes import (
     AUTOCAST,
     SYMBOLIC,
@@ -84,6 +84,7 @@ class Shadow:
         self._templates: dict[Hashable, fx.GraphModule | None] = {}
         self._regions: dict[fx.Node, tuple[tuple, ...]] = {}
         self._writers: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        self._names: dict[fx.Node, list[fx.Node]] = {}  # the nodes that stand for one tensor, as it is written to
         self._visited: set[tuple[fx.Node, str]] = set()
         copies: dict[fx.Node, fx.Node] = {}
         for node, regions in autocast_regions(module.graph):
@@ -92,6 +93,10 @@ class Shadow:
             self._regions[copy] = outer + regions
             for storage in set().union(*map(storages, written(node))):
                 self._writers[storage].append(copy)
+            if (target := overwritten(node)) is not None:  # later readers get their value from the write
+                names = self._names[node] = self._names.setdefault(target, [target])
+                names.append(node)
+                copies.update(dict.fromkeys(names, copy))
         for node in list(filter(sites.may_hold_an_anchor, self.graph.nodes)):
             self._lower(node)
         for node in list(filter(sites.may_hold_an_anchor, self.graph.nodes)):
@@ -107,19 +112,25 @@ class Shadow:
                     copies[part] = self.module.graph.node_copy(part, lambda n: copies.get(n) or self._real[n])
             results = fx.map_arg(self._results[whole], lambda n: copies.get(n) or self._real[n])
             for old, new in _outputs(whole, results):
-                self.replace(old, new)
+                self.replace(old, new, final=False)
             self._real.update(copies)
             self.parts.pop(whole)
             self.module.graph.erase_node(whole)
         return self._real[node]
 
-    def replace(self, old: fx.Node, new: fx.Node | None) -> None:
-        """Makes the readers of the graph's node `old` read `new`."""
+    def replace(self, old: fx.Node, new: fx.Node | None, final: bool = True) -> None:
+        """Makes the readers of the graph's node `old` read `new`. If `final`, a write by `old` goes too."""
+        names = self._names.get(old, [old])
+        targets = names[: names.index(old)] if new is not None and final else []
+        for target in targets:
+            target.replace_all_uses_with(old, lambda user: user > old)
         if new is not None:
+            names[names.index(old)] = new
+            self._names[new] = names
             old.replace_all_uses_with(new)
             new.meta = with_example(old.meta, example(old))  # later views and writes name the memory of that value
             self._real.update({shadow: new for shadow, real in self._real.items() if real is old})
-        if old.target is operator.getitem and old not in self.parts:
+        if targets or (old.target is operator.getitem and old not in self.parts):
             self.module.graph.erase_node(old)
 
     def is_removable(self, node: fx.Node) -> bool:
@@ -187,6 +198,7 @@ class Shadow:
             return None
         if node.op == "call_module":
             self._expose_state(node)
+        self._expose_sizes(node)
         sources = node.all_input_nodes
         values = list(map(example, sources))
         if not all(map(_is_plain, values)):
@@ -208,6 +220,23 @@ class Shadow:
             part.meta[VALUE], self.origin[part] = mode.from_tensor(tensor, static_shapes=True), whole
             self.parts.setdefault(whole, []).append(part)
         node.kwargs = {**node.kwargs, "attnfuse_state": state}
+
+    def _expose_sizes(self, node: fx.Node) -> None:
+        """Spells out an argument that is a whole shape, so that its symbols can be traced."""
+
+        def spelled(source: fx.Node) -> Any:
+            sizes, whole = example(source), self.origin[node]
+            if not isinstance(sizes, torch.Size | tuple) or not all(isinstance(n, int | torch.SymInt) for n in sizes):
+                return source
+            found: list[Any] = list(sizes)
+            for dim in (dim for dim, size in enumerate(sizes) if isinstance(size, torch.SymInt)):
+                with self.graph.inserting_before(node):
+                    part = found[dim] = self.graph.call_function(operator.getitem, (source, dim))
+                part.meta[VALUE], self.origin[part], self._lowered[part] = sizes[dim], whole, part
+                self.parts.setdefault(whole, []).append(part)
+            return tuple(found)
+
+        node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), spelled)
 
     def _trace(self, node: fx.Node, sources: list[fx.Node], values: list[Any]) -> fx.GraphModule | None:
         traceable = [at for at, value in enumerate(values) if isinstance(value, (torch.Tensor, *SYMBOLIC))]

@@ -236,6 +236,165 @@ def under_autocast(q, k, v):
         return causal(q, k, v), F.scaled_dot_product_attention(q, k, v)
 
 
+def future(scores):
+    i, j = grid(scores)
+    return j > i
+
+
+def padding(k):
+    """Hides some keys of the second sequence, and all of the first."""
+    return (k[:, :1, None, :, 0] < 0) | (torch.arange(2) == 0)[:, None, None, None]
+
+
+@fuses()
+def softmax_in_place(q, k, v):
+    scores = q @ k.mT
+    scores.sub_(scores.amax(-1, keepdim=True)).exp_()
+    scores /= scores.sum(-1, keepdim=True)
+    return scores @ v
+
+
+@fuses()
+def divided_late_in_place(q, k, v):
+    scores = q @ k.mT
+    scores.exp_()
+    out = scores @ v
+    out.div_(scores.sum(-1, keepdim=True))
+    out.add_(1)
+    return out
+
+
+@fuses()
+def scores_written_through_a_view_and_through_data(q, k, v):
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT)
+    scores.view(2, 3, 5, 7).masked_fill_(padding(k), -1e9)
+    scores.data.mul_(0.5)
+    return scores.softmax(-1) @ v.flatten(0, 1)
+
+
+@fuses()
+def scores_assigned_to(q, k, v):
+    scores = q @ k.mT
+    scores[..., 0] = 3.0
+    scores[1, :, -2] = -1e9
+    scores[0, None, 1:, :, -3:99] = v.mean()
+    scores[:, :, future(scores)] = -INF
+    return scores.softmax(-1) @ v
+
+
+@fuses()
+def logarithm_of_a_mask(q, k, v):
+    return (q @ k.mT + (~padding(k)).float().log()).softmax(-1) @ v
+
+
+@fuses()
+def logarithm_of_a_distance(q, k, v):
+    i, j = grid(q @ k.mT)
+    return (q @ k.mT + (i - j).clamp(min=0).log()).softmax(-1) @ v
+
+
+@fuses()
+def large_addend_taken_back(q, k, v):
+    scores = q @ k.mT
+    return (scores + future(scores) * -1e4 + future(scores) * 1e4).softmax(-1) @ v
+
+
+@fuses()
+def weights_multiplied_by_their_mask(q, k, v):
+    hidden = padding(k)
+    return [((q @ k.mT).masked_fill(hidden, fill).softmax(-1) * ~hidden) @ v for fill in (-1e9, -INF)]
+
+
+@fuses()
+def shifted_before_the_scale_and_the_mask(q, k, v):
+    scores = q @ k.mT / 32
+    scores = (scores - scores.amax(-1, keepdim=True).detach()) * 32
+    return scores.masked_fill(padding(k), torch.finfo(scores.dtype).min).softmax(-1) @ v
+
+
+@fuses()
+def sink_by_padding(q, k, v):
+    return F.pad(q @ k.mT, (0, 1)).softmax(-1)[..., :-1] @ v
+
+
+@fuses()
+def sink_by_hand(q, k, v):
+    scores, sink = (q @ k.mT).masked_fill(padding(k), -INF), v[:1, :, :1, :1]
+    top = torch.maximum(scores.amax(-1, keepdim=True), sink)
+    weights = (scores - top).exp()
+    return (weights / (weights.sum(-1, keepdim=True) + (sink - top).exp())) @ v
+
+
+@fuses()
+def sink_of_zero_by_hand(q, k, v):
+    scores = q @ k.mT
+    top = scores.amax(-1, keepdim=True).clamp(min=0)
+    weights = (scores - top).exp()
+    return weights @ v / ((-top).exp() + weights.sum(-1, keepdim=True))
+
+
+@fuses()
+def softmin_with_addcmul(q, k, v):
+    return F.softmin(torch.addcmul(q @ k.mT, q[..., :1], k.mT[..., :1, :], value=0.5), -1) @ v
+
+
+@misses("changed between")
+def divided_late_under_an_older_view(q, k, v):
+    weights = (q @ k.mT).exp()
+    out = weights @ v
+    flat = out.view(-1)
+    out.div_(weights.sum(-1, keepdim=True))
+    return flat
+
+
+@misses("written into")
+def result_written_into_an_input(q, k, v):
+    q[0].baddbmm_((q[1] @ k[1].mT).softmax(-1), v[1], beta=0)
+    return q
+
+
+@misses("changed between")
+def weights_multiplied_by_another_mask(q, k, v):
+    scores = q @ k.mT
+    return (scores.masked_fill(padding(k), -1e9).softmax(-1) * future(scores)) @ v
+
+
+@misses("reduced over the keys")
+def shifted_before_a_mild_fill(q, k, v):
+    scores = q @ k.mT
+    return (scores - scores.amax(-1, keepdim=True)).masked_fill(future(scores), -2).softmax(-1) @ v
+
+
+@misses("reduced over the keys")
+def shifted_before_a_scale_for_each_key(q, k, v):
+    scores = q @ k.mT
+    return ((scores - scores.amax(-1, keepdim=True)) * k.mT[..., :1, :]).softmax(-1) @ v
+
+
+@misses("from key to key")
+def sink_for_each_key(q, k, v):
+    scores, sink = q @ k.mT, k.mT[..., :1, :]
+    top = torch.maximum(scores.amax(-1, keepdim=True), sink)
+    weights = (scores - top).exp()
+    return (weights / (weights.sum(-1, keepdim=True) + (sink - top).exp())) @ v
+
+
+@misses("narrower type")
+def weights_rounded(q, k, v):
+    return (q @ k.mT).softmax(-1).half().float() @ v
+
+
+@misses("used elsewhere")
+def weights_as_their_own_values(q, k, v):
+    weights = (q @ q.mT).softmax(-1)
+    return weights @ weights
+
+
+@misses("`nan_to_num` is not a step")
+def unknown_step_after_the_softmax(q, k, v):
+    return (q @ k.mT).softmax(-1).nan_to_num() @ v
+
+
 @misses("another axis", **SQUARE)
 def softmax_over_the_queries(q, k, v):
     return (q @ k.mT).softmax(-2) @ v
@@ -305,7 +464,7 @@ def write_to_k_between_the_products(q, k, v):
 @misses("overwritten in place")
 def part_of_the_scores_overwritten(q, k, v):
     scores = q @ k.mT
-    scores[..., 0] = 3.0
+    scores[..., 0] = q[..., 0]
     return scores.softmax(-1) @ v
 
 
@@ -377,6 +536,17 @@ def test_near_miss(name):
     fn, reason, sizes = NEAR_MISSES[name]
     (site,) = assert_not_fused(fn, *qkv(**sizes)).sites
     assert re.search(reason, site.reason), site.reason
+
+
+def test_whole_symbolic_shape_as_an_argument():
+    def fn(q, k, v):
+        scores = q @ k.mT
+        return scores.flatten(0, 1).softmax(-1).unflatten(0, scores.shape[:2]) @ v
+
+    spy, args = Spy(), qkv()
+    compiled = torch.compile(fn, backend="attnfuse", dynamic=True, options={"kernel": "reference", "then": spy})
+    torch.testing.assert_close(compiled(*args), fn(*args))
+    assert spy.nodes("attnfuse") and not spy.nodes("softmax")
 
 
 def test_repeated_heads_are_never_copied():
