@@ -89,7 +89,9 @@ def shared_memory(problem: Problem, plan: Plan, part: str = "") -> int:
     both = padded(problem.channels) + padded(problem.value_channels)
     held, streamed = (plan.block_kv, plan.block_q) if part == "_dkv" else (plan.block_q, plan.block_kv)
     extra = problem.program_tiles * plan.block_q * plan.block_kv * (plan.stages - 1)
-    return (held * (both if part else padded(problem.channels)) + plan.stages * streamed * both + extra) * problem.itemsize
+    return (
+        held * (both if part else padded(problem.channels)) + plan.stages * streamed * both + extra
+    ) * problem.itemsize
 
 
 def measured(table: Table, problem: Problem) -> list[Tile]:
@@ -126,7 +128,9 @@ def resolve(
     plans = [replace(t.plan, block_q=pins[0] or t.plan.block_q, block_kv=pins[1] or t.plan.block_kv) for t in offered]
     exact = [tile for tile, plan in zip(offered, plans, strict=True) if tile.plan == plan]
     resized = [
-        Tile(replace(plan, warps=8 if max(plan.block_q, plan.block_kv) >= 128 else plan.warps), 0.8 * t.rate, t.overhead)
+        Tile(
+            replace(plan, warps=8 if max(plan.block_q, plan.block_kv) >= 128 else plan.warps), 0.8 * t.rate, t.overhead
+        )
         for t, plan in zip(offered, plans, strict=True)
     ]
     found = []

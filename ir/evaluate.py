@@ -142,7 +142,9 @@ def attend(
         weights = logits.masked_fill(empty, 0.0).softmax(-1).masked_fill(empty, 0.0)
         weights = weights[..., : shape[-1]]
         if attention.dropout:
-            weights = torch.where(dropout.kept(tensors[-1], shape, attention.dropout), weights / (1 - attention.dropout), 0.0)
+            weights = torch.where(
+                dropout.kept(tensors[-1], shape, attention.dropout), weights / (1 - attention.dropout), 0.0
+            )
         return out.copy_(weights @ v.to(wide))
 
 

@@ -37,6 +37,8 @@ OPS: dict[str, Op] = {
     "abs": Op(abs, torch.abs),
     "minimum": Op(_spreading_nan(min), torch.minimum),
     "maximum": Op(_spreading_nan(max), torch.maximum),
+    "clamp_max": Op(_spreading_nan(min), torch.clamp_max),  # these differ from the two above in a tie's gradient
+    "clamp_min": Op(_spreading_nan(max), torch.clamp_min),
     "exp": Op(math.exp, torch.exp, 4),
     "log": Op(_log, torch.log, 20),
     "sqrt": Op(math.sqrt, torch.sqrt, 4),

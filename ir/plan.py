@@ -51,7 +51,9 @@ def padded(channels: int) -> int:
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary
 
 
-def summary_shape(mask: Mask, shape: Sequence[Any], packed: Sequence[int], plan: Plan, by_keys: bool = False) -> list[Any]:
+def summary_shape(
+    mask: Mask, shape: Sequence[Any], packed: Sequence[int], plan: Plan, by_keys: bool = False
+) -> list[Any]:
     """A mask's summary over `shape` = (*batch, queries, keys) has a record for each item and row tile, or key tile.
 
     It is stored flat, since under symbolic sizes a dimension that can be 1 would cost a guard.

@@ -33,8 +33,7 @@ def row_tile_step(
     C: tl.constexpr,
 ) -> tl.tuple:
     """Scores are transposed here, keys down and queries across, so that the weights need no transposing."""
-    k, v, first_key, item, sources, saved, extent, env = work
-    shape, queries, _, _, _ = extent
+    k, v, first_key, item, sources, saved, shape, queries, env = work
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_q, C.block_q)
     row = first + tl.arange(0, C.block_q)[None, :]
     at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, shape, queries, C)
@@ -48,7 +47,9 @@ def row_tile_step(
     logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
     if edge:
         logits = hide(logits, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-    used, dlogits = through_softmax(weights_of(logits, terms, PART, C), pull, terms[2], slot, first_key + column, env, C)
+    used, dlogits = through_softmax(
+        weights_of(logits, terms, PART, C), pull, terms[2], slot, first_key + column, env, C
+    )
     dscore = through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(q.dtype)
     dv = tl.dot(used.to(q.dtype), grad, sums[1], input_precision=C.precision)
     dk = tl.dot(dscore, q, sums[0], input_precision=C.precision)
@@ -113,7 +114,7 @@ def attnfuse_backward_dkv(
                 (Grad, item_offset(at, strides[3], C), strides[3]),
                 (DQ, item_offset(at, strides[4], C), strides[4]),
             )
-            work = (k, v, first_key, item, sources, (Stats, Delta, tl.cast(plane, tl.int64)), extent, env)
+            work = (k, v, first_key, item, sources, (Stats, Delta, tl.cast(plane, tl.int64)), shape, queries, env)
             if C.exact:
                 for tile in range(0, row_tiles):
                     if tl.load(Todo + item.to(tl.int64) * row_tiles + tile) != 0:
@@ -222,7 +223,9 @@ def attnfuse_backward_dq(
                 for step in range(0, count - full):
                     tile = tl.load(record + HEADER + tl.where(step < before, step, step + full))
                     dq = key_tile_step(dq, tile, True, work, "shown", PROGRAM, C)
-        store_tile((DQ, item_offset(at, strides[4], C), strides[4]), first_row, queries, dq * C.slope, q.dtype, C.channels, C)
+        store_tile(
+            (DQ, item_offset(at, strides[4], C), strides[4]), first_row, queries, dq * C.slope, q.dtype, C.channels, C
+        )
 
 
 @triton.jit
@@ -262,8 +265,14 @@ def attnfuse_backward_captured(
         key = first_key + column
         at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
         slot = item.to(tl.int64) * queries + row
-        q_source, k_source = (Q, item_offset(at, strides[0], C), strides[0]), (K, item_offset(at, strides[1], C), strides[1])
-        v_source, grad_source = (V, item_offset(at, strides[2], C), strides[2]), (Grad, item_offset(at, strides[3], C), strides[3])
+        q_source, k_source = (
+            (Q, item_offset(at, strides[0], C), strides[0]),
+            (K, item_offset(at, strides[1], C), strides[1]),
+        )
+        v_source, grad_source = (
+            (V, item_offset(at, strides[2], C), strides[2]),
+            (Grad, item_offset(at, strides[3], C), strides[3]),
+        )
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
         k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, True, C)
         v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, True, C)

@@ -49,7 +49,9 @@ def mask_static(mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: P
     )
 
 
-def summary_strides(mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan, by_keys: bool = False) -> tuple:
+def summary_strides(
+    mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan, by_keys: bool = False
+) -> tuple:
     records = summary_shape(mask, shape, packed, plan, by_keys) if mask.keep or (by_keys and mask.parts) else [1]
     return tuple(math.prod(records[dim + 1 :]) * (size > 1) for dim, size in enumerate(records))
 

@@ -6,7 +6,18 @@ import triton.language as tl
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.softmax import begin, finish, leave_marks, update, weight
 from attnfuse.kernels.summary import HEADER, read_record
-from attnfuse.kernels.tiles import band_tiles, hide, item_offset, load_rows, load_tile, locate, row_bounds, schedule, store_rows, store_tile
+from attnfuse.kernels.tiles import (
+    band_tiles,
+    hide,
+    item_offset,
+    load_rows,
+    load_tile,
+    locate,
+    row_bounds,
+    schedule,
+    store_rows,
+    store_tile,
+)
 
 MERGE_WIDTH = tl.constexpr(32)  # splits that the merge reads at once
 

@@ -49,7 +49,13 @@ def weights_of(logits: tl.tensor, terms: tl.tuple, PART: tl.constexpr, C: tl.con
 
 @triton.jit
 def through_softmax(
-    weights: tl.tensor, pull: tl.tensor, delta: tl.tensor, slot: tl.tensor, key: tl.tensor, env: tl.tuple, C: tl.constexpr
+    weights: tl.tensor,
+    pull: tl.tensor,
+    delta: tl.tensor,
+    slot: tl.tensor,
+    key: tl.tensor,
+    env: tl.tuple,
+    C: tl.constexpr,
 ) -> tl.tuple:
     """From `pull` = grad . v: the weights that met v, short of dropout's scale, and the gradient of the logits."""
     used = weights

@@ -102,7 +102,9 @@ class _Passes:
         sums = "keys" if KEY not in load.axes else "rows" if QUERY not in load.axes else ""
         whole = [*batch, cdiv(queries, self.side), cdiv(keys, self.side)]
         kept = [*(bool(sums) or axis in load.axes for axis in range(len(batch))), sums != "rows", sums != "keys"]
-        own, summed = (tuple(n if keep == side else 1 for n, keep in zip(whole, kept, strict=True)) for side in (True, False))
+        own, summed = (
+            tuple(n if keep == side else 1 for n, keep in zip(whole, kept, strict=True)) for side in (True, False)
+        )
         logits = self.attention.logits
         static, code = self._static(Plan(self.side, self.side), logits=logits, load_slope=derivative(logits, load))
         strides = tuple(map(broadcast_strides, self.inputs))

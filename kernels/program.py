@@ -118,7 +118,10 @@ def write(parts: Mapping[str, Expr | None], ranks: Sequence[int]) -> Any:
     lines = ["tensors = env[0]", "numbers = env[1]", "keys = env[2]"]
     for name, expr in parts.items():
         if expr is not None:
-            lines += [f'if PART == "{name}":', *(f"    {line}" for line in _statements(expr, ranks, name.startswith("logits")))]
+            lines += [
+                f'if PART == "{name}":',
+                *(f"    {line}" for line in _statements(expr, ranks, name.startswith("logits"))),
+            ]
     return _compile("".join(f"    {line}\n" for line in (*lines, "return result")))
 
 

@@ -18,7 +18,9 @@ SPAN = tl.constexpr(1024)  # the most rows that one program looks after
 def mean_value(v_source: tl.tuple, keys: tl.tensor, C: tl.constexpr) -> tl.tensor:
     total = tl.zeros([C.block_kv, C.value_width], tl.float32)
     for tile in tl.range(0, tl.cdiv(keys, C.block_kv), num_stages=4):
-        total += load_tile(v_source, tile * C.block_kv, keys, C.block_kv, C.value_channels, C.value_width, True, C).to(tl.float32)
+        total += load_tile(v_source, tile * C.block_kv, keys, C.block_kv, C.value_channels, C.value_width, True, C).to(
+            tl.float32
+        )
     return tl.sum(total, 0)[None, :] / keys
 
 

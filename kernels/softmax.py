@@ -22,7 +22,9 @@ def weight(logit: tl.tensor, top: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def update(state: tl.tuple, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def update(
+    state: tl.tuple, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
     """Takes in one tile. In base 2, `logits` still lack their positive `SCALE`, which rides on the subtraction."""
     acc, top, total = state
     if C.base2:
@@ -62,7 +64,13 @@ def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, 
 
 @triton.jit
 def leave_marks(
-    Extra: tl.tuple, slot: tl.tensor, valid: tl.tensor, unfit: tl.tensor, stats: tl.tuple, plane: tl.tensor, C: tl.constexpr
+    Extra: tl.tuple,
+    slot: tl.tensor,
+    valid: tl.tensor,
+    unfit: tl.tensor,
+    stats: tl.tuple,
+    plane: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     """What the repair kernel and the backward pass need; `gradient.py` describes the planes."""
     if Extra[1] is not None:

@@ -101,7 +101,12 @@ def store_rows(
 
 @triton.jit
 def tile_pointers(
-    source: tl.tuple, first: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr
+    source: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tuple:
     """The pointers of a tile, and which lie inside the operand. `source` is (tensor, item offset, strides)."""
     base, offset, strides = source

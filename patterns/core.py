@@ -139,8 +139,6 @@ def _sdpa(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     if call is not lifter.anchor:
         raise Stop("it is another attention")
     given, dtype = arguments(call), example(node).dtype
-    if symbolic(given["dropout_p"]).is_zero is not True:
-        raise Stop("its dropout is active; call model.eval() for inference")
     for operand in ("query", "key", "value"):
         lifter.check(given[operand])
     *batch, row, value_channel = _runs(at)
@@ -175,4 +173,7 @@ def _sdpa(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
             raise Stop("this kernel's causal mask is aligned differently from version to version")
         x = where(lifter.integers.decide(apply("le", torch.bool, position(key), position(row))), x, hidden)
     lifter.spine.add(call)
-    return make("attend", (make("softmax", (x,), wide, True),), dtype)
+    weights = make("softmax", (x,), wide, True)
+    if symbolic(given["dropout_p"]).is_zero is not True:
+        weights = lifter.dropped(weights, given["dropout_p"], [*batch, row, key])
+    return make("attend", (weights,), dtype)

@@ -6,6 +6,7 @@ expression's leaves hold axes, sympy sizes and nodes in place of positions, and 
     product   an element of a product that could be the scores; its value is a `Product`
     attend    an element of the product with the values; its argument is the weight
     softmax   of the logit and, perhaps, a sink; its value says whether an empty row gives zeros
+    dropout   of its argument; its value is the probability and the indices that have draws of their own
     rowmax, rowsum, rowlse, rowany   a reduction of its argument over the keys
 """
 
@@ -86,7 +87,16 @@ def rule_name(node: fx.Node) -> str:
 class Lifter:
     """Lifts one site: `anchor` normalises, `consumer` multiplies by the values, and the result is due at `end`."""
 
-    def __init__(self, memory: Memory, anchor: fx.Node, consumer: fx.Node, weights: fx.Node | None, end: fx.Node):
+    def __init__(
+        self,
+        memory: Memory,
+        anchor: fx.Node,
+        consumer: fx.Node,
+        weights: fx.Node | None,
+        end: fx.Node,
+        differentiable: bool,
+    ):
+        self.differentiable = differentiable and end not in memory.without_grad
         self.memory, self.anchor, self.consumer, self.weights = memory, anchor, consumer, weights
         self.end, self.device = memory.position[end], example(end).device
         self.integers = Integers(lambda axis: axis.size)
@@ -130,6 +140,15 @@ class Lifter:
         if isinstance(example(arg), torch.SymInt):
             return cast(size_expr(symbolic(arg)), dtype)
         return cast(make("load", (), torch.float64 if dtype == torch.float64 else torch.float32, arg), dtype)
+
+    def dropped(self, weights: Expr, probability: Any, at: Sequence[Index]) -> Expr:
+        if not symbolic(probability).is_number or not 0 < symbolic(probability) < 1:
+            raise Stop("its dropout's probability is not a fixed number between 0 and 1")
+        return make("dropout", (weights,), weights.dtype, (float(symbolic(probability)), tuple(at)))
+
+    def cuts_gradient(self, node: fx.Node) -> bool:
+        """Whether looking through `node` would let a gradient pass that the source stops."""
+        return self.differentiable and (aten_name(node) == "detach" or node in self.memory.without_grad)
 
     def value(self, read: Read) -> Expr:
         key = read.node, read.at, self.memory.last_write(read.node, read.time)
@@ -180,6 +199,10 @@ class Lifter:
             expr = RULES[rule_name(node)](self, node, read.at)
         else:
             raise Stop(f"`{name(node)}` is not a step that attention is known to take")
+        if self.cuts_gradient(node) and expr.op != "rowmax" and expr.dtype.is_floating_point:  # a shift has none
+            floats = (leaf for leaf in expr.walk() if leaf.op in ("load", *SPINE) and leaf.dtype.is_floating_point)
+            if any(floats):
+                raise Stop("it stops the gradient of the scores")
         if expr.has(*SPINE):
             self.spine.add(node)
         return cast(expr, value.dtype)

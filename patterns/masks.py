@@ -82,7 +82,7 @@ def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding
         return mapped(inner(args[0]))
     if op in ("mul", "div") and args[1].is_const and 0 < args[1].value < math.inf:
         return mapped(inner(args[0], limit / args[1].value if op == "mul" else limit * args[1].value), args[1])
-    if op == "maximum" and args[1].is_const and args[1].value <= limit:
+    if op in ("maximum", "clamp_min") and args[1].is_const and args[1].value <= limit:
         return mapped(inner(args[0]), args[1])
     if not expr.has("score") and is_mask(expr):
         hidden = apply("le", torch.bool, expr, const(limit * HIDDEN_BY_DATA / HIDDEN, torch.float32))
@@ -106,7 +106,7 @@ def can_sink(expr: Expr) -> bool:
         return expr.has("load") or max(sizes, default=0) >= _LARGE or any(map(_is_pole, expr.nodes))
     if expr.op in ("tanh", "sigmoid"):
         return False
-    scaling = expr.op in ("mul", "div", "maximum")
+    scaling = expr.op in ("mul", "div", "maximum", "clamp_min")
     operands = (arg for arg in expr.args if arg.dtype != torch.bool)
     return any(can_sink(arg) for arg in operands if arg.has("score", "product") or not scaling)
 

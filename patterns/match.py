@@ -1,7 +1,7 @@
 """Puts a site together: its description, and where in the graph each operand of that description lies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -47,6 +47,7 @@ class Match:
     tensors: tuple[fx.Node, ...]  # those of the mask come first, so that layers can share its summary
     sizes: tuple[sympy.Expr, ...]
     spine: frozenset[fx.Node]  # the nodes that depend on the scores
+    differentiable: bool  # whether what replaces it must pass gradients on
     escapes: tuple[fx.Node, ...]  # other nodes that need the scores or the weights
 
     @property
@@ -75,7 +76,8 @@ class Miss:
 class Matcher:
     """Matches the sites of one graph of ATen nodes."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, differentiable: Callable[[fx.Node], bool]) -> None:
+        self.differentiable = differentiable  # asked of a site's last node
         self.memory = Memory(graph)
         self.live = self.memory.live()
 
@@ -101,7 +103,7 @@ class Matcher:
         failure = None
         for end in ends:
             try:
-                return self._lift(Lifter(self.memory, anchor, consumer, weights, end), end)
+                return self._lift(Lifter(self.memory, anchor, consumer, weights, end, self.differentiable(end)), end)
             except Stop as stop:
                 failure = stop
         assert failure is not None
@@ -139,7 +141,21 @@ class Matcher:
         escapes = tuple(user for user in dict.fromkeys(users) if user in self.live and user not in lifter.spine)
         escapes += (lifter.consumer,) if lifter.v.node in lifter.spine or v.node in lifter.spine else ()
         spine = frozenset(lifter.spine)
-        return Match(lifter.anchor, end, dims, attention, roles, tuple(terms), v, dtype, tensors, sizes, spine, escapes)
+        return Match(
+            lifter.anchor,
+            end,
+            dims,
+            attention,
+            roles,
+            tuple(terms),
+            v,
+            dtype,
+            tensors,
+            sizes,
+            spine,
+            lifter.differentiable,
+            escapes,
+        )
 
     def _softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
         while True:
@@ -160,7 +176,7 @@ class Matcher:
         if not result.has("product"):
             raise _cause(lifter)
         softmax = recognise(result)
-        if softmax.logits.has("rowmax", "rowsum", "rowlse", "rowany", "softmax"):
+        if softmax.logits.has("rowmax", "rowsum", "rowlse", "rowany", "softmax", "dropout"):
             raise Stop("the scores are reduced over the keys before the softmax")
         if len(softmax.logits.nodes) > MAX_NODES:
             raise Stop(f"its score program has more than {MAX_NODES} steps")
@@ -249,7 +265,12 @@ def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ..
     if softmax.floor > -math.inf and dead in ("mean", "redo"):
         underflows = apply("le", torch.bool, logits, const(softmax.floor, torch.float32))
         logits, dead = where(underflows, const(-math.inf, logits.dtype), logits), "redo"
-    return Attention(logits, mask, shown, plain, dead, softmax.zero_if_empty, sink, order)
+    probability, draws = softmax.dropout.value if softmax.dropout else (0.0, [roles.batch, roles.query, roles.key])
+    if not set(used([roles.batch, roles.query, roles.key])) <= set(used(draws)):
+        raise Stop("one draw of its dropout serves several rows")
+    if probability and dead == "mean":
+        dead = "redo"
+    return Attention(logits, mask, shown, plain, dead, softmax.zero_if_empty, sink, order, probability)
 
 
 def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:

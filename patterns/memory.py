@@ -68,7 +68,12 @@ class Memory:
         self.position = {node: at for at, node in enumerate(self.nodes)}
         self._writes: dict[Hashable, list[int]] = defaultdict(list)
         self._reshaped: set[Hashable] = set()
+        self.without_grad: set[fx.Node] = set()  # the nodes of the graph's no_grad regions
+        enabled = True
         for at, node in enumerate(self.nodes):
+            enabled = bool(node.args[0]) if node.target is torch._C._set_grad_enabled else enabled
+            if not enabled:
+                self.without_grad.add(node)
             for storage in set().union(*map(storages, written(node))):
                 self._writes[storage].append(at)
                 if name(node) in _RESHAPE_IN_PLACE:

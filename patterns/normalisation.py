@@ -16,6 +16,7 @@ class Softmax(NamedTuple):
     logits: Expr
     sink: Expr | None = None
     zero_if_empty: bool = False
+    dropout: Expr | None = None
     floor: float = -math.inf  # logits this low give a weight of exactly 0, even in a row with none higher
 
 
@@ -123,6 +124,12 @@ def recognise(result: Expr) -> Softmax:
     if product.op != "attend":
         raise Stop("the product with the values is scaled or added to in the same step")
     weights = _bare(product.args[0])
+    if weights.op == "dropout":
+        return _normalised(_bare(weights.args[0]), late)._replace(dropout=weights)
+    return _normalised(weights, late)
+
+
+def _normalised(weights: Expr, late: tuple[Expr, Expr] | None) -> Softmax:
     if weights.op == "softmax" and not late:
         logits, sink = weights.args[0], weights.args[1] if len(weights.args) > 1 else None
         shifted = None if weights.value else _unshifted(logits, sink)

@@ -46,6 +46,8 @@ def _chain(lifter: Lifter, read: Read, dtype: torch.dtype, scalable: bool) -> It
         yield Operand(read.node, dims, held if narrower else dtype, scales, copied_axes > len(used(dims))), read
         try:
             node, time = lifter.step(read)
+            if lifter.cuts_gradient(node):
+                return
             if is_view(node):
                 source, at = through_view(node, read.at)
             elif scalable and aten_name(node) in ("mul", "div") and arguments(node).get("rounding_mode") is None:

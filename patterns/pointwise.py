@@ -48,7 +48,7 @@ def _unary(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     op, dtype = _SAME.get(aten_name(node), aten_name(node)), example(node).dtype
     (x,) = _operands(lifter, node, at, node.args[0])
     if op == "relu":
-        return apply("maximum", dtype, x, const(0, x.dtype))
+        return apply("clamp_min" if dtype.is_floating_point else "maximum", dtype, x, const(0, x.dtype))
     if op in ("rsqrt", "reciprocal"):
         wide = torch.promote_types(dtype, torch.float32)
         return apply("div", dtype, const(1, wide), apply("sqrt", wide, x) if op == "rsqrt" else x)
@@ -78,7 +78,8 @@ def _power(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 def _clamp(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     given, dtype = arguments(node), example(node).dtype
     x = lifter.operand(node, given["self"], at, dtype)
-    for side, op in (("min", "maximum"), ("max", "minimum")):
+    ops = ("clamp_min", "clamp_max") if dtype.is_floating_point else ("maximum", "minimum")
+    for side, op in zip(("min", "max"), ops, strict=True):
         limit = given.get(side, given.get(f"{side}_val"))
         if limit is not None:
             x = apply(op, dtype, x, lifter.operand(node, limit, at, dtype))
@@ -140,10 +141,13 @@ def _copy(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 @rule("dropout", "native_dropout[0]")
 def _dropout(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     source = node if aten_name(node) else node.all_input_nodes[0]
+    x = lifter.input(source, source.all_input_nodes[0], at)
     if not is_inactive_dropout(source):
-        raise Stop("its dropout is active; call model.eval() for inference")
+        if not x.has("softmax", "exp") or not x.has(*SPINE):
+            raise Stop("it drops out something other than the weights")
+        x = lifter.dropped(x, arguments(source)["p"], at)
     lifter.spine.add(source)
-    return lifter.input(source, source.all_input_nodes[0], at)
+    return x
 
 
 @rule(

@@ -172,7 +172,9 @@ def _impossible_sizes(pricer: Pricer, problem: Problem) -> OptionError | None:
         return None
     for name, size in blocks.pinned().items():
         if valid := [other for other in BLOCKS if fits(replace(blocks, **{name: other}))]:
-            return OptionError(f"attnfuse: {name}={size} needs more shared memory than this GPU has; here it may be {valid}")
+            return OptionError(
+                f"attnfuse: {name}={size} needs more shared memory than this GPU has; here it may be {valid}"
+            )
     return OptionError(f"attnfuse: block_sizes={blocks.pinned()} need more shared memory than this GPU has; halve them")
 
 

@@ -69,7 +69,9 @@ def forward(
     return launch(key, prepare, device, q, k, v, summary, tensors, stats)
 
 
-def forward_fake(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, *_: Any) -> Tensor:
+def forward_fake(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, *_: Any
+) -> Tensor:
     return empty_result(loads(spec).record, q, v)
 
 

@@ -107,7 +107,9 @@ def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
         ours["block_sizes"] = _block_sizes(ours["block_sizes"])
         if ours.get("kernel") in ("sdpa", "reference") and (given_sizes := ours["block_sizes"].pinned()):
             tiled = "'auto', 'triton', 'flash' or 'split_kv'"
-            raise OptionError(f"attnfuse: kernel={ours['kernel']!r} does not use {', '.join(given_sizes)}; {tiled} would")
+            raise OptionError(
+                f"attnfuse: kernel={ours['kernel']!r} does not use {', '.join(given_sizes)}; {tiled} would"
+            )
     then = ours.get("then", "inductor")
     if then != "inductor" and not callable(then):
         backends = [name for name in torch._dynamo.list_backends(exclude_tags=()) if name != "attnfuse"]

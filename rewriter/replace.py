@@ -80,7 +80,7 @@ class Replacer:
             if node.target is aten._assert_tensor_metadata.default and node.args[0] in spine:
                 self.graph.erase_node(node)
         memory = Memory(self.graph)
-        live = memory.live(self.shadow.is_removable)
+        live = memory.live(lambda node: node in spine or self.shadow.is_removable(node))  # its dropout goes too
         for node in reversed(memory.nodes):
             if node not in live:
                 self.graph.erase_node(node)
@@ -150,7 +150,9 @@ class Replacer:
         tiled = [load.args.index(index(KEY)) for load in loads if index(KEY) in load.args and QUERY in load.axes]
         return self._innermost(node, tiled[0]) if tiled and hint(example(node).stride(tiled[0])) else node
 
-    def _summary(self, match: Match, tensors: list[fx.Node], packed: tuple[int, ...], tile: tuple, by_keys: bool) -> fx.Node:
+    def _summary(
+        self, match: Match, tensors: list[fx.Node], packed: tuple[int, ...], tile: tuple, by_keys: bool
+    ) -> fx.Node:
         mask = match.attention.mask
         *batch, queries, keys = match.shape
         shape = [*(size if at in mask.axes or at in packed else 1 for at, size in enumerate(batch)), queries, keys]
@@ -160,7 +162,9 @@ class Replacer:
         sizes, device = list(match.sizes[: counts[1]]), example(match.result).device
         return self.add(torch.ops.attnfuse.summary.default, read, sizes, spec, shape, by_keys, device)
 
-    def _operator(self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]) -> fx.Node:
+    def _operator(
+        self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]
+    ) -> fx.Node:
         attention, kernel, blocks = match.attention, str(choice.kernel), choice.setting.blocks
         summaries: list[fx.Node | None] = []
         for part in () if kernel not in KERNELS else ("", "_dkv", "_dq") if match.differentiable else ("",):

@@ -184,7 +184,14 @@ _differentiable("reference_backward", _no_second_derivative)
 
 
 def _mend(
-    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, out: Tensor, unfit: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensors: list[Tensor],
+    sizes: list[int],
+    spec: str,
+    out: Tensor,
+    unfit: Tensor | None,
 ) -> Tensor:
     """SDPA's result on a CPU, unless a NaN behind a fill may have spread in it: then the reference's.
 

@@ -79,3 +79,32 @@ def description(fn, *args):
     assert_fused(fn, *args, kernel="reference", strict=True, then=spy)
     (node,) = spy.nodes("attnfuse.reference")
     return loads(node.args[5].split("|")[-1])
+
+
+def gradients(fn, args, weight=None):
+    """The result, then the gradients of a fixed projection of it by every floating-point argument."""
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() if x.is_floating_point() else x for x in args]
+        out = fn(*leaves)
+        if weight is None:
+            weight = torch.randn(out.shape, generator=torch.Generator().manual_seed(5)).to(args[0].device).half()
+        wanted = [x for x in leaves if x.requires_grad]
+        return [out.detach(), *torch.autograd.grad(out, wanted, weight.to(out.dtype), materialize_grads=True)]
+
+
+def assert_trains(fn, *args, reference=None, weight=None, **options):
+    """Fuses `fn`, and holds its result to twice eager's own error against fp64, and its gradients to three times."""
+    import attnfuse
+
+    spy = Spy(options.pop("then", "aot_eager"))
+    backend = attnfuse.backend(then=spy, strict=True, **options)
+    got = gradients(torch.compile(fn, backend=backend, fullgraph=True), args, weight)
+    assert not spy.nodes("softmax")
+    assert spy.nodes("aten.scaled_dot_product" if options.get("kernel") == "sdpa" else "attnfuse")
+    eager = gradients(reference or fn, args, weight)
+    exact = gradients(reference or fn, [x.double() if x.is_floating_point() else x for x in args], weight)
+    for at, (ours, theirs, true) in enumerate(zip(got, eager, exact, strict=True)):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        allowed = (3 if at else 2) * (theirs - true).abs().max() + 1e-5 * true.abs().max()
+        assert (ours - true).abs().max() <= allowed, f"result {at}"
+    return spy

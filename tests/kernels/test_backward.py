@@ -1,0 +1,256 @@
+"""The backward kernels and dropout, by the accuracy rule of `assert_trains`."""
+
+from dataclasses import fields
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import attnfuse
+from attnfuse.cost_model import backward, tiles
+from attnfuse.ir.plan import BlockSizes
+from attnfuse.rewriter import spec
+from tests.kernels.test_forward import HALF, LAYOUTS, LEFT_PADDED, MASKS, PROGRAMS, N, every_dtype, hidden
+from tests.support import DEVICE, GPU, INF, assert_trains, attention, causal, gradients, grid, masked, needs_gpu, qkv
+
+SMALL = {"block_q": 32, "block_kv": 16, "block_q_dkv": 16, "block_kv_dkv": 32}
+MIN = torch.finfo(torch.float32).min
+
+
+@pytest.fixture(params=["two passes", "fused"])
+def form(request, monkeypatch):
+    """Makes the other form dear, so that the cost model picks this one."""
+    table = tiles.DQ if request.param == "fused" else tiles.FUSED
+    for itemsize, widths in table.items():
+        monkeypatch.setitem(table, itemsize, {w: [t._replace(rate=1e-6) for t in ts] for w, ts in widths.items()})
+    monkeypatch.setattr(spec, "_prepared", {})
+    backward.price.cache_clear()
+    yield request.param
+    backward.price.cache_clear()
+
+
+def check(fn, *args, kernel="flash", **options):
+    options = {"triton.cudagraphs": True, **options}
+    return assert_trains(fn, *(x.to(DEVICE) for x in args), kernel=kernel, **options)
+
+
+@every_dtype
+@pytest.mark.parametrize(("nq", "nk", "d", "dv"), [(1, 70, 64, 64), (65, 63, 7, 13), (113, 131, 128, 80)])
+def test_sizes(form, dtype, nq, nk, d, dv):
+    check(masked(lambda i, j: j <= i + 20), *qkv(1, 2, nq, nk, d, dv=dv, kv_heads=1, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("d", [256, 512])
+def test_wide_heads(dtype, d):
+    check(causal, *qkv(1, 1, 40, 40, d, dtype=dtype))
+
+
+def test_no_mask_and_whole_tiles(form):
+    check(attention(), *qkv(2, 2, 128, 128, 32, dtype=HALF))
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks(form, name):
+    predicate, *extras = MASKS[name]
+    dtype = HALF if form == "fused" else torch.float32
+    check(masked(predicate, "min"), *qkv(2, 2, N, N, 16, kv_heads=1, dtype=dtype), *extras, block_sizes=SMALL)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_score_programs_and_what_they_capture(dtype, name):
+    program, extra = PROGRAMS[name]
+    check(attention(program), *qkv(2, 2, N, N, 16, kv_heads=1, dtype=dtype), extra)
+
+
+CAPTURED = {
+    "for each key": (lambda s, x: s + x[:, None, None], (2, 20)),
+    "for each query": (lambda s, x: s * x[:, None], (9,)),
+    "for each item": (lambda s, x: s + x, (2, 4, 9, 20)),
+    "for the batch": (lambda s, x: s + x[:, None], (2, 9, 20)),
+    "a slice, twice": (lambda s, x: s * x[2:11, :20] + x[:9, 3:].abs(), (12, 23)),
+    "against the scores": (lambda s, x: torch.maximum(s, x) / (2 + x.sigmoid()), ()),
+}
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("name", CAPTURED)
+def test_gradients_are_summed_over_broadcast_axes(name, deterministic):
+    program, shape = CAPTURED[name]
+    check(attention(program), *qkv(2, 4, 9, 20, 16, kv_heads=2), torch.randn(shape), deterministic=deterministic)
+
+
+def test_only_the_bias_needs_a_gradient():
+    q, k, v = qkv(device=DEVICE)
+    check(lambda bias: attention(torch.add)(*(x.to(bias.dtype) for x in (q, k, v)), bias), torch.randn(3, 5, 7))
+
+
+def test_k_and_v_broadcast_differently():
+    check(lambda q, k, v: (q @ k[:1].mT).softmax(-1) @ v[:, :1], *qkv())
+
+
+@pytest.mark.parametrize("kernel", ["flash", "split_kv"])
+@pytest.mark.parametrize("fill", [-INF, -1e9])
+def test_sinks(kernel, fill):
+    def fn(q, k, v, keep, sinks):
+        scores = q @ k.mT / 4
+        column = (2 * sinks).view(2, 1, 1).expand(2, 2, 3, 1)
+        return torch.cat([scores.masked_fill(~keep, fill), column], -1).softmax(-1)[..., :-1] @ v
+
+    keep = (torch.arange(600) < torch.tensor([[500], [0]]))[:, None, None]
+    check(fn, *qkv(2, 2, 3, 600, 16, kv_heads=1), keep, torch.randn(2), kernel=kernel)
+
+
+EMPTY_ROWS = {
+    "a fill passes no gradient": lambda s, hide: s.masked_fill(hide, MIN),
+    "an added mask does": lambda s, hide: s + hide * MIN,
+    "added twice": lambda s, hide: s + hide * MIN + (grid(s)[1] > 60) * -1e30,
+    "a clamp passes all at a tie": lambda s, hide: (s + hide * MIN).clamp(min=MIN),
+    "a maximum passes half": lambda s, hide: torch.maximum(s + hide * MIN, torch.tensor(MIN, device=s.device)),
+}
+
+
+@pytest.mark.parametrize("kernel", ["flash", "reference", "sdpa"])
+@pytest.mark.parametrize("name", EMPTY_ROWS)
+def test_rows_with_no_visible_key(kernel, name):
+    if kernel == "sdpa" and "passes" in name and "fill" not in name:
+        pytest.skip("SDPA cannot clamp")
+    args = *qkv(2, 2, N, N, 16, kv_heads=1), LEFT_PADDED
+    fn = attention(lambda s, keep: EMPTY_ROWS[name](s, hidden(s, keep)))
+    assert_trains(fn, *(x.to("cpu" if kernel == "sdpa" else DEVICE) for x in args), kernel=kernel)
+
+
+def test_an_sdpa_row_with_no_visible_key_has_no_gradient():
+    def fn(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, k, v, keep.expand(2, 1, N, N).tril())
+
+    def reference(*args):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return fn(*args)
+
+    check(fn, *qkv(2, 2, N, N, 16), LEFT_PADDED, reference=reference)
+
+
+@pytest.mark.parametrize("layout", ["sequence first", "column major", "odd offset", "stride 0"])
+def test_strides_of_the_incoming_gradient(layout):
+    weight = LAYOUTS[layout](torch.randn(2, 2, 20, 16, device=DEVICE).to(HALF))
+    check(causal, *qkv(2, 2, 20, 37, 16, dtype=HALF), weight=weight)
+
+
+def test_the_gradient_of_a_sum():
+    check(lambda *args: causal(*args).sum(), *qkv())
+
+
+@pytest.mark.parametrize("kernel", ["flash", "split_kv"])
+@pytest.mark.parametrize("name", [None, *(field.name for field in fields(BlockSizes))])
+def test_each_block_size_alone(kernel, name, monkeypatch):
+    from attnfuse.kernels import prepare_backward, prepare_forward
+
+    plans = {}
+    for module, step, at in ((prepare_forward, "forward", 3), (prepare_backward, "backward", 2)):
+        real = getattr(module, step)
+        monkeypatch.setattr(
+            module, step, lambda *a, real=real, step=step, at=at: plans.update({step: a[at]}) or real(*a)
+        )
+    monkeypatch.setattr(spec, "_prepared", {})
+    sizes = {name: 128 if name == "block_kv_dkv" else 32 if "block_kv" in name else 16} if name else {}
+    fn = masked(MASKS["left padding"][0], "min")
+    check(fn, *qkv(2, 1, 50, N, 16, dtype=HALF), LEFT_PADDED, kernel=kernel, block_sizes=sizes)
+    used = {"": plans["forward"], "_dkv": plans["backward"].dkv, "_dq": plans["backward"].dq}
+    found = {
+        f"block_{side}{part}": getattr(plan, f"block_{side}", None)
+        for part, plan in used.items()
+        for side in ("q", "kv")
+    }
+    assert sizes.items() <= found.items()
+
+
+@pytest.mark.parametrize("how", ["option", "torch"])
+def test_the_reproducible_form_is_forced(form, how, monkeypatch):
+    from attnfuse.kernels import prepare_backward
+
+    plans, real = [], prepare_backward.backward
+    monkeypatch.setattr(prepare_backward, "backward", lambda *args: plans.append(args[2]) or real(*args))
+    n = 1024 if GPU else 40
+    args = *qkv(2, 4, n, n, 32, kv_heads=2, dtype=HALF, device=DEVICE), torch.randn(9, device=DEVICE)
+    fn = attention(PROGRAMS["table"][0])
+    gradients(torch.compile(fn, backend=attnfuse.backend(kernel="flash", then="eager")), args)
+    fused = torch.compile(fn, backend=attnfuse.backend(kernel="flash", then="eager", deterministic=how == "option"))
+    torch.use_deterministic_algorithms(how == "torch", warn_only=True)
+    try:
+        first, second = gradients(fused, args), gradients(fused, args)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, first, second))
+    assert [plan.dq is None for plan in plans] == [form == "fused", False]
+
+
+def dropped(q, k, v, keep):
+    scores = q @ k.mT / 4
+    return F.dropout(scores.masked_fill(hidden(scores, keep), -1e4).softmax(-1), 0.3) @ v
+
+
+def compiled(fn, kernel="flash", **options):
+    return torch.compile(fn, backend=attnfuse.backend(kernel=kernel, strict=True, **{"then": "aot_eager", **options}))
+
+
+@pytest.mark.parametrize("kernel", ["flash", "split_kv"])
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+def test_dropout_is_the_same_in_every_pass(form, kernel, dtype):
+    """With v the identity, the result shows the draws. Eager then gets those draws as a mask."""
+    q, k, v = qkv(2, 2, 40, N, 16, dv=N, kv_heads=1, dtype=dtype, device=DEVICE)
+    keep, fused = LEFT_PADDED.to(DEVICE), compiled(dropped, kernel)
+    torch.manual_seed(1)
+    kept = fused(q * 0, k, torch.eye(N, device=DEVICE).to(dtype).expand_as(v), keep) != 0
+
+    def reference(q, k, v, keep):
+        scores = q @ k.mT / 4
+        return (scores.masked_fill(hidden(scores, keep), -1e4).softmax(-1) * kept / 0.7) @ v
+
+    torch._dynamo.reset()
+    torch.manual_seed(1)
+    check(dropped, q, k, v, keep, kernel=kernel, reference=reference)
+
+
+def test_dropout_draws_are_even_independent_and_fresh():
+    def fn(q, v):
+        first, second = (F.scaled_dot_product_attention(q, q, v, dropout_p=0.25) for _ in range(2))
+        return torch.stack([first, second])
+
+    q, v = torch.zeros(1, 4, 128, 16, device=DEVICE), torch.eye(128, device=DEVICE).expand(1, 4, -1, -1)
+    fused = compiled(fn)
+    torch.manual_seed(1)
+    out = fused(q, v)
+    draws = torch.cat([out, fused(q, v)]).ne(0).float() - 0.75
+    torch.testing.assert_close(out.max().item(), 1 / 128 / 0.75)
+    noise = 4.5 / draws.numel() ** 0.5  # standard deviations
+    assert draws.mean().abs() < noise * 0.44
+    for dim in (0, 2, 3, 4):  # neighbouring layers and calls, heads, rows and keys
+        assert (draws * draws.roll(1, dim)).mean().abs() < noise * 0.19
+    assert 0.8 < draws.sum(-1).var() / (128 * 0.1875) < 1.2 and 0.8 < draws.sum(-2).var() / (128 * 0.1875) < 1.2
+    torch.manual_seed(1)
+    assert torch.equal(compiled(fn, "reference")(q, v) != 0, out != 0)
+
+
+@needs_gpu
+def test_dropout_is_fresh_on_each_replay():
+    fused = torch.compile(dropped, backend=attnfuse.backend(kernel="flash", strict=True), mode="reduce-overhead")
+    args = *qkv(2, 2, N, N, 16, device="cuda"), LEFT_PADDED.cuda()
+    assert len({fused(*args).sum().item() for _ in range(6)}) == 6
+
+
+@needs_gpu
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_the_tiles_of_large_problems(d):
+    keep = (torch.arange(1100) >= torch.tensor([[0], [300], [999]]))[:, None, None]
+    args = qkv(3, 16, 1100, 1100, d, kv_heads=4, dtype=HALF)
+    check(causal, *args)
+    check(attention(lambda s, keep: s + hidden(s, keep) * torch.finfo(HALF).min), *args, keep)
+
+
+@needs_gpu
+def test_cudnn_meets_gradients_of_changing_strides():
+    args = qkv(2, 4, 256, 256, 64, dtype=HALF, device="cuda")
+    for layout in (lambda x: x, LAYOUTS["sequence first"], LAYOUTS["stride 0"]):
+        assert_trains(causal, *args, kernel="sdpa", then="eager", weight=layout(torch.randn_like(args[0])))
