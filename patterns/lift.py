@@ -38,7 +38,7 @@ from attnfuse.patterns.axes import (
 )
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.memory import Memory, is_reshape_of, overwritten, storages
-from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, name, shape, symbolic
+from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, name, shape, symbolic, written
 
 SPINE = ("product", "attend")  # an expression with one of these depends on the scores
 MAX_NODES = 256  # of one expression
@@ -144,12 +144,20 @@ class Lifter:
     def step(self, read: Read) -> tuple[fx.Node, int]:
         """The node that computed what is read, and the time at which it reads its own inputs."""
         self.check(read.node)
+        self._check_autograd_sees_the_write(read)
         holder = self.memory.holder(read.node, read.time)
         if holder is not None:
             return holder, self.memory.position[holder]
         if is_view(read.node) and storages(read.node) == storages(read.node.all_input_nodes[0]):
             return read.node, read.time
         raise Stop("a part of it is overwritten in place")
+
+    def _check_autograd_sees_the_write(self, read: Read) -> None:
+        time = self.memory.last_write(read.node, read.time)
+        if time > self.memory.position[read.node] and example(read.node).requires_grad:
+            targets = map(example, written(self.memory.nodes[time]))
+            if not all(getattr(target, "requires_grad", False) for target in targets):
+                raise Stop("it is written to through `.data` or `detach()`, which its gradient does not follow")
 
     def _follow_or_capture(self, read: Read) -> Expr:
         try:
@@ -187,6 +195,7 @@ class Lifter:
     def _written(self, read: Read) -> Expr | None:
         """An element that was last written by an assignment, or through a view of another shape."""
         self.check(read.node)
+        self._check_autograd_sees_the_write(read)
         time = self.memory.last_write(read.node, read.time)
         write = self.memory.nodes[time]
         target = write.args[0] if is_assignment(write) else overwritten(write)

@@ -103,6 +103,8 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
         found = [user for user in readers(node) if user in live]
         return found[0] if len(found) == 1 and (not written(found[0]) or overwritten(found[0]) is node) else None
 
+    if anchor.kwargs.get("out") is not None:
+        raise Stop("it writes its result to `out`", anchor)
     if not aten_name(anchor):
         raise Stop("it runs on a tensor subclass or under a torch.func transform, or it cannot be traced", anchor)
     if aten_name(anchor) in SDPA:

@@ -265,10 +265,16 @@ def divided_late_in_place(q, k, v):
 
 
 @fuses()
-def scores_written_through_a_view_and_through_data(q, k, v):
+def scores_written_through_data(q, k, v):
+    scores = q @ k.mT
+    scores.data.masked_fill_(future(scores), -INF)
+    return scores.softmax(-1) @ v
+
+
+@fuses()
+def scores_written_through_a_view(q, k, v):
     scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT)
     scores.view(2, 3, 5, 7).masked_fill_(padding(k), -1e9)
-    scores.data.mul_(0.5)
     return scores.softmax(-1) @ v.flatten(0, 1)
 
 
@@ -345,6 +351,12 @@ def divided_late_under_an_older_view(q, k, v):
     flat = out.view(-1)
     out.div_(weights.sum(-1, keepdim=True))
     return flat
+
+
+@misses("to `out`")
+def softmax_with_out(q, k, v):
+    scores = q @ k.mT
+    return torch.softmax(scores, -1, out=scores) @ v
 
 
 @misses("written into")
@@ -547,6 +559,12 @@ def test_whole_symbolic_shape_as_an_argument():
     compiled = torch.compile(fn, backend="attnfuse", dynamic=True, options={"kernel": "reference", "then": spy})
     torch.testing.assert_close(compiled(*args), fn(*args))
     assert spy.nodes("attnfuse") and not spy.nodes("softmax")
+
+
+def test_write_that_autograd_does_not_see():
+    args = [x.requires_grad_() for x in qkv()]
+    (site,) = assert_not_fused(scores_written_through_data, *args).sites
+    assert "gradient does not follow" in site.reason
 
 
 def test_repeated_heads_are_never_copied():
