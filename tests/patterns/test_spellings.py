@@ -561,9 +561,10 @@ def test_whole_symbolic_shape_as_an_argument():
     assert spy.nodes("attnfuse") and not spy.nodes("softmax")
 
 
+@torch.enable_grad()
 def test_write_that_autograd_does_not_see():
     args = [x.requires_grad_() for x in qkv()]
-    (site,) = assert_not_fused(scores_written_through_data, *args).sites
+    (site,) = assert_not_fused(SPELLINGS["scores_written_through_data"][0], *args).sites
     assert "gradient does not follow" in site.reason
 
 
