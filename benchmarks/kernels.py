@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -83,6 +84,36 @@ class Problem:
             check(name, fn(*args)[:, :, rows] * seen, want)
         return lambda: {name: replayed(partial(fn, *args)) for name, fn in functions.items()}
 
+    def train(self, functions: dict[str, Callable[..., Tensor]], with_forward: bool) -> Measure:
+        """Checks the gradients of the first group of heads against fp32, then times without a CUDA graph."""
+        torch._functorch.config.donated_buffer = False  # a backward is run many times over one forward
+        group, leaves = (
+            self.q.shape[1] // self.k.shape[1],
+            [x.detach().requires_grad_() for x in (self.q, self.k, self.v)],
+        )
+        grad = torch.randn_like(heads(*self.q.shape[:3], self.v.shape[3]))
+        grad = grad * self.mask().any(-1, keepdim=True) if self.keep else grad  # a loss ignores padding
+        cuts = [(slice(None), slice(count)) for count in (group, 1, 1)]
+        with alone(), torch.enable_grad():
+            few = [x[cut].float() for x, cut in zip(leaves, cuts, strict=True)]
+            want = torch.autograd.grad(self.by_hand(*few), few, grad[cuts[0]].float())
+
+        def step(fn: Callable[..., Tensor]) -> Run:
+            with torch.enable_grad():
+                out = fn(*leaves)
+
+            @torch.enable_grad()
+            def run() -> Any:
+                return torch.autograd.grad(fn(*leaves) if with_forward else out, leaves, grad, retain_graph=True)
+
+            return run
+
+        runs = {name: step(fn) for name, fn in functions.items()}
+        for name, run in runs.items():
+            for got, cut, true in zip(run(), cuts, want, strict=True):
+                check(name, got[cut], true, 2e-2)
+        return lambda: {name: replayed(run, graph=False) for name, run in runs.items()}
+
 
 def causal(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
     return j <= i
@@ -118,6 +149,12 @@ def dense(name: str) -> Measure:
     return problem.time(functions | fused_peers(problem) | {"Flex": problem.flex()})
 
 
+def dense_backward(name: str) -> Measure:
+    problem = dense_problem(name)
+    functions = {kernel: ours(problem.by_hand, kernel) for kernel in ("flash", "auto")}
+    return problem.train(functions | fused_peers(problem), with_forward=False)
+
+
 MASKS = ("causal as a tensor", "causal and left padding", "window of 1024", "packed documents", "causal and soft cap")
 
 
@@ -149,6 +186,11 @@ def masks(name: str) -> Measure:
     if not problem.cap:
         functions["SDPA"] = partial(F.scaled_dot_product_attention, attn_mask=problem.mask(), enable_gqa=True)
     return problem.time(functions)
+
+
+def masks_training(name: str) -> Measure:
+    problem = mask_problem(name)
+    return problem.train({"auto": ours(problem.by_hand, "auto")} | mask_peers(name, problem), with_forward=True)
 
 
 DECODE = {  # batch, keys, keys in use

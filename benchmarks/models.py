@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.timing import Measure, alone, check, error, kernel_time, peak_mib, wall_clock
 
+_BACKENDS = "attnfuse", "Inductor"
 _SMALL = {"num_hidden_layers": 2, "vocab_size": 1024, "pad_token_id": 0, "max_position_embeddings": 1 << 17}
 _WIDE = _SMALL | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 CONFIGS = {
@@ -33,6 +34,7 @@ class Step(NamedTuple):
     tokens: int
     padded: bool = False
     cache: int = 0  # if not 0, the step decodes one token, after `tokens` of them in a static cache of this length
+    packed: bool = False  # documents of 100 to 3,000 tokens, marked only by their positions
 
 
 MODELS = {
@@ -43,6 +45,12 @@ MODELS = {
     "gemma2-prefill": Step("gemma2", "eager", 2, 4096),
     "t5-encoder": Step("t5", "eager", 16, 1024, padded=True),
     "llama-decode": Step("llama", "sdpa", 16, 2048, cache=8192),
+}
+TRAINING = {
+    "llama-train": Step("llama", "sdpa", 4, 4096),
+    "llama-packed-train": Step("llama", "sdpa", 1, 16384, packed=True),
+    "gemma2-train": Step("gemma2", "eager", 2, 4096),
+    "t5-train": Step("t5", "eager", 16, 1024, padded=True),
 }
 SMALL_SITES = {
     f"gpt2 {label}, {spelling}": Step("gpt2", spelling, 1, 128, cache=cache)
@@ -61,6 +69,9 @@ def build(step: Step) -> tuple[nn.Module, dict[str, Any]]:
         ids = torch.randint(1, 1024, (step.batch, step.tokens))
         lengths = torch.linspace(step.tokens, step.tokens // (4 if step.padded else 1), step.batch).long()
         keep = (torch.arange(step.tokens) >= step.tokens - lengths[:, None]).long()
+    if step.packed:
+        positions = torch.cat([torch.arange(n) for n in torch.randint(100, 3000, (64,)).tolist()])[None, : step.tokens]
+        return model, {"input_ids": ids, "position_ids": positions.cuda(), "use_cache": False}
     if step.cache:
         cache = tf.StaticCache(config=config, max_cache_len=step.cache)
         model(input_ids=ids, past_key_values=cache)
@@ -78,7 +89,7 @@ def _checked(step: Step) -> dict[str, Callable[[], Any]]:
         out = module(**inputs).last_hidden_state
         return out if step.cache else out * inputs["attention_mask"][..., None]
 
-    compiled = {name: torch.compile(model, backend=name.lower(), dynamic=False) for name in ("attnfuse", "Inductor")}
+    compiled = {name: torch.compile(model, backend=name.lower(), dynamic=False) for name in _BACKENDS}
     with alone():
         want = hidden(model)
     check("attnfuse", hidden(compiled["attnfuse"]), want, 2 * error(hidden(compiled["Inductor"]), want) + 1e-3)
@@ -92,6 +103,28 @@ def _time_and_memory(runs: dict[str, Callable[[], Any]], repeats: int = 5) -> di
 
 def models(name: str) -> Measure:
     runs = _checked(MODELS[name])
+    return partial(_time_and_memory, runs)
+
+
+def training(name: str) -> Measure:
+    """Forward and backward. The gradient of the first query projection may be twice as far from eager's as Inductor's."""
+    model, inputs = build(TRAINING[name])
+    weight = next(p for path, p in model.named_parameters() if path.endswith(("q_proj.weight", "q.weight")))
+
+    @torch.enable_grad()
+    def step(module: Callable[..., Any]) -> Tensor:
+        out = module(**inputs).last_hidden_state
+        out.backward(direction)
+        gradient = weight.grad
+        model.zero_grad()
+        return gradient
+
+    direction = torch.randn(*inputs["input_ids"].shape, model.config.hidden_size, device="cuda", dtype=torch.bfloat16)
+    runs = {label: partial(step, torch.compile(model, backend=label.lower(), dynamic=False)) for label in _BACKENDS}
+    got = {label: run() for label, run in runs.items()}
+    with alone():
+        want = step(model)
+    check("attnfuse", got["attnfuse"], want, 2 * error(got["Inductor"], want) + 1e-3)
     return partial(_time_and_memory, runs)
 
 
@@ -117,7 +150,7 @@ def cold_compile(name: str) -> dict[str, float]:
     """Seconds to the first result of 12-layer GPT-2, in new processes with empty caches. They run side by side."""
     with tempfile.TemporaryDirectory() as folder:
         processes = {}
-        for backend in ("attnfuse", "Inductor"):
+        for backend in _BACKENDS:
             caches = {key: f"{folder}/{backend}{key}" for key in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
             command = [sys.executable, "-m", __name__, backend.lower(), name]
             environment = {key: value for key, value in os.environ.items() if key != "TORCHINDUCTOR_COMPILE_THREADS"}

@@ -1,8 +1,7 @@
 """Plans and prices for our own forward kernels."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.cost_model.tiles import Tile
-from attnfuse.ir.plan import BlockSizes, Plan, padded
+from attnfuse.ir.plan import Plan, padded
 
 KERNELS = ("flash", "split_kv")
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)

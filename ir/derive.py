@@ -4,10 +4,11 @@ import torch
 
 from attnfuse.ir.build import apply, cast, where
 from attnfuse.ir.expr import Expr, const
+from attnfuse.ir.ops import CLAMP_PASSES_TIES
 
 
 def derivative(expr: Expr, leaf: Expr) -> Expr:
-    """d expr / d leaf, in fp32 or wider. At a tie it follows PyTorch: a clamp passes all, a maximum half."""
+    """d expr / d leaf, in fp32 or wider. At a tie it follows PyTorch."""
     wide = torch.promote_types(leaf.dtype, torch.float32)
     zero, one = const(0, wide), const(1, wide)
 
@@ -42,8 +43,10 @@ def derivative(expr: Expr, leaf: Expr) -> Expr:
                 slope = op("mul", da, sign)
             case "maximum" | "minimum" | "clamp_min" | "clamp_max":
                 low, high = (a, b) if node.op in ("maximum", "clamp_min") else (b, a)
-                tie = da if node.op.startswith("clamp") else op("mul", op("add", da, db), const(0.5, wide))
-                slope = where(below(low, high), db, da if tie is da else where(below(high, low), da, tie))
+                tie = da if CLAMP_PASSES_TIES else db
+                if not node.op.startswith("clamp"):
+                    tie = op("mul", op("add", da, db), const(0.5, wide))
+                slope = where(below(low, high), db, where(below(high, low), da, tie))
             case "exp":
                 slope = op("mul", da, node)
             case "log":

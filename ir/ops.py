@@ -26,6 +26,11 @@ def _log(x: float) -> float:
     return math.log(x) if x > 0 else -math.inf if x == 0 else math.nan
 
 
+# A clamp is a maximum or minimum but for the gradient at a tie, which those split evenly. Older releases of PyTorch
+# pass all of it. Newer ones pass none beside a number, and split it beside a tensor.
+CLAMP_PASSES_TIES = torch.__version__ < "2.14"
+_cut = torch.lt if CLAMP_PASSES_TIES else torch.le
+
 OPS: dict[str, Op] = {
     "add": Op(operator.add, torch.add),
     "sub": Op(operator.sub, torch.sub),
@@ -37,8 +42,8 @@ OPS: dict[str, Op] = {
     "abs": Op(abs, torch.abs),
     "minimum": Op(_spreading_nan(min), torch.minimum),
     "maximum": Op(_spreading_nan(max), torch.maximum),
-    "clamp_max": Op(_spreading_nan(min), torch.clamp_max),  # these differ from the two above in a tie's gradient
-    "clamp_min": Op(_spreading_nan(max), torch.clamp_min),
+    "clamp_max": Op(_spreading_nan(min), lambda x, limit: torch.where(_cut(limit, x), limit, x)),
+    "clamp_min": Op(_spreading_nan(max), lambda x, limit: torch.where(_cut(x, limit), limit, x)),
     "exp": Op(math.exp, torch.exp, 4),
     "log": Op(_log, torch.log, 20),
     "sqrt": Op(math.sqrt, torch.sqrt, 4),

@@ -13,7 +13,8 @@ from attnfuse.ir.expr import QUERY, TRUE, Expr, const, index
 # SDPA's GPU kernels multiply by log2(e), which overflows finfo.min and leaves a huge remainder of other large fills.
 # A power of two comes through exactly, so a row that holds nothing else gives the mean of v.
 SAFE_FILL = -(2.0**100)
-ABSORBS = -(2.0**28)  # in fp32, neighbouring numbers are 32 apart from here on
+# From here down a dtype's numbers lie 32 or more apart, so the source's addition loses the score.
+ABSORBS = {torch.bfloat16: -(2.0**12), torch.float32: -(2.0**28)}
 
 
 @dataclass(frozen=True)

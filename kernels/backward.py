@@ -258,6 +258,9 @@ def attnfuse_backward_captured(
     for axis in tl.static_range(len(summed)):
         steps *= summed[axis]
     total = tl.zeros([C.block_q, C.block_kv], tl.float32)
+    # A row's gradients add up to 0. What they do add up to is delta's rounding, which is taken out again.
+    excess = tl.zeros([C.block_q], tl.float32)
+    mean = tl.zeros([C.block_q], tl.float32)
     for step in range(0, steps):
         item, first_row, first_key = point(tl.program_id(0), step, own, summed, C)
         row = first_row + tl.arange(0, C.block_q)[:, None]
@@ -290,14 +293,18 @@ def attnfuse_backward_captured(
             weights = tl.where(terms[0] < float("inf"), weights_of(logits, terms, "logits", C), weights)
             delta += terms[2]
         dlogits = through_softmax(weights, pull, delta, slot, key, env, C)[1]
-        total += tl.where(weights != 0, dlogits * PROGRAM("load_slope", score, at, key, env, True), 0.0)
+        slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
+        total += tl.where(weights != 0, dlogits * slope, 0.0)
+        if SUMS == "keys" and not C.sink:
+            excess += tl.sum(dlogits, 1)
+            mean += tl.sum(weights * slope, 1)
 
     first_row, first_key = point(tl.program_id(0), 0, own, summed, C)[1:]
     row = first_row + tl.arange(0, C.block_q)[:, None]
     key = first_key + tl.arange(0, C.block_kv)[None, :]
     outer = (tl.program_id(0) // own[len(own) - 1] // own[len(own) - 2]).to(tl.int64)
     if SUMS == "keys":
-        tl.store(Sum + outer * queries + row, tl.sum(total, 1)[:, None], row < queries)
+        tl.store(Sum + outer * queries + row, (tl.sum(total, 1) - excess * mean)[:, None], row < queries)
     elif SUMS == "rows":
         tl.store(Sum + outer * keys + key, tl.sum(total, 0)[None, :], key < keys)
     else:

@@ -9,6 +9,7 @@ from torch import fx
 
 from attnfuse.ir.build import apply, both, cast, either, negate, where
 from attnfuse.ir.expr import Expr, const
+from attnfuse.ir.ops import CLAMP_PASSES_TIES
 from attnfuse.patterns.axes import Index, position
 from attnfuse.patterns.lift import SPINE, Lifter, rule
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, is_inactive_dropout
@@ -78,11 +79,12 @@ def _power(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 def _clamp(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     given, dtype = arguments(node), example(node).dtype
     x = lifter.operand(node, given["self"], at, dtype)
-    ops = ("clamp_min", "clamp_max") if dtype.is_floating_point else ("maximum", "minimum")
-    for side, op in zip(("min", "max"), ops, strict=True):
+    for side, op in (("min", "maximum"), ("max", "minimum")):
         limit = given.get(side, given.get(f"{side}_val"))
         if limit is not None:
-            x = apply(op, dtype, x, lifter.operand(node, limit, at, dtype))
+            splits_ties = isinstance(example(limit), torch.Tensor) and not CLAMP_PASSES_TIES
+            name = f"clamp_{side}" if dtype.is_floating_point and not splits_ties else op
+            x = apply(name, dtype, x, lifter.operand(node, limit, at, dtype))
     return x
 
 

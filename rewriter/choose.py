@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from attnfuse.cost_model import backward, devices, ours, pytorch
 from attnfuse.cost_model.problem import Problem, describe, elements
@@ -68,6 +69,10 @@ class Pricer:
             return False  # scaling q would add a rounding that the source does not have
         if match.dtype != example(match.result).dtype:
             return False  # autocast, which chose the narrower type, would narrow the call too
+        if sinks_rows and match.dtype == torch.float16 and not match.is_sdpa:
+            return False  # the source's fill absorbs the scores of an empty row; in SDPA no fp16 number can
+        if any(map(free_unbacked_symbols, match.shape)):
+            return False  # SDPA picks its kernel by sizes, which here depend on data
         # NaN behind a fill, and the gradient of a sunk row, are mended after a look at the data: not on a GPU, and
         # not under dropout, whose draws only SDPA knows.
         mended = self.checked or (match.differentiable and sinks_rows)

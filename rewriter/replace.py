@@ -235,8 +235,12 @@ class Replacer:
         """SDPA's mask, changed in the rows with no visible key so that they give what the source gives."""
         add, lowest = self.add, evaluate.full(-math.inf, match.dtype)
         empty = add(aten.eq.Tensor, top, lowest)
-        if call.sinks_rows and match.dtype != torch.float16 and example(bias).is_cuda:
-            sunk = add(aten.bitwise_and.Tensor, add(aten.le.Scalar, top, ABSORBS), add(aten.logical_not.default, empty))
+        if call.sinks_rows and match.dtype in ABSORBS:
+            sunk = add(
+                aten.bitwise_and.Tensor,
+                add(aten.le.Scalar, top, min(ABSORBS[match.dtype], SUNK)),
+                add(aten.logical_not.default, empty),
+            )
             ties = add(aten.where.self, add(aten.eq.Tensor, bias, top), evaluate.full(SAFE_FILL, match.dtype), lowest)
             bias = add(aten.where.self, sunk, ties, bias)
         return add(aten.where.self, empty, evaluate.full(math.nan, match.dtype), bias) if call.nan_rows else bias

@@ -1,12 +1,11 @@
 """The pass itself: lower, match, choose and replace, in a graph and the regions inside it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
@@ -22,7 +21,14 @@ from attnfuse.rewriter.replace import Replacer
 from attnfuse.rewriter.report import Site, module_of, source_of
 
 # Operators that run their subgraphs as they stand, so that a rewrite inside is a rewrite like any other.
-REGIONS = {"tag_activation_checkpoint", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled", "invoke_subgraph"}
+REGIONS = {
+    "cond",
+    "tag_activation_checkpoint",
+    "wrap",
+    "wrap_with_autocast",
+    "wrap_with_set_grad_enabled",
+    "invoke_subgraph",
+}
 _TRANSFORMS = (
     "_make_dual",
     "_enter_dual_level",

@@ -12,10 +12,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import attnfuse
-from attnfuse.cost_model import devices
+from attnfuse.cost_model import devices, tiles
 from attnfuse.kernels.launch import Launch
 from attnfuse.rewriter import choose, operators, training
-from tests.support import attention, causal, grid, masked, qkv
+from tests.support import attention, causal, gradients, grid, masked, qkv
 
 CAPABILITY = int(sys.argv[1])
 DEVICE = devices.TARGETS["h100" if CAPABILITY == 90 else "a100"]
@@ -69,3 +69,11 @@ with torch.no_grad():
             *(x[..., :queries, :] if x.ndim > 1 else x for x in extras),
         )
         attnfuse.explain(fn, kernel=kernel, strict=True, **{"triton.cudagraphs": True})(*args)
+
+for name, two_passes in (("padded", True), ("table", True), ("causal", False)):
+    label = f"{name} backward"
+    fn, *extras = CASES[name]
+    if not two_passes:
+        tiles.DQ[2][128] = [tile._replace(rate=1e-6) for tile in tiles.DQ[2][128]]
+    backend = attnfuse.backend(kernel="flash", strict=True, then="eager", **{"triton.cudagraphs": True})
+    gradients(torch.compile(fn, backend=backend), (*qkv(2, 2, 1024, 1024, 128, dtype=torch.bfloat16), *extras))

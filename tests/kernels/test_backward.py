@@ -106,15 +106,15 @@ EMPTY_ROWS = {
     "a fill passes no gradient": lambda s, hide: s.masked_fill(hide, MIN),
     "an added mask does": lambda s, hide: s + hide * MIN,
     "added twice": lambda s, hide: s + hide * MIN + (grid(s)[1] > 60) * -1e30,
-    "a clamp passes all at a tie": lambda s, hide: (s + hide * MIN).clamp(min=MIN),
-    "a maximum passes half": lambda s, hide: torch.maximum(s + hide * MIN, torch.tensor(MIN, device=s.device)),
+    "a tie in a clamp": lambda s, hide: (s + hide * MIN).clamp(min=MIN),
+    "a tie in a maximum": lambda s, hide: torch.maximum(s + hide * MIN, torch.tensor(MIN, device=s.device)),
 }
 
 
 @pytest.mark.parametrize("kernel", ["flash", "reference", "sdpa"])
 @pytest.mark.parametrize("name", EMPTY_ROWS)
 def test_rows_with_no_visible_key(kernel, name):
-    if kernel == "sdpa" and "passes" in name and "fill" not in name:
+    if kernel == "sdpa" and "tie" in name:
         pytest.skip("SDPA cannot clamp")
     args = *qkv(2, 2, N, N, 16, kv_heads=1), LEFT_PADDED
     fn = attention(lambda s, keep: EMPTY_ROWS[name](s, hidden(s, keep)))

@@ -14,10 +14,11 @@ def test_kernels_compile(capability):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     rows = list(map(json.loads, done.stdout.splitlines()))
-    names = {"flash", "split_kv", "merge", "summary", "repair"}
+    names = {"flash", "split_kv", "merge", "summary", "repair", "summary_by_keys", "delta"}
+    names |= {"backward_dkv", "backward_dq", "backward_captured"}
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
     main = [row for row in rows if row["kernel"] in ("attnfuse_flash", "attnfuse_split_kv")]
-    assert len(main) == 16
+    assert len(main) == 19
     assert all(row["mma"] for row in main)
     assert any(row["tma"] for row in main) == (capability == 90)
     assert [

@@ -2,19 +2,27 @@
 
 import torch
 
+import attnfuse
 from attnfuse.api import run_once
 from tests.patterns.programs import write
-from tests.support import GPU
+from tests.support import GPU, gradients
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--programs")))
+    seeds = range(metafunc.config.getoption("--programs"))
+    if metafunc.function is test_gradients:
+        seeds = [seed for seed in seeds[::3] if write(seed).must_fuse]
+    metafunc.parametrize("seed", seeds)
+
+
+def kernel_for(seed):
+    return ("reference", "sdpa", "reference" if GPU else "flash", "reference" if GPU else "split_kv")[seed % 4]
 
 
 def test_program(seed):
     program = write(seed)
     print(program.source, [tuple(x.shape) for x in program.inputs])
-    kernel = ("reference", "sdpa", "reference" if GPU else "flash", "reference" if GPU else "split_kv")[seed % 4]
+    kernel = kernel_for(seed)
     fn, ours, theirs = program.function(), *([x.clone() for x in program.inputs] for _ in range(2))
     want = fn(*theirs)
     got, report = run_once(fn, ours, {}, {"kernel": kernel})  # an internal error warns, which fails the test
@@ -23,3 +31,14 @@ def test_program(seed):
         (site,) = report.sites
         excuses = ("hides every key", "SDPA cannot") if kernel == "sdpa" else ("hides every key",)
         assert site.kernel == kernel or any(excuse in site.reason for excuse in excuses), site.reason
+
+
+def test_gradients(seed):
+    """A gradient may be finite where eager's is NaN."""
+    program = write(seed)
+    print(program.source, [tuple(x.shape) for x in program.inputs])
+    fn = program.function()
+    fused = torch.compile(fn, backend=attnfuse.backend(kernel=kernel_for(seed), then="aot_eager"))
+    for got, want in zip(gradients(fused, program.inputs), gradients(fn, program.inputs), strict=True):
+        largest = want.nan_to_num(0, 0, 0).abs().max().clamp(min=1).item()
+        torch.testing.assert_close(got[want.isfinite()], want[want.isfinite()], rtol=0, atol=5e-5 * largest)

@@ -437,14 +437,14 @@ def last_key_dropped(q, k, v):
     return (q @ k.mT).softmax(-1)[..., :-1] @ v[:, :, :-1]
 
 
-@misses("dropout is active")
-def active_dropout(q, k, v):
-    return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
+@misses("other than the weights")
+def dropout_before_the_softmax(q, k, v):
+    return F.dropout(q @ k.mT, 0.5).softmax(-1) @ v
 
 
-@misses("dropout is active")
-def active_dropout_in_sdpa(q, k, v):
-    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+@misses("serves several rows")
+def one_dropout_for_the_whole_batch(q, k, v):
+    return F.dropout((q[:1] @ k[:1].mT).softmax(-1), 0.5) @ v
 
 
 @misses("used elsewhere")

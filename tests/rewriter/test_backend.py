@@ -41,6 +41,7 @@ assert hasattr(torch.ops.attnfuse, "flash") and "transformers" not in sys.module
         ({"include": 3}, "include must be a glob"),
         ({"block_sizes": {"block_q": 48}}, "block_q must be one of 16, 32, 64, 128, 256, not 48"),
         ({"block_sizes": {"block_m": 64}}, "not 'block_m'"),
+        ({"block_sizes": {"block_q_dq": 64}, "kernel": "sdpa"}, "does not use block_q_dq"),
         ({"block_sizes": 64}, "block_sizes must be a dict"),
     ],
 )
@@ -51,7 +52,7 @@ def test_a_bad_option_gets_one_line(options, words):
 
 
 def test_tiles_that_cannot_fit():
-    with pytest.raises(ValueError, match=r"block_kv.*shared memory"):
+    with pytest.raises(ValueError, match=r"block_kv=256.*shared memory.*may be \[16, 32"):
         attnfuse.explain(causal, kernel="flash", block_sizes={"block_kv": 256})(*qkv(d=256, device=DEVICE))
 
 
@@ -135,11 +136,24 @@ def test_an_internal_error_costs_one_site_and_warns_once(monkeypatch, owner, ste
         attnfuse.explain(fn, kernel="reference", strict=True)(*args)
 
 
-def test_a_site_that_needs_gradients_is_left_alone():
-    with torch.enable_grad():
-        (site,) = attnfuse.explain(causal, kernel="reference")(*(x.requires_grad_() for x in qkv())).sites
-    assert (site.matched, site.kernel) == (True, None)
-    assert "gradients" in site.reason
+def test_both_branches_of_a_cond():
+    def fn(flag, q, k, v):
+        return torch.cond(flag, lambda *x: (x[0] @ x[1].mT).softmax(-1) @ x[2], lambda *x: causal(*x), (q, k, v))
+
+    assert len(attnfuse.testing.assert_fused(fn, torch.tensor(False), *qkv()).sites) == 2
+
+
+@pytest.mark.parametrize("kernel", ["auto", "reference"])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_count_of_keys_that_depends_on_data(kernel):
+    def fn(q, k, v):
+        chosen = k[0, 0, :, 0] > 0
+        return (q @ k[:, :, chosen].mT).softmax(-1) @ v[:, :, chosen]
+
+    args = qkv()
+    got, report = attnfuse.api.run_once(fn, args, {}, {"kernel": kernel, "strict": True})
+    torch.testing.assert_close(got, fn(*args))
+    assert report.sites[0].matched
 
 
 @pytest.mark.parametrize(
@@ -241,7 +255,11 @@ def test_the_sdpa_route_gives_the_sources_rows_with_no_visible_key(dtype, querie
         return torch.zeros_like(hide, dtype=dtype).masked_fill(hide, value)
 
     fn = attention(lambda s, m: s + (m if built == "outside" else additive(m)))
-    attnfuse.testing.assert_fused(fn, q, k, v, additive(hide) if built == "outside" else hide, kernel="sdpa")
+    args = q, k, v, additive(hide) if built == "outside" else hide
+    got, report = attnfuse.api.run_once(fn, args, {}, {"kernel": "sdpa"})
+    torch.testing.assert_close(got, fn(*args), rtol=0, atol=1e-5 + 4 * torch.finfo(dtype).eps, equal_nan=True)
+    inexact = dtype == torch.float16 and (fill == "min" or built == "outside")
+    assert report.sites[0].kernel == (None if inexact else "sdpa")
 
 
 def test_matching_grows_linearly_with_the_layers(monkeypatch):
