@@ -107,7 +107,7 @@ def models(name: str) -> Measure:
 
 
 def training(name: str) -> Measure:
-    """Forward and backward. The gradient of the first query projection may be twice as far from eager's as Inductor's."""
+    """The gradient of the first query projection may be twice as far from eager's as Inductor's."""
     model, inputs = build(TRAINING[name])
     weight = next(p for path, p in model.named_parameters() if path.endswith(("q_proj.weight", "q.weight")))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 class Op(NamedTuple):
@@ -26,9 +27,17 @@ def _log(x: float) -> float:
     return math.log(x) if x > 0 else -math.inf if x == 0 else math.nan
 
 
-# A clamp is a maximum or minimum but for the gradient at a tie, which those split evenly. Older releases of PyTorch
-# pass all of it. Newer ones pass none beside a number, and split it beside a tensor.
-CLAMP_PASSES_TIES = torch.__version__ < "2.14"
+def _clamp_passes_ties() -> bool:
+    """A clamp is a maximum or minimum but for the gradient at a tie, which those split evenly.
+
+    Older releases of PyTorch pass all of it. Newer ones pass none beside a number, and split it beside a tensor.
+    """
+    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
+        step: Any = torch.zeros((), device="cpu", requires_grad=True).clamp(min=0).grad_fn
+        return bool(step(torch.ones((), device="cpu")))  # not through the autograd engine, which would start CUDA
+
+
+CLAMP_PASSES_TIES = _clamp_passes_ties()
 _cut = torch.lt if CLAMP_PASSES_TIES else torch.le
 
 OPS: dict[str, Op] = {

@@ -93,7 +93,7 @@ class Tiling(NamedTuple):
 
 
 class Operands:
-    """How a kernel addresses its tiled operands: all by the copy engine if that is `wanted` and can, or all directly."""
+    """How a kernel addresses its operands: all by the copy engine if that is `wanted` and can, or all directly."""
 
     def __init__(self, examples: Sequence[Tensor], blocks: Sequence[int], wanted: bool) -> None:
         pairs = zip(examples, blocks, strict=True) if wanted else ()

@@ -106,10 +106,15 @@ def test_autocast_with_gradient_scaling():
         torch.testing.assert_close([x - leaf for x, leaf in zip(args, leaves, strict=True)], steps, rtol=0, atol=1e-2)
 
 
+def frozen(x):
+    with torch.no_grad():
+        return -x
+
+
 STOPPED = {
     "a detached q": lambda q, k, v, bias: (q.detach() @ k.mT + bias).softmax(-1) @ v,
     "a detached bias": lambda q, k, v, bias: (q @ k.mT + 2 * bias.detach() + bias).softmax(-1) @ v,
-    "a bias made without grad": lambda q, k, v, bias: (q @ k.mT + torch.no_grad()(torch.neg)(bias)).softmax(-1) @ v,
+    "a bias made without grad": lambda q, k, v, bias: (q @ k.mT + frozen(bias)).softmax(-1) @ v,
     "a detached shift": lambda q, k, v, bias: ((s := q @ k.mT) - s.amax(-1, True).detach()).softmax(-1) @ v,
 }
 
