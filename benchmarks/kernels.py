@@ -35,7 +35,9 @@ def ours(fn: Callable[..., Any], kernel: str) -> Callable[..., Any]:
         return compile_graph(module, inputs, {})
 
     backend = attnfuse.backend(kernel=kernel, strict=True, then=inductor, **{"triton.cudagraphs": True})
-    return torch.compile(fn, backend=backend, dynamic=False, fullgraph=True)
+    # A graph's gradient is expected contiguous, so its result is given the shape in which it is.
+    compiled = torch.compile(lambda *args: fn(*args).transpose(1, 2), backend=backend, dynamic=False, fullgraph=True)
+    return lambda *args: compiled(*args).transpose(1, 2)
 
 
 def sdpa(backend: SDPBackend, *args: Any, **options: Any) -> Tensor:
@@ -92,7 +94,8 @@ class Problem:
             [x.detach().requires_grad_() for x in (self.q, self.k, self.v)],
         )
         grad = torch.randn_like(heads(*self.q.shape[:3], self.v.shape[3]))
-        grad = grad * self.mask().any(-1, keepdim=True) if self.keep else grad  # a loss ignores padding
+        if self.keep:  # a loss ignores padding
+            grad *= self.mask().any(-1, keepdim=True)
         cuts = [(slice(None), slice(count)) for count in (group, 1, 1)]
         with alone(), torch.enable_grad():
             few = [x[cut].float() for x, cut in zip(leaves, cuts, strict=True)]

@@ -45,11 +45,10 @@ def row_tile_step(
     score = tl.dot(k, q.T, input_precision=C.precision)
     pull = tl.dot(v, grad.T, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
+    weights = weights_of(logits, terms, PART, C)
     if edge:
-        logits = hide(logits, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-    used, dlogits = through_softmax(
-        weights_of(logits, terms, PART, C), pull, terms[2], slot, first_key + column, env, C
-    )
+        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+    used, dlogits = through_softmax(weights, edge, pull, terms[2], slot, first_key + column, env, C)
     dscore = through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(q.dtype)
     dv = tl.dot(used.to(q.dtype), grad, sums[1], input_precision=C.precision)
     dk = tl.dot(dscore, q, sums[0], input_precision=C.precision)
@@ -159,9 +158,10 @@ def key_tile_step(
     score = tl.dot(q, k.T, input_precision=C.precision)
     pull = tl.dot(grad, v.T, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first + column, env, C.ragged).to(tl.float32)
+    weights = weights_of(logits, terms, PART, C)
     if edge:
-        logits = hide(logits, at, first, column, bounds, env, PROGRAM, C)
-    dlogits = through_softmax(weights_of(logits, terms, PART, C), pull, terms[2], slot, first + column, env, C)[1]
+        weights = hide(weights, 0.0, at, first, column, bounds, env, PROGRAM, C)
+    dlogits = through_softmax(weights, edge, pull, terms[2], slot, first + column, env, C)[1]
     dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C)
     return tl.dot(dscore.to(q.dtype), k, dq, input_precision=C.precision)
 
@@ -284,17 +284,19 @@ def attnfuse_backward_captured(
         pull = tl.dot(grad, v.T, input_precision=C.precision)
         terms = row_terms(saved, slot, row < queries, False, C)
         logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
-        logits = hide(logits, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
         weights = weights_of(logits, terms, "shown", C)
+        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
         delta = terms[2]
         if C.dead == "redo" or C.dead == "mean":
             terms = row_terms(saved, slot, row < queries, True, C)
-            logits = tl.where(key < keys, PROGRAM("logits", score, at, key, env, True).to(tl.float32), float("-inf"))
-            weights = tl.where(terms[0] < float("inf"), weights_of(logits, terms, "logits", C), weights)
+            logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
+            weights = tl.where(
+                (terms[0] < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
+            )
             delta += terms[2]
-        dlogits = through_softmax(weights, pull, delta, slot, key, env, C)[1]
+        dlogits = through_softmax(weights, True, pull, delta, slot, key, env, C)[1]
         slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
-        total += tl.where(weights != 0, dlogits * slope, 0.0)
+        total += dlogits * slope
         if SUMS == "keys" and not C.sink:
             excess += tl.sum(dlogits, 1)
             mean += tl.sum(weights * slope, 1)

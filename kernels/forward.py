@@ -41,7 +41,7 @@ def visit(
     score = tl.dot(q, k.T, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first + column, env, RAGGED).to(tl.float32)
     if edge:
-        logits = hide(logits, at, first, column, bounds, env, PROGRAM, C)
+        logits = hide(logits, float("-inf"), at, first, column, bounds, env, PROGRAM, C)
     v = load_tile(v_source, first, env[2], C.block_kv, C.value_channels, C.value_width, RAGGED, C)
     keep = kept(slot, first + column, env, C) if C.dropout else True
     return update(state, logits, keep, v, C.plain_scale if PART == "plain" else C.shown_scale, C)

@@ -39,7 +39,7 @@ def row_terms(saved: tl.tuple, slot: tl.tensor, valid: tl.tensor, EXACT: tl.cons
 @triton.jit
 def weights_of(logits: tl.tensor, terms: tl.tuple, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     if PART == "logits" and C.dead == "mean":
-        weights = tl.where(logits == float("-inf"), 0.0, tl.exp2(-terms[1]))
+        weights = tl.broadcast_to(tl.exp2(-terms[1]), logits.shape)
     elif PART != "logits" and C.base2:
         weights = tl.exp2(logits * ((C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E) - terms[0])
     else:
@@ -50,6 +50,7 @@ def weights_of(logits: tl.tensor, terms: tl.tuple, PART: tl.constexpr, C: tl.con
 @triton.jit
 def through_softmax(
     weights: tl.tensor,
+    edge: tl.tensor,
     pull: tl.tensor,
     delta: tl.tensor,
     slot: tl.tensor,
@@ -63,7 +64,10 @@ def through_softmax(
         keep = kept(slot, key, env, C)
         used = tl.where(keep, weights, 0.0)
         pull = tl.where(keep, pull * C.dropout_scale, 0.0)
-    return used, weights * (pull - delta)
+    dlogits = weights * (pull - delta)
+    if edge:  # a NaN in the row must not reach its hidden keys
+        dlogits = tl.where(weights == 0, 0.0, dlogits)
+    return used, dlogits
 
 
 @triton.jit

@@ -186,7 +186,8 @@ def row_bounds(at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constex
 
 @triton.jit
 def hide(
-    logits: tl.tensor,
+    tile: tl.tensor,
+    FILL: tl.constexpr,
     at: tl.tuple,
     first: tl.tensor,
     column: tl.tensor,
@@ -195,13 +196,13 @@ def hide(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """Masks the keys `first + column`. The columns are constants: compared in place of keys, they need no registers."""
+    """Fills the hidden ones of the keys `first + column`. Comparing the columns, which are constants, saves registers."""
     seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
     if C.lower:
         seen = seen & (column >= bounds[0] - first)
     if C.keep:
         seen = seen & PROGRAM("keep", 0, at, first + column, env, C.ragged)
-    return tl.where(seen, logits, float("-inf"))
+    return tl.where(seen, tile, FILL)
 
 
 @triton.jit

@@ -60,7 +60,9 @@ class Pricer:
         self.setting = Setting(options.block_sizes, context.cuda_graphs, options.deterministic, two_passes)
         self.kernel_device = device if device.is_gpu else kernel_device(torch.device("cpu"))
         call = sdpa.express(match.attention, match.dtype)
-        self.checked = bool(call and call.bias and not match.is_sdpa and sdpa.fills(match.attention))
+        # SDPA adds its mask, so NaN spreads from hidden keys. Its causal mask fills, but only in the forward pass.
+        spreads = call is not None and (call.bias is not None or (match.differentiable and not device.is_gpu))
+        self.checked = spreads and not match.is_sdpa and sdpa.fills(match.attention)
         self.call = call if call is not None and self._sdpa_serves(call) else None
 
     def _sdpa_serves(self, call: sdpa.Call) -> bool:

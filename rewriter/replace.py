@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
@@ -213,13 +214,17 @@ class Replacer:
             mask = folded(mask, [size if varies[at >= cut] else 1 for at, size in enumerate(batch)])
             mask = self._innermost(mask, -1)
 
-        unfit, keys = None, k  # the rows whose gradient SDPA gets wrong
-        if match.differentiable and top is not None and (choice.checked or match.attention.dead in ("mean", "redo")):
+        unfit, operands = None, [scaled, k, v]  # the rows whose gradient SDPA gets wrong
+        if match.differentiable and top is not None and match.attention.dead in ("mean", "redo"):
             unfit = add(aten.le.Scalar, top, SUNK)
-            if choice.checked:
-                broken = add(aten.logical_not.default, add(aten.all.default, add(aten.isfinite.default, k)))
-                unfit, keys = add(aten.bitwise_or.Tensor, unfit, broken), add(aten.nan_to_num.default, k, 0.0, 0.0, 0.0)
-        args = folded(scaled, batch), folded(keys, kv), folded(v, kv), mask
+        if match.differentiable and choice.checked:  # with NaN or inf about, all are; SDPA then must not see them
+            total = reduce(
+                partial(add, aten.add.Tensor), (add(aten.sum.default, x, dtype=torch.float32) for x in (q, k, v))
+            )
+            broken = add(aten.logical_not.default, add(aten.isfinite.default, total))
+            unfit = broken if unfit is None else add(aten.bitwise_or.Tensor, unfit, broken)
+            operands = [add(aten.masked_fill.Scalar, x, broken, 0.0) for x in operands]
+        args = *map(folded, operands, (batch, kv, kv)), mask
         out = add.unshared(aten.scaled_dot_product_attention.default, *args, **options)
         if match.differentiable and on_gpu:
             out = add(torch.ops.attnfuse.steady_gradient.default, out)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnfuse.cost_model import backward as backward_cost
 from attnfuse.cost_model import ours
@@ -153,14 +154,16 @@ def _reference_backward(
     grads = _reference_backward_fake(q, k, v, tensors, sizes, spec, wanted, grad)
     attention = replace(loads(spec).record, dead="redo")  # an empty row's gradient depends on how it was emptied
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, *changing: Tensor) -> Tensor:
-        given = dict(zip(wanted, changing, strict=True))
-        return evaluate.attend(attention, q, k, v, [given.get(at, x) for at, x in enumerate(tensors)], sizes)
-
-    if grad.any():
-        found = torch.func.vjp(attend, q, k, v, *(tensors[at] for at in wanted))[1](grad)
-        torch._foreach_copy_(grads, list(found))
-    return grads
+    if not grad.any():
+        return grads
+    # Inside an operator, autograd is switched off.
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in (q, k, v, *(tensors[at] for at in wanted))]
+        given = dict(zip(wanted, leaves[3:], strict=True))
+        out = evaluate.attend(attention, *leaves[:3], [given.get(at, x) for at, x in enumerate(tensors)], sizes)  # type: ignore[call-arg]
+        found = torch.autograd.grad(out, leaves, grad, materialize_grads=True)
+    return [target.copy_(source) for target, source in zip(grads, found, strict=True)]
 
 
 def _reference_formula(ctx: Any, grad: Tensor) -> tuple:
@@ -197,7 +200,7 @@ def _mend(
 
     In the `unfit` rows SDPA's gradient is wrong, so the reference's is taken. It costs nothing where theirs is zero.
     """
-    if not (out if unfit is None else k).sum(dtype=torch.promote_types(out.dtype, torch.float32)).isfinite():
+    if not sum(x.sum(dtype=torch.float32) for x in ([out] if unfit is None else [q, k, v])).isfinite():  # type: ignore[union-attr]
         return _reference(q, k, v, tensors, sizes, spec)
     return forward_fake(q, k, v, tensors, sizes, spec).copy_(out)
 
@@ -221,7 +224,8 @@ class _SteadyGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return grad.new_empty_strided(*ctx.layout).copy_(grad)
+        same = all(statically_known_true(a == b) for a, b in zip(grad.stride(), ctx.layout[1], strict=True))
+        return grad if same else grad.new_empty_strided(*ctx.layout).copy_(grad)
 
 
 library.define("steady_gradient(Tensor(a) out) -> Tensor(a)")

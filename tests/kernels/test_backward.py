@@ -121,6 +121,15 @@ def test_rows_with_no_visible_key(kernel, name):
     assert_trains(fn, *(x.to("cpu" if kernel == "sdpa" else DEVICE) for x in args), kernel=kernel)
 
 
+@pytest.mark.parametrize("kernel", ["flash", "sdpa"])
+def test_nan_in_a_row_does_not_reach_the_keys_that_it_cannot_see(kernel):
+    q, k, v = qkv(1, 2, 20, 30, 16, device="cpu" if kernel == "sdpa" else DEVICE)
+    k[0, 0, 3, 0], v[0, 1, 5, 2] = torch.nan, torch.nan
+    got, want = (gradients(fn, (q, k, v))[2] for fn in (compiled(causal, kernel), causal))
+    assert want[:, :, 20:].isfinite().all() and want[:, :, 3].isnan().all()
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
 def test_an_sdpa_row_with_no_visible_key_has_no_gradient():
     def fn(q, k, v, keep):
         return F.scaled_dot_product_attention(q, k, v, keep.expand(2, 1, N, N).tril())
