@@ -15,16 +15,16 @@ class Suite(NamedTuple):
     peer: str | None
 
 
-SUITES = {
+SUITES = {  # in this order, the rows that compile together fit in 80 GB
     "dense": Suite(kernels.dense, kernels.DENSE, "flash", "cuDNN"),
     "masks": Suite(kernels.masks, kernels.MASKS, "auto", "Flex"),
     "triangle": Suite(kernels.triangle, ["384 x 4 x 384 x 32"], "auto", "eager"),
     "decode": Suite(kernels.decode, kernels.DECODE, "split_kv", "cuDNN"),
-    "models": Suite(models.models, models.MODELS, "attnfuse", "Inductor"),
     "training": Suite(models.training, models.TRAINING, "attnfuse", "Inductor"),
     "dense-backward": Suite(kernels.dense_backward, list(kernels.DENSE)[:-1], "flash", "FA2"),
     "masks-training": Suite(kernels.masks_training, kernels.MASKS, "auto", "Flex"),
     "small-sites": Suite(models.small_sites, models.SMALL_SITES, "attnfuse", "Inductor"),
+    "models": Suite(models.models, models.MODELS, "attnfuse", "Inductor"),
     "long-context": Suite(models.long_context, models.LONG, "attnfuse", None),
     "cold-compile": Suite(lambda name: partial(models.cold_compile, name), ["sdpa", "eager"], "attnfuse", "Inductor"),
 }

@@ -1,6 +1,7 @@
 """The time of a tiled attention kernel, and the tiles whose rates were measured.
 
-A program takes `steps + overhead` steps, one for each key tile. Rates and overheads were fitted to runs on an H100.
+A program takes `steps + overhead` steps, one for each key tile. Rates and overheads were fitted to runs on an H100,
+but for the smallest tiles and the backward's widest heads, which are estimates.
 """
 
 import math
@@ -42,12 +43,12 @@ FLASH: Table = {
 }
 _FP32_BACKWARD = {
     64: [_tile(32, 32, 4, 2, 36, 1.5, False)],
-    128: [_tile(16, 32, 4, 2, 32, 1.5, False)],
+    128: [_tile(32, 32, 4, 2, 33, 1.5, False), _tile(16, 32, 4, 2, 27, 1.5, False)],
     512: [_tile(16, 16, 4, 2, 12, 1.5, False)],
 }
 DKV: Table = {
     2: {
-        64: [_tile(64, 64, 4, 3, 520, 2.0), _tile(32, 64, 4, 3, 440, 3.0)],
+        64: [_tile(32, 64, 4, 3, 470, 3.0), _tile(64, 64, 4, 3, 480, 3.0)],
         128: [_tile(64, 64, 4, 2, 608, 0.7), _tile(32, 64, 4, 3, 547, 1.6)],
         256: [_tile(64, 64, 8, 2, 384, 0.7), _tile(32, 32, 4, 2, 195, 1.0)],
         512: [_tile(16, 32, 8, 2, 80, 1.0), _tile(16, 16, 4, 2, 50, 1.0)],
@@ -65,7 +66,7 @@ DQ: Table = {
 }
 FUSED: Table = {
     2: {
-        64: [_tile(64, 64, 4, 2, 380, 2.0)],
+        64: [_tile(64, 64, 4, 3, 363, 2.0)],
         128: [_tile(32, 64, 4, 3, 335, 1.0)],
         256: [_tile(32, 64, 8, 2, 195, 1.0)],
         512: [_tile(16, 16, 4, 2, 35, 1.0)],
