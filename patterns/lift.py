@@ -38,7 +38,7 @@ from attnfuse.patterns.axes import (
     used,
 )
 from attnfuse.patterns.integers import Integers
-from attnfuse.patterns.memory import Memory, is_reshape_of, overwritten, storages
+from attnfuse.patterns.memory import Memory, is_reshape_of, local, overwritten, storages
 from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, name, shape, symbolic, written
 
 SPINE = ("product", "attend")  # an expression with one of these depends on the scores
@@ -198,7 +198,8 @@ class Lifter:
             return assigned
         node, time = self.step(read)
         value = example(node)
-        if value.constant is not None and value.ndim == 0 and self.memory.last_write(node, len(self.memory.nodes)) < 0:
+        constant = getattr(value, "constant", None)  # a DTensor has none
+        if constant is not None and value.ndim == 0 and self.memory.last_write(node, len(self.memory.nodes)) < 0:
             return const(value.item(), value.dtype)
         if is_view(node):
             source, at = through_view(node, read.at)
@@ -251,7 +252,7 @@ class Lifter:
         return (OPS[expr.op].cost if expr.op in OPS else 0) + sum(map(self._cost, expr.args))
 
     def check(self, node: fx.Node) -> None:
-        value = example(node)
+        value = local(example(node))
         if type(value) is not FakeTensor or torch._C._functorch.is_functorch_wrapped_tensor(value):
             raise Stop("it is a tensor subclass, or lies under a torch.func transform", node)
         if value.layout != torch.strided or value.is_nested or value.is_complex() or value.is_quantized:

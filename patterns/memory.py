@@ -1,9 +1,11 @@
 """Ties reads to writes. Graphs still hold in-place operators, so a node's tensor may change after the node has run."""
 
 import re
+import sys
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import sympy
 import torch
@@ -21,9 +23,18 @@ _RESHAPE_IN_PLACE = {
 _IN_PLACE = re.compile(r"[a-z]\w*[a-z0-9]_|i(add|sub|mul|truediv)")
 
 
+def is_dtensor(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def local(value: Any) -> Any:
+    """The tensor that holds this rank's part of a DTensor. Anything else stands for itself."""
+    return value._local_tensor if is_dtensor(value) else value
+
+
 def storages(node: fx.Node) -> set[Hashable]:
     found: set[Hashable] = set()
-    for value in tree_leaves(example(node)):
+    for value in map(local, tree_leaves(example(node))):
         if isinstance(value, torch.Tensor):
             try:
                 found.add(value.untyped_storage()._cdata)
@@ -35,7 +46,7 @@ def storages(node: fx.Node) -> set[Hashable]:
 def _layout(node: fx.Node) -> tuple:
     value = example(node)
     strides = [symbolic(stride) for stride, size in zip(value.stride(), shape(node), strict=True) if size != 1]
-    return value.dtype, shape(node), strides, symbolic(value.storage_offset())
+    return value.dtype, shape(node), strides, symbolic(local(value).storage_offset())
 
 
 def overwritten(node: fx.Node) -> fx.Node | None:
@@ -43,7 +54,8 @@ def overwritten(node: fx.Node) -> fx.Node | None:
     if not is_known(node) or not node.args or written(node) != [node.args[0]] or name(node) in _RESHAPE_IN_PLACE:
         return None
     (target,) = written(node)
-    if not all(type(value) is FakeTensor and value.layout == torch.strided for value in map(example, (node, target))):
+    values = (local(example(tensor)) for tensor in (node, target))
+    if not all(type(value) is FakeTensor and value.layout == torch.strided for value in values):
         return None
     returned = _IN_PLACE.fullmatch(name(node)) and not example(node).is_nested and storages(node) == storages(target)
     return target if returned and _layout(node) == _layout(target) else None

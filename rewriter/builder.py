@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from attnfuse.patterns.memory import local
 from attnfuse.patterns.nodes import example, shape, symbolic, with_example
 
 aten = torch.ops.aten
@@ -66,7 +67,7 @@ class Builder:
     def unshared(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         assert self._like is not None
         values, named = fx.node.map_aggregate((args, kwargs), self._value)  # type: ignore[misc]
-        with torch.no_grad(), example(self._like).fake_mode:
+        with torch.no_grad(), local(example(self._like)).fake_mode:
             value = target(*values, **named)
         if target in _IDLE_IF_NOTHING_CHANGES or target is aten.permute.default:
             same = value.dtype == values[0].dtype and tuple(map(symbolic, value.shape)) == shape(args[0])

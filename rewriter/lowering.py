@@ -15,14 +15,14 @@ import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from attnfuse.patterns import sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
-from attnfuse.patterns.memory import overwritten, storages
+from attnfuse.patterns.memory import is_dtensor, local, overwritten, storages
 from attnfuse.patterns.nodes import (
     AUTOCAST,
     SYMBOLIC,
@@ -40,6 +40,7 @@ from attnfuse.rewriter.composites import SPELLED_OUT
 
 
 def _is_plain(value: Any) -> bool:
+    value = local(value)
     if type(value) is FakeTensor:
         wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
         return value.layout == torch.strided and not value.is_nested and not wrapped
@@ -57,6 +58,26 @@ def _blank(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
+def _fake_mode(node: fx.Node) -> FakeTensorMode:
+    return next(value for value in map(local, tree_leaves(example(node))) if isinstance(value, FakeTensor)).fake_mode
+
+
+def _distributes(node: fx.Node, template: fx.GraphModule) -> bool:
+    """Whether a template, which was traced on plain tensors, does with DTensors what its node does."""
+    values, results = list(map(example, node.all_input_nodes)), tree_leaves(example(node))
+    if not any(map(is_dtensor, (*values, *results))):
+        return True
+    if not any(map(is_dtensor, values)) or not all(map(is_dtensor, results)):
+        return False
+    if sum(part.op == "call_function" for part in template.graph.nodes) <= 1:
+        return True
+    try:
+        found = tree_leaves(template(*(values[at] for at in template.meta["sources"])))
+        return [x.placements for x in found] == [x.placements for x in results]
+    except Exception:  # a part has no sharding rule, or makes a plain tensor
+        return False
 
 
 def autocast_regions(graph: fx.Graph) -> Iterator[tuple[fx.Node, tuple[tuple, ...]]]:
@@ -133,6 +154,11 @@ class Shadow:
         if targets or (old.target is operator.getitem and old not in self.parts):
             self.module.graph.erase_node(old)
 
+    def adopt(self, node: fx.Node) -> fx.Node:
+        """Lets a node that was added to the graph stand where a shadow node is expected."""
+        self._real[node] = node
+        return node
+
     def is_removable(self, node: fx.Node) -> bool:
         """Whether the parts of a graph's node show it to have no side effect, whatever its name suggests."""
         return node in self.parts and not any(must_run(part) for part in self.parts[node] if aten_name(part))
@@ -186,8 +212,9 @@ class Shadow:
                 for t in tensors
             )
             if tensors and all(map(_is_plain, tensors)) and (template := self._template(node)):
-                with torch.no_grad(), tensors[0].fake_mode:  # type: ignore[attr-defined]
-                    self._substitute(node, template)
+                with torch.no_grad(), local(tensors[0]).fake_mode:
+                    if _distributes(node, template):
+                        self._substitute(node, template)
         return self._lowered[node]
 
     def _template(self, node: fx.Node) -> fx.GraphModule | None:
@@ -212,7 +239,7 @@ class Shadow:
     def _expose_state(self, node: fx.Node) -> None:
         """Makes a module's parameters and buffers arguments of the node that calls it."""
         called, whole = self.module.get_submodule(str(node.target)), self.origin[node]
-        mode = next(value for value in tree_leaves(example(node)) if isinstance(value, FakeTensor)).fake_mode
+        mode = _fake_mode(node)
         state = {}
         for name, tensor in (*called.named_parameters(), *called.named_buffers()):
             with self.graph.inserting_before(node):
@@ -260,7 +287,7 @@ class Shadow:
             assert callable(node.target)
             return SPELLED_OUT.get(node.target, node.target)(*args, **kwargs)
 
-        mode = detect_fake_mode() or next(v for v in tree_leaves(example(node)) if isinstance(v, FakeTensor)).fake_mode
+        mode = detect_fake_mode() or _fake_mode(node)
         try:
             with torch.no_grad(), mode:
                 traced = make_fx(call, pre_dispatch=True)(*(_blank(values[at]) for at in traceable))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -23,7 +24,7 @@ from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import Memory
 from attnfuse.patterns.nodes import example, hint, shape
 from attnfuse.patterns.operands import Operand
-from attnfuse.rewriter import training  # noqa: F401 (it registers the operators)
+from attnfuse.rewriter import sharding, training  # noqa: F401 (it registers the operators)
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.choose import Choice
 from attnfuse.rewriter.lowering import Shadow
@@ -52,12 +53,16 @@ class Replacer:
                 self.add.forget()
             self._versions[node] = version
         old = self.shadow.real(match.result)
+        shards, spine = sharding.split(match), sharding.expendable(match, self.shadow)
         with self.add.before(old):
+            if shards:
+                match, choice = shards.enter(choice, self.add, self.shadow, partial(self._source, match=match))
             q, k, v = self._operands(match, choice)
             tensors = [self._captured(match, at) for at in range(len(match.tensors))]
             call = self._sdpa if choice.kernel == "sdpa" else self._operator
             new = self._as_source(match, call(match, choice, q, k, v, tensors))
-        self._spines += [self.shadow.origin[node] for node in match.spine]
+            new = shards.leave(new, self.add, self.shadow) if shards else new
+        self._spines += spine
         self.shadow.replace(old, new)
 
     def clean_up(self) -> None:

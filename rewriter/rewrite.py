@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from attnfuse.patterns import sites
 from attnfuse.patterns.match import Match, Matcher, Miss
-from attnfuse.patterns.nodes import example, name
+from attnfuse.patterns.nodes import Stop, example, name
+from attnfuse.rewriter import sharding
 from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.choose import Choice, Context, choose
 from attnfuse.rewriter.lowering import Shadow, autocast_regions
@@ -130,8 +131,12 @@ class Pass:
             return replace(
                 _site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes)
             )
+        try:
+            shards = sharding.split(match)
+        except Stop as stop:
+            return _site(anchor, True, None, str(stop))
         context = replace(self.context, needs_gradients=_needs_gradients(shadow, match.result))
-        choice = choose(match, self.options, matcher.hints, context)
+        choice = choose(shards.priced() if shards else match, self.options, matcher.hints, context)
         if choice.kernel is not None:
             chosen.append((match, choice))
         return replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)

@@ -1,0 +1,262 @@
+"""What each of two gloo processes runs for test_distributed.py: `python -m tests.rewriter.ranks RANK FOLDER`."""
+
+import copy
+import json
+import sys
+import traceback
+from datetime import timedelta
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel, implicit_replication
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attnfuse.rewriter.backend import Backend
+from attnfuse.rewriter.report import Report
+from tests.support import INF, Spy, attention, causal, grid, qkv
+
+BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
+OPERATORS = {"reference": "attnfuse.reference", "triton": "_train", "sdpa": "aten.scaled_dot_product"}
+
+
+class Compiled:
+    def __init__(self, fn, kernel, fullgraph=True, dynamic=False):
+        self.kernel, self.report, self.spy = kernel, Report(), Spy("aot_eager")
+        backend = Backend({"kernel": kernel, "then": self.spy}, self.report)
+        self.run = torch.compile(fn, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
+
+    def assert_fused(self):
+        assert self.report.sites and all(site.kernel for site in self.report.sites), self.report
+        assert self.spy.nodes(OPERATORS.get(self.kernel, "aten.scaled_dot_product")) and not self.spy.nodes("softmax")
+
+    def assert_kept(self, why):
+        assert self.report.sites and all(not s.kernel and why in s.reason for s in self.report.sites), self.report
+        assert not self.spy.nodes("attnfuse.")
+
+
+@cache
+def mesh_of(*sizes):
+    """One object for all scenarios: DTensor's caches hand back equal meshes, which compilation tells apart."""
+    return init_device_mesh("cpu", sizes)
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def assert_same(ours, theirs):
+    for a, b in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(whole(a), b)
+
+
+# ---------------------------------------------------------------- functions of DTensors
+
+
+def sdpa(q, k, v, mask=None):
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape[1] > k.shape[1])
+
+
+def by_head(scores):
+    """A window and a slope that depend on the number of the head."""
+    (i, j), head = grid(scores), torch.arange(scores.shape[1])[:, None, None]
+    return (scores + (j - i) * 0.25 * head).masked_fill((j > i) | (j < i - head), -INF)
+
+
+def in_place(q, k, v, keep):
+    scores = q @ k.mT
+    scores.mul_(0.3).masked_fill_(~keep, -INF)
+    return scores.softmax(-1) @ v
+
+
+def like_scores(scores):
+    return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -INF)
+
+
+def arguments(extra=None, **sizes):
+    found = qkv(**{"b": 1, "h": 4, "nq": 6, "nk": 6, "d": 16, **sizes})
+    if extra == "keep":
+        return *found, (torch.rand(6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
+    return (*found, torch.randn(extra)) if extra else found
+
+
+def function(fn, kernel, placements, kept=None, mesh_shape=(2,), dynamic=False, **sizes):
+    mesh, args = mesh_of(*mesh_shape), arguments(**sizes)
+    placements = [how if isinstance(how, list) else [how] for how in placements]
+    spread = [distribute_tensor(x, mesh, how) for x, how in zip(args, placements, strict=True)]
+    for x in spread[:3] if dynamic else ():
+        torch._dynamo.mark_dynamic(x, 2)
+    compiled, results = Compiled(fn, kernel, dynamic=None), []
+    for run, given in ((compiled.run, spread), (fn, args)):
+        leaves = [x.requires_grad_() for x in given if x.is_floating_point()]
+        with sdpa_kernel(SDPBackend.MATH), implicit_replication():  # the CPU's fused SDPA has no sharding rule
+            out = whole(run(*given))
+            weight = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+            results.append([out, *torch.autograd.grad(out, leaves, weight)])
+    compiled.assert_kept(kept) if kept else compiled.assert_fused()
+    assert_same(*results)
+
+
+def partial_sums():
+    mesh, (q, k, v) = mesh_of(2), arguments()
+    spread = [distribute_tensor(x, mesh, [WHOLE]) for x in (q, k)] + [DTensor.from_local(v / 2, mesh, [Partial()])]
+    compiled = Compiled(attention(), "reference")
+    assert_same([compiled.run(*spread)], [attention()(q, k, v)])
+    compiled.assert_kept("v is placed as Partial")
+
+
+def dropout():
+    mesh = mesh_of(2)
+    compiled = Compiled(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v, "reference")
+    compiled.run(*(distribute_tensor(x, mesh, [HEADS]) for x in arguments()))
+    compiled.assert_kept("dropout")
+
+
+# ---------------------------------------------------------------- modules
+
+
+class Layer(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend = attend
+        self.q, self.k, self.v = (nn.Linear(16, width, bias=False) for width in (64, 32, 32))
+        self.out = nn.Linear(64, 16)
+
+    def forward(self, x):
+        q, k, v = (f(x).view(*x.shape[:2], -1, 16).transpose(1, 2) for f in (self.q, self.k, self.v))
+        return self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
+
+
+def module(wrap, attend, kernel, splits_the_batch):
+    model, x = Layer(attend), torch.randn(4, 6, 16)
+    twin, mine = copy.deepcopy(model), slice(dist.get_rank(), None, 2) if splits_the_batch else slice(None)
+    compiled = Compiled(wrap(model), kernel, fullgraph=False)
+    with sdpa_kernel(SDPBackend.MATH):
+        ours, theirs = compiled.run(x[mine]), twin(x)
+    for out in (ours, theirs):
+        out.square().sum((1, 2)).mean().backward()
+    compiled.assert_fused()
+    assert_same([ours, *(p.grad for p in model.parameters())], [theirs[mine], *(p.grad for p in twin.parameters())])
+
+
+def fsdp(model):
+    return fully_shard(model, mesh=mesh_of(2))
+
+
+def tensor_parallel(local):
+    plan = {name: ColwiseParallel(use_local_output=local) for name in "qkv"} | {"out": RowwiseParallel()}
+    return lambda model: parallelize_module(model, mesh_of(2), plan)
+
+
+# ---------------------------------------------------------------- context parallelism
+# Its ring attention needs CUDA. Under the math kernel DTensor gathers the keys instead, through the same hooks.
+
+
+class Attend(nn.Module):
+    def forward(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+
+def assert_sees_every_key(compiled, ours, theirs):
+    assert_same([ours], [theirs])
+    assert not any(site.kernel for site in compiled.report.sites), compiled.report
+    assert not compiled.spy.nodes("attnfuse.")
+
+
+def context_patched(warm):
+    mesh, args, model = mesh_of(2), arguments(nq=8, nk=8), Attend()
+    compiled = Compiled(model, "reference", fullgraph=False)
+    mine = [x.chunk(2, 2)[dist.get_rank()].contiguous() for x in args]
+    with sdpa_kernel(SDPBackend.MATH):
+        if warm:  # what was compiled outside must not serve inside
+            compiled.run(*mine)
+            compiled.assert_fused()
+            compiled.report.sites.clear()
+            compiled.spy.graphs.clear()
+        with context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]):
+            ours = compiled.run(*mine)
+    assert_sees_every_key(compiled, ours, model(*args).chunk(2, 2)[dist.get_rank()])
+
+
+def context_inside_a_composite():
+    mesh, x = mesh_of(2), torch.randn(1, 8, 16)
+    model = nn.MultiheadAttention(16, 2, batch_first=True)
+    compiled = Compiled(lambda x: model(x, x, x, need_weights=False)[0], "reference", fullgraph=False)
+    with sdpa_kernel(SDPBackend.MATH), context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]):
+        ours = compiled.run(x.chunk(2, 1)[dist.get_rank()])
+    assert_sees_every_key(compiled, ours, model(x, x, x)[0].chunk(2, 1)[dist.get_rank()])
+
+
+def context_wrapped():
+    from torch.distributed.tensor.experimental import _attention as cp
+
+    mesh, args = mesh_of(2), arguments(nq=8, nk=8)
+    style = cp._ContextParallel(seq_dim=2, attention_type=cp._ContextParallel.AttentionType.SDPA)
+    compiled = Compiled(parallelize_module(Attend(), mesh, style), "reference", fullgraph=False)
+    with sdpa_kernel(SDPBackend.MATH):
+        ours = compiled.run(*(x.chunk(2, 2)[dist.get_rank()].contiguous() for x in args))
+    assert_sees_every_key(compiled, ours, Attend()(*args).chunk(2, 2)[dist.get_rank()])
+    compiled.assert_kept("context parallelism")
+
+
+biased, BIAS = attention(lambda scores, bias: scores + bias), (1, 4, 6, 6)
+SCENARIOS = {
+    "heads_sdpa": partial(function, sdpa, "reference", [HEADS] * 3),
+    "heads_grouped": partial(function, causal, "triton", [HEADS] * 3, kv_heads=2),
+    "heads_auto": partial(function, attention(), "auto", [HEADS] * 3, nq=256, nk=256),
+    "batch": partial(function, causal, "sdpa", [BATCH] * 3, b=2),
+    "replicated": partial(function, causal, "reference", [WHOLE] * 3),
+    "one_replicated_kv_head": partial(function, causal, "reference", [HEADS, WHOLE, WHOLE], kv_heads=1),
+    "sharded_bias": partial(function, biased, "triton", [HEADS] * 4, extra=BIAS, kv_heads=2),
+    "replicated_bias": partial(function, biased, "sdpa", [HEADS] * 3 + [WHOLE], extra=BIAS),
+    "broadcast_bias": partial(function, sdpa, "reference", [HEADS] * 3 + [WHOLE], extra=(6, 6)),
+    "replicated_mask_in_place": partial(function, in_place, "reference", [HEADS] * 3 + [WHOLE], extra="keep"),
+    "mask_like_the_scores": partial(function, attention(like_scores), "reference", [HEADS] * 3),
+    "head_numbers_triton": partial(function, attention(by_head), "triton", [HEADS] * 3),
+    "head_numbers_sdpa": partial(function, attention(by_head), "sdpa", [HEADS] * 3),
+    "mesh_of_two_dimensions": partial(function, causal, "reference", [[WHOLE, HEADS]] * 3, mesh_shape=(1, 2)),
+    "dynamic_length": partial(function, sdpa, "reference", [HEADS] * 3, dynamic=True),
+    "sequence_is_kept": partial(function, sdpa, "reference", [SEQUENCE] * 3, "along the sequence"),
+    "bias_by_rows_is_kept": partial(function, biased, "reference", [HEADS] * 3 + [SEQUENCE], "sharded", extra=BIAS),
+    "uneven_is_kept": partial(function, sdpa, "reference", [HEADS] * 3, "do not divide evenly", h=3),
+    "channels_are_kept": partial(function, attention(), "reference", [WHOLE, WHOLE, Shard(3)], "its channels"),
+    "partial_is_kept": partial_sums,
+    "dropout_is_kept": dropout,
+    "ddp": partial(module, nn.parallel.DistributedDataParallel, causal, "triton", True),
+    "fsdp": partial(module, fsdp, causal, "reference", True),
+    "tensor_parallel_local": partial(module, tensor_parallel(True), causal, "reference", False),
+    "tensor_parallel_dtensor": partial(module, tensor_parallel(False), attention(), "triton", False),
+    "context_patched": partial(context_patched, False),
+    "context_patched_after_compiling": partial(context_patched, True),
+    "context_inside_a_composite": context_inside_a_composite,
+    "context_wrapped": context_wrapped,
+}
+
+
+def main(rank, folder, *names):
+    torch.set_num_threads(1)
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2, timeout=timedelta(seconds=120))
+    errors = {}
+    for name in names or SCENARIOS:
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        try:
+            SCENARIOS[name]()
+            errors[name] = None
+        except Exception:
+            errors[name] = traceback.format_exc()
+        Path(folder, f"{rank}.json").write_text(json.dumps(errors))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
