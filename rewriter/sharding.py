@@ -35,7 +35,7 @@ class Cut(NamedTuple):
 
     axis: Axis
     mesh_dims: tuple[int, ...]
-    count: int  # of parts
+    parts: int
     part: int  # this rank's
 
 
@@ -79,7 +79,7 @@ class Shards:
         return add.unshared(from_local, out, shadow.real(like), list(shape(match.result)), strides)
 
     def _shrunk(self, tensor: Callable[[fx.Node, Along], fx.Node]) -> Match:
-        match, smaller = self.match, {cut.axis: Axis(cut.axis.size // cut.count) for cut in self.cuts}
+        match, smaller = self.match, {cut.axis: Axis(cut.axis.size // cut.parts) for cut in self.cuts}
 
         def run(axes: Run) -> Run:
             return tuple(smaller.get(axis, axis) for axis in leaves(axes))
@@ -103,7 +103,7 @@ class Shards:
         if is_dtensor(value):
             node = add(_to_local(value.placements, frozenset(dim for cut in whole for dim in cut.mesh_dims)), node)
         for cut in (cut for cut in whole if cut.axis in along):
-            size = shape(node)[along[cut.axis]] / cut.count
+            size = shape(node)[along[cut.axis]] / cut.parts
             node = add(torch.ops.aten.narrow.default, node, along[cut.axis], size * cut.part, size)
         return node
 
@@ -114,7 +114,7 @@ class Shards:
         return expr
 
     def _shifted_along(self, expr: Expr, cut: Cut) -> Expr:
-        moved, offset = index(self.match.roles.batch.index(cut.axis)), int(cut.axis.size) // cut.count * cut.part
+        moved, offset = index(self.match.roles.batch.index(cut.axis)), int(cut.axis.size) // cut.parts * cut.part
 
         def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
             if node is moved:

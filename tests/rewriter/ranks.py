@@ -135,7 +135,8 @@ class Layer(nn.Module):
 
 
 def module(wrap, attend, kernel, splits_the_batch):
-    model, x = Layer(attend), torch.randn(4, 6, 16)
+    # On torch 2.11, DTensor's own matmul cannot fold sharded heads into a larger batch.
+    model, x = Layer(attend), torch.randn(4 if splits_the_batch or torch.__version__ >= "2.14" else 1, 6, 16)
     twin, mine = copy.deepcopy(model), slice(dist.get_rank(), None, 2) if splits_the_batch else slice(None)
     compiled = Compiled(wrap(model), kernel, fullgraph=False)
     with sdpa_kernel(SDPBackend.MATH):
