@@ -196,7 +196,7 @@ def hide(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """Fills the hidden ones of the keys `first + column`. Comparing the columns, which are constants, saves registers."""
+    """Fills the hidden among the keys `first + column`. Comparing columns, which are constants, saves registers."""
     seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
     if C.lower:
         seen = seen & (column >= bounds[0] - first)
