@@ -19,8 +19,9 @@ class Priced(NamedTuple):
 
 def _keys_pass(problem: Problem, tile: Tile, device: Device, products: float) -> float:
     """A program holds keys and walks over the queries of a whole group: the forward's problem, transposed."""
-    band = {"low": -problem.high, "high": -problem.low}
-    flipped = replace(problem, group=1, queries=problem.keys, keys=problem.queries, **band)
+    flipped = replace(
+        problem, group=1, queries=problem.keys, keys=problem.queries, low=-problem.high, high=-problem.low
+    )
     plan = replace(tile.plan, block_q=tile.plan.block_kv, block_kv=tile.plan.block_q)
     once = tiles.time(flipped, tile._replace(plan=plan), 1, device, products) - device.launch
     return device.launch + problem.group * once

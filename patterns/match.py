@@ -239,7 +239,8 @@ def _choose_products(lifter: Lifter, logits: Expr) -> tuple[Expr, list[Product],
     logits = transform(logits, capture)
     captured = {node.value.result.node for node in found if node not in chosen}
     if captured:  # what depends only on a captured product is no part of the site
-        lifter.spine -= {key[0] for key, expr in lifter.done.items() if chosen.keys().isdisjoint(expr.find("product"))}
+        kept = {key[0] for key, expr in lifter.done.items() if not chosen.keys().isdisjoint(expr.find("product"))}
+        lifter.spine -= {key[0] for key in lifter.done} - kept
     return logits, [node.value for node in chosen], list(chosen.values())
 
 

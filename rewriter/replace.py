@@ -211,7 +211,7 @@ class Replacer:
         bias = None if call.bias is None else evaluate(call.bias)
         top = bias and add(aten.amax.default, add(aten.detach.default, bias), [-1], True)
         on_gpu, mask = example(q).is_cuda, None
-        if call.bias is not None:
+        if call.bias is not None and bias is not None:
             varies = [not call.bias.axes.isdisjoint(axes) for axes in (range(cut), range(cut, len(batch)))]
             mask = bias if match.is_sdpa or match.differentiable else self._settled(match, call, bias, top, evaluate)
             mask = add(aten.expand.default, mask, [*shape(mask)[:-1], match.shape[-1]])

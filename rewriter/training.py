@@ -161,7 +161,8 @@ def _reference_backward(
     with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in (q, k, v, *(tensors[at] for at in wanted))]
         given = dict(zip(wanted, leaves[3:], strict=True))
-        out = evaluate.attend(attention, *leaves[:3], [given.get(at, x) for at, x in enumerate(tensors)], sizes)  # type: ignore[call-arg]
+        captured = [given.get(at, x) for at, x in enumerate(tensors)]
+        out = evaluate.attend(attention, leaves[0], leaves[1], leaves[2], captured, sizes)
         found = torch.autograd.grad(out, leaves, grad, materialize_grads=True)
     return [target.copy_(source) for target, source in zip(grads, found, strict=True)]
 

@@ -173,6 +173,12 @@ def second_product_as_a_bias(q, k, v):
 
 
 @fuses()
+def second_product_as_a_bias_beside_a_sink(q, k, v):
+    scores = torch.einsum("bhid,ijd->bhij", q, v[0, 0, :5, None] * k[0, 0, None]) + q @ k.mT
+    return torch.cat([scores, v[:, :, :5, :1]], -1).softmax(-1)[..., :-1] @ v
+
+
+@fuses()
 def sink_in_front_with_a_shift(q, k, v):
     logits = torch.cat([q[..., :1].detach() * 2, q @ k.mT], -1)
     return (logits - logits.max(-1, keepdim=True).values).softmax(-1)[..., 1:] @ v
