@@ -103,7 +103,7 @@ def _multiplied_by_its_mask(weights: Expr) -> Softmax | None:
 def _with_a_sink(numerator: Expr, total: Expr) -> Softmax | None:
     """exp(x - m) / (sum(exp(x - m)) + exp(sink - m)), where m is the largest of x and the sink."""
     shifted = _bare(numerator.args[0])
-    if total.op != "add" or shifted.op != "sub" or (top := _bare(shifted.args[1])).op != "maximum":
+    if total.op != "add" or shifted.op != "sub" or (top := _bare(shifted.args[1])).op not in ("maximum", "clamp_min"):
         return None
     keys, extra = sorted(map(_bare, total.args), key=lambda term: term.op != "rowsum")
     best, sink = sorted(map(_bare, top.args), key=lambda term: term.op != "rowmax")
