@@ -1,7 +1,6 @@
 """Plans and prices for our own forward kernels."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ _LAYERS = 4  # sites that are taken to share one summary
 class Priced(NamedTuple):
     time: float
     plan: Plan
+    kernel: str
 
 
 def unfit(problem: Problem) -> str | None:
@@ -51,7 +51,7 @@ def _split_tiles(problem: Problem, device: Device) -> Iterator[Tile]:
 @lru_cache(maxsize=4096)
 def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Priced | None:
     """The cheapest plan for one of `KERNELS`. None if the pinned tiles do not fit."""
-    basis = replace(problem, items=1, summary=min(problem.summary, 1)) if setting.deterministic else problem
+    basis = problem.alone() if setting.deterministic else problem
     if kernel == "flash":
         options = tiles.offer(tiles.FLASH, basis, device, setting.blocks.of(""), "")
     else:
@@ -59,7 +59,15 @@ def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Pr
     if not options:
         return None
     tile = min(options, key=lambda tile: _time(kernel, basis, tile, device, setting))
-    return Priced(_time(kernel, problem, tile, device, setting), tiles.in_sections(tile.plan, problem, device))
+    return Priced(_time(kernel, problem, tile, device, setting), tiles.in_sections(tile.plan, problem, device), kernel)
+
+
+def cheapest(kernels: Sequence[str], problem: Problem, device: Device, setting: Setting) -> Priced | None:
+    """The best of these kernels. Pinned splits rule out `flash`, and a deterministic choice ignores the batch."""
+    basis = problem.alone() if setting.deterministic else problem
+    names = ["split_kv"] if setting.splits > 1 and "split_kv" in kernels else kernels
+    found = [priced for name in names if (priced := price(name, basis, device, setting))]
+    return price(min(found, key=lambda priced: priced.time).kernel, problem, device, setting) if found else None
 
 
 def _time(kernel: str, problem: Problem, tile: Tile, device: Device, setting: Setting) -> float:

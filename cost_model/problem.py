@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from attnfuse.ir.attention import Attention, split_scale
@@ -38,6 +38,10 @@ class Problem:
     def edges(self) -> int:
         """How many sides of the band cut through the scores."""
         return (self.low > 1 - self.queries) + (self.high < self.keys - 1)
+
+    def alone(self) -> "Problem":
+        """What is left of the problem without all that the rest of the batch can change."""
+        return replace(self, items=1, summary=min(self.summary, 1))
 
 
 def elements(axes: frozenset[int], shape: Sequence[int]) -> int:

@@ -11,6 +11,7 @@ class Setting:
     cuda_graphs: bool = False
     deterministic: bool = False
     two_passes: bool = False  # the backward must not be the fused one
+    splits: int = 0  # of the keys, if the user has pinned them
 
     def cost(self, gpu: float, host: float) -> float:
         """The host runs ahead of the GPU, so the slower of the two sets the pace."""

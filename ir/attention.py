@@ -10,14 +10,15 @@ Heads are batch axes like any other. Grouped-query attention is a batch axis alo
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
 
-from attnfuse.ir.expr import Expr, make
+from attnfuse.ir.expr import QUERY, Expr, make, number
+from attnfuse.ir.layout import Cache, Ragged
 
 HIDDEN = -9984.0  # a constant at or below this hides a key: -1e4, as bf16 holds it
 ABSORBING = -1e20  # adding a score to a constant this low leaves the constant
@@ -44,6 +45,19 @@ class Mask:
     def axes(self) -> frozenset[int]:
         return frozenset().union(*(part.axes for part in self.parts))
 
+    @cached_property
+    def is_diagonal(self) -> bool:
+        """Whether it is a band at fixed distances from the query, so that even the backward needs no summary."""
+        return self.keep is None and all(map(_follows_the_query, self.parts))
+
+
+def _follows_the_query(bound: Expr) -> bool:
+    """Whether `bound` is the query plus something that does not depend on it."""
+    moving = [at for at, arg in enumerate(bound.args) if QUERY in arg.axes]
+    if (bound.op == "add" and len(moving) == 1) or (bound.op == "sub" and moving == [0]):
+        return _follows_the_query(bound.args[moving[0]])
+    return bound.op == "index" and bound.value == QUERY
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -58,6 +72,8 @@ class Attention:
     sink: Expr | None  # a logit that joins the softmax and has no value
     order: tuple[int, ...]  # the result's batch and query dimensions in memory, outermost first
     dropout: float = 0.0  # its probability; the seed is then the last captured tensor
+    ragged: Ragged | None = None
+    cache: Cache | None = None
 
     @property
     def rank(self) -> int:
@@ -68,9 +84,15 @@ class Attention:
         yield from (*self.mask.parts, self.logits, self.shown, self.plain)
         if self.sink is not None:
             yield self.sink
+        if self.cache is not None:
+            yield from self.cache.parts.values()
+
+    def keys(self, v: Sequence[Any], sizes: Sequence[Any]) -> Any:
+        """The extent of the key axis, given the shape of v."""
+        return v[-2] if self.cache is None else number(self.cache.capacity, sizes)
 
 
-_RECORDS = {"Mask": Mask, "Attention": Attention}
+_RECORDS = {record.__name__: record for record in (Mask, Attention, Ragged, Cache)}
 
 
 def dumps(record: Attention | Mask) -> str:
@@ -82,7 +104,7 @@ def dumps(record: Attention | Mask) -> str:
             for node in item.walk():
                 numbers.setdefault(node, len(numbers))
             return {"Expr": numbers[item]}
-        if isinstance(item, Attention | Mask):
+        if type(item).__name__ in _RECORDS:
             return {type(item).__name__: [encode(getattr(item, field.name)) for field in fields(item)]}
         return list(map(encode, item)) if isinstance(item, tuple) else item
 

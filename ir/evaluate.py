@@ -11,7 +11,8 @@ from torch import Tensor
 from attnfuse.ir import dropout
 from attnfuse.ir.attention import SUNK, Attention, Mask
 from attnfuse.ir.build import apply, both
-from attnfuse.ir.expr import KEY, TRUE, Expr, index
+from attnfuse.ir.expr import KEY, TRUE, Expr, const, index, number
+from attnfuse.ir.layout import Cache
 from attnfuse.ir.ops import OPS
 
 aten = torch.ops.aten
@@ -56,8 +57,8 @@ class Evaluator:
     def to(self, tensor: Any, dtype: torch.dtype) -> Any:
         return self.call(aten.to.dtype, tensor, dtype)
 
-    def full(self, number: Any, dtype: torch.dtype) -> Any:
-        return self.call(aten.full.default, [1] * len(self.shape), number, dtype=dtype, device=self.device)
+    def full(self, fill: Any, dtype: torch.dtype) -> Any:
+        return self.call(aten.full.default, [1] * len(self.shape), fill, dtype=dtype, device=self.device)
 
     def view(self, load: Expr) -> Any:
         """A load as it lies in memory. It must need no gather."""
@@ -65,7 +66,9 @@ class Evaluator:
 
     def _compute(self, node: Expr, value: Callable[[Expr], Any]) -> Any:
         if node.op in ("const", "size"):
-            return self.full(node.value if node.is_const else self.sizes[node.value], node.dtype)
+            return self.full(number(node, self.sizes), node.dtype)
+        if node.op == "count":
+            return self.full(self.shape[node.value], node.dtype)
         if node.op == "index":
             steps = self.call(aten.arange.default, self.shape[node.value], device=self.device)
             return self._place(steps, [node.value])
@@ -111,6 +114,14 @@ def empty_gradients(attention: Attention, group: Sequence[int], q: Tensor, v: Te
     keys = [*(1 if axis in group else size for axis, size in enumerate(q.shape[:-2])), v.shape[-2]]
     shapes = q.shape, (*keys, q.shape[-1]), (*keys, v.shape[-1])
     return [torch.empty_permuted(s, (*attention.order, q.ndim - 1), dtype=q.dtype, device=q.device) for s in shapes]
+
+
+def cache_indices(cache: Cache, k: Tensor, evaluate: Evaluator) -> tuple[Tensor, ...]:
+    """The subscript that gathers a cache into [*batch, places, channels]."""
+    *batch, pages, slots, _ = k.shape
+    held = [evaluate(index(axis) if size != 1 else const(0)) for axis, size in enumerate(batch)]
+    held += [evaluate(expr).long().clamp(0, size - 1) for expr, size in ((cache.page, pages), (cache.slot, slots))]
+    return tuple(x.squeeze(-2) for x in held)
 
 
 def attend(

@@ -6,6 +6,7 @@ Leaves, with what `value` holds:
     const   a number
     index   a batch axis by position, `QUERY` or `KEY`
     size    a whole number known at run time, by position
+    count   how many queries or keys the sequence has: `QUERY` or `KEY`
     load    a captured tensor, by position; `args` index its dimensions
 
 A floating-point operation reads its operands at fp32 or better and rounds its result to `dtype`, as PyTorch does.
@@ -15,7 +16,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -101,6 +102,15 @@ def const(number: float, dtype: torch.dtype = torch.int64) -> Expr:
 
 def index(axis: Hashable) -> Expr:
     return make("index", (), torch.int64, axis)
+
+
+def count(axis: int) -> Expr:
+    return make("count", (), torch.int64, axis)
+
+
+def number(leaf: Expr, sizes: Sequence[Any]) -> Any:
+    """The value of a `const` or a `size`."""
+    return leaf.value if leaf.is_const else sizes[leaf.value]
 
 
 def transform(expr: Expr, visit: Callable[[Expr, tuple[Expr, ...]], Expr]) -> Expr:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attnfuse.cost_model import formulas, ours
+from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, summary_shape
 from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
@@ -17,6 +18,7 @@ from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
 library = torch.library.Library("attnfuse", "DEF")
 OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] sizes, str spec"
+FORWARDS = (*ours.KERNELS, "cheapest")  # the last picks one of the others at run time, so it can take no summary
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -25,15 +27,24 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
 
 
-def count_flops(name: str, factor: Callable[[int, int], float] = lambda d, dv: 1) -> None:
-    """For an operator whose arguments start with `OPERANDS`. `factor` is its work over the forward's."""
+def count_flops(
+    name: str, factor: Callable[[int, int], float] = lambda d, dv: 1, shapes: Callable[..., tuple] = lambda *args: args
+) -> None:
+    """`factor` is the operator's work over the forward's. `shapes` turns its arguments into `OPERANDS`."""
 
-    def flops(q: Any, k: Any, v: Any, tensors: Any, sizes: list[int], spec: str, *_: Any, **__: Any) -> int:
+    def flops(*args: Any, **_: Any) -> int:
+        q, _, v, _, sizes, spec = shapes(*args)[:6]
         if not all(isinstance(size, int) for size in (*q, *v, *sizes)):  # symbolic: count the whole rectangle
-            return 2 * math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1]) * factor(1, 1)  # type: ignore[return-value]
+            return 2 * math.prod(q[:-1]) * loads(spec).record.keys(v, sizes) * (q[-1] + v[-1]) * factor(1, 1)  # type: ignore[return-value]
         return round(formulas.evaluate(formulas.FLOPS, loads(spec).problem(q, v, 1, sizes)) * factor(q[-1], v[-1]))
 
     register_flop_formula(getattr(torch.ops.attnfuse, name))(flops)
+
+
+def _nothing(attention: Attention, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    if marks := rest[-1]:
+        marks[0].fill_(-math.inf)
+    return empty_result(attention, q, v).zero_()
 
 
 def _prepare_forward(
@@ -43,11 +54,13 @@ def _prepare_forward(
 
     spec = loads(text)
     if 0 in (*q.shape, *v.shape):
-        return lambda q, k, v, *_: empty_result(spec.record, q, v).zero_()
+        return partial(_nothing, spec.record)
     problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
-    priced = None if ours.unfit(problem) else ours.price(kernel, problem, kernel_device(q.device), spec.setting)
+    kernels = ours.KERNELS if kernel == "cheapest" else (kernel,)
+    priced = None if ours.unfit(problem) else ours.cheapest(kernels, problem, kernel_device(q.device), spec.setting)
     if priced is None:
-        raise ValueError(f"attnfuse: no tile of {kernel} holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
+        raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
+    kernel = priced.kernel
     packed = spec.group if kernel == "split_kv" else ()
     return prepare_forward.forward(kernel, spec.record, packed, priced.plan, (q, k, v, tensors), sizes)
 
@@ -61,12 +74,12 @@ def forward(
     sizes: list[int],
     spec: str,
     summary: Tensor | None,
-    stats: Tensor | None = None,
+    marks: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     device = q.device
-    key = kernel, spec, device, q.dtype, stats is None, *layouts((q, k, v, *tensors)), *sizes
+    key = kernel, spec, device, q.dtype, marks is None, *layouts((q, k, v, *tensors)), *sizes
     prepare = partial(_prepare_forward, kernel, q, k, v, tensors, sizes, spec)
-    return launch(key, prepare, device, q, k, v, summary, tensors, stats)
+    return launch(key, prepare, device, q, k, v, summary, tensors, marks)
 
 
 def forward_fake(
@@ -99,7 +112,7 @@ def _summary_fake(
 
 
 # These serve sites that need no gradient. They have no formula for one, which would add 15 µs to every call.
-for _kernel in ours.KERNELS:
+for _kernel in FORWARDS:
     define(_kernel, f"({OPERANDS}, Tensor? summary) -> Tensor", partial(forward, _kernel), forward_fake)
     count_flops(_kernel)
 define(

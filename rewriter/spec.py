@@ -40,7 +40,8 @@ class Spec(NamedTuple):
 
     def problem(self, q: Sequence[int], v: Sequence[int], itemsize: int, sizes: Sequence[int]) -> Problem:
         """For operands of these shapes."""
-        return describe(self.record, (*q[:-1], v[-2]), self.group, (q[-1], v[-1]), itemsize, sizes)
+        shape = (*q[:-1], self.record.keys(v, sizes))
+        return describe(self.record, shape, self.group, (q[-1], v[-1]), itemsize, sizes)
 
 
 @lru_cache(maxsize=1024)

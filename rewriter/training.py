@@ -11,29 +11,26 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnfuse.cost_model import backward as backward_cost
-from attnfuse.cost_model import ours
 from attnfuse.ir import evaluate
-from attnfuse.rewriter.operators import OPERANDS, count_flops, define, forward, forward_fake, library
+from attnfuse.rewriter.operators import FORWARDS, OPERANDS, count_flops, define, forward, forward_fake, library
 from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 
 ops = torch.ops.attnfuse
 
 
-def _differentiable(name: str, formula: Callable[..., Any], save: Callable[..., None] | None = None) -> None:
+def differentiable(name: str, formula: Callable[..., Any], save: Callable[..., None] | None = None) -> None:
     torch.library.register_autograd(f"attnfuse::{name}", formula, setup_context=save, lib=library)
 
 
-def _no_second_derivative(*_: Any) -> NoReturn:
+def no_second_derivative(*_: Any) -> NoReturn:
     raise RuntimeError("attnfuse has no second derivative; keep this module out with the option exclude")
 
 
 def _save(ctx: Any, inputs: tuple, output: Any) -> None:
-    """Saves the operands, then the further arguments, then the results if there are several."""
+    """Saves the operands, then the further arguments but the first."""
     q, k, v, tensors, ctx.sizes, ctx.spec, *rest = inputs
-    results = output if isinstance(output, tuple) else ()
     ctx.count = len(tensors)
-    ctx.save_for_backward(q, k, v, *tensors, *rest[1:], *results)
-    ctx.mark_non_differentiable(*results[1:])
+    ctx.save_for_backward(q, k, v, *tensors, *rest[1:])
 
 
 def _restore(ctx: Any) -> tuple[tuple, list[Tensor], list[int]]:
@@ -50,35 +47,68 @@ def _as_arguments(ctx: Any, operands: tuple, wanted: list[int], grads: Sequence[
     return *summed, [captured.get(at) for at in range(ctx.count)], None if ctx.sizes else [], None
 
 
-def _captured_gradients(tensors: list[Tensor], wanted: list[int]) -> list[Tensor]:
+def captured_gradients(tensors: list[Tensor], wanted: list[int]) -> list[Tensor]:
     return [tensors[at].new_zeros(tensors[at].shape) for at in wanted]
 
 
 # ---------------------------------------------------------------- our kernels
 
 
-def _new_stats(q: Tensor) -> Tensor:
-    return q.new_empty(4 * math.prod(q.shape[:-1]), dtype=torch.float32)
+def _new_marks(q: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp, which is -inf if it sees no key, and what the backward needs of it."""
+    rows = q.shape[:-1]
+    return q.new_empty(rows, dtype=torch.float32), q.new_empty(4 * math.prod(rows), dtype=torch.float32)
 
 
-def _train(kernel: str, q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    stats = _new_stats(q)
-    return forward(kernel, q, *args[:-2], stats), stats  # type: ignore[call-arg]
+def train(kernel: str, q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    marks = _new_marks(q)
+    return forward(kernel, q, *args[:-2], marks), *marks  # type: ignore[call-arg]
 
 
-def _train_formula(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
+def train_fake(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return forward_fake(q, *args), *_new_marks(q)
+
+
+def _save_trained(ctx: Any, inputs: tuple, output: tuple) -> None:
+    _save(ctx, (*inputs, output[0], output[2]), None)
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _train_formula(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple:
     operands, (by_keys, by_rows, out, stats), wanted = _restore(ctx)
-    grads = ops.backward(*operands, wanted, grad, out, stats, by_keys, by_rows)
+    grad = torch.zeros_like(out) if grad is None else grad
+
+    def pull(*given: Any) -> list[Tensor]:
+        return ops.backward(*given, wanted, grad, grad_lse, out, stats, by_keys, by_rows)
+
+    grads = pull(*operands) if loads(ctx.spec).record.cache is None else _through_the_cache(pull, *operands)
     return *_as_arguments(ctx, operands, wanted, grads), None, None, None
+
+
+def _through_the_cache(
+    pull: Callable[..., list[Tensor]], q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: Any, text: str
+) -> list[Tensor]:
+    """The backward kernels read no cache, so they get a gathered copy."""
+    spec = loads(text)
+    attention, cache = spec.record, spec.record.cache
+    if attention.ragged or cache.first or cache.stop:
+        raise RuntimeError("attnfuse has no backward for attention over a KV cache")
+    shape = (*q.shape[:-1], attention.keys(v.shape, sizes))
+    at = evaluate.cache_indices(cache, k, evaluate.Evaluator(shape, tensors, sizes, q.device))
+    dense = spec._replace(record=replace(attention, cache=None)).dumps()
+    dq, dk, dv, *rest = pull(q, k[at], v[at], tensors, sizes, dense)
+    summed = (x.new_zeros(x.shape).index_put_(at, grad, accumulate=True) for x, grad in ((k, dk), (v, dv)))
+    return [dq, *summed, *rest]
 
 
 def _backward_fake(
     q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, wanted: list[int], *_: Any
 ) -> list[Tensor]:
-    return evaluate.empty_gradients(*loads(spec)[:2], q, v) + _captured_gradients(tensors, wanted)
+    return evaluate.empty_gradients(*loads(spec)[:2], q, v) + captured_gradients(tensors, wanted)
 
 
-def _backward(
+def backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -87,18 +117,23 @@ def _backward(
     text: str,
     wanted: list[int],
     grad: Tensor,
+    grad_lse: Tensor | None,
     out: Tensor,
     stats: Tensor,
     by_keys: Tensor | None,
     by_rows: Tensor | None,
+    into: list[Tensor] | None = None,
 ) -> list[Tensor]:
+    """dq, dk and dv, written `into` these if given, then the gradients of the captured tensors that are `wanted`."""
     from attnfuse.kernels import prepare_backward
 
+    grads = into or evaluate.empty_gradients(*loads(text)[:2], q, v)
     if 0 in (*q.shape, *v.shape):
-        return [x.zero_() for x in _backward_fake(q, k, v, tensors, sizes, text, wanted)]
+        return [x.zero_() for x in grads] + captured_gradients(tensors, wanted)
     if grad.stride(-1) != 1 or grad.stride(-2) == 0:
         grad = torch.empty_like(out).copy_(grad)
-    saved = prepare_backward.Saved(grad, q, k, v, out, stats, by_keys, by_rows, tuple(tensors))
+    grad_lse = grad_lse if grad_lse is None else grad_lse.clone(memory_format=torch.contiguous_format)
+    saved = prepare_backward.Saved(grad, grad_lse, q, k, v, out, stats, by_keys, by_rows, tuple(tensors), grads)
     reproducible = torch.are_deterministic_algorithms_enabled()
 
     def prepare() -> Callable[..., list[Tensor]]:
@@ -111,28 +146,25 @@ def _backward(
         ordered = setting.deterministic or reproducible
         return prepare_backward.backward(spec.record, spec.group, priced.plan, saved, sizes, wanted, ordered)
 
-    key = text, q.device, q.dtype, reproducible, tuple(wanted), *layouts((q, k, v, grad, out, *tensors)), *sizes
+    flags = reproducible, grad_lse is None, tuple(wanted)
+    key = text, q.device, q.dtype, flags, *layouts((q, k, v, grad, out, *grads, *tensors)), *sizes
     return launch(key, prepare, q.device, saved)
 
 
+def backward_factor(d: int, dv: int) -> float:
+    return (3 * d + 2 * dv) / (d + dv)
+
+
 _SUMMARIES = "Tensor? by_keys, Tensor? by_rows"
-for _kernel in ours.KERNELS:
-    define(
-        f"{_kernel}_train",
-        f"({OPERANDS}, Tensor? summary, {_SUMMARIES}) -> (Tensor, Tensor)",
-        partial(_train, _kernel),
-        lambda q, *args: (forward_fake(q, *args), _new_stats(q)),
-    )
-    _differentiable(f"{_kernel}_train", _train_formula, _save)
+TRAIN = f"Tensor? summary, {_SUMMARIES}) -> (Tensor out, Tensor lse, Tensor stats)"
+BACKWARD = f"int[] wanted, Tensor grad, Tensor? grad_lse, Tensor out, Tensor stats, {_SUMMARIES}) -> Tensor[]"
+for _kernel in FORWARDS:
+    define(f"{_kernel}_train", f"({OPERANDS}, {TRAIN}", partial(train, _kernel), train_fake)
+    differentiable(f"{_kernel}_train", _train_formula, _save_trained)
     count_flops(f"{_kernel}_train")
-define(
-    "backward",
-    f"({OPERANDS}, int[] wanted, Tensor grad, Tensor out, Tensor stats, {_SUMMARIES}) -> Tensor[]",
-    _backward,
-    _backward_fake,
-)
-_differentiable("backward", _no_second_derivative)
-count_flops("backward", lambda d, dv: (3 * d + 2 * dv) / (d + dv))
+define("backward", f"({OPERANDS}, {BACKWARD}", backward, _backward_fake)
+differentiable("backward", no_second_derivative)
+count_flops("backward", backward_factor)
 
 
 # ---------------------------------------------------------------- the reference
@@ -145,7 +177,7 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: li
 def _reference_backward_fake(
     q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, wanted: list[int], grad: Tensor
 ) -> list[Tensor]:
-    return _captured_gradients([q, k, v], [0, 1, 2]) + _captured_gradients(tensors, wanted)
+    return captured_gradients([q, k, v], [0, 1, 2]) + captured_gradients(tensors, wanted)
 
 
 def _reference_backward(
@@ -173,7 +205,7 @@ def _reference_formula(ctx: Any, grad: Tensor) -> tuple:
 
 
 define("reference", f"({OPERANDS}) -> Tensor", _reference, forward_fake)
-_differentiable("reference", _reference_formula, _save)
+differentiable("reference", _reference_formula, _save)
 count_flops("reference")
 define(
     "reference_backward",
@@ -181,7 +213,7 @@ define(
     _reference_backward,
     _reference_backward_fake,
 )
-_differentiable("reference_backward", _no_second_derivative)
+differentiable("reference_backward", no_second_derivative)
 
 
 # ---------------------------------------------------------------- guards around SDPA
@@ -212,7 +244,7 @@ def _mend_formula(ctx: Any, grad: Tensor) -> tuple:
 
 
 define("mend", f"({OPERANDS}, Tensor out, Tensor? unfit) -> Tensor", _mend, forward_fake)
-_differentiable("mend", _mend_formula, _save)
+differentiable("mend", _mend_formula, _save)
 
 
 class _SteadyGradient(torch.autograd.Function):

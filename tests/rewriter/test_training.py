@@ -225,8 +225,8 @@ def test_opcheck(kernel):
     operands = torch.fx.node.map_aggregate(args[:6], lambda x: x.detach() if isinstance(x, torch.Tensor) else x)
     wanted = [at for at, x in enumerate(args[3]) if x.requires_grad]
     if kernel in ("flash", "split_kv"):
-        out, stats = target(*args)
-        torch.library.opcheck(torch.ops.attnfuse.backward, (*operands, wanted, out.clone(), out, stats, *args[7:]))
+        out, lse, stats = target(*args)
+        torch.library.opcheck(torch.ops.attnfuse.backward, (*operands, wanted, out.clone(), lse, out, stats, *args[7:]))
     else:
         torch.library.opcheck(torch.ops.attnfuse.reference_backward, (*operands, wanted, target(*args)))
 

@@ -1,0 +1,42 @@
+"""Where the sequences lie, if q, k and v are not dense. The rest of a description holds for each sequence alone.
+
+Offsets, lengths and page numbers are data. The kernels clamp them, so bad ones give wrong values but no stray access.
+"""
+
+from dataclasses import dataclass
+
+from attnfuse.ir.expr import Expr
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Sequences lie end to end along the queries. Batch axis 0 has size 1 in every operand, and indexes the sequence.
+
+    The mask must be diagonal. Tokens of no sequence get zeros, as results and as gradients.
+    """
+
+    query_offsets: int  # the position among the captured tensors of sequences + 1 offsets
+    key_offsets: int | None  # None if the keys lie in a `Cache`
+    sequences: Expr  # these three are `const` or `size` leaves
+    longest_query: Expr  # the two lengths only guide the plan
+    longest_key: Expr
+
+
+@dataclass(frozen=True)
+class Cache:
+    """k and v are [*batch, pages, slots, channels], with size 1 on the batch axes that `page` and `slot` stand for.
+
+    A sequence has `capacity` places. In `page` and `slot`, the index `KEY` is a place, and never leaves that range.
+    Its keys are the places `first <= place < stop`, numbered from 0. No expression may vary within a group.
+    """
+
+    capacity: Expr  # a `const` or `size` leaf
+    page: Expr
+    slot: Expr
+    first: Expr | None = None
+    stop: Expr | None = None
+
+    @property
+    def parts(self) -> dict[str, Expr]:
+        named = {"page": self.page, "slot": self.slot, "first": self.first, "stop": self.stop}
+        return {name: expr for name, expr in named.items() if expr is not None}
