@@ -34,15 +34,17 @@ def unfit(problem: Problem) -> str | None:
     )
 
 
-def _split_tiles(problem: Problem, device: Device) -> Iterator[Tile]:
+def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile]:
     line = tiles.width(problem) * problem.itemsize
     fastest = tiles.measured(tiles.FLASH, problem)[0]
     block_q = min(padded(problem.group * problem.queries), max(16, min(64, 32768 // (line * problem.itemsize))))
     block_kv = max(16, min(64, 16384 // line))
     rate = fastest.rate * {16: 0.3, 32: 0.4, 64: 0.8}[block_q] if problem.itemsize == 2 else fastest.rate * 0.6
     row_tiles = formulas.evaluate(formulas.ROW_TILES, problem, (block_q, block_kv, problem.group))
-    for splits in _SPLITS:
-        if splits == 1 or (splits * block_kv <= problem.keys and row_tiles * splits <= 4 * device.multiprocessors):
+    for splits in (pinned,) if pinned else _SPLITS:
+        if splits in (1, pinned) or (
+            splits * block_kv <= problem.keys and row_tiles * splits <= 4 * device.multiprocessors
+        ):
             # A fourth stage keeps more bytes in flight, and leaves a smaller last wave when there are several.
             few = row_tiles * splits <= 2 * device.multiprocessors and line >= 256 and block_q == 16
             yield Tile(Plan(block_q, block_kv, 4, 3 if few else 4, splits), rate, 1.5)
@@ -55,7 +57,9 @@ def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Pr
     if kernel == "flash":
         options = tiles.offer(tiles.FLASH, basis, device, setting.blocks.of(""), "")
     else:
-        options = tiles.resolve(list(_split_tiles(basis, device)), basis, device, setting.blocks.of(""), "")
+        options = tiles.resolve(
+            list(_split_tiles(basis, device, setting.splits)), basis, device, setting.blocks.of(""), ""
+        )
     if not options:
         return None
     tile = min(options, key=lambda tile: _time(kernel, basis, tile, device, setting))

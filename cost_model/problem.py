@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from attnfuse.ir.attention import Attention, split_scale
-from attnfuse.ir.expr import KEY, QUERY, Expr
+from attnfuse.ir.expr import KEY, QUERY, Expr, number
 from attnfuse.ir.ops import OPS
 
 _DROPOUT_COST = 10
@@ -49,17 +49,23 @@ def elements(axes: frozenset[int], shape: Sequence[int]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def _value(expr: Expr, query: int, sizes: Sequence[int]) -> int | None:
-    if expr.op in ("const", "size", "index"):
-        return expr.value if expr.is_const else sizes[expr.value] if expr.op == "size" else query
-    args = [_value(arg, query, sizes) for arg in expr.args]
+def _value(expr: Expr, query: int, lengths: Sequence[int], sizes: Sequence[int]) -> int | None:
+    if expr.op in ("const", "size"):
+        return number(expr, sizes)
+    if expr.op in ("count", "index"):
+        return lengths[expr.value] if expr.op == "count" else query
+    args = [_value(arg, query, lengths, sizes) for arg in expr.args]
     return None if expr.op == "load" or None in args else OPS[expr.op].python(*args)
 
 
-def _diagonal(bound: Expr | None, queries: int, sizes: Sequence[int], pick: Callable[..., int], default: int) -> int:
+def _diagonal(
+    bound: Expr | None, lengths: Sequence[int], sizes: Sequence[int], pick: Callable[..., int], default: int
+) -> int:
     if bound is None or not bound.axes <= {QUERY}:
         return default
-    offsets = [(value - row) for row in (0, queries - 1) if (value := _value(bound, row, sizes)) is not None]
+    offsets = [
+        (value - row) for row in (0, lengths[0] - 1) if (value := _value(bound, row, lengths, sizes)) is not None
+    ]
     return pick(offsets) if offsets else default
 
 
@@ -94,8 +100,8 @@ def describe(
         keys,
         *channels,
         itemsize,
-        max(_diagonal(mask.lower, queries, sizes, min, -queries), 1 - queries),
-        min(_diagonal(mask.upper, queries, sizes, max, keys), keys - 1),
+        max(_diagonal(mask.lower, (queries, keys), sizes, min, -queries), 1 - queries),
+        min(_diagonal(mask.upper, (queries, keys), sizes, max, keys), keys - 1),
         *_program(attention),
         summary=0 if mask.keep is None else elements(mask.keep.axes, shape),
         repair=attention.dead in ("mean", "redo"),

@@ -91,6 +91,10 @@ class Attention:
         """The extent of the key axis, given the shape of v."""
         return v[-2] if self.cache is None else number(self.cache.capacity, sizes)
 
+    def is_empty(self, q: Sequence[int], v: Sequence[int], sizes: Sequence[int]) -> bool:
+        """Whether there is no score to compute, given the shapes of q and v."""
+        return 0 in (*q, *v, self.keys(v, sizes), self.ragged and number(self.ragged.sequences, sizes))
+
 
 _RECORDS = {record.__name__: record for record in (Mask, Attention, Ragged, Cache)}
 

@@ -8,18 +8,10 @@ import triton
 import triton.language as tl
 
 from attnfuse.kernels.gradient import row_terms, through_program, through_softmax, weights_of
+from attnfuse.kernels.memory import corner, load_tile, source_of, store_tile, tile_pointers
+from attnfuse.kernels.sequences import item_in, sequence_of, slot_of, tile_count
 from attnfuse.kernels.summary import HEADER, read_record
-from attnfuse.kernels.tiles import (
-    band_tiles,
-    hide,
-    item_offset,
-    load_tile,
-    locate,
-    row_bounds,
-    schedule,
-    store_tile,
-    tile_pointers,
-)
+from attnfuse.kernels.tiles import band_tiles, hide, key_bounds, locate, row_bounds, schedule
 
 
 @triton.jit
@@ -33,12 +25,13 @@ def row_tile_step(
     C: tl.constexpr,
 ) -> tl.tuple:
     """Scores are transposed here, keys down and queries across, so that the weights need no transposing."""
-    k, v, first_key, item, sources, saved, shape, queries, env = work
+    k, v, first_key, item, first_slot, sources, saved, shape, env = work
+    queries = env[3]
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_q, C.block_q)
     row = first + tl.arange(0, C.block_q)[None, :]
     at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, shape, queries, C)
     column = tl.arange(0, C.block_kv)[:, None]
-    slot = item.to(tl.int64) * queries + row
+    slot = first_slot + row
     q = load_tile(sources[0], first, queries, C.block_q, C.channels, C.width, C.ragged_rows, C)
     grad = load_tile(sources[1], first, queries, C.block_q, C.value_channels, C.value_width, C.ragged_rows, C)
     terms = row_terms(saved, slot, row < queries, PART == "logits", C)
@@ -55,9 +48,9 @@ def row_tile_step(
     if C.fused:
         dq = tl.dot(dscore.T, k, input_precision=C.precision)
         if C.tma_add:
-            sources[2][0].atomic_add([sources[2][1].to(tl.int32), first, 0], dq.reshape(1, C.block_q, C.width))
+            sources[2][0].atomic_add(corner(sources[2], first, queries, C), dq.reshape(sources[2][0].block_shape))
         else:
-            pointers, inside = tile_pointers(sources[2], first, queries, C.block_q, C.channels, C.width)
+            pointers, inside = tile_pointers(sources[2], first, queries, C.block_q, C.channels, C.width, C)
             tl.atomic_add(pointers, dq, inside, sem="relaxed")
     return dk, dv
 
@@ -84,6 +77,7 @@ def attnfuse_backward_dkv(
     numbers: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
+    layout: tl.tuple,
     items: tl.tensor,
     section: tl.tensor,
     group: tl.tensor,
@@ -92,35 +86,42 @@ def attnfuse_backward_dkv(
 ) -> None:
     """`items` counts those of k and v. Each has `group` items of q, whose gradients are summed here."""
     Stats, Delta, Summary, Todo = Extra
-    shape, queries, keys, _, plane = extent
-    env = (tensors, numbers, keys)
-    shared, key_tile = schedule(items, tl.cdiv(keys, C.block_kv), section)
+    shape, plane = extent[0], extent[4]
+    shared, key_tile = schedule(items, tile_count(extent[2], layout, C.block_kv, C), section)
+    sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C)
+    queries, keys = sequence[2], sequence[4]
+    env = (tensors, numbers, keys, queries)
     row_tiles = tl.cdiv(queries, C.block_q)
-    needed = any_marked(Todo + shared.to(tl.int64) * group * row_tiles, group * row_tiles) if C.exact else True
-    if needed:
+    marked = any_marked(Todo + shared.to(tl.int64) * group * row_tiles, group * row_tiles) if C.exact else needed
+    if marked:
         first_key = tl.multiple_of(key_tile * C.block_kv, C.block_kv)
-        corner = locate(shared * group, tl.zeros([1, 1], tl.int32), shape, queries, C)
-        k_source = (K, item_offset(corner, strides[1], C), strides[1])
-        v_source = (V, item_offset(corner, strides[2], C), strides[2])
+        origin = locate(shared * group, tl.zeros([1, 1], tl.int32), shape, queries, C)
+        k_source = source_of(K, origin, strides[1], sequence[3], C)
+        v_source = source_of(V, origin, strides[2], sequence[3], C)
         k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, C.ragged, C)
         v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, C.ragged, C)
         sums = (tl.zeros([C.block_kv, C.width], tl.float32), tl.zeros([C.block_kv, C.value_width], tl.float32))
         for member in range(0, group):
-            item = shared * group + member
+            first_slot = slot_of(shared * group + member, 0, sequence, extent, C)
+            item = item_in(shared * group + member, sequence, extent, C)
             at = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
             sources = (
-                (Q, item_offset(at, strides[0], C), strides[0]),
-                (Grad, item_offset(at, strides[3], C), strides[3]),
-                (DQ, item_offset(at, strides[4], C), strides[4]),
+                source_of(Q, at, strides[0], sequence[1], C),
+                source_of(Grad, at, strides[3], sequence[1], C),
+                source_of(DQ, at, strides[4], sequence[1], C),
             )
-            work = (k, v, first_key, item, sources, (Stats, Delta, tl.cast(plane, tl.int64)), shape, queries, env)
+            work = (k, v, first_key, item, first_slot, sources, (Stats, Delta, tl.cast(plane, tl.int64)), shape, env)
             if C.exact:
                 for tile in range(0, row_tiles):
                     if tl.load(Todo + item.to(tl.int64) * row_tiles + tile) != 0:
                         sums = row_tile_step(sums, tile, True, work, "logits", PROGRAM, C)
             elif Summary is None:
-                for tile in range(0, row_tiles):
+                bounds = key_bounds(at, first_key + tl.arange(0, C.block_kv)[:, None], env, PROGRAM, C)
+                first, first_full, last_full, last = band_tiles(bounds, queries, C.block_q, C.upper, C.lower)
+                for tile in range(first, last):
                     edge = first_key + C.block_kv > keys if C.ragged else False
+                    edge = edge | (tile < first_full) if C.upper else edge
+                    edge = edge | (tile >= last_full) if C.lower else edge
                     sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
             else:
                 record, count, before, full, first_full = read_record(Summary, at, key_tile, strides[7], C)
@@ -134,8 +135,8 @@ def attnfuse_backward_dkv(
                     for step in range(0, count - full):
                         tile = tl.load(record + HEADER + tl.where(step < before, step, step + full))
                         sums = row_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
-        dk_target = (DK, item_offset(corner, strides[5], C), strides[5])
-        dv_target = (DV, item_offset(corner, strides[6], C), strides[6])
+        dk_target = source_of(DK, origin, strides[5], sequence[3], C)
+        dv_target = source_of(DV, origin, strides[6], sequence[3], C)
         store_tile(dk_target, first_key, keys, sums[0] * C.slope, k.dtype, C.channels, C)
         store_tile(dv_target, first_key, keys, sums[1] * C.dropout_scale, k.dtype, C.value_channels, C)
 
@@ -178,36 +179,38 @@ def attnfuse_backward_dq(
     numbers: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
+    layout: tl.tuple,
     items: tl.tensor,
     section: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     Stats, Delta, Summary, Todo = Extra
-    shape, queries, keys, _, plane = extent
-    env = (tensors, numbers, keys)
-    row_tiles = tl.cdiv(queries, C.block_q)
+    shape, plane = extent[0], extent[4]
+    row_tiles = tile_count(extent[1], layout, C.block_q, C)
     item, row_tile = schedule(items, row_tiles, section)
-    row_tile = row_tiles - 1 - row_tile
-    needed = tl.load(Todo + item.to(tl.int64) * row_tiles + row_tile) != 0 if C.exact else True
-    if needed:
+    sequence, row_tile, needed = sequence_of(row_tiles - 1 - row_tile, tensors, extent, layout, False, C)
+    queries, keys = sequence[2], sequence[4]
+    env = (tensors, numbers, keys, queries)
+    marked = tl.load(Todo + item.to(tl.int64) * row_tiles + row_tile) != 0 if C.exact else needed
+    if marked:
         first_row = row_tile * C.block_q
         row = first_row + tl.arange(0, C.block_q)[:, None]
-        at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
-        slot = item.to(tl.int64) * queries + row
-        q_source = (Q, item_offset(at, strides[0], C), strides[0])
-        grad_source = (Grad, item_offset(at, strides[3], C), strides[3])
+        at = locate(item_in(item, sequence, extent, C), tl.minimum(row, queries - 1), shape, queries, C)
+        slot = slot_of(item, row, sequence, extent, C)
+        q_source = source_of(Q, at, strides[0], sequence[1], C)
+        grad_source = source_of(Grad, at, strides[3], sequence[1], C)
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
         grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
         terms = row_terms((Stats, Delta, tl.cast(plane, tl.int64)), slot, row < queries, C.exact, C)
         bounds = row_bounds(at, env, PROGRAM, C)
-        k_source = (K, item_offset(at, strides[1], C), strides[1])
-        v_source = (V, item_offset(at, strides[2], C), strides[2])
+        k_source = source_of(K, at, strides[1], sequence[3], C)
+        v_source = source_of(V, at, strides[2], sequence[3], C)
         work = (q, grad, k_source, v_source, at, slot, terms, bounds, env)
         if C.keep:
             record, count, before, full, first_full = read_record(Summary, at, row_tile, strides[5], C)
         else:
-            first, first_full, last_full, last = band_tiles(bounds, keys, C)
+            first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
             count, before, full = last - first, first_full - first, last_full - first_full
 
         dq = tl.zeros([C.block_q, C.width], tl.float32)
@@ -223,9 +226,8 @@ def attnfuse_backward_dq(
                 for step in range(0, count - full):
                     tile = tl.load(record + HEADER + tl.where(step < before, step, step + full))
                     dq = key_tile_step(dq, tile, True, work, "shown", PROGRAM, C)
-        store_tile(
-            (DQ, item_offset(at, strides[4], C), strides[4]), first_row, queries, dq * C.slope, q.dtype, C.channels, C
-        )
+        target = source_of(DQ, at, strides[4], sequence[1], C)
+        store_tile(target, first_row, queries, dq * C.slope, q.dtype, C.channels, C)
 
 
 @triton.jit
@@ -252,7 +254,7 @@ def attnfuse_backward_captured(
     loops over the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is contiguous.
     """
     shape, queries, keys, _, plane = extent
-    env = (tensors, numbers, keys)
+    env = (tensors, numbers, keys, queries)
     saved = (Extra[0], Extra[1], tl.cast(plane, tl.int64))
     steps = 1
     for axis in tl.static_range(len(summed)):
@@ -268,14 +270,8 @@ def attnfuse_backward_captured(
         key = first_key + column
         at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
         slot = item.to(tl.int64) * queries + row
-        q_source, k_source = (
-            (Q, item_offset(at, strides[0], C), strides[0]),
-            (K, item_offset(at, strides[1], C), strides[1]),
-        )
-        v_source, grad_source = (
-            (V, item_offset(at, strides[2], C), strides[2]),
-            (Grad, item_offset(at, strides[3], C), strides[3]),
-        )
+        q_source, k_source = source_of(Q, at, strides[0], 0, C), source_of(K, at, strides[1], 0, C)
+        v_source, grad_source = source_of(V, at, strides[2], 0, C), source_of(Grad, at, strides[3], 0, C)
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
         k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, True, C)
         v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, True, C)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnfuse.ir import dropout
 from attnfuse.ir.attention import Attention, Mask, split_scale
-from attnfuse.ir.expr import KEY, QUERY, Expr
+from attnfuse.ir.expr import KEY, QUERY, Expr, number
 from attnfuse.ir.plan import Plan, padded, summary_shape
 from attnfuse.kernels.launch import broadcast_strides
 from attnfuse.kernels.tiles import Static
@@ -33,6 +33,20 @@ def extent(shape: Sequence[int], packed: Sequence[int]) -> tuple[tuple, int, int
     return (tuple(batch), queries, keys, rows, items * rows), items, rows
 
 
+def layout(attention: Attention, k: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:
+    """The kernels' `layout`: a ragged batch's sequences, a cache's pages and slots, and the strides of the offsets."""
+    pages, slots = k.shape[-3:-1] if attention.cache else (0, 0)
+    if (ragged := attention.ragged) is None:
+        return 0, pages, slots
+    steps = (0 if at is None else tensors[at].stride(0) for at in (ragged.query_offsets, ragged.key_offsets))
+    return number(ragged.sequences, sizes), pages, slots, *steps
+
+
+def tile_count(attention: Attention, length: int, block: int, sizes: Sequence[int]) -> int:
+    """The twin of `sequences.tile_count`."""
+    return length // block + number(attention.ragged.sequences, sizes) + 2 if attention.ragged else cdiv(length, block)
+
+
 def mask_parts(mask: Mask) -> Parts:
     return {"lower": mask.lower, "upper": mask.upper, "keep": mask.keep, "clear": mask.clear}
 
@@ -52,7 +66,9 @@ def mask_static(mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: P
 def summary_strides(
     mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan, by_keys: bool = False
 ) -> tuple:
-    records = summary_shape(mask, shape, packed, plan, by_keys) if mask.keep or (by_keys and mask.parts) else [1]
+    records = (
+        summary_shape(mask, shape, packed, plan, by_keys) if mask.keep or (by_keys and not mask.is_diagonal) else [1]
+    )
     return tuple(math.prod(records[dim + 1 :]) * (size > 1) for dim, size in enumerate(records))
 
 
@@ -64,9 +80,18 @@ def _one_loop(attention: Attention, static: Static) -> bool:
     return attention.plain is attention.shown and not any({QUERY, KEY} <= load.axes for load in keep.find("load"))
 
 
-def describe(attention: Attention, q: Tensor, v: Tensor, packed: Sequence[int], plan: Plan) -> tuple[Static, Parts]:
+def describe(
+    attention: Attention, q: Tensor, v: Tensor, keys: int, packed: Sequence[int], plan: Plan
+) -> tuple[Static, Parts]:
     """The static fields and the program's parts that forward and backward kernels have alike."""
-    static = mask_static(attention.mask, (*q.shape[:-1], v.shape[-2]), packed, plan)
+    static = mask_static(attention.mask, (*q.shape[:-1], keys), packed, plan)
+    if ragged := attention.ragged:
+        static = replace(
+            static, varlen=True, ragged=True, query_offsets=ragged.query_offsets, key_offsets=ragged.key_offsets or 0
+        )
+    if cache := attention.cache:
+        first, stop = cache.first is not None, cache.stop is not None
+        static = replace(static, cached=True, first=first, stop=stop, ragged=bool(static.ragged) or first or stop)
     base2 = q.dtype != torch.float32
     (shown, shown_scale), (plain, plain_scale) = (
         split_scale(expr) if base2 else (expr, 1.0) for expr in (attention.shown, attention.plain)
@@ -88,7 +113,7 @@ def describe(attention: Attention, q: Tensor, v: Tensor, packed: Sequence[int], 
         dropout_scale=1 / (1 - attention.dropout),
         one_loop=_one_loop(attention, static),
     )
-    return static, {"shown": shown, "plain": plain, **mask_parts(attention.mask)}
+    return static, {"shown": shown, "plain": plain, **mask_parts(attention.mask), **(cache.parts if cache else {})}
 
 
 def small_tile(q: Tensor, v: Tensor, budget: int) -> int:

@@ -4,22 +4,11 @@ import triton
 import triton.language as tl
 
 from attnfuse.kernels.dropout import kept
+from attnfuse.kernels.memory import load_keys, load_rows, load_tile, source_of, store_rows, store_tile
+from attnfuse.kernels.sequences import cached_keys, item_in, sequence_of, slot_of, tile_count
 from attnfuse.kernels.softmax import begin, finish, leave_marks, update, weight
 from attnfuse.kernels.summary import HEADER, read_record
-from attnfuse.kernels.tiles import (
-    band_tiles,
-    hide,
-    item_offset,
-    load_rows,
-    load_tile,
-    locate,
-    row_bounds,
-    schedule,
-    store_rows,
-    store_tile,
-)
-
-MERGE_WIDTH = tl.constexpr(32)  # splits that the merge reads at once
+from attnfuse.kernels.tiles import band_tiles, hide, locate, row_bounds, schedule
 
 
 @triton.jit
@@ -33,16 +22,16 @@ def visit(
     C: tl.constexpr,
 ) -> tl.tuple:
     """One key tile, with the logits that the program's `PART` gives. Only an `edge` tile is masked."""
-    q, k_source, v_source, at, slot, bounds, env = work
+    q, k_source, v_source, cache, at, slot, bounds, env = work
     RAGGED: tl.constexpr = C.ragged and PART != "plain"
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
     column = tl.arange(0, C.block_kv)[None, :]
-    k = load_tile(k_source, first, env[2], C.block_kv, C.channels, C.width, RAGGED, C)
+    k = load_keys(k_source, first, cache, at, env, C.channels, C.width, RAGGED, PROGRAM, C)
     score = tl.dot(q, k.T, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first + column, env, RAGGED).to(tl.float32)
     if edge:
         logits = hide(logits, float("-inf"), at, first, column, bounds, env, PROGRAM, C)
-    v = load_tile(v_source, first, env[2], C.block_kv, C.value_channels, C.value_width, RAGGED, C)
+    v = load_keys(v_source, first, cache, at, env, C.value_channels, C.value_width, RAGGED, PROGRAM, C)
     keep = kept(slot, first + column, env, C) if C.dropout else True
     return update(state, logits, keep, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
 
@@ -58,6 +47,8 @@ def attend(
     numbers: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
+    layout: tl.tuple,
+    sequence: tl.tuple,
     item: tl.tensor,
     row_tile: tl.tensor,
     split: tl.tensor,
@@ -67,21 +58,30 @@ def attend(
 ) -> None:
     """One row tile, over its share of the key tiles. Those are a run of full ones and the edges on both sides of it."""
     Summary, Partial = Extra[0], Extra[2]
-    shape, queries, keys, rows, plane = extent
-    env = (tensors, numbers, keys)
+    queries, first_key, keys, plane = sequence[2], sequence[3], sequence[4], extent[4]
+    rows = extent[3] // extent[1] * queries if C.varlen else extent[3]
     row = row_tile * C.block_q + tl.arange(0, C.block_q)[:, None]
-    at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)  # rows past the end repeat the last
-    q = load_rows(Q, at, strides[0], row_tile * C.block_q, C.channels, C)
+    # Rows past the end repeat the last.
+    at = locate(item_in(item, sequence, extent, C), tl.minimum(row, rows - 1), extent[0], queries, C)
+    if C.cached:
+        first_key, keys = cached_keys(at, (tensors, numbers, keys, queries), PROGRAM, C)
+    env = (tensors, numbers, keys, queries)
+    q_source = source_of(Q, at, strides[0], sequence[1], C)
+    if C.tma:
+        q = load_tile(q_source, row_tile * C.block_q, rows, C.block_q, C.channels, C.width, True, C)
+    else:
+        q = load_rows(q_source, at, C.channels, C.width, C)
     bounds = row_bounds(at, env, PROGRAM, C)
-    k_source = (K, item_offset(at, strides[1], C), strides[1])
-    v_source = (V, item_offset(at, strides[2], C), strides[2])
-    slot = item.to(tl.int64) * rows + row
-    work = (q, k_source, v_source, at, slot, bounds, env)
+    cache = (extent[2], layout[1], layout[2], tl.min(bounds[0]), tl.max(bounds[1])) if C.cached else 0
+    k_source = source_of(K, at, strides[1], first_key, C)
+    v_source = source_of(V, at, strides[2], first_key, C)
+    slot = slot_of(item, row, sequence, extent, C)
+    work = (q, k_source, v_source, cache, at, slot, bounds, env)
 
     if C.keep:
         Summary, count, before, full, first_full = read_record(Summary, at, row_tile, strides[4], C)
     else:
-        first, first_full, last_full, last = band_tiles(bounds, keys, C)
+        first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
         count = last - first
         before = first_full - first
         full = last_full - first_full
@@ -111,11 +111,11 @@ def attend(
         tl.store(Partial + C.value_width + 1, state[2][:, None], row < rows)
     else:
         out, unfit, stats = finish(state, at, env, PROGRAM, C)
+        target = source_of(Out, at, strides[3], sequence[1], C)
         if C.tma:
-            target = (Out, item_offset(at, strides[3], C), strides[3])
             store_tile(target, row_tile * C.block_q, rows, out, q.dtype, C.value_channels, C)
         else:
-            store_rows(Out, at, strides[3], out, row < rows, C)
+            store_rows(target, at, out, row < rows, C)
         leave_marks(Extra, slot, row < rows, unfit, stats, plane, C)
 
 
@@ -130,19 +130,22 @@ def attnfuse_flash(
     numbers: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
+    layout: tl.tuple,
     items: tl.tensor,
     section: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`Extra` is (summary, marks for the repair, partial results, statistics), each None if not needed."""
-    row_tiles = tl.cdiv(extent[3], C.block_q)
-    item, row_tile = schedule(items, row_tiles, section)
-    row_tile = row_tiles - 1 - row_tile  # under a causal mask, late rows are the slowest
-    attend(Q, K, V, Out, Extra, tensors, numbers, strides, extent, item, row_tile, 0, 1, PROGRAM, C)
+    """`Extra` is (summary, marks for the repair, partial results, statistics, log-sum-exps), or None for each."""
+    row_tiles = tile_count(extent[3], layout, C.block_q, C)
+    item, tile = schedule(items, row_tiles, section)
+    tile = row_tiles - 1 - tile  # under a causal mask, late rows are the slowest
+    sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
+    if needed:
+        attend(Q, K, V, Out, Extra, tensors, numbers, strides, extent, layout, sequence, item, tile, 0, 1, PROGRAM, C)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["items", "splits"])
 def attnfuse_split_kv(
     Q: tl.tensor,
     K: tl.tensor,
@@ -153,16 +156,41 @@ def attnfuse_split_kv(
     numbers: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
+    layout: tl.tuple,
+    items: tl.tensor,
     splits: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """Splits share the tiles that are visited, not the keys, so an unused part of a cache leaves none idle."""
-    row_tiles = tl.cdiv(extent[3], C.block_q)
-    row_tile = tl.program_id(0) % row_tiles
-    split = tl.program_id(0) // row_tiles % splits
-    item = tl.program_id(0) // row_tiles // splits
-    attend(Q, K, V, Out, Extra, tensors, numbers, strides, extent, item, row_tile, split, splits, PROGRAM, C)
+    if C.varlen:  # the heads of a sequence run together, since they share its pages
+        item, rest = tl.program_id(0) % items, tl.program_id(0) // items
+        split, tile = rest % splits, rest // splits
+    else:
+        row_tiles = tl.cdiv(extent[3], C.block_q)
+        tile, rest = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
+        split, item = rest % splits, rest // splits
+    sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
+    if needed:
+        attend(
+            Q,
+            K,
+            V,
+            Out,
+            Extra,
+            tensors,
+            numbers,
+            strides,
+            extent,
+            layout,
+            sequence,
+            item,
+            tile,
+            split,
+            splits,
+            PROGRAM,
+            C,
+        )
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -175,26 +203,30 @@ def attnfuse_merge(
     extent: tl.tuple,
     splits: tl.tensor,
     PROGRAM: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Joins the splits of one row."""
+    """Joins the splits of `ROWS` rows of one item, `SPLITS` at a time."""
     shape, queries, keys, rows, plane = extent
-    slot = tl.program_id(0)
-    acc, top, total = begin(1, C.value_width)
-    for first in tl.range(0, splits, MERGE_WIDTH, num_stages=1):
-        split = first + tl.arange(0, MERGE_WIDTH)[:, None]
-        Partial = Extra[2] + (slot.to(tl.int64) * splits + split) * (C.value_width + 4)
-        accs = tl.load(Partial + tl.arange(0, C.value_width)[None, :], split < splits, 0.0)
-        tops = tl.load(Partial + C.value_width, split < splits, float("-inf"))
-        totals = tl.load(Partial + C.value_width + 1, split < splits, 0.0)
-        new_top = tl.maximum(top, tl.max(tops, 0))
-        weights = weight(tops, new_top[None, :], C)
+    item = tl.program_id(0) // tl.cdiv(rows, ROWS)
+    row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]
+    slot = item.to(tl.int64) * rows + row
+    acc, top, total = begin(ROWS, C.value_width)
+    for first in tl.range(0, splits, SPLITS, num_stages=1):
+        split = first + tl.arange(0, SPLITS)[None, :]
+        there = (split < splits) & (row < rows)
+        Partial = Extra[2] + (slot * splits + split) * (C.value_width + 4)
+        accs = tl.load(Partial[:, :, None] + tl.arange(0, C.value_width)[None, None, :], there[:, :, None], 0.0)
+        tops = tl.load(Partial + C.value_width, there, float("-inf"))
+        totals = tl.load(Partial + C.value_width + 1, there, 0.0)
+        new_top = tl.maximum(top, tl.max(tops, 1))
+        weights = weight(tops, new_top[:, None], C)
         shrink = weight(top, new_top, C)
-        acc = acc * shrink[:, None] + tl.sum(accs * weights, 0)[None, :]
-        total = total * shrink + tl.sum(totals * weights, 0)
+        acc = acc * shrink[:, None] + tl.sum(accs * weights[:, :, None], 1)
+        total = total * shrink + tl.sum(totals * weights, 1)
         top = new_top
-    row = tl.zeros([1, 1], tl.int32) + slot % rows
-    at = locate(slot // rows, row, shape, queries, C)
-    out, unfit, stats = finish((acc, top, total), at, (tensors, numbers, keys), PROGRAM, C)
-    store_rows(Out, at, strides, out, row < rows, C)
-    leave_marks(Extra, slot + tl.zeros_like(row), row < rows, unfit, stats, plane, C)
+    at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
+    out, unfit, stats = finish((acc, top, total), at, (tensors, numbers, keys, queries), PROGRAM, C)
+    store_rows(source_of(Out, at, strides, 0, C), at, out, row < rows, C)
+    leave_marks(Extra, slot, row < rows, unfit, stats, plane, C)

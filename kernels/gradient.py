@@ -7,15 +7,17 @@ The forward pass leaves four numbers for each row, in planes of `Stats`:
     2  the best logit of a repaired row. Under a huge fill, adding the log of the sum to it would change nothing
     3  the sink's weight
 
-`Delta` holds sum(out * grad): in plane 0 for ordinary rows and 0 for the others, in plane 1 for all.
+`Delta` holds sum(out * grad): in plane 1 for all rows; in plane 0 for ordinary ones, less the gradient of their
+log-sum-exp, and 0 for the others.
 """
 
 import triton
 import triton.language as tl
 
 from attnfuse.kernels.dropout import kept
+from attnfuse.kernels.memory import load_rows, source_of
 from attnfuse.kernels.softmax import LOG2E
-from attnfuse.kernels.tiles import locate, row_pointers
+from attnfuse.kernels.tiles import locate
 
 
 @triton.jit
@@ -98,18 +100,18 @@ def attnfuse_delta(
     C: tl.constexpr,
 ) -> None:
     """Also marks the row tiles that need the exact pass: those with a repaired row whose gradient is not zero."""
-    Stats, Delta = saved
+    Stats, Delta, GradLse = saved
     shape, queries, _, _, plane = extent
     item = tl.program_id(0) // tl.cdiv(queries, C.block_q)
     row = tl.program_id(0) % tl.cdiv(queries, C.block_q) * C.block_q + tl.arange(0, C.block_q)[:, None]
     at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
-    inside = tl.arange(0, C.value_width)[None, :] < C.value_channels
-    out = tl.load(row_pointers(Out, at, strides[0], C.value_width), inside, 0.0).to(tl.float32)
-    grad = tl.load(row_pointers(Grad, at, strides[1], C.value_width), inside, 0.0).to(tl.float32)
+    out = load_rows(source_of(Out, at, strides[0], 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
+    grad = load_rows(source_of(Grad, at, strides[1], 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
     delta = tl.sum(out * grad, 1)[:, None]
     slot = item.to(tl.int64) * queries + row
     unfit = tl.load(Stats + slot, row < queries, 0.0) == float("inf")
-    tl.store(Delta + slot, tl.where(unfit, 0.0, delta), row < queries)
+    pulled = delta - tl.load(GradLse + slot, row < queries, 0.0) if GradLse is not None else delta
+    tl.store(Delta + slot, tl.where(unfit, 0.0, pulled), row < queries)
     tl.store(Delta + plane + slot, delta, row < queries)
     if Todo is not None:
         tl.store(Todo + tl.program_id(0), tl.max((unfit & (grad != 0)).to(tl.int8)))

@@ -61,10 +61,16 @@ def broadcast_strides(x: Tensor) -> tuple[int, ...]:
     return tuple(0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
+def stride_unit(*tensors: Tensor) -> int:
+    """The elements, up to 16 bytes of them, that divide every stride but the channels'."""
+    return math.gcd(16 // tensors[0].element_size(), *(step for x in tensors for step in broadcast_strides(x)[:-1]))
+
+
 class Tiling(NamedTuple):
     """An operand as the copy engine sees it: [item offset, sequence, channels], whatever its batch axes.
 
-    The first dimension steps by the greatest common divisor of the batch strides.
+    The first dimension steps by the greatest common divisor of the batch strides. A ragged one has two more
+    in front, with which the engine also keeps a tile inside its sequence (`triton.tools.ragged_tma`).
     """
 
     shape: list[int]
@@ -73,7 +79,7 @@ class Tiling(NamedTuple):
     steps: tuple[int, ...]  # the operand's strides, with those of the batch axes counted in that divisor
 
     @staticmethod
-    def of(x: Tensor, block: Sequence[int]) -> "Tiling | None":
+    def of(x: Tensor, block: Sequence[int], ragged: bool) -> "Tiling | None":
         """None if the copy engine cannot address `x`."""
         *batch, step, channel = broadcast_strides(x)
         line = 16 // x.element_size()
@@ -84,6 +90,12 @@ class Tiling(NamedTuple):
             return None
         if x.shape[-1] % line or max(block) > 256:
             return None
+        if ragged:
+            shape, strides = (
+                [0x7FFF0000, 0x7FFF0000, extent, 1 << 30, x.shape[-1]],
+                [(1 << 34) - step, step, unit, step, 1],
+            )
+            return Tiling(shape, strides, [1, 1, 1, *block], (*steps, 0, 0)) if x.shape[-2] < 1 << 30 else None
         return Tiling([extent, *x.shape[-2:]], [unit, step, 1], [1, *block], (*steps, 0, 0))
 
     def over(self, x: Tensor) -> Any:
@@ -95,9 +107,9 @@ class Tiling(NamedTuple):
 class Operands:
     """How a kernel addresses its operands: all by the copy engine if that is `wanted` and can, or all directly."""
 
-    def __init__(self, examples: Sequence[Tensor], blocks: Sequence[int], wanted: bool) -> None:
-        pairs = zip(examples, blocks, strict=True) if wanted else ()
-        self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1]))))]
+    def __init__(self, examples: Sequence[Tensor], blocks: Sequence[int], wanted: bool, ragged: bool) -> None:
+        pairs = zip(examples, blocks, strict=True) if wanted and not (ragged and INTERPRETED) else ()
+        self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1])), ragged))]
         self.tma = len(self.tilings) == len(examples)
         self.strides = tuple(t.steps for t in self.tilings) if self.tma else tuple(map(broadcast_strides, examples))
 

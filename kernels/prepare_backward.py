@@ -10,14 +10,14 @@ from torch import Tensor
 
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.derive import by_score, derivative
-from attnfuse.ir.evaluate import Evaluator, empty_gradients, scatter
+from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.ir.plan import BackwardPlan, Plan
 from attnfuse.kernels import common, program
 from attnfuse.kernels.backward import attnfuse_backward_captured, attnfuse_backward_dkv, attnfuse_backward_dq
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.gradient import attnfuse_delta
-from attnfuse.kernels.launch import Launch, Operands, broadcast_strides
+from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
 from attnfuse.kernels.tiles import Static
 
 
@@ -25,6 +25,7 @@ class Saved(NamedTuple):
     """The operands of a backward pass."""
 
     grad: Tensor
+    grad_lse: Tensor | None
     q: Tensor
     k: Tensor
     v: Tensor
@@ -33,6 +34,7 @@ class Saved(NamedTuple):
     by_keys: Tensor | None  # the summaries for the two passes
     by_rows: Tensor | None
     tensors: tuple[Tensor, ...]
+    grads: list[Tensor]  # where dq, dk and dv go
 
 
 class _Passes:
@@ -46,13 +48,18 @@ class _Passes:
         self.numbers, self.ranks = common.numbers(example.tensors, sizes), [x.ndim for x in example.tensors]
         self.inputs = example.q, example.k, example.v, example.grad
         self.side = common.small_tile(example.q, example.v, 8192)
+        self.unit = stride_unit(*self.inputs, example.out, *example.grads)
+        self.layout, self.sizes = common.layout(attention, example.k, example.tensors, sizes), sizes
+        self.ragged = attention.ragged is not None
 
     def _static(self, plan: Plan, exact: bool = False, **parts: Expr) -> tuple[Static, object]:
         attention = self.attention
-        static, shared = common.describe(attention, self.example.q, self.example.v, (), plan)
+        static, shared = common.describe(attention, self.example.q, self.example.v, self.shape[-1], (), plan)
         slope = by_score(attention.logits if exact else attention.shown)
         static = replace(static, constant_slope=slope.is_const, slope=slope.value if slope.is_const else 1.0)
-        static = replace(static, exact=exact, ragged_rows=self.shape[-2] % plan.block_q != 0)
+        static = replace(
+            static, exact=exact, unit=self.unit, ragged_rows=self.ragged or self.shape[-2] % plan.block_q != 0
+        )
         if exact:
             static = common.unmasked(static, plan.block_q, plan.block_kv)
             shared = {"logits": attention.logits, "logits_slope": slope}
@@ -70,15 +77,18 @@ class _Passes:
         """With `dq`, an fp32 sum, the pass is the fused one."""
         static, code = self._static(plan, exact)
         rows, keys = plan.block_q, plan.block_kv
-        main = Operands((*self.inputs, dk, dv), (rows, keys, keys, rows, keys, keys), plan.tma)
-        sums = Operands([self.example.q if dq is None else dq], [rows], main.tma and not program.INTERPRETED)
+        main = Operands((*self.inputs, dk, dv), (rows, keys, keys, rows, keys, keys), plan.tma, self.ragged)
+        sums = Operands(
+            [self.example.q if dq is None else dq], [rows], main.tma and not program.INTERPRETED, self.ragged
+        )
         listed = common.summary_strides(self.attention.mask, self.shape, (), plan, by_keys=True)
         strides = *main.strides[:4], *sums.strides, *main.strides[4:], listed
         static = replace(static, tma=main.tma, fused=dq is not None, tma_add=sums.tma)
         shared = self.items // self.group
         section = min(cdiv(plan.section, self.group), shared)
-        fixed = self.numbers, strides, self.extent, shared, section, self.group, code, static
-        launch = Launch(attnfuse_backward_dkv, shared * cdiv(self.shape[-1], keys), fixed, plan.warps, plan.stages)
+        fixed = self.numbers, strides, self.extent, self.layout, shared, section, self.group, code, static
+        programs = shared * common.tile_count(self.attention, self.shape[-1], keys, self.sizes)
+        launch = Launch(attnfuse_backward_dkv, programs, fixed, plan.warps, plan.stages)
 
         def run(saved: Saved, extra: tuple, dq: Tensor, dk: Tensor, dv: Tensor) -> None:
             *inputs, dk_target, dv_target = main(saved.q, saved.k, saved.v, saved.grad, dk, dv)
@@ -89,11 +99,12 @@ class _Passes:
     def dq(self, plan: Plan, dq: Tensor, exact: bool = False) -> Callable[..., None]:
         static, code = self._static(plan, exact)
         rows, keys = plan.block_q, plan.block_kv
-        main = Operands((*self.inputs, dq), (rows, keys, keys, rows, rows), plan.tma)
+        main = Operands((*self.inputs, dq), (rows, keys, keys, rows, rows), plan.tma, self.ragged)
         strides = *main.strides, common.summary_strides(self.attention.mask, self.shape, (), plan)
         schedule = self.items, min(plan.section, self.items)
-        fixed = self.numbers, strides, self.extent, *schedule, code, replace(static, tma=main.tma)
-        launch = Launch(attnfuse_backward_dq, self.row_tiles(rows), fixed, plan.warps, plan.stages)
+        fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, replace(static, tma=main.tma)
+        programs = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
+        launch = Launch(attnfuse_backward_dq, programs, fixed, plan.warps, plan.stages)
         return lambda saved, extra, dq: launch(*main(saved.q, saved.k, saved.v, saved.grad, dq), extra, saved.tensors)
 
     def captured(self, load: Expr) -> Callable[..., Tensor]:
@@ -132,7 +143,9 @@ def backward(
     """A function that gives dq, dk, dv, and the gradients of the captured tensors at the positions `wanted`."""
     passes, fused = _Passes(attention, group, example, sizes), plan.dq is None
     shape, side, repaired = passes.shape, passes.side, attention.dead in ("mean", "redo")
-    dq, dk, dv = empty_gradients(attention, group, example.q, example.v)
+    if wanted and (attention.ragged or example.grad_lse is not None):
+        raise RuntimeError("attnfuse: a score program's tensors get no gradient in a ragged batch, or by way of lse")
+    dq, dk, dv = example.grads
     delta = passes.delta()
     keys_pass = passes.dkv(plan.dkv, torch.empty_like(dq, dtype=torch.float32) if fused else None, dk, dv)
     rows_pass = plan.dq and passes.dq(plan.dq, dq)
@@ -145,10 +158,10 @@ def backward(
     passes.example = passes.inputs = None  # type: ignore[assignment]  # the launches must not keep the examples alive
 
     def run(saved: Saved) -> list[Tensor]:
-        dq, dk, dv = grads = empty_gradients(attention, group, saved.q, saved.v)
+        dq, dk, dv = grads = list(saved.grads)
         deltas = torch.empty((2, *shape[:-1], 1), dtype=torch.float32, device=dq.device)
         todo = torch.empty(marks, dtype=torch.int8, device=dq.device) if repaired else None
-        delta(saved.out, saved.grad, (saved.stats, deltas), todo)
+        delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo)
         total = dq if rows_pass else torch.zeros_like(dq, dtype=torch.float32)
         keys_pass(saved, (saved.stats, deltas, saved.by_keys, None), total, dk, dv)
         if rows_pass:

@@ -14,11 +14,12 @@ from attnfuse.ir.plan import Plan, padded, summary_shape
 from attnfuse.kernels import common, program
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.forward import attnfuse_flash, attnfuse_merge, attnfuse_split_kv
-from attnfuse.kernels.launch import Launch, Operands, broadcast_strides
+from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
 from attnfuse.kernels.repair import SPAN, attnfuse_repair
 from attnfuse.kernels.summary import attnfuse_summary, attnfuse_summary_by_keys
 
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
+_MERGED = 32  # partial results of 128 channels that a program of the merge reads at once
 
 
 def summary(
@@ -62,44 +63,61 @@ def forward(
     operands: tuple[Tensor, Tensor, Tensor, Sequence[Tensor]],
     sizes: Sequence[int],
 ) -> Callable[..., Tensor]:
-    """A function of (q, k, v, summary, captured tensors, statistics to fill), for operands laid out as these are."""
+    """A function of (q, k, v, summary, captured tensors, marks to fill), for operands laid out as these are."""
     q, k, v, tensors = operands
     example = empty_result(attention, q, v)
     out_shape, out_strides, dtype, device = example.shape, example.stride(), q.dtype, q.device
-    shape = (*q.shape[:-1], k.shape[-2])
+    shape = (*q.shape[:-1], attention.keys(v.shape, sizes))
     extent, items, rows = common.extent(shape, packed)
-    static, parts = common.describe(attention, q, v, packed, plan)
+    static, parts = common.describe(attention, q, v, shape[-1], packed, plan)
     split, repaired = plan.splits > 1, attention.dead in ("mean", "redo")
-    static = replace(static, split=split)
+    static = replace(static, split=split, unit=stride_unit(q, k, v, example))
+    layout = common.layout(attention, k, tensors, sizes)
     parts |= {"logits": attention.logits if attention.dead == "redo" else None, "sink": attention.sink}
     code = program.write(parts, [tensor.ndim for tensor in tensors])
     numbers, strides = common.numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example)))
 
     blocks = plan.block_q, plan.block_kv, plan.block_kv, plan.block_q
-    addressed = Operands((q, k, v, example), blocks, plan.tma and not packed and not split)
+    tma = plan.tma and not packed and not split and not attention.cache
+    addressed = Operands((q, k, v, example), blocks, tma, attention.ragged is not None)
     steps = (*addressed.strides, common.summary_strides(attention.mask, shape, packed, plan))
-    function, schedule = (
-        (attnfuse_flash, (items, min(plan.section, items)))
-        if kernel == "flash"
-        else (attnfuse_split_kv, (plan.splits,))
+    function, shared = (
+        (attnfuse_flash, min(plan.section, items)) if kernel == "flash" else (attnfuse_split_kv, plan.splits)
     )
-    fixed = numbers, steps, extent, *schedule, code, replace(static, tma=addressed.tma)
-    main = Launch(function, items * cdiv(rows, plan.block_q) * plan.splits, fixed, plan.warps, plan.stages)
-    merge = Launch(attnfuse_merge, items * rows, (numbers, strides[3], extent, plan.splits, code, static), 4, 1)
+    fixed = numbers, steps, extent, layout, items, shared, code, replace(static, tma=addressed.tma)
+    programs = items * common.tile_count(attention, rows, plan.block_q, sizes) * plan.splits
+    main = Launch(function, programs, fixed, plan.warps, plan.stages)
+    at_once = min(_MERGED, 1 << (plan.splits - 1).bit_length())
+    joined = max(1, _MERGED * 128 // (at_once * padded(v.shape[-1])))
+    merge = Launch(
+        attnfuse_merge,
+        items * cdiv(rows, joined),
+        (numbers, strides[3], extent, plan.splits, code, joined, at_once, static),
+        4,
+        1,
+    )
     partial_size = items * rows * plan.splits * (padded(v.shape[-1]) + 4)
 
     side = common.small_tile(q, v, 16384)
     span = min(SPAN.value, cdiv(cdiv(rows * items, _REPAIR_PROGRAMS), side) * side)
     exact = common.unmasked(static, min(side, plan.block_q), side)
-    repair = Launch(attnfuse_repair, items * cdiv(rows, span), (numbers, strides, extent, span, code, exact), 4, 2)
+    repair = Launch(
+        attnfuse_repair, items * cdiv(rows, span), (numbers, strides, extent, layout, span, code, exact), 4, 2
+    )
 
     def run(
-        q: Tensor, k: Tensor, v: Tensor, listed: Tensor | None, tensors: Sequence[Tensor], stats: Tensor | None
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        listed: Tensor | None,
+        tensors: Sequence[Tensor],
+        marks: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
         out = torch.empty_strided(out_shape, out_strides, dtype=dtype, device=device)
         unfit = torch.empty(items * rows, dtype=torch.int8, device=device) if repaired else None
         partial = torch.empty(partial_size, dtype=torch.float32, device=device) if split else None
-        extra, captured = (listed, unfit, partial, stats), tuple(tensors)
+        lse, stats = marks or (None, None)
+        extra, captured = (listed, unfit, partial, stats, lse), tuple(tensors)
         main(*addressed(q, k, v, out), extra, captured)
         if split:
             merge(out, extra, captured)

@@ -3,7 +3,7 @@
     program(PART, score, at, key, env, EDGE)
 
 `PART` names the expression. `at` holds the batch indices, then the query index; each is a scalar or a column.
-`key` is a row. `env` is (tensors, numbers, count of keys), where numbers are the tensors' strides, then the sizes.
+`key` is a row. `env` is (tensors, numbers, keys, queries): the tensors' strides, then the sizes, and two counts.
 Keys run past their count only if `EDGE`.
 """
 
@@ -66,6 +66,10 @@ def _literal(node: Expr) -> str:
     return f"tl.full([], {number}, {_type(dtype)})"
 
 
+def _is_power_of_two(node: Expr) -> bool:
+    return isinstance(node.value, int) and node.is_const and 0 < node.value < _NARROW and node.value.bit_count() == 1
+
+
 def _load(node: Expr, indices: list[str], first_stride: int) -> str:
     steps = [
         (KEY in arg.axes, f" + {name}.to(tl.int64) * numbers[{first_stride + dim}]")
@@ -93,6 +97,11 @@ def _statements(expr: Expr, ranks: Sequence[int], round_score: bool) -> list[str
             text = {KEY: "key", QUERY: "at[len(at) - 1]"}.get(node.value, f"at[{node.value}]")
         elif node.op == "size":
             text = f"tl.full([], 0, tl.int32) + numbers[{sum(ranks) + node.value}]"
+        elif node.op == "count":
+            text = f"tl.full([], 0, tl.int32) + env[{2 if node.value == KEY else 3}]"
+        elif node.op in ("floordiv", "mod") and _is_power_of_two(node.args[1]) and not node.dtype.is_floating_point:
+            by = node.args[1].value
+            text = f"{args[0]} >> {by.bit_length() - 1}" if node.op == "floordiv" else f"{args[0]} & {by - 1}"
         elif node.op == "load":
             text = _load(node, args, sum(ranks[: node.value]))
         elif node.op == "tanh" and node.dtype in _HALVES and node.has("score") and not INTERPRETED:

@@ -8,19 +8,22 @@ import triton
 import triton.language as tl
 
 from attnfuse.kernels.forward import visit
+from attnfuse.kernels.memory import load_keys, load_rows, source_of, store_rows
 from attnfuse.kernels.softmax import begin, finish
-from attnfuse.kernels.tiles import item_offset, load_rows, load_tile, locate, store_rows
+from attnfuse.kernels.tiles import locate
 
 SPAN = tl.constexpr(1024)  # the most rows that one program looks after
 
 
 @triton.jit
-def mean_value(v_source: tl.tuple, keys: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def mean_value(
+    v_source: tl.tuple, cache: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    keys = env[2]
     total = tl.zeros([C.block_kv, C.value_width], tl.float32)
     for tile in tl.range(0, tl.cdiv(keys, C.block_kv), num_stages=4):
-        total += load_tile(v_source, tile * C.block_kv, keys, C.block_kv, C.value_channels, C.value_width, True, C).to(
-            tl.float32
-        )
+        v = load_keys(v_source, tile * C.block_kv, cache, at, env, C.value_channels, C.value_width, True, PROGRAM, C)
+        total += v.to(tl.float32)
     return tl.sum(total, 0)[None, :] / keys
 
 
@@ -43,6 +46,7 @@ def attnfuse_repair(
     numbers: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
+    layout: tl.tuple,
     span: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
@@ -55,24 +59,27 @@ def attnfuse_repair(
     mine = start + tl.arange(0, SPAN)
     if tl.max(tl.load(Unfit + mine, mine < stop, 0)) != 0:
         corner = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
-        k_source = (K, item_offset(corner, strides[1], C), strides[1])
-        v_source = (V, item_offset(corner, strides[2], C), strides[2])
+        k_source = source_of(K, corner, strides[1], 0, C)
+        v_source = source_of(V, corner, strides[2], 0, C)
+        env = (tensors, numbers, keys, queries)
+        cache = (keys, layout[1], layout[2], 0, keys)
         if C.dead == "mean":
-            mean = mean_value(v_source, keys, C)
+            mean = mean_value(v_source, cache, corner, env, PROGRAM, C)
         for first in range(start, stop, C.block_q):
             row = first + tl.arange(0, C.block_q)[:, None]
             unfit = tl.load(Unfit + row, row < stop, 0)
             at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
             slot = item.to(tl.int64) * rows + row
+            target = source_of(Out, at, strides[3], 0, C)
             if C.dead == "mean":
-                store_rows(Out, at, strides[3], mean, unfit != 0, C)
+                store_rows(target, at, mean, unfit != 0, C)
                 keep_stats(Extra[3], slot, unfit != 0, (0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane)
             elif tl.max(unfit) != 0:
-                env = (tensors, numbers, keys)
-                work = (load_rows(Q, at, strides[0], first, C.channels, C), k_source, v_source, at, slot, 0, env)
+                q = load_rows(source_of(Q, at, strides[0], 0, C), at, C.channels, C.width, C)
+                work = (q, k_source, v_source, cache, at, slot, 0, env)
                 state = begin(C.block_q, C.value_width)
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
                 result = finish(state, at, env, PROGRAM, C)
-                store_rows(Out, at, strides[3], result[0], unfit != 0, C)
+                store_rows(target, at, result[0], unfit != 0, C)
                 keep_stats(Extra[3], slot, unfit != 0, result[2], plane)

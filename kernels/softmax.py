@@ -81,3 +81,5 @@ def leave_marks(
         tl.store(Extra[3] + tl.cast(plane, tl.int64) + slot, tl.where(unfit, 0.0, log_sum), valid)
         tl.store(Extra[3] + 2 * tl.cast(plane, tl.int64) + slot, 0.0, valid)
         tl.store(Extra[3] + 3 * tl.cast(plane, tl.int64) + slot, stats[2], valid)
+        lse = (stats[0] + log_sum) / LOG2E if C.base2 else stats[0] + log_sum / LOG2E
+        tl.store(Extra[4] + slot, tl.where(unfit, float("-inf"), lse), valid)

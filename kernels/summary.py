@@ -71,12 +71,12 @@ def attnfuse_summary(
 ) -> None:
     """Takes `TILES` key tiles at a time, `SLAB` rows of them at once. `SLAB` is 0 if all rows are alike."""
     shape, queries, keys, rows, _ = extent
-    env = (tensors, numbers, keys)
+    env = (tensors, numbers, keys, queries)
     row_tiles = tl.cdiv(rows, C.block_q)
     item = tl.program_id(0) // row_tiles
     first_row = (row_tiles - 1 - tl.program_id(0) % row_tiles) * C.block_q
     at = locate(item, tl.minimum(first_row + tl.arange(0, C.block_q)[:, None], rows - 1), shape, queries, C)
-    first, first_full, last_full, last = band_tiles(row_bounds(at, env, PROGRAM, C), keys, C)
+    first, first_full, last_full, last = band_tiles(row_bounds(at, env, PROGRAM, C), keys, C.block_kv, C.lower, C.upper)
     Summary += (item.to(tl.int64) * row_tiles + first_row // C.block_q) * (HEADER + tl.cdiv(keys, C.block_kv))
 
     listing = begin_list(first)
@@ -112,7 +112,7 @@ def attnfuse_summary_by_keys(
 ) -> None:
     """The transpose, for the backward pass: the row tiles that visit each key tile, `TILES` of them at a time."""
     shape, queries, keys, _, _ = extent
-    env = (tensors, numbers, keys)
+    env = (tensors, numbers, keys, queries)
     item = tl.program_id(0) // tl.cdiv(keys, C.block_kv)
     first = tl.multiple_of(tl.program_id(0) % tl.cdiv(keys, C.block_kv) * C.block_kv, C.block_kv)
     row_tiles = tl.cdiv(queries, C.block_q)

@@ -1,7 +1,7 @@
-"""Where a tile lies: which rows it holds, which key tiles they visit, and how operands are read and written.
+"""Where a tile lies: which rows it holds, and which key tiles they visit.
 
 A program serves one *item*, a point on the batch axes, and `block_q` of its rows. A row is a query, or, where batch
-axes are *packed*, a query and a point on those axes. Strides come as one tuple: batch axes, sequence, channels.
+axes are *packed*, a query and a point on those axes.
 """
 
 from dataclasses import dataclass
@@ -43,6 +43,13 @@ class Static:
     fused: bool = False  # the dk and dv kernel also adds to dq
     tma_add: bool = False
     one_loop: bool = False  # over full and edge tiles alike, with a branch
+    unit: int = 1  # elements that divide every stride but the channels'
+    varlen: bool = False
+    query_offsets: int = 0  # their positions among the captured tensors
+    key_offsets: int = 0
+    cached: bool = False
+    first: bool = False  # which ends of the cache are given
+    stop: bool = False
 
     def __post_init__(self) -> None:
         if not triton.knobs.runtime.interpret:  # the compiler takes a bare attribute for a run-time value
@@ -59,7 +66,7 @@ def locate(item: tl.tensor, rows: tl.tensor, shape: tl.tuple, queries: tl.tensor
             at = (group % shape[axis],) + at  # noqa: RUF005 (Triton cannot unpack)
             group = group // shape[axis]
         else:
-            at = (item % shape[axis],) + at  # noqa: RUF005
+            at = (item % shape[axis] if axis else item,) + at  # noqa: RUF005
             item = item // shape[axis]
     return at
 
@@ -71,95 +78,6 @@ def item_offset(at: tl.tuple, strides: tl.tuple, C: tl.constexpr) -> tl.tensor:
         if not (C.packed >> axis) & 1:
             offset += at[axis].to(tl.int64) * strides[axis]
     return offset
-
-
-@triton.jit
-def row_pointers(base: tl.tensor, at: tl.tuple, strides: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    for axis in tl.static_range(len(at)):
-        base = base + at[axis].to(tl.int64) * strides[axis]
-    return base + tl.arange(0, WIDTH)[None, :].to(tl.int64) * strides[len(strides) - 1]
-
-
-@triton.jit
-def load_rows(
-    Q: tl.tensor, at: tl.tuple, strides: tl.tuple, first: tl.tensor, CHANNELS: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:
-    if C.tma:
-        tile = Q.load([item_offset(at, strides, C).to(tl.int32), first, 0]).reshape(C.block_q, C.width)
-    else:
-        tile = tl.load(row_pointers(Q, at, strides, C.width), tl.arange(0, C.width)[None, :] < CHANNELS, 0.0)
-    return tile
-
-
-@triton.jit
-def store_rows(
-    Out: tl.tensor, at: tl.tuple, strides: tl.tuple, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr
-) -> None:
-    wanted = wanted & (tl.arange(0, C.value_width)[None, :] < C.value_channels)
-    tl.store(row_pointers(Out, at, strides, C.value_width), tile.to(Out.dtype.element_ty), wanted)
-
-
-@triton.jit
-def tile_pointers(
-    source: tl.tuple,
-    first: tl.tensor,
-    length: tl.tensor,
-    BLOCK: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tuple:
-    """The pointers of a tile, and which lie inside the operand. `source` is (tensor, item offset, strides)."""
-    base, offset, strides = source
-    place = tl.arange(0, BLOCK)[:, None]
-    channel = tl.arange(0, WIDTH)[None, :]
-    within = place.to(tl.int64) * strides[len(strides) - 2] + channel.to(tl.int64) * strides[len(strides) - 1]
-    pointers = base + (offset + tl.cast(first, tl.int64) * strides[len(strides) - 2]) + within
-    return pointers, (first + place < length) & (channel < CHANNELS)
-
-
-@triton.jit
-def load_tile(
-    source: tl.tuple,
-    first: tl.tensor,
-    length: tl.tensor,
-    BLOCK: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    RAGGED: tl.constexpr,
-    C: tl.constexpr,
-) -> tl.tensor:
-    """Zero past the length and the channels."""
-    if C.tma:
-        tile = source[0].load([source[1].to(tl.int32), first, 0]).reshape(BLOCK, WIDTH)
-    else:
-        pointers, inside = tile_pointers(source, first, length, BLOCK, CHANNELS, WIDTH)
-        if RAGGED:
-            tile = tl.load(pointers, inside, 0.0)
-        elif CHANNELS < WIDTH:
-            tile = tl.load(pointers, tl.arange(0, WIDTH)[None, :] < CHANNELS, 0.0)
-        else:
-            tile = tl.load(pointers)
-    return tile
-
-
-@triton.jit
-def store_tile(
-    target: tl.tuple,
-    first: tl.tensor,
-    length: tl.tensor,
-    tile: tl.tensor,
-    DTYPE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    """An exact pass adds to what is there."""
-    if C.tma:
-        target[0].store([target[1].to(tl.int32), first, 0], tile.to(DTYPE).reshape(1, tile.shape[0], tile.shape[1]))
-    else:
-        pointers, inside = tile_pointers(target, first, length, tile.shape[0], CHANNELS, tile.shape[1])
-        if C.exact:
-            tile += tl.load(pointers, inside, 0.0).to(tl.float32)
-        tl.store(pointers, tile.to(DTYPE), inside)
 
 
 @triton.jit
@@ -206,18 +124,33 @@ def hide(
 
 
 @triton.jit
-def band_tiles(bounds: tl.tuple, keys: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Key tiles [first, last) meet the band, and [first_full, last_full) lie inside it for every row."""
+def band_tiles(
+    bounds: tl.tuple, length: tl.tensor, BLOCK: tl.constexpr, LOWER: tl.constexpr, UPPER: tl.constexpr
+) -> tl.tuple:
+    """Tiles [first, last) meet the band, and [first_full, last_full) lie wholly inside it."""
     start, stop = bounds
     first = tl.full([], 0, tl.int32)
     first_full = first
-    last = first + (keys + C.block_kv - 1) // C.block_kv
-    last_full = first + keys // C.block_kv
-    if C.upper:
-        last = (tl.max(stop) + C.block_kv - 1) // C.block_kv
-        last_full = tl.min(stop) // C.block_kv
-    if C.lower:
-        first = tl.minimum(tl.min(start) // C.block_kv, last)
-        first_full = tl.minimum((tl.max(start) + C.block_kv - 1) // C.block_kv, last)
+    last = first + (length + BLOCK - 1) // BLOCK
+    last_full = first + length // BLOCK
+    if UPPER:
+        last = (tl.max(stop) + BLOCK - 1) // BLOCK
+        last_full = tl.min(stop) // BLOCK
+    if LOWER:
+        first = tl.minimum(tl.min(start) // BLOCK, last)
+        first_full = tl.minimum((tl.max(start) + BLOCK - 1) // BLOCK, last)
         last_full = tl.maximum(last_full, first_full)
     return first, first_full, last_full, last
+
+
+@triton.jit
+def key_bounds(at: tl.tuple, key: tl.tensor, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """The transpose of `row_bounds`, for a diagonal mask. `at` is that of query 0."""
+    queries = env[3]
+    start = tl.zeros_like(key)
+    stop = start + queries
+    if C.upper:
+        start = tl.minimum(tl.maximum(key - PROGRAM("upper", 0, at, 0, env, False), 0), queries).to(tl.int32)
+    if C.lower:
+        stop = tl.minimum(tl.maximum(key - PROGRAM("lower", 0, at, 0, env, False) + 1, 0), queries).to(tl.int32)
+    return start, stop

@@ -53,7 +53,7 @@ def _prepare_forward(
     from attnfuse.kernels import prepare_forward
 
     spec = loads(text)
-    if 0 in (*q.shape, *v.shape):
+    if spec.record.is_empty(q.shape, v.shape, sizes):
         return partial(_nothing, spec.record)
     problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
     kernels = ours.KERNELS if kernel == "cheapest" else (kernel,)

@@ -128,7 +128,7 @@ def backward(
     from attnfuse.kernels import prepare_backward
 
     grads = into or evaluate.empty_gradients(*loads(text)[:2], q, v)
-    if 0 in (*q.shape, *v.shape):
+    if loads(text).record.is_empty(q.shape, v.shape, sizes):
         return [x.zero_() for x in grads] + captured_gradients(tensors, wanted)
     if grad.stride(-1) != 1 or grad.stride(-2) == 0:
         grad = torch.empty_like(out).copy_(grad)

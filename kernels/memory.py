@@ -1,0 +1,153 @@
+"""How operands are read and written. A *source* is (tensor or descriptor, item offset, strides, first position).
+
+Strides come as one tuple: batch axes, a cache's pages, sequence, channels.
+"""
+
+import triton
+import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
+
+from attnfuse.kernels.sequences import clamp
+from attnfuse.kernels.tiles import item_offset
+
+
+@triton.jit
+def aligned(step: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Shows the compiler that a step keeps 16-byte alignment. By itself it sees only multiples of 16 elements."""
+    return tl.cast(step, tl.int64) // C.unit * C.unit
+
+
+@triton.jit
+def source_of(X: tl.tensor, at: tl.tuple, strides: tl.tuple, first: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    return X, item_offset(at, strides, C), strides, first
+
+
+@triton.jit
+def row_pointers(source: tl.tuple, at: tl.tuple, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    strides = source[2]
+    base = source[0] + aligned(source[1], C) + source[3] * aligned(strides[len(at) - 1], C)
+    for axis in tl.static_range(len(at)):
+        if axis == len(at) - 1 or (C.packed >> axis) & 1:
+            base = base + at[axis].to(tl.int64) * aligned(strides[axis], C)
+    return base + tl.arange(0, WIDTH)[None, :].to(tl.int64) * strides[len(at)]
+
+
+@triton.jit
+def load_rows(
+    source: tl.tuple, at: tl.tuple, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """Rows by their indices, where they need not be neighbours."""
+    return tl.load(row_pointers(source, at, WIDTH, C), tl.arange(0, WIDTH)[None, :] < CHANNELS, 0.0)
+
+
+@triton.jit
+def store_rows(target: tl.tuple, at: tl.tuple, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr) -> None:
+    wanted = wanted & (tl.arange(0, C.value_width)[None, :] < C.value_channels)
+    tl.store(row_pointers(target, at, C.value_width, C), tile.to(target[0].dtype.element_ty), wanted)
+
+
+@triton.jit
+def corner(source: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The coordinates of a tile in a descriptor (`launch.Tiling`)."""
+    if C.varlen:
+        wrap, end, row = to_ragged_indices(source[3], length, first)
+        result = (wrap, end, source[1].to(tl.int32), row, 0)
+    else:
+        result = (source[1].to(tl.int32), first, 0)
+    return result
+
+
+@triton.jit
+def tile_pointers(
+    source: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """The pointers of a tile, and which lie inside the sequence."""
+    strides = source[2]
+    step = aligned(strides[len(strides) - 2], C)
+    place = tl.arange(0, BLOCK)[:, None]
+    channel = tl.arange(0, WIDTH)[None, :]
+    within = place.to(tl.int64) * step + channel.to(tl.int64) * strides[len(strides) - 1]
+    pointers = source[0] + (aligned(source[1], C) + tl.cast(source[3] + first, tl.int64) * step) + within
+    return pointers, (first + place < length) & (channel < CHANNELS)
+
+
+@triton.jit
+def load_tile(
+    source: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Zero past the length and the channels."""
+    if C.tma:
+        tile = source[0].load(corner(source, first, length, C)).reshape(BLOCK, WIDTH)
+    else:
+        pointers, inside = tile_pointers(source, first, length, BLOCK, CHANNELS, WIDTH, C)
+        if RAGGED:
+            tile = tl.load(pointers, inside, 0.0)
+        elif CHANNELS < WIDTH:
+            tile = tl.load(pointers, tl.arange(0, WIDTH)[None, :] < CHANNELS, 0.0)
+        else:
+            tile = tl.load(pointers)
+    return tile
+
+
+@triton.jit
+def load_keys(
+    source: tl.tuple,
+    first: tl.tensor,
+    cache: tl.tuple,
+    at: tl.tuple,
+    env: tl.tuple,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """A tile of k or v. `cache` is (places, pages, slots, start, stop): keys outside [start, stop) may be garbage."""
+    if C.cached:
+        strides = source[2]
+        key = first + tl.arange(0, C.block_kv)[:, None]
+        places = (env[0], env[1], cache[0], env[3])
+        page = clamp(PROGRAM("page", 0, at, source[3] + key, places, True), 0, cache[1] - 1)
+        slot = clamp(PROGRAM("slot", 0, at, source[3] + key, places, True), 0, cache[2] - 1)
+        rows = page.to(tl.int64) * aligned(strides[len(strides) - 3], C)
+        rows += slot.to(tl.int64) * aligned(strides[len(strides) - 2], C)
+        channel = tl.arange(0, WIDTH)[None, :]
+        pointers = source[0] + aligned(source[1], C) + rows + channel.to(tl.int64) * strides[len(strides) - 1]
+        inside = (key < cache[4]) & (key >= cache[3]) if C.lower else key < cache[4]
+        tile = tl.load(pointers, inside & (channel < CHANNELS), 0.0)
+    else:
+        tile = load_tile(source, first, env[2], C.block_kv, CHANNELS, WIDTH, RAGGED, C)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    target: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    tile: tl.tensor,
+    DTYPE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """An exact pass adds to what is there."""
+    if C.tma:
+        target[0].store(corner(target, first, length, C), tile.to(DTYPE).reshape(target[0].block_shape))
+    else:
+        pointers, inside = tile_pointers(target, first, length, tile.shape[0], CHANNELS, tile.shape[1], C)
+        if C.exact:
+            tile += tl.load(pointers, inside, 0.0).to(tl.float32)
+        tl.store(pointers, tile.to(DTYPE), inside)
