@@ -86,7 +86,7 @@ def attnfuse_backward_dkv(
 ) -> None:
     """`items` counts those of k and v. Each has `group` items of q, whose gradients are summed here."""
     Stats, Delta, Summary, Todo = Extra
-    shape, plane = extent[0], extent[4]
+    shape, tokens, plane = extent[0], extent[1], extent[4]
     shared, key_tile = schedule(items, tile_count(extent[2], layout, C.block_kv, C), section)
     sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C)
     queries, keys = sequence[2], sequence[4]
@@ -102,8 +102,8 @@ def attnfuse_backward_dkv(
         v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, C.ragged, C)
         sums = (tl.zeros([C.block_kv, C.width], tl.float32), tl.zeros([C.block_kv, C.value_width], tl.float32))
         for member in range(0, group):
-            first_slot = slot_of(shared * group + member, 0, sequence, extent, C)
-            item = item_in(shared * group + member, sequence, extent, C)
+            first_slot = slot_of(shared * group + member, 0, sequence, tokens, tokens, C)
+            item = item_in(shared * group + member, sequence, shape, C)
             at = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
             sources = (
                 source_of(Q, at, strides[0], sequence[1], C),
@@ -186,8 +186,8 @@ def attnfuse_backward_dq(
     C: tl.constexpr,
 ) -> None:
     Stats, Delta, Summary, Todo = Extra
-    shape, plane = extent[0], extent[4]
-    row_tiles = tile_count(extent[1], layout, C.block_q, C)
+    shape, tokens, plane = extent[0], extent[1], extent[4]
+    row_tiles = tile_count(tokens, layout, C.block_q, C)
     item, row_tile = schedule(items, row_tiles, section)
     sequence, row_tile, needed = sequence_of(row_tiles - 1 - row_tile, tensors, extent, layout, False, C)
     queries, keys = sequence[2], sequence[4]
@@ -196,8 +196,8 @@ def attnfuse_backward_dq(
     if marked:
         first_row = row_tile * C.block_q
         row = first_row + tl.arange(0, C.block_q)[:, None]
-        at = locate(item_in(item, sequence, extent, C), tl.minimum(row, queries - 1), shape, queries, C)
-        slot = slot_of(item, row, sequence, extent, C)
+        at = locate(item_in(item, sequence, shape, C), tl.minimum(row, queries - 1), shape, queries, C)
+        slot = slot_of(item, row, sequence, tokens, tokens, C)
         q_source = source_of(Q, at, strides[0], sequence[1], C)
         grad_source = source_of(Grad, at, strides[3], sequence[1], C)
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)

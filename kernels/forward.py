@@ -62,7 +62,7 @@ def attend(
     rows = extent[3] // extent[1] * queries if C.varlen else extent[3]
     row = row_tile * C.block_q + tl.arange(0, C.block_q)[:, None]
     # Rows past the end repeat the last.
-    at = locate(item_in(item, sequence, extent, C), tl.minimum(row, rows - 1), extent[0], queries, C)
+    at = locate(item_in(item, sequence, extent[0], C), tl.minimum(row, rows - 1), extent[0], queries, C)
     if C.cached:
         first_key, keys = cached_keys(at, (tensors, numbers, keys, queries), PROGRAM, C)
     env = (tensors, numbers, keys, queries)
@@ -75,7 +75,7 @@ def attend(
     cache = (extent[2], layout[1], layout[2], tl.min(bounds[0]), tl.max(bounds[1])) if C.cached else 0
     k_source = source_of(K, at, strides[1], first_key, C)
     v_source = source_of(V, at, strides[2], first_key, C)
-    slot = slot_of(item, row, sequence, extent, C)
+    slot = slot_of(item, row, sequence, extent[1], extent[3], C)
     work = (q, k_source, v_source, cache, at, slot, bounds, env)
 
     if C.keep:

@@ -119,9 +119,9 @@ def load_keys(
     if C.cached:
         strides = source[2]
         key = first + tl.arange(0, C.block_kv)[:, None]
-        places = (env[0], env[1], cache[0], env[3])
-        page = clamp(PROGRAM("page", 0, at, source[3] + key, places, True), 0, cache[1] - 1)
-        slot = clamp(PROGRAM("slot", 0, at, source[3] + key, places, True), 0, cache[2] - 1)
+        place = clamp(source[3] + key, 0, cache[0] - 1)
+        page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache[1] - 1)
+        slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache[2] - 1)
         rows = page.to(tl.int64) * aligned(strides[len(strides) - 3], C)
         rows += slot.to(tl.int64) * aligned(strides[len(strides) - 2], C)
         channel = tl.arange(0, WIDTH)[None, :]

@@ -22,6 +22,7 @@ from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.kernels import scalar
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+PEEK = not INTERPRETED
 _HALVES = (torch.float16, torch.bfloat16)
 _NARROW = 1 << 29  # indices and constants under this are added in int32, which is twice as fast
 
@@ -70,7 +71,7 @@ def _is_power_of_two(node: Expr) -> bool:
     return isinstance(node.value, int) and node.is_const and 0 < node.value < _NARROW and node.value.bit_count() == 1
 
 
-def _load(node: Expr, indices: list[str], first_stride: int) -> str:
+def _load(node: Expr, indices: list[str], first_stride: int, part: str) -> str:
     steps = [
         (KEY in arg.axes, f" + {name}.to(tl.int64) * numbers[{first_stride + dim}]")
         for dim, (arg, name) in enumerate(zip(node.args, indices, strict=True))
@@ -78,15 +79,17 @@ def _load(node: Expr, indices: list[str], first_stride: int) -> str:
     ]
     # Steps along the keys come last, so that the rest is hoisted out of the loop.
     address = f"tensors[{node.value}]" + "".join(step for _, step in sorted(steps, key=lambda step: step[0]))
+    if KEY in node.axes and part in ("page", "slot") and node.dtype in (torch.int32, torch.int64) and PEEK:
+        return f"peek({address})"
     if KEY in node.axes:
         return f"(tl.load({address}, key < keys, 0) if EDGE else tl.load({address}))"
     return f"tl.load({address})"
 
 
-def _statements(expr: Expr, ranks: Sequence[int], round_score: bool) -> list[str]:
+def _statements(expr: Expr, ranks: Sequence[int], part: str) -> list[str]:
     """Half-precision values are held in fp32, and rounded as `ir.evaluate.Evaluator` rounds them."""
     names: dict[Expr, str] = {}
-    lines = []
+    lines, round_score = [], part.startswith("logits")
     for node in expr.walk():
         args = [names[arg] for arg in node.args]
         if node.op == "score":
@@ -103,7 +106,7 @@ def _statements(expr: Expr, ranks: Sequence[int], round_score: bool) -> list[str
             by = node.args[1].value
             text = f"{args[0]} >> {by.bit_length() - 1}" if node.op == "floordiv" else f"{args[0]} & {by - 1}"
         elif node.op == "load":
-            text = _load(node, args, sum(ranks[: node.value]))
+            text = _load(node, args, sum(ranks[: node.value]), part)
         elif node.op == "tanh" and node.dtype in _HALVES and node.has("score") and not INTERPRETED:
             text = f"fast_tanh({args[0]})"
         elif node.op == "mul" and node.dtype == torch.int64:
@@ -129,7 +132,7 @@ def write(parts: Mapping[str, Expr | None], ranks: Sequence[int]) -> Any:
         if expr is not None:
             lines += [
                 f'if PART == "{name}":',
-                *(f"    {line}" for line in _statements(expr, ranks, name.startswith("logits"))),
+                *(f"    {line}" for line in _statements(expr, ranks, name)),
             ]
     return _compile("".join(f"    {line}\n" for line in (*lines, "return result")))
 
@@ -140,6 +143,8 @@ def _compile(body: str) -> Any:
     source = f"def {name}(PART: tl.constexpr, score, at, key, env, EDGE: tl.constexpr):\n{body}"
     file = f"attnfuse-{name}.py"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads source back
-    scope = {"__name__": __name__, "tl": tl} | {n: getattr(scalar, n) for n in ("floordiv", "mod", "tanh", "fast_tanh")}
+    scope = {"__name__": __name__, "tl": tl} | {
+        n: getattr(scalar, n) for n in ("floordiv", "mod", "tanh", "fast_tanh", "peek")
+    }
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope[name])

@@ -27,6 +27,20 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def peek(address: tl.tensor) -> tl.tensor:
+    """Loads whole numbers behind the compiler's back. The interpreter cannot run it.
+
+    Given a load that feeds another's address, the pipeliner shares its stages between them, and then waits for all
+    that is in flight at every step.
+    """
+    if address.dtype.element_ty == tl.int64:
+        value = tl.inline_asm_elementwise("ld.global.nc.b64 $0, [$1];", "=l,l", [address], tl.int64, True, 1)
+    else:
+        value = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [address], tl.int32, True, 1)
+    return value
+
+
+@triton.jit
 def fast_tanh(x: tl.tensor) -> tl.tensor:
     """One instruction, as accurate as a result rounded to fp16. The interpreter cannot run it."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

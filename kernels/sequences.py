@@ -96,20 +96,22 @@ def cached_keys(at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.conste
 
 
 @triton.jit
-def slot_of(item: tl.tensor, row: tl.tensor, sequence: tl.tuple, extent: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    """A row's number over all batch axes and queries."""
+def slot_of(
+    item: tl.tensor, row: tl.tensor, sequence: tl.tuple, tokens: tl.tensor, rows: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """A row's number over all batch axes and queries, where each item has `tokens` queries and `rows` rows."""
     if C.varlen and C.packed:
-        row = row // sequence[2] * extent[1] + row % sequence[2]
-    return item.to(tl.int64) * extent[3] + sequence[1] + row
+        row = row // sequence[2] * tokens + row % sequence[2]
+    return item.to(tl.int64) * rows + sequence[1] + row
 
 
 @triton.jit
-def item_in(item: tl.tensor, sequence: tl.tuple, extent: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def item_in(item: tl.tensor, sequence: tl.tuple, shape: tl.tuple, C: tl.constexpr) -> tl.tensor:
     """The item as `locate` takes it: in a ragged batch, its index on axis 0 is the sequence."""
     if C.varlen:
         outer = sequence[0]
-        for axis in tl.static_range(1, len(extent[0])):
+        for axis in tl.static_range(1, len(shape)):
             if not (C.packed >> axis) & 1:
-                outer *= extent[0][axis]
+                outer *= shape[axis]
         item += outer
     return item
