@@ -92,9 +92,6 @@ class Matcher:
         symbols = (n for n in numbers if isinstance(n, SYMBOLIC) and n.node.expr.is_Symbol)
         return {n.node.expr: sympy.Integer(hint(n)) for n in symbols if isinstance(n, torch.SymInt)}
 
-    def measure(self, size: sympy.Expr) -> int:
-        return int(size.xreplace(self.hints))
-
     def match(self, anchor: fx.Node) -> Match | Miss:
         try:
             consumer, weights, ends = sites.ending(anchor, self.memory, self.live)
@@ -135,7 +132,7 @@ class Matcher:
         logits = transform(logits, lambda node, args: score if node.op == "product" else rebuild(node, args))
 
         keyed = used(run for operand in (v, *(term.k for term in terms)) for run in operand.dims)
-        roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, keyed, logits, self.measure)
+        roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, keyed, logits, self.hints)
         attention, tensors, sizes = _number(_describe(softmax, logits, roles, _order(end, dims, roles)))
         users = (user for node in lifter.spine - {end} for user in sites.readers(node))
         escapes = tuple(user for user in dict.fromkeys(users) if user in self.live and user not in lifter.spine)

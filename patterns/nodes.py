@@ -3,6 +3,7 @@
 import inspect
 import operator
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
@@ -14,6 +15,7 @@ VALUE = "attnfuse_value"  # where values go that we propagated ourselves
 _VALUES = (VALUE, "example_value", "val")
 AUTOCAST = "attnfuse_autocast"  # whether a node runs under autocast
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Hints = Mapping[sympy.Symbol, sympy.Integer]  # a value for each size symbol
 
 _IN_PLACE_OPERATORS = re.compile(r"setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift|matmul)")
 _WRITE_THEIR_STATE = re.compile(r"batch_norm|instance_norm|renorm|observer|fake_quant|_foreach_|backward|setattr")
@@ -55,6 +57,10 @@ def hint(number: Any) -> int:
     """The value of a size in this trace, without a guard. A size that depends on data is taken to be large."""
     known = number.node.hint if isinstance(number, torch.SymInt) else number
     return 1024 if known is None else int(known)
+
+
+def measure(size: sympy.Expr, hints: Hints) -> int:
+    return int(size.xreplace(hints))
 
 
 def name(node: fx.Node) -> str:

@@ -1,6 +1,6 @@
 """Gives each axis its role, and rewrites lifted expressions in terms of the kernel's own indices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -9,6 +9,7 @@ import torch
 from attnfuse.ir.build import apply, rebuild
 from attnfuse.ir.expr import KEY, QUERY, Expr, index, transform
 from attnfuse.patterns.axes import Axis, Run, combine, extent, leaves, size_expr, used
+from attnfuse.patterns.nodes import Hints, measure
 
 
 class Roles(NamedTuple):
@@ -45,7 +46,7 @@ def assign(
     rows: Sequence[Run],
     keyed: Run,
     logits: Expr,
-    measure: Callable[[sympy.Expr], int],
+    hints: Hints,
 ) -> Roles:
     """`result` holds every axis of the result, and `keyed` those of k and v.
 
@@ -59,6 +60,6 @@ def assign(
         if node.op in ("lt", "le", "eq", "load") and not set(axes := used([node])).isdisjoint(key):
             compared.update(axes)
     narrowed = [run for option in options if (run := tuple(axis for axis in option if axis in compared))]
-    query = max(narrowed or options, key=lambda run: measure(extent(run)), default=())
+    query = max(narrowed or options, key=lambda run: measure(extent(run), hints), default=())
     batch = [axis for axis in result if axis not in (*query, *value_channel)]
     return Roles(tuple(sorted(batch, key=lambda axis: axis not in keyed)), query, key, value_channel)

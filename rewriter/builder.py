@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from attnfuse.patterns.memory import local
-from attnfuse.patterns.nodes import example, shape, symbolic, with_example
+from attnfuse.patterns.nodes import example, hint, shape, symbolic, with_example
 
 aten = torch.ops.aten
 _IDLE_IF_NOTHING_CHANGES = (aten.to.dtype, aten.reshape.default, aten.expand.default, aten.narrow.default)
@@ -77,6 +77,14 @@ class Builder:
         node.meta = with_example(self._like.meta, value)
         self._added.append(node)
         return node
+
+    def innermost(self, node: fx.Node, dim: int) -> fx.Node:
+        """The same tensor, with neighbours along `dim` side by side in memory."""
+        value = example(node)
+        if hint(value.stride(dim)) == 1 or hint(value.shape[dim]) == 1:
+            return node
+        moved = self(aten.clone.default, self(aten.movedim.int, node, dim, -1), memory_format=torch.contiguous_format)
+        return self(aten.movedim.int, moved, -1, dim)
 
     def _value(self, arg: Any) -> Any:
         return example(self._argument(arg))

@@ -16,10 +16,9 @@ from attnfuse.ir import sdpa
 from attnfuse.ir.plan import BlockSizes
 from attnfuse.patterns.axes import extent
 from attnfuse.patterns.match import Match
-from attnfuse.patterns.nodes import arguments, example
+from attnfuse.patterns.nodes import Hints, arguments, example, measure, symbolic
 from attnfuse.rewriter import regimes
 from attnfuse.rewriter.options import BLOCKS, OptionError, Options
-from attnfuse.rewriter.regimes import Hints
 from attnfuse.rewriter.spec import kernel_device
 
 LEAVE = "unchanged"  # the candidate that leaves the graph alone
@@ -116,7 +115,7 @@ class Pricer:
         if match.is_sdpa:
             given = arguments(match.anchor)
             mask = example(given.get("attn_mask", given.get("attn_bias")))
-            size = 0 if mask is None else math.prod(measure(n, hints) for n in map(_expr, mask.shape))
+            size = 0 if mask is None else math.prod(measure(n, hints) for n in map(symbolic, mask.shape))
             found = {
                 LEAVE: pytorch.sdpa(problem, replace(source, causal=given["is_causal"], mask=size), device, setting)
             }
@@ -142,14 +141,6 @@ class Pricer:
             if time := self.ours(kernel, problem, setting):
                 found[kernel] = time + joined
         return found
-
-
-def _expr(size: int | torch.SymInt) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
-def measure(size: sympy.Expr, hints: Hints) -> int:
-    return int(size.xreplace(hints))
 
 
 def _why_no_triton(match: Match, options: Options, device: devices.Device) -> str | None:
@@ -215,7 +206,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
     def merit(sizes: Hints) -> dict[str, float]:
         found = prices if sizes is hints else pricer.prices(sizes, not no_triton)
         if steady:
-            alone = replace(pricer.problem(sizes)[0], items=1, summary=min(problem.summary, 1))
+            alone = pricer.problem(sizes)[0].alone()
             found = found | {k: time for k in ours.KERNELS if (time := pricer.ours(k, alone, pricer.setting))}
         margins = {LEAVE: 1.0, "sdpa": 1.03}
         return {name: found.get(name, math.inf) * margins.get(name, device.margin) for name in allowed}

@@ -4,16 +4,16 @@ All lengths are scaled up and down together, and the guard is on the count of sc
 choice has become clearly worse than another, so regimes overlap and there are few of them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import sympy
+
+from attnfuse.patterns.nodes import Hints
 
 _REGRET = 1.2
 _TIE = 1.02
 _NOISE = 3.0  # µs
 _LONGEST = 1 << 18
-
-Hints = Mapping[sympy.Symbol, sympy.Integer]
 
 
 def pick(
