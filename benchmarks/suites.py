@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import kernels, models
+from benchmarks import kernels, layouts, models
 from benchmarks.timing import Measure
 
 
@@ -20,6 +20,9 @@ SUITES = {  # in this order, the rows that compile together fit in 80 GB
     "masks": Suite(kernels.masks, kernels.MASKS, "auto", "Flex"),
     "triangle": Suite(kernels.triangle, ["384 x 4 x 384 x 32"], "auto", "eager"),
     "decode": Suite(kernels.decode, kernels.DECODE, "split_kv", "cuDNN"),
+    "packed": Suite(layouts.packed, ["gpt2", "vit"], "packed_qkv", "flash"),
+    "ragged": Suite(layouts.ragged, layouts.RAGGED_ROWS, "attnfuse", "FA2"),
+    "splits": Suite(layouts.splits, layouts.PHASES, "chosen", "best"),
     "training": Suite(models.training, models.TRAINING, "attnfuse", "Inductor"),
     "dense-backward": Suite(kernels.dense_backward, list(kernels.DENSE)[:-1], "flash", "FA2"),
     "masks-training": Suite(kernels.masks_training, kernels.MASKS, "auto", "Flex"),

@@ -43,3 +43,8 @@ def _compiled(formula: sympy.Expr) -> Callable[..., float]:
 def evaluate(formula: sympy.Expr, problem: Problem, tile: tuple[int, int, int] = (1, 1, 1)) -> float:
     """`tile` is (block_q, block_kv, packed)."""
     return _compiled(formula)(*(getattr(problem, field) for field in _FIELDS), *tile)
+
+
+def total(formula: sympy.Expr, problem: Problem, tile: tuple[int, int, int] = (1, 1, 1)) -> float:
+    """For a formula that grows with the items, over a problem that may be uneven."""
+    return sum(evaluate(formula, part, tile) for part in problem.parts())

@@ -13,6 +13,14 @@ from attnfuse.ir.plan import Plan, padded
 
 KERNELS = ("flash", "split_kv")
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+# Where lengths are data: rows, warps, stages, then the share of `flash`'s rate, the overhead and the latency.
+_UNEVEN = (
+    (16, 4, 2, 0.62, 3.3, 1.64),
+    (16, 4, 3, 0.56, 5.1, 1.19),
+    (32, 4, 3, 0.22, 0.6, 1.65),
+    (64, 4, 3, 0.52, 3.4, 1.10),
+    (128, 8, 3, 0.60, 3.0, 1.02),  # pays by 6% for a lone chunk, and loses as much with decodes beside it
+)
 _SUMMARY_RATE = 2e6  # elements in a µs
 _LAYERS = 4  # sites that are taken to share one summary
 
@@ -36,18 +44,23 @@ def unfit(problem: Problem) -> str | None:
 
 def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile]:
     line = tiles.width(problem) * problem.itemsize
-    fastest = tiles.measured(tiles.FLASH, problem)[0]
-    block_q = min(padded(problem.group * problem.queries), max(16, min(64, 32768 // (line * problem.itemsize))))
-    block_kv = max(16, min(64, 16384 // line))
-    rate = fastest.rate * {16: 0.3, 32: 0.4, 64: 0.8}[block_q] if problem.itemsize == 2 else fastest.rate * 0.6
-    row_tiles = formulas.evaluate(formulas.ROW_TILES, problem, (block_q, block_kv, problem.group))
+    fastest = tiles.measured(tiles.FLASH, problem)[0].rate * (1 if problem.itemsize == 2 else 0.75)
+    tallest = max(16, min(64, 32768 // (line * problem.itemsize)))
+    block_q, block_kv = min(padded(problem.group * problem.queries), tallest), max(16, min(64, 16384 // line))
+    row_tiles = formulas.total(formulas.ROW_TILES, problem, (block_q, block_kv, problem.group))
+    most = (32 if problem.uneven else 4) * device.multiprocessors
     for splits in (pinned,) if pinned else _SPLITS:
-        if splits in (1, pinned) or (
-            splits * block_kv <= problem.keys and row_tiles * splits <= 4 * device.multiprocessors
-        ):
+        if splits not in (1, pinned) and (splits * block_kv > problem.keys or row_tiles * splits > most):
+            continue
+        if problem.uneven:
+            heights = {16: (16,), 32: (32, min(64, tallest)), 64: (64, 128 if line <= 256 else 64)}[block_q]
+            for rows, warps, stages, share, overhead, latency in (row for row in _UNEVEN if row[0] in heights):
+                yield Tile(Plan(rows, block_kv, warps, stages, splits), fastest * share, overhead, latency)
+        else:
             # A fourth stage keeps more bytes in flight, and leaves a smaller last wave when there are several.
             few = row_tiles * splits <= 2 * device.multiprocessors and line >= 256 and block_q == 16
-            yield Tile(Plan(block_q, block_kv, 4, 3 if few else 4, splits), rate, 1.5)
+            share = {16: 0.3, 32: 0.4, 64: 0.8}[block_q] if problem.itemsize == 2 else 0.8
+            yield Tile(Plan(block_q, block_kv, 4, 3 if few else 4, splits), fastest * share, 1.5)
 
 
 @lru_cache(maxsize=4096)

@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from attnfuse.ir.attention import Attention, split_scale
 from attnfuse.ir.expr import KEY, QUERY, Expr, number
 from attnfuse.ir.ops import OPS
 
 _DROPOUT_COST = 10
+_CACHE_FILL = 0.55  # of all sequences of a cache but the longest. The best count of splits varies with its square root
+_TYPICAL = 2048, 8192  # the lengths for which a plan is made that must not depend on the real ones
 _LOAD_COST = 9  # of a tile from memory, in the units of `Op.cost`
 
 
@@ -29,6 +32,15 @@ class Problem:
     summary: int = 0  # elements that the summary reads, if the mask needs one
     repair: bool = False
     dropout: bool = False
+    ragged: bool = False
+    cached: bool = False
+    fill: float = 1.0  # the mean count of keys over the longest
+    singles: float = 0.0  # the share of the items that have one query
+
+    @property
+    def uneven(self) -> bool:
+        """Whether the lengths are data. `queries` and `keys` are then the longest."""
+        return self.ragged or self.cached
 
     @property
     def scores(self) -> int:
@@ -41,7 +53,28 @@ class Problem:
 
     def alone(self) -> "Problem":
         """What is left of the problem without all that the rest of the batch can change."""
-        return replace(self, items=1, summary=min(self.summary, 1))
+        alone = replace(self, items=1, summary=min(self.summary, 1))
+        if not self.uneven:
+            return alone
+        queries, keys = _TYPICAL if self.ragged else (self.queries, _TYPICAL[1])
+        items = 32 if self.ragged else 8
+        return replace(
+            alone, items=items, queries=queries, keys=keys, low=1 - queries, high=keys - 1, fill=1, singles=0
+        )
+
+    def parts(self) -> list["Problem"]:
+        """Even problems that together have about as much work."""
+        if not self.uneven:
+            return [self]
+        found, even = [], replace(self, ragged=False, cached=False)
+        for queries, share in ((self.queries, 1 - self.singles), (1, self.singles)):
+            keys = max(round(self.fill * self.keys), min(queries, self.keys))
+            shift = keys - queries - (self.keys - self.queries)  # the band keeps its place at the bottom right
+            low = max(self.low + shift, 1 - queries) if self.low > 1 - self.queries else 1 - queries
+            high = min(self.high + shift, keys - 1) if self.high < self.keys - 1 else keys - 1
+            items: Any = share * self.items
+            found.append(replace(even, items=items, queries=queries, keys=keys, low=low, high=high))
+        return [part for part in found if part.items]
 
 
 def elements(axes: frozenset[int], shape: Sequence[int]) -> int:
@@ -79,6 +112,13 @@ def _program(attention: Attention) -> tuple[int, int]:
     return arithmetic + sum(_LOAD_COST if QUERY in load.axes else 2 for load in loads), len(tiles)
 
 
+def _coarse(size: float) -> int:
+    """Rounded up to four bits, and to at least 1, so that the steps of a server find their plans cached."""
+    whole = max(math.ceil(size), 1)
+    step = 1 << max(whole.bit_length() - 4, 0)
+    return -(-whole // step) * step
+
+
 def describe(
     attention: Attention,
     shape: Sequence[int],
@@ -92,9 +132,19 @@ def describe(
     What a mask hides by data is taken to be visible. That overprices only our own kernels, which skip it.
     """
     *batch, queries, keys = shape
-    mask = attention.mask
+    mask, cache, ragged = attention.mask, attention.cache, attention.ragged
+    sequences, fill, singles = 1, 1.0, 0.0
+    if ragged:  # taken to hold longest sequences and single tokens, as a step of a server does
+        sequences, tokens, key_tokens = max(number(ragged.sequences, sizes), 1), queries, keys
+        queries = _coarse(min(max(number(ragged.longest_query, sizes), tokens / sequences), tokens))
+        keys = _coarse(min(max(number(ragged.longest_key, sizes), 0 if cache else keys / sequences), keys))
+        singles = 1 - min(_coarse(max(tokens - sequences, 0) / max(queries - 1, 1)) / sequences, 1)
+        fill = min(_coarse(key_tokens / sequences) / keys, 1)
+    if cache:
+        places = frozenset().union(*(expr.axes for expr in cache.parts.values())) - {KEY}
+        fill = _CACHE_FILL + (1 - _CACHE_FILL) / max(sequences * elements(places, shape), 1)
     return Problem(
-        math.prod(size for axis, size in enumerate(batch) if axis not in group),
+        sequences * math.prod(size for axis, size in enumerate(batch) if axis not in group),
         math.prod(batch[axis] for axis in group),
         queries,
         keys,
@@ -106,4 +156,8 @@ def describe(
         summary=0 if mask.keep is None else elements(mask.keep.axes, shape),
         repair=attention.dead in ("mean", "redo"),
         dropout=attention.dropout > 0,
+        fill=fill,
+        singles=singles,
+        ragged=bool(ragged),
+        cached=bool(cache),
     )

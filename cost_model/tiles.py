@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     plan: Plan
     rate: float  # TFLOP/s in the inner loop
     overhead: float
+    latency: float = 0.0  # µs of a step when its program runs alone, if it then waits for memory
 
 
 def _tile(block_q: int, block_kv: int, warps: int, stages: int, rate: float, overhead: float, tma: bool = True) -> Tile:
@@ -78,6 +79,8 @@ WIDEST_HEAD = 512
 _PROGRAM_STEP = 4.4e-6  # µs of one multiprocessor, for one instruction on one score
 _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its own latency
 _WITHOUT_TMA = 0.93  # of the rate with it
+_GATHERED = 0.6  # likewise, for keys that are read row by row from a cache
+_TAIL = 0.32  # of the longest program, by which uneven work outlasts even work
 _STREAM = 0.027  # TB/s that one program reads
 
 
@@ -106,11 +109,14 @@ def offer(table: Table, problem: Problem, device: Device, pins: tuple[int | None
         plan = tile.plan
         if part == "_dkv":  # tiles that leave no register to spare spill under a program, or a mask that branches
             crowded = plan.block_q * plan.block_kv * width(problem) == 64 * 64 * 128 and plan.warps == 4
-            busy = problem.program or (problem.summary and not problem.program_tiles)
+            busy = problem.program or problem.ragged or (problem.summary and not problem.program_tiles)
         else:
             crowded = plan.block_q * width(problem) >= 4096 * plan.warps and width(problem) <= 128
             busy = problem.program_tiles or problem.summary or problem.dropout
         if crowded and busy:
+            continue
+        if problem.cached:
+            found += [tile._replace(plan=replace(plan, tma=False), rate=tile.rate * _GATHERED)] * (not crowded)
             continue
         if plan.tma and device.tma:
             found.append(tile)
@@ -144,7 +150,8 @@ def resolve(
 
 def in_sections(plan: Plan, problem: Problem, device: Device) -> Plan:
     item_bytes = formulas.evaluate(formulas.KV_BYTES, problem) / max(problem.items, 1)
-    return replace(plan, section=problem.group * math.ceil(device.l2 / 12 / max(item_bytes, 1)))
+    room = device.l2 / (3 if problem.ragged else 12)  # a ragged batch has the keys of one sequence in use at a time
+    return replace(plan, section=problem.group * math.ceil(room / max(item_bytes, 1)))
 
 
 def time(problem: Problem, tile: Tile, packed: int, device: Device, products: float = 1) -> float:
@@ -160,6 +167,8 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device, products: fl
     channels = padded(problem.channels) + padded(problem.value_channels)
     rate = tile.rate * 1e6 * device.speed / H100.multiprocessors
     step = plan.block_q * plan.block_kv * (2 * channels / rate + problem.program * _PROGRAM_STEP) * products
+    if problem.uneven:
+        return _uneven_time(problem, tile, packed, device, step, most)
     waves = math.ceil(programs / device.multiprocessors)
     work = waves * (steps + tile.overhead) * step
     longest = (most + tile.overhead) * step * _ALONE if programs <= device.multiprocessors else most * step
@@ -171,3 +180,23 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device, products: fl
     if programs <= device.multiprocessors:
         bandwidth = min(device.bandwidth, _STREAM * programs)
     return device.launch + max(work, longest, traffic / bandwidth + step)
+
+
+def _uneven_time(problem: Problem, tile: Tile, packed: int, device: Device, step: float, most: int) -> float:
+    """Programs of unequal length form no waves, and arithmetic and traffic overlap in part. Fitted to sweeps."""
+    plan, work = tile.plan, 0.0
+    shape = plan.block_q, plan.block_kv, packed
+    for part in problem.parts():
+        share = formulas.evaluate(formulas.ROW_TILES, part, shape) * plan.splits / device.multiprocessors
+        steps = formulas.evaluate(formulas.STEPS, part, shape) / plan.splits + tile.overhead
+        work += (math.ceil(share) if part.queries * packed > plan.block_q else share) * steps * step
+    traffic = formulas.total(formulas.BYTES, problem) / 1e6 / device.bandwidth
+    longest = 2 * device.launch + most * max(tile.latency or step * _ALONE, step)
+    tail = _TAIL * longest * (problem.fill < 1 or problem.singles > 0)
+    rows = sum(part.items * part.group * part.queries for part in problem.parts())
+    merging = 5.5 * rows * problem.value_channels * plan.splits / 1e6 / device.bandwidth * (plan.splits > 1)
+    return device.launch + _norm(_norm(work, traffic, 1.6) + tail, longest, 7) + merging
+
+
+def _norm(a: float, b: float, power: float) -> float:
+    return (a**power + b**power) ** (1 / power)

@@ -51,7 +51,7 @@ def corner(source: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexp
     """The coordinates of a tile in a descriptor (`launch.Tiling`)."""
     if C.varlen:
         wrap, end, row = to_ragged_indices(source[3], length, first)
-        result = (wrap, end, source[1].to(tl.int32), row, 0)
+        result: tl.tuple = (wrap, end, source[1].to(tl.int32), row, 0)
     else:
         result = (source[1].to(tl.int32), first, 0)
     return result

@@ -36,7 +36,7 @@ def count_flops(
         q, _, v, _, sizes, spec = shapes(*args)[:6]
         if not all(isinstance(size, int) for size in (*q, *v, *sizes)):  # symbolic: count the whole rectangle
             return 2 * math.prod(q[:-1]) * loads(spec).record.keys(v, sizes) * (q[-1] + v[-1]) * factor(1, 1)  # type: ignore[return-value]
-        return round(formulas.evaluate(formulas.FLOPS, loads(spec).problem(q, v, 1, sizes)) * factor(q[-1], v[-1]))
+        return round(formulas.total(formulas.FLOPS, loads(spec).problem(q, v, 1, sizes)) * factor(q[-1], v[-1]))
 
     register_flop_formula(getattr(torch.ops.attnfuse, name))(flops)
 

@@ -28,17 +28,18 @@ def _thirds(places: Sequence[Any]) -> list[tuple[int, Any, Sequence[Any], Sequen
     return [(third[0], third[1], third[2 : 2 + rank], third[2 + rank :]) for third in thirds]
 
 
-def views(buffers: Sequence[Tensor], places: Sequence[Any]) -> list[Tensor]:
-    """q, k and v."""
-    return [
+def views(buffers: Sequence[Tensor], places: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = [
         buffers[at].as_strided(shape, strides, buffers[at].storage_offset() + offset)
         for at, offset, shape, strides in _thirds(places)
     ]
+    return q, k, v
 
 
-def _like(buffers: Sequence[Tensor], places: Sequence[Any]) -> list[Tensor]:
+def _like(buffers: Sequence[Tensor], places: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
     """Tensors of the shapes of q, k and v, for the fakes."""
-    return [buffers[at].new_empty(shape) for at, _, shape, _ in _thirds(places)]
+    q, k, v = (buffers[at].new_empty(shape) for at, _, shape, _ in _thirds(places))
+    return q, k, v
 
 
 def _shapes(buffers: Any, places: Sequence[Any], *rest: Any) -> tuple:
@@ -51,7 +52,8 @@ def _empty_gradients(buffers: Sequence[Tensor]) -> list[Tensor]:
 
 def _backward(buffers: list[Tensor], places: list[int], *rest: Any) -> list[Tensor]:
     grads = _empty_gradients(buffers)
-    return grads + training.backward(*views(buffers, places), *rest, into=views(grads, places))[3:]
+    arguments: Any = *views(buffers, places), *rest, list(views(grads, places))
+    return grads + training.backward(*arguments)[3:]
 
 
 def _backward_fake(

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,6 +33,28 @@ def test_pairs_agree_with_counting():
 def test_splits_fill_the_gpu_and_no_more():
     splits = [ours.price("split_kv", problem(items), H100, GRAPHS).plan.splits for items in (8, 32, 128, 512)]
     assert splits == [16, 4, 1, 1]
+
+
+def test_splits_and_tiles_follow_the_phase():
+    def plan(sequences, queries, singles=0.0):
+        sizes = replace(problem(8 * sequences, queries=queries), cached=True, ragged=True, fill=0.6, singles=singles)
+        return ours.cheapest(ours.KERNELS, sizes, H100, GRAPHS).plan
+
+    few, many, speculative, chunked = plan(2, 1), plan(256, 1), plan(8, 16), plan(32, 512, 30 / 32)
+    assert few.splits > speculative.splits > 2 >= max(many.splits, chunked.splits)
+    assert (few.block_q, speculative.block_q, chunked.block_q) == (16, 64, 64)
+    assert ours.price("split_kv", replace(problem(8, queries=256), cached=True), H100, GRAPHS).plan.block_q == 128
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_deterministic_plans_ignore_the_lengths_that_other_sequences_bring(ragged):
+    setting = Setting(cuda_graphs=True, deterministic=True)
+    sizes = (
+        replace(problem(items, queries=queries if ragged else 1, keys=keys), cached=True, ragged=ragged)
+        for items, queries, keys in ((8, 1, 64), (64, 3, 100_000), (2048, 900, 4096))
+    )
+    found = (ours.cheapest(ours.KERNELS, one, H100, setting) for one in sizes)
+    assert len({(priced.kernel, replace(priced.plan, section=1)) for priced in found}) == 1
 
 
 def test_deterministic_plans_ignore_the_batch():
