@@ -1,6 +1,6 @@
 """Rules for operators that pick elements: gathers, joins, and the scans that positions pass through."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -9,9 +9,9 @@ from torch import fx
 
 from attnfuse.ir.build import apply, both, cast, where
 from attnfuse.ir.expr import Expr, const
-from attnfuse.patterns.axes import Index, fresh, position, size_expr
+from attnfuse.patterns.axes import Index, broadcast, fresh, position, size_expr
 from attnfuse.patterns.lift import SPINE, Lifter, rule
-from attnfuse.patterns.nodes import Stop, arguments, example, shape, symbolic
+from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape, symbolic
 
 
 def _pick(lifter: Lifter, node: fx.Node, indices: fx.Node, at: Sequence[Index], size: sympy.Expr) -> Index:
@@ -24,36 +24,54 @@ def _pick(lifter: Lifter, node: fx.Node, indices: fx.Node, at: Sequence[Index], 
     return (found.value,) if found.op == "index" and found.value.size == size else lifter.integers.bounded(found, size)
 
 
-@rule("index", "_unsafe_index")
-def _index(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+def _index(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> list[Index]:
     source, indices = arguments(node).values()
     sizes = shape(source)
     picked = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
     rank = len(at) - len(sizes) + len(picked)
     first = min(picked) if max(picked) - min(picked) + 1 == len(picked) else 0  # apart, they move to the front
     inner, others = at[first : first + rank], iter([*at[:first], *at[first + rank :]])
-    places = [
+    return [
         _pick(lifter, node, picked[d], inner, size) if d in picked else next(others) for d, size in enumerate(sizes)
     ]
-    return lifter.input(node, source, places)
 
 
-@rule("embedding")
-def _embedding(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+def _embedding(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> list[Index]:
     given = arguments(node)
-    row = _pick(lifter, node, given["indices"], at[:-1], shape(given["weight"])[0])
-    return lifter.input(node, given["weight"], [row, at[-1]])
+    return [_pick(lifter, node, given["indices"], at[:-1], shape(given["weight"])[0]), at[-1]]
 
 
-@rule("gather", "index_select")
-def _gather(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+def _gather(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> list[Index]:
     given = arguments(node)
     source, dim, whole = given["self"], given["dim"], "sparse_grad" in given
     if not at or (whole and example(given["index"]).ndim != len(at)):
         raise Stop("it gathers from a scalar")
     places = [i if old == new else position(i) for i, old, new in zip(at, shape(source), shape(node), strict=True)]
     places[dim] = _pick(lifter, node, given["index"], at if whole else [at[dim]], shape(source)[dim])
-    return lifter.input(node, source, places)
+    return places
+
+
+def _take_along(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> list[Index]:
+    source, indices, dim = arguments(node).values()
+    if dim is None:
+        raise Stop("it gathers from a flattened tensor")
+    places = broadcast(node, source, at)
+    places[dim] = _pick(lifter, node, indices, at, shape(source)[dim])
+    return places
+
+
+# Each says where in its first argument the element at `at` lies.
+GATHERS: dict[str, Callable[[Lifter, fx.Node, Sequence[Index]], list[Index]]] = {
+    **dict.fromkeys(("index", "_unsafe_index"), _index),
+    **dict.fromkeys(("gather", "index_select"), _gather),
+    "embedding": _embedding,
+    "take_along_dim": _take_along,
+}
+
+
+@rule(*GATHERS)
+def _look_up(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    return lifter.input(node, node.all_input_nodes[0], GATHERS[aten_name(node)](lifter, node, at))
 
 
 @rule("cat", "concat", "concatenate")

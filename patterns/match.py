@@ -1,7 +1,7 @@
 """Puts a site together: its description, and where in the graph each operand of that description lies."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -12,7 +12,7 @@ from torch import fx
 from attnfuse.ir.attention import Attention, split_scale
 from attnfuse.ir.build import apply, rebuild, where
 from attnfuse.ir.expr import Expr, const, make, transform
-from attnfuse.patterns import masks, operands, sites
+from attnfuse.patterns import masks, operands, packing, paging, sites
 from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.lift import MAX_NODES, Lifter, Product, Read
@@ -20,6 +20,8 @@ from attnfuse.patterns.memory import Memory
 from attnfuse.patterns.nodes import SYMBOLIC, Stop, aten_name, example, hint, shape
 from attnfuse.patterns.normalisation import Softmax, recognise
 from attnfuse.patterns.operands import Operand
+from attnfuse.patterns.packing import Packed
+from attnfuse.patterns.paging import Paged, Pages
 from attnfuse.patterns.products import SDPA
 from attnfuse.patterns.roles import Roles, assign
 
@@ -49,6 +51,8 @@ class Match:
     spine: frozenset[fx.Node]  # the nodes that depend on the scores
     differentiable: bool  # whether what replaces it must pass gradients on
     escapes: tuple[fx.Node, ...]  # other nodes that need the scores or the weights
+    packed: Packed | None  # the buffer that q, k and v are cut from
+    paged: Paged | None  # the caches that k and v are gathered from
 
     @property
     def is_sdpa(self) -> bool:
@@ -131,6 +135,12 @@ class Matcher:
             score = apply(op, score.dtype, score, scale)
         logits = transform(logits, lambda node, args: score if node.op == "product" else rebuild(node, args))
 
+        q, k, channel = terms[0].q, terms[0].k, terms[0].channel
+        as_held = [len(terms) == 1 and x.dtype == example(x.node).dtype == dtype for x in (q, k, v)]
+        buffers = packing.shared(lifter, (q, k, v)) if all(as_held) else []
+        k_pages = paging.follow(lifter, k, channel) if all(as_held[1:]) else None
+        v_pages = k_pages and paging.follow(lifter, v, lifter.value_channel)
+
         keyed = used(run for operand in (v, *(term.k for term in terms)) for run in operand.dims)
         roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, keyed, logits, self.hints)
         attention, tensors, sizes = _number(_describe(softmax, logits, roles, _order(end, dims, roles)))
@@ -152,6 +162,8 @@ class Matcher:
             spine,
             lifter.differentiable,
             escapes,
+            packing.pack(buffers, roles, channel, keyed, self.hints),
+            _paged(k_pages, v_pages, roles, tensors, sizes),
         )
 
     def _softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
@@ -271,19 +283,31 @@ def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ..
     return Attention(logits, mask, shown, plain, dead, softmax.zero_if_empty, sink, order, probability)
 
 
-def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:
-    """Puts positions in place of the captured nodes and sizes."""
-    tables: dict[str, dict] = {"load": {}, "size": {}}
+def _numbered(record: object, names: Sequence[str], tensors: list[fx.Node], sizes: list[sympy.Expr]) -> dict:
+    """These fields, with positions in place of the captured nodes and sizes. New ones are added to the lists."""
 
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
-        table = tables.get(node.op)
-        return make(
-            node.op, args, node.dtype, node.value if table is None else table.setdefault(node.value, len(table))
-        )
+        table: list | None = {"load": tensors, "size": sizes}.get(node.op)
+        if table is not None and node.value not in table:
+            table.append(node.value)
+        return make(node.op, args, node.dtype, node.value if table is None else table.index(node.value))
 
-    def numbered(record: object, *names: str) -> dict:
-        return {name: (expr := getattr(record, name)) and transform(expr, visit) for name in names}
+    return {name: (expr := getattr(record, name)) and transform(expr, visit) for name in names}
 
-    mask = replace(attention.mask, **numbered(attention.mask, "lower", "upper", "keep", "clear"))
-    attention = replace(attention, mask=mask, **numbered(attention, "logits", "shown", "plain", "sink"))
-    return attention, tuple(tables["load"]), tuple(tables["size"])
+
+def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:
+    tensors: list[fx.Node] = []
+    sizes: list[sympy.Expr] = []
+    mask = replace(attention.mask, **_numbered(attention.mask, ("lower", "upper", "keep", "clear"), tensors, sizes))
+    programs = _numbered(attention, ("logits", "shown", "plain", "sink"), tensors, sizes)
+    return replace(attention, mask=mask, **programs), tuple(tensors), tuple(sizes)
+
+
+def _paged(
+    k: Pages | None, v: Pages | None, roles: Roles, tensors: Sequence[fx.Node], sizes: Sequence[sympy.Expr]
+) -> Paged | None:
+    if k is None or v is None or (cache := paging.cache(k, v, roles)) is None:
+        return None
+    tensors, sizes = list(tensors), list(sizes)
+    cache = replace(cache, **_numbered(cache, ("capacity", "page", "slot"), tensors, sizes))
+    return Paged(k, v, cache, tuple(tensors), tuple(sizes))

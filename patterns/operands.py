@@ -11,6 +11,7 @@ from attnfuse.patterns.axes import Run, broadcast, is_view, through_view, used
 from attnfuse.patterns.lift import Lifter, Read
 from attnfuse.patterns.memory import storages
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example
+from attnfuse.patterns.origins import only_piece
 
 
 class Operand(NamedTuple):
@@ -50,6 +51,8 @@ def _chain(lifter: Lifter, read: Read, dtype: torch.dtype, scalable: bool) -> It
                 return
             if is_view(node):
                 source, at = through_view(node, read.at)
+            elif (piece := only_piece(node)) is not None:
+                source, at = piece, list(read.at)
             elif scalable and aten_name(node) in ("mul", "div") and arguments(node).get("rounding_mode") is None:
                 source, number = _scaled(node)
                 scale = lifter.operand(node, number, read.at, torch.promote_types(dtype, torch.float32))

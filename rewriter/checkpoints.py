@@ -7,6 +7,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from attnfuse.rewriter import packed
+
 aten = torch.ops.aten
 _KEY = "_checkpoint_context_fn"
 _SAVE = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
@@ -28,7 +30,7 @@ def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
             ours = op.namespace == "attnfuse" and "summary" not in op.name()
             if not (ours or (by_hand and op in _FUSED)):
                 return policy(context, op, *args, **kwargs)
-            q, k, v = args[:3]
+            q, k, v = packed.views(*args[:2]) if "packed_qkv" in op.name() else args[:3]
             asked = [(fused, (q, k, v)) for fused in _FUSED if from_sdpa] + [(aten.bmm.default, (q, k))] * by_hand
             answers = [policy(context, original, *operands) for original, operands in asked]
             return next((answer for answer in answers if answer in _SAVE), answers[0])

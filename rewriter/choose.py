@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from attnfuse.cost_model import backward, devices, ours, pytorch
+from attnfuse.cost_model import backward, copies, devices, ours, pytorch
 from attnfuse.cost_model.problem import Problem, describe, elements
 from attnfuse.cost_model.pytorch import Usage
 from attnfuse.cost_model.setting import Setting
@@ -22,6 +22,8 @@ from attnfuse.rewriter.options import BLOCKS, OptionError, Options
 from attnfuse.rewriter.spec import kernel_device
 
 LEAVE = "unchanged"  # the candidate that leaves the graph alone
+PACKED = "packed_qkv"  # `flash`, on one buffer
+OURS = (PACKED, *ours.KERNELS)  # the earlier one wins a tie
 # Under symbolic sizes, the share of calls that bring a new length. A model has about 25 layers; decoding over a
 # dynamic cache brings one with every step, and a prompt's length is taken to come 20 times.
 _NEW_STEPS, _NEW_PROMPTS = 1 / 25, 1 / 500
@@ -47,6 +49,7 @@ class Choice:
     call: sdpa.Call | None = None
     repeats: bool = False  # whether SDPA gets k and v repeated, as its fused kernels here take no groups
     checked: bool = False  # whether SDPA's result must be searched for NaN that the source's fill would have replaced
+    paged: bool = False  # whether k and v are read from their caches
 
 
 class Pricer:
@@ -58,6 +61,7 @@ class Pricer:
         two_passes = options.deterministic or self.reproducible or any(options.block_sizes.of("_dq"))
         self.setting = Setting(options.block_sizes, context.cuda_graphs, options.deterministic, two_passes)
         self.kernel_device = device if device.is_gpu else kernel_device(torch.device("cpu"))
+        self.paged = match.paged is not None and not self.training  # the backward would gather all the same
         call = sdpa.express(match.attention, match.dtype)
         # SDPA adds its mask, so NaN spreads from hidden keys. Its causal mask fills, but only in the forward pass.
         spreads = call is not None and (call.bias is not None or (match.differentiable and not device.is_gpu))
@@ -84,8 +88,20 @@ class Pricer:
         back = backward.price(problem, self.kernel_device, setting) if self.match.differentiable else priced
         return priced.time + self.training * back.time if priced and back else None
 
+    def join(self, problem: Problem) -> float:
+        """What every candidate but `PACKED` pays for the gradient of a packed buffer."""
+        buffer = self.match.packed and example(self.match.packed.buffer)
+        needed = self.training and getattr(buffer, "requires_grad", False)
+        return copies.join_gradients(problem, self.kernel_device, self.setting) if needed else 0.0
+
+    def our_prices(self, problem: Problem) -> dict[str, float]:
+        times = {kernel: time for kernel in ours.KERNELS if (time := self.ours(kernel, problem, self.setting))}
+        packed = {PACKED: times["flash"]} if self.match.packed and "flash" in times else {}
+        return packed | {kernel: time + self.join(problem) for kernel, time in times.items()}
+
     def tiles(self, kernel: str, problem: Problem) -> BlockSizes:
         """Those of every pass, at this trace's sizes. A summary is made for them, and so pins them."""
+        kernel = "flash" if kernel == PACKED else kernel
         plans = [ours.price(kernel, problem, self.kernel_device, self.setting).plan]  # type: ignore[union-attr]
         if self.match.differentiable:
             for setting in (self.setting, replace(self.setting, two_passes=True)):
@@ -137,16 +153,17 @@ class Pricer:
                 # SDPA writes a bias's gradient out for every item.
                 dense = pytorch.written_out(problem, Usage(), device, setting)
                 found = {name: time + dense * (name not in by_hand) for name, time in found.items()}
-        for kernel in ours.KERNELS if triton and not ours.unfit(problem) else ():
-            if time := self.ours(kernel, problem, setting):
-                found[kernel] = time + joined
-        return found
+        if not triton or ours.unfit(problem):
+            return found
+        saved = self.join(problem) + self.paged * copies.gather(problem, self.kernel_device, setting)
+        found = {name: time + saved for name, time in found.items()}
+        return found | {kernel: time + joined for kernel, time in self.our_prices(problem).items()}
 
 
 def _why_no_triton(match: Match, options: Options, device: devices.Device) -> str | None:
     if device.is_gpu:
         return None
-    if options.kernel not in ("triton", *ours.KERNELS):
+    if options.kernel not in ("triton", *OURS):
         return "the Triton kernels need a GPU"
     from attnfuse.kernels.program import INTERPRETED
 
@@ -194,20 +211,21 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
             raise error
         no_triton = "its heads need more shared memory than this GPU has"
 
-    wanted = {"auto": tuple(prices), "triton": ours.KERNELS}.get(options.kernel, (options.kernel,))
+    wanted = {"auto": tuple(prices), "triton": OURS}.get(options.kernel, (options.kernel,))
     steady = options.deterministic and not no_triton
     if options.kernel == "auto" and not no_triton and (steady or pricer.reproducible):
-        wanted = ours.KERNELS  # PyTorch's kernels pick their tiles by the batch, and add to dq in any order
+        wanted = OURS  # PyTorch's kernels pick their tiles by the batch, and add to dq in any order
     allowed = [name for name in wanted if name in prices]
     if not allowed:
         no_sdpa = "SDPA cannot express its score program, its sink or its rows with no visible key"
-        return Choice(None, no_sdpa if options.kernel == "sdpa" else str(no_triton), prices)
+        unpacked = "q, k and v are not plain cuts that share out one dense tensor"
+        why = no_triton or (unpacked if options.kernel == PACKED and not match.packed else "its tiles do not fit")
+        return Choice(None, no_sdpa if options.kernel == "sdpa" else why, prices)
 
     def merit(sizes: Hints) -> dict[str, float]:
         found = prices if sizes is hints else pricer.prices(sizes, not no_triton)
         if steady:
-            alone = pricer.problem(sizes)[0].alone()
-            found = found | {k: time for k in ours.KERNELS if (time := pricer.ours(k, alone, pricer.setting))}
+            found = found | pricer.our_prices(pricer.problem(sizes)[0].alone())
         margins = {LEAVE: 1.0, "sdpa": 1.03}
         return {name: found.get(name, math.inf) * margins.get(name, device.margin) for name in allowed}
 
@@ -217,5 +235,9 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
         return Choice(None, why, prices)
     reason = "predicted to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
     reason += ", with its backward" * context.needs_gradients
-    tiles = pricer.tiles(best, problem) if best in ours.KERNELS else BlockSizes()
-    return Choice(best, reason, prices, pricer.setting, tiles, pricer.call, pricer.repeats(problem), pricer.checked)
+    paged = pricer.paged and best in ours.KERNELS
+    reason += "; its pages are read in place" * paged
+    tiles = pricer.tiles(best, problem) if best in OURS else BlockSizes()
+    return Choice(
+        best, reason, prices, pricer.setting, tiles, pricer.call, pricer.repeats(problem), pricer.checked, paged
+    )

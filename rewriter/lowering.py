@@ -19,9 +19,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns import sites
+from attnfuse.patterns import origins, sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
+from attnfuse.patterns.lookups import GATHERS
 from attnfuse.patterns.memory import is_dtensor, local, overwritten, storages
 from attnfuse.patterns.nodes import (
     AUTOCAST,
@@ -182,6 +183,9 @@ class Shadow:
                     work += [(n, "scores") for n in masks if isinstance(n, fx.Node) and (fused or n not in operands)]
                 elif sites.is_followed(node) and (role == "scores" or is_view(node) or _scales(node)):
                     work += [(n, role if getattr(example(n), "ndim", 0) else "scores") for n in node.all_input_nodes]
+                elif role == "operand" and (source := origins.source_of(node)) is not None:
+                    tables = node.all_input_nodes[1:] if aten_name(node) in GATHERS else []
+                    work += [(source, role), *((table, "scores") for table in tables)]
             elif role == "weights" and (fused or product):
                 work += [(node, "scores"), (node, "result")]
             elif role == "weights" and sites.is_followed(node):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from operator import getitem
+from typing import Any
 
 import torch
 from torch import fx
 
-from attnfuse.cost_model.ours import KERNELS
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.expr import KEY, QUERY, index
 from attnfuse.ir.plan import BlockSizes
@@ -18,9 +18,11 @@ from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import Memory
 from attnfuse.patterns.nodes import example, hint, shape
 from attnfuse.patterns.operands import Operand
-from attnfuse.rewriter import sharding, training  # noqa: F401 (it registers the operators)
+from attnfuse.patterns.packing import Packed
+from attnfuse.patterns.paging import Pages
+from attnfuse.rewriter import packed, sharding  # noqa: F401 (it registers the operators)
 from attnfuse.rewriter.builder import Builder
-from attnfuse.rewriter.choose import Choice
+from attnfuse.rewriter.choose import OURS, PACKED, Choice
 from attnfuse.rewriter.lowering import Shadow
 from attnfuse.rewriter.sdpa import call_sdpa
 from attnfuse.rewriter.spec import Spec
@@ -39,7 +41,8 @@ class Replacer:
         self._spines: list[fx.Node] = []
 
     def replace(self, match: Match, choice: Choice) -> None:
-        sources = [match.v.node, *(side.node for term in match.terms for side in (term.q, term.k)), *match.tensors]
+        match = _as_chosen(match, choice)
+        sources = [*_operand_nodes(match), *match.tensors]
         for node in (*sources, match.result):
             self.shadow.real(node)
         for node in sources:
@@ -52,10 +55,10 @@ class Replacer:
         with self.add.before(old):
             if shards:
                 match, choice = shards.enter(choice, self.add, self.shadow, partial(self._source, match=match))
-            q, k, v = self._operands(match, choice)
+            operands = self._buffer(match, match.packed) if match.packed else self._operands(match, choice)
             tensors = [self._captured(match, at) for at in range(len(match.tensors))]
             call = partial(call_sdpa, self.add) if choice.kernel == "sdpa" else self._operator
-            new = self._as_source(match, call(match, choice, q, k, v, tensors))
+            new = self._as_source(match, call(match, choice, operands, tensors))
             new = shards.leave(new, self.add, self.shadow) if shards else new
         self._spines += spine
         self.shadow.replace(old, new)
@@ -107,6 +110,20 @@ class Replacer:
             node = self.add(aten.expand.default, node, [axis.size for axis in flat])
         return self.add(aten.reshape.default, node, [extent(group) for group in kept])
 
+    def _buffer(self, match: Match, cut: Packed) -> list[Any]:
+        """The buffers and the places of `packed_qkv`. The places assume a layout, which `contiguous` makes sure of."""
+        buffer = self.add(aten.permute.default, self._source(cut.buffer, match), list(cut.order))
+        places = [n for place in cut.places for n in (0, place.offset, *place.sizes, *place.strides)]
+        return [[self.add(aten.contiguous.default, buffer)], places]
+
+    def _cache(self, match: Match, pages: Pages, channel: Run) -> fx.Node:
+        """A view of a cache as [*batch, pages, slots, channels]."""
+        node = self.add(aten.reshape.default, self._source(pages.node, match), [part.size for part in pages.parts])
+        for dim, part in enumerate(pages.parts):
+            node = self.add(aten.narrow.default, node, dim, part.start, extent(part.run))
+        groups = [*((axis,) for axis in match.roles.batch), *pages.axes, channel]
+        return self._arrange(node, [part.run for part in pages.parts], groups, [False] * len(groups))
+
     def _operands(self, match: Match, choice: Choice) -> list[fx.Node]:
         roles = match.roles
         batch = [(axis,) for axis in roles.batch]
@@ -118,6 +135,10 @@ class Replacer:
 
         keyed = [any(axis in term.k.axes for term in match.terms) for axis in roles.batch]
         qs = [arranged(term.q, roles.query, term.channel, [True] * len(batch)) for term in match.terms]
+        if match.paged:
+            q = self.add.innermost(qs[0], -1) if choice.kernel == "flash" else qs[0]
+            k = self._cache(match, match.paged.k, match.terms[0].channel)
+            return [q, k, self._cache(match, match.paged.v, roles.value_channel)]
         ks = [arranged(term.k, roles.key, term.channel, keyed) for term in match.terms]
         qs = [
             q if t.weight == 1 else self.add(aten.mul.Tensor, q, t.weight) for q, t in zip(qs, match.terms, strict=True)
@@ -138,35 +159,35 @@ class Replacer:
         return self.add.innermost(node, tiled[0]) if tiled and hint(example(node).stride(tiled[0])) else node
 
     def _summary(
-        self, match: Match, tensors: list[fx.Node], packed: tuple[int, ...], tile: tuple, by_keys: bool
+        self, match: Match, tensors: list[fx.Node], rows: tuple[int, ...], tile: tuple, by_keys: bool
     ) -> fx.Node:
         mask = match.attention.mask
         *batch, queries, keys = match.shape
-        shape = [*(size if at in mask.axes or at in packed else 1 for at, size in enumerate(batch)), queries, keys]
+        shape = [*(size if at in mask.axes or at in rows else 1 for at, size in enumerate(batch)), queries, keys]
         counts = [len({node.value for part in mask.parts for node in part.find(op)}) for op in ("load", "size")]
         read = [self.add(aten.detach.default, x) if example(x).is_floating_point() else x for x in tensors[: counts[0]]]
-        spec = Spec(mask, packed, Setting(BlockSizes(*tile))).dumps()
+        spec = Spec(mask, rows, Setting(BlockSizes(*tile))).dumps()
         sizes, device = list(match.sizes[: counts[1]]), example(match.result).device
         return self.add(torch.ops.attnfuse.summary.default, read, sizes, spec, shape, by_keys, device)
 
-    def _operator(
-        self, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]
-    ) -> fx.Node:
+    def _operator(self, match: Match, choice: Choice, operands: Sequence[Any], tensors: list[fx.Node]) -> fx.Node:
         attention, kernel, blocks = match.attention, str(choice.kernel), choice.setting.blocks
         summaries: list[fx.Node | None] = []
-        for part in () if kernel not in KERNELS else ("", "_dkv", "_dq") if match.differentiable else ("",):
+        for part in () if kernel not in OURS else ("", "_dkv", "_dq") if match.differentiable else ("",):
             summaries.append(None)
             if not attention.mask.is_diagonal if part == "_dkv" else attention.mask.keep:
-                tile, packed = choice.tiles.of(part), match.group if kernel == "split_kv" and not part else ()
+                tile, rows = choice.tiles.of(part), match.group if kernel == "split_kv" and not part else ()
                 blocks = replace(blocks, **{f"block_q{part}": tile[0], f"block_kv{part}": tile[1]})
-                summaries[-1] = self._summary(match, tensors, packed, tile, part == "_dkv")
+                summaries[-1] = self._summary(match, tensors, rows, tile, part == "_dkv")
         if attention.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs
-            seed = self.add.unshared(aten.randint.default, 1 << 62, [1], dtype=torch.int64, device=example(q).device)
+            seed = self.add.unshared(
+                aten.randint.default, 1 << 62, [1], dtype=torch.int64, device=example(match.result).device
+            )
             tensors = [*tensors, self.add(aten.select.int, seed, 0, 0)]
         spec = Spec(attention, match.group, replace(choice.setting, blocks=blocks)).dumps()
-        train = match.differentiable and kernel in KERNELS
+        train = match.differentiable and kernel in OURS
         operator = getattr(torch.ops.attnfuse, kernel + "_train" * train).default
-        out = self.add.unshared(operator, q, k, v, tensors, list(match.sizes), spec, *summaries)
+        out = self.add.unshared(operator, *operands, tensors, list(match.sizes), spec, *summaries)
         return self.add(getitem, out, 0) if train else out
 
     def _as_source(self, match: Match, out: fx.Node) -> fx.Node:
@@ -179,3 +200,20 @@ class Replacer:
         if not example(out).is_contiguous():
             out = self.add(aten.contiguous.default, out)
         return self.add(aten.permute.default, out, [order.index(dim) for dim in range(wanted.ndim)])
+
+
+def _as_chosen(match: Match, choice: Choice) -> Match:
+    """The site, with a packed buffer or a cache only if the chosen kernel reads that."""
+    match = replace(match, packed=match.packed if choice.kernel == PACKED else None)
+    if match.paged is None or not choice.paged:
+        return replace(match, paged=None)
+    attention = replace(match.attention, cache=match.paged.cache)
+    return replace(match, attention=attention, tensors=match.paged.tensors, sizes=match.paged.sizes)
+
+
+def _operand_nodes(match: Match) -> list[fx.Node]:
+    if match.packed:
+        return [match.packed.buffer]
+    if match.paged:
+        return [match.terms[0].q.node, match.paged.k.node, match.paged.v.node]
+    return [match.v.node, *(side.node for term in match.terms for side in (term.q, term.k))]

@@ -23,9 +23,9 @@ aten = torch.ops.aten
 
 
 def call_sdpa(
-    add: Builder, match: Match, choice: Choice, q: fx.Node, k: fx.Node, v: fx.Node, tensors: list[fx.Node]
+    add: Builder, match: Match, choice: Choice, operands: Sequence[fx.Node], tensors: list[fx.Node]
 ) -> fx.Node:
-    call = choice.call
+    call, (q, k, v) = choice.call, operands
     assert call is not None
     evaluate = Evaluator(match.shape, tensors, match.sizes, example(q).device, add)
     *batch, queries, _ = match.shape

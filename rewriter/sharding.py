@@ -95,6 +95,8 @@ class Shards:
             terms=tuple(replace(term, q=operand(term.q), k=operand(term.k)) for term in match.terms),
             v=operand(match.v),
             tensors=tuple(map(tensor, match.tensors, self.captured)),
+            packed=None,
+            paged=None,
         )
 
     def _own_part(self, node: fx.Node, along: Along, add: Builder) -> fx.Node:

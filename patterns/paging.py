@@ -1,0 +1,133 @@
+"""Recognises k and v that are gathered from a cache, which the kernels can then read in place."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from attnfuse.ir.build import apply, rebuild
+from attnfuse.ir.expr import Expr, const, index, transform
+from attnfuse.ir.layout import Cache
+from attnfuse.patterns.axes import Axis, Index, Run, extent, fresh, leaves, position, size_expr, used
+from attnfuse.patterns.lift import Lifter
+from attnfuse.patterns.lookups import GATHERS
+from attnfuse.patterns.nodes import Stop, aten_name, shape
+from attnfuse.patterns.operands import Operand
+from attnfuse.patterns.origins import trail
+from attnfuse.patterns.roles import Roles
+
+
+class Part(NamedTuple):
+    """A dimension of a cache, or a factor of one. The axes `run` index it from `start` on."""
+
+    size: sympy.Expr
+    start: sympy.Expr
+    run: Run
+
+
+class Pages(NamedTuple):
+    """The cache behind k or v."""
+
+    node: fx.Node
+    parts: tuple[Part, ...]
+    axes: tuple[Run, ...]  # its pages and its slots
+    address: tuple[Expr, ...]  # the page and the slot of a key
+
+
+class Paged(NamedTuple):
+    """A site's `tensors` and `sizes` are the first of these."""
+
+    k: Pages
+    v: Pages
+    cache: Cache
+    tensors: tuple[fx.Node, ...]
+    sizes: tuple[sympy.Expr, ...]
+
+
+class _StandIns:
+    """Axes in the place of computed indices, such as a slice's. Unlike those, they can be split by a reshape."""
+
+    def __init__(self) -> None:
+        self._meanings: dict[Axis, Expr] = {}
+
+    def run(self, at: Index, size: sympy.Expr) -> Run:
+        if isinstance(at, tuple):
+            return at
+        run = fresh(size)
+        self._meanings.update(dict.fromkeys(run, at))
+        return run
+
+    def value(self, axis: Axis) -> Expr:
+        """An axis's index in terms of the site's own axes."""
+        if axis in self._meanings:
+            return transform(self._meanings[axis], self._visit)
+        if axis.whole is None or not self._covers(axis):
+            return index(axis)
+        inner = axis.whole.parts[1]
+        return apply("mod" if axis is inner else "floordiv", torch.int64, self.value(axis.whole), size_expr(inner.size))
+
+    def _covers(self, axis: Axis) -> bool:
+        return axis in self._meanings or (axis.whole is not None and self._covers(axis.whole))
+
+    def _visit(self, node: Expr, args: tuple[Expr, ...]) -> Expr:
+        return self.value(node.value) if node.op == "index" else rebuild(node, args)
+
+
+def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
+    """The cache that k or v is gathered from, if that is intact when the attention ends. This may split axes."""
+    steps = list(trail(lifter, operand.node))
+    while steps and not (aten_name(steps[-1].node) in GATHERS and steps[-1].is_intact(lifter)):
+        steps.pop()
+    if not steps:
+        return None
+    stand_ins, dims, spine = _StandIns(), operand.dims, set(lifter.spine)
+    try:
+        for step in steps:
+            dims = tuple(map(stand_ins.run, step.back(lifter, dims), shape(step.source)))
+        held = (set(used(map(stand_ins.value, leaves(run)))) for run in dims)
+        if sum(not axes.isdisjoint(leaves(channel)) for axes in held) > 1:
+            raise Stop("joining its channels would copy the cache")
+        places = [(axis.size, stand_ins.value(axis)) for axis in used(dims)]
+        return _pages(lifter, steps[-1].source, places, operand.axes, leaves(channel))
+    except Stop:
+        return None
+    finally:
+        lifter.spine = spine  # a product behind the table is no part of the site
+
+
+def _pages(lifter: Lifter, node: fx.Node, places: Sequence[tuple[sympy.Expr, Expr]], axes: Run, channel: Run) -> Pages:
+    """`places` has a size and an index for each part of the cache. What no view can express becomes the address."""
+    integers, free = lifter.integers, set(axes) - set(leaves(lifter.key))
+    parts, addressed = [], []
+    for size, at in places:
+        run = tuple(axis for axis in axes if axis in used([at]))
+        start = (integers.read(at) - integers.read(position(run))).expand()
+        if free.issuperset(run) and not integers.parts(start):
+            free -= set(run)
+            parts.append(Part(size, start, run))
+        elif set(run).isdisjoint(channel) and not any(step.dtype.is_floating_point for step in at.walk()):
+            parts.append(Part(size, sympy.S.Zero, fresh(size)))
+            addressed.append((parts[-1].run, _unclamped(at, size)))
+        else:
+            raise Stop("its channels are gathered, or its address is not computed in integers")
+    if len(addressed) not in (1, 2) or not free.isdisjoint(channel):
+        raise Stop("a page and a slot do not address it")
+    addressed.sort(key=lambda pair: not pair[1].has("load"))
+    runs, address = zip(*[((), const(0)), *addressed][-2:], strict=True)
+    return Pages(node, tuple(parts), runs, address)
+
+
+def _unclamped(at: Expr, size: sympy.Expr) -> Expr:
+    """The kernels clamp a page and a slot themselves."""
+    for op, limit in (("minimum", size_expr(size - 1)), ("maximum", const(0))):
+        if at.op == op and at.args[1] is limit:
+            at = at.args[0]
+    return at
+
+
+def cache(k: Pages, v: Pages, roles: Roles) -> Cache | None:
+    """None unless a key and its value lie at the same address."""
+    (page, slot), other = (list(map(roles.resolve, pages.address)) for pages in (k, v))
+    return Cache(size_expr(extent(roles.key)), page, slot) if [page, slot] == other else None
