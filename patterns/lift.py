@@ -107,6 +107,7 @@ class Lifter:
         self.rows: list[Run] = []  # dimensions of the weights that the values lack
         self.value_channel: Run = ()
         self.spine: set[fx.Node] = set()
+        self.flat_loads = True  # whether to capture a tensor where it has been flattened
         self.stops: list[Stop] = []
         self.done: dict[tuple, Expr] = {}
         self._summed: dict[tuple, Run] = {}
@@ -235,7 +236,9 @@ class Lifter:
         return expr
 
     def _is_better_captured(self, read: Read, expr: Expr) -> bool:
-        if expr.op == "load" and aten_name(read.node) in RESHAPES:  # flat indices make for wider loads
+        if (
+            self.flat_loads and expr.op == "load" and aten_name(read.node) in RESHAPES
+        ):  # flat indices make for wider loads
             source = read.node.all_input_nodes[0]
             ranks = [sum(size != 1 for size in shape(node)) for node in (read.node, source)]
             if ranks[0] < ranks[1] and storages(source) == storages(read.node):

@@ -83,6 +83,7 @@ def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
     if not steps:
         return None
     stand_ins, dims, spine = _StandIns(), operand.dims, set(lifter.spine)
+    lifter.flat_loads = False  # k and v may each flatten the table, and their addresses must compare equal
     try:
         for step in steps:
             dims = tuple(map(stand_ins.run, step.back(lifter, dims), shape(step.source)))
@@ -94,6 +95,7 @@ def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
     except Stop:
         return None
     finally:
+        lifter.flat_loads = True
         lifter.spine = spine  # a product behind the table is no part of the site
 
 

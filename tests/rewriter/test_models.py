@@ -22,7 +22,7 @@ def compiled(model, spy, kernel="triton", **settings):
 def test_every_site_is_fused_and_the_mask_is_never_built(name, implementation):
     model, given, spy = build(name, implementation, DEVICE), inputs(name, device=DEVICE), Spy()
     torch.testing.assert_close(compiled(model, spy)(**given)[0], model(**given)[0], rtol=0, atol=1e-4)
-    assert len(spy.nodes("attnfuse.flash") + spy.nodes("attnfuse.split_kv")) == 2
+    assert sum(len(spy.nodes(f"attnfuse.{kernel}")) for kernel in ("flash", "split_kv", "packed_qkv")) == 2
     assert len(spy.nodes("attnfuse.summary")) == (name != "vit")  # the layers share it
     assert not spy.nodes("softmax") + spy.nodes("scaled_dot_product")
     values = (node.meta.get("example_value") for node in spy.nodes(""))
