@@ -85,14 +85,14 @@ class Integers:
             return test
         return TRUE if self.is_nonnegative(slack) else FALSE if self.is_nonnegative(-slack - 1) else test
 
-    def bounded(self, at: Expr, size: sympy.Expr) -> Expr:
-        """An index that counts from the end if negative, and cannot leave a dimension of `size` whatever the data."""
+    def bounded(self, at: Expr, size: sympy.Expr, wraps: bool) -> Expr:
+        """An index that cannot leave a dimension of `size`. If it `wraps`, a negative one counts from the end."""
         if at.dtype not in _WIDE:
             raise ValueError(f"not an index: {at.dtype}")
         at = cast(at, torch.int64)
         value = self.read(at)
         if not self.is_nonnegative(value):
             wrapped = apply("add", torch.int64, at, size_expr(size))
-            at = apply("where", torch.int64, apply("lt", torch.bool, at, const(0)), wrapped, at)
+            at = apply("where", torch.int64, apply("lt", torch.bool, at, const(0)), wrapped, at) if wraps else at
             at = apply("maximum", torch.int64, at, const(0))
         return at if self.is_nonnegative(size - 1 - value) else apply("minimum", torch.int64, at, size_expr(size - 1))

@@ -13,6 +13,8 @@ from attnfuse.patterns.axes import Index, broadcast, fresh, position, size_expr
 from attnfuse.patterns.lift import SPINE, Lifter, rule
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape, symbolic
 
+_REFUSE_NEGATIVE_INDICES = {"embedding", "gather", "index_select"}
+
 
 def _pick(lifter: Lifter, node: fx.Node, indices: fx.Node, at: Sequence[Index], size: sympy.Expr) -> Index:
     """The element of the tensor `indices` at `at`, as an index into a dimension of `size`."""
@@ -21,7 +23,9 @@ def _pick(lifter: Lifter, node: fx.Node, indices: fx.Node, at: Sequence[Index], 
     found = lifter.input(node, indices, at[len(at) - example(indices).ndim :])
     if found.has("product"):
         raise Stop("it looks something up by the scores")
-    return (found.value,) if found.op == "index" and found.value.size == size else lifter.integers.bounded(found, size)
+    if found.op == "index" and found.value.size == size:
+        return (found.value,)
+    return lifter.integers.bounded(found, size, aten_name(node) not in _REFUSE_NEGATIVE_INDICES)
 
 
 def _index(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> list[Index]:

@@ -108,6 +108,7 @@ def test_the_address_is_minimal_and_unused_slots_are_never_read():
     _, attention, _ = fuse(GATHERS["index"], *args)
     assert repr(attention.cache.slot) == "mod(@-1, 16)"
     assert repr(attention.cache.page) == "where(lt({0}, 0), add({0}, 7), {0})".format("load:1(@0, floordiv(@-1, 16))")
+    assert repr(fuse(GATHERS["gather"], *args)[1].cache.page) == "load:1(@0, floordiv(@-1, 16))"
     want = GATHERS["index"](*args)
     v[table[1, 0], 5:], v[table[1, 1:]] = torch.nan, torch.nan
     got = torch.compile(GATHERS["index"], backend=attnfuse.backend(kernel="split_kv", then="eager"))(*args)
