@@ -42,6 +42,8 @@ def _index(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> list[Index]:
 
 def _embedding(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> list[Index]:
     given = arguments(node)
+    if lifter.differentiable and (given["padding_idx"] >= 0 or given["scale_grad_by_freq"]):
+        raise Stop("its gradient is not that of a plain look-up")
     return [_pick(lifter, node, given["indices"], at[:-1], shape(given["weight"])[0]), at[-1]]
 
 

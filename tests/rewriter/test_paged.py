@@ -35,11 +35,15 @@ def slots(table):
 
 def by_gather(cache, table):
     picked = table.view(-1, 1, 1, 1).expand(-1, PAGE, HK, D)
-    return cache.gather(0, picked).view(B, -1, HK, D).transpose(1, 2)
+    return cache.gather(0, picked).view(len(table), -1, HK, D).transpose(1, 2)
+
+
+def selected(cache, table):
+    return cache.index_select(0, table.flatten()).view(len(table), -1, HK, D)[:, :40].transpose(1, 2)
 
 
 def embedded(cache, table):
-    return F.embedding(table, cache.flatten(1)).view(B, -1, HK, D)[:, :40].transpose(1, 2)
+    return F.embedding(table, cache.flatten(1)).view(len(table), -1, HK, D)[:, :40].transpose(1, 2)
 
 
 def stacked_in_the_page(q, k, v, table, lengths):
@@ -69,9 +73,7 @@ def by_sdpa(q, k, v, table, lengths):
 GATHERS = {
     "index": both(indexed),
     "negative pages": both(lambda x, table: indexed(x, table - PAGES)),
-    "index_select, sliced": both(
-        lambda x, t: x.index_select(0, t.flatten()).view(B, -1, HK, D)[:, :40].transpose(1, 2)
-    ),
+    "index_select, sliced": both(selected),
     "sliced at the front": both(lambda x, table: indexed(x, table.int())[:, :, 3:]),
     "gather": both(by_gather),
     "take_along_dim": both(lambda x, table: tokens(x[None].take_along_dim(table[..., None, None, None], 1))),
@@ -121,6 +123,14 @@ def test_flash_reads_the_pages_of_one_sequence():
     assert not copied
 
 
+def test_a_dense_mask_with_an_empty_row():
+    def fn(q, k, v, table, keep):
+        return masked(lambda i, j: keep, "min")(q, indexed(k, table), indexed(v, table))
+
+    keep = torch.rand(1, 1, 3, WIDTH * PAGE) < torch.tensor([[0.5], [0.0], [0.2]])
+    assert fuse(fn, *arguments(batch=1, queries=3)[:4], keep.to(DEVICE))[1].cache is not None
+
+
 def overwritten(at):
     def fn(q, *args):
         k, v, table, lengths = args
@@ -167,12 +177,18 @@ def test_table_widths_share_one_graph():
 
 
 def test_gradients_reach_the_cache():
-    fn, args = GATHERS["index"], arguments()
+    fn, args = GATHERS["index"], arguments(batch=1)
     (node,) = assert_trains(fn, *args, kernel="split_kv").nodes("attnfuse.split_kv")
     assert loads(node.args[5].split("|")[-1]).cache is None
     graph = torch.fx.experimental.proxy_tensor.make_fx(fn, pre_dispatch=True)(*args)
     assert "read in place" in attnfuse.rewrite(graph, args, kernel="split_kv").sites[0].reason
     torch.testing.assert_close(gradients(graph, args), gradients(fn, args), rtol=0, atol=2e-5)
+
+
+def test_an_embedding_with_a_padding_row_keeps_its_own_gradient():
+    fn = both(lambda x, table: tokens(F.embedding(table, x.flatten(1), padding_idx=0).unflatten(2, x.shape[1:])))
+    graph = torch.fx.experimental.proxy_tensor.make_fx(fn, pre_dispatch=True)(*(args := arguments()))
+    assert attnfuse.rewrite(graph, args, kernel="split_kv").sites[0].reason == "asked for by kernel='split_kv'"
 
 
 def test_only_the_other_candidates_pay_for_the_copy():
