@@ -1,0 +1,114 @@
+"""Checks that read no tensor's contents. They run before any launch or write."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.functional.describe import FAR
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_WIDEST_HEAD = 512
+INT32 = (torch.int32,)
+Whole = (int, torch.SymInt)
+
+
+def bad(name: str, expected: str, came: Any, error: type[Exception] = ValueError) -> Exception:
+    return error(f"attnfuse: {name} must {expected}, not {came}")
+
+
+def ranked(name: str, x: Any, dims: Sequence[str]) -> None:
+    if not isinstance(x, Tensor):
+        raise bad(name, "be a tensor", type(x).__name__, TypeError)
+    if x.ndim != len(dims):
+        raise bad(name, f"have shape [{', '.join(dims)}]", list(x.shape))
+
+
+def tensor(name: str, x: Any, dims: Sequence[str], dtypes: Sequence[torch.dtype], q: Tensor) -> None:
+    ranked(name, x, dims)
+    if x.dtype not in dtypes:
+        raise bad(name, f"have dtype {' or '.join(map(str, dtypes))}", x.dtype, TypeError)
+    if x.device != q.device:
+        raise bad(name, f"be on the queries' device, {q.device}", x.device)
+
+
+def shaped(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
+    if x.shape != shape:
+        raise bad(name, f"have shape {list(shape)}", list(x.shape))
+
+
+def autocast(x: Any, dtype: torch.dtype | None = None) -> Any:
+    """Cast as autocast casts the operands of SDPA, but to `dtype` if that is given."""
+    if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor) or x.dtype not in _FLOATS:
+        return x
+    kind = x.device.type
+    return x.to(dtype or torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def operands(names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], kv_dims: Sequence[str]) -> None:
+    ranked(names[0], q, dims)
+    if q.dtype not in _FLOATS and (q.dtype != torch.float64 or q.is_cuda):
+        raise bad(names[0], "have dtype float16, bfloat16 or float32 (or float64, on a CPU)", q.dtype, TypeError)
+    tensor(names[1], k, kv_dims, (q.dtype,), q)
+    tensor(names[2], v, kv_dims, (q.dtype,), q)
+    (heads, channels), keys, values = q.shape[-2:], k.shape, v.shape
+    if keys[-1] != channels:
+        raise bad(names[1], f"have the head size of {names[0]}, {channels}", keys[-1])
+    if keys[-2] == 0 or heads % keys[-2] != 0:
+        raise bad(names[1], f"have a number of heads that divides the {heads} of {names[0]}", keys[-2])
+    if values[:-1] != keys[:-1]:
+        raise bad(names[2], f"have shape {[*keys[:-1], values[-1]]}", list(values))
+    for name, size in ((names[0], channels), (names[2], values[-1])):
+        if not 0 < size <= _WIDEST_HEAD:
+            raise bad(name, f"have a head size from 1 to {_WIDEST_HEAD}", size)
+
+
+def offsets(name: str, x: Any, q: Tensor) -> None:
+    tensor(name, x, ("batch + 1",), INT32, q)
+    if x.shape[0] < 2:
+        raise bad(name, "hold at least 2 offsets", x.shape[0])
+
+
+def longest(name: str, given: Any, bound: int) -> Any:
+    """A `max_seqlen` as a number. Reading a tensor would make the host wait, so `bound` stands for it."""
+    if isinstance(given, Tensor):
+        return bound
+    if not isinstance(given, Whole) and not hasattr(given, "__index__"):
+        raise bad(name, "be an int or a tensor", type(given).__name__, TypeError)
+    return given if isinstance(given, Whole) else int(given)
+
+
+def block_table(table: Any, name: str, k: Tensor, q: Tensor, sequences: int) -> None:
+    tensor("block_table", table, ("batch", "pages per sequence"), INT32, q)
+    if table.shape[0] != sequences or table.shape[1] == 0:
+        raise bad("block_table", f"have shape [{sequences}, at least 1]", list(table.shape))
+    size = k.shape[1]
+    if size not in (16, 32, 64, 128) and (size == 0 or size % 256 != 0):
+        raise bad(name, "have a page size that is a power of two from 16 up, or a multiple of 256", size)
+
+
+def slopes(x: Any, q: Tensor, sequences: int) -> None:
+    if x is not None:
+        each = isinstance(x, Tensor) and x.ndim > 1
+        tensor("alibi_slopes", x, ("batch", "heads") if each else ("heads",), (torch.float32,), q)
+        shaped("alibi_slopes", x, (sequences, q.shape[-2]) if each else (q.shape[-2],))
+
+
+def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(x, Tensor) or not hasattr(x, "__float__"):
+        raise bad(name, "be a number", type(x).__name__, TypeError)
+    if not (low <= x < high and x > -math.inf):
+        raise bad(name, "be finite" if low == -math.inf else f"be at least {low} and below {high}", x)
+    return float(x)
+
+
+def scores(scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float | None, int, int, float]:
+    """The first four `Options`."""
+    pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not (pair and isinstance(window[0], Whole) and isinstance(window[1], Whole)):
+        raise bad("window_size", "be two ints, (left, right)", window, TypeError)
+    left, right = [side if 0 <= side < FAR else -1 for side in window]
+    scale = None if scale is None else number("softmax_scale", scale)
+    return scale, left, 0 if causal else right, number("softcap", softcap, 0)

@@ -1,0 +1,215 @@
+"""flash-attn's six functions for dense and ragged batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.functional import arguments, dispatch, indices
+from attnfuse.functional.arguments import autocast, bad
+from attnfuse.functional.describe import Captured, Options
+
+DENSE, RAGGED = ("batch", "tokens", "heads", "head size"), ("tokens", "heads", "head size")
+PAGED = ("pages", "page size", "heads", "head size")
+_SEQUENCES = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+
+
+def draw_seed(q: Tensor, options: Options) -> Tensor | None:
+    """Drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs."""
+    return torch.randint(1 << 62, (1,), dtype=torch.int64, device=q.device)[0] if options.dropout else None
+
+
+def check_sequences(
+    q: Tensor, k: Tensor, given: Sequence[Any], table: Tensor | None = None, names: Sequence[str] = _SEQUENCES
+) -> list[int]:
+    """Checks both offsets, both longest lengths and any block table. Gives the sizes of `describe.spec`."""
+    query_offsets, key_offsets = given[:2]
+    arguments.offsets(names[0], query_offsets, q)
+    arguments.offsets(names[1], key_offsets, q)
+    arguments.shaped(names[1], key_offsets, query_offsets.shape)
+    count, room = query_offsets.shape[0] - 1, k.shape[0]
+    if table is not None:
+        arguments.block_table(table, "k", k, q, count)
+        room = table.shape[1] * k.shape[1]
+    queries, keys = arguments.longest(names[2], given[2], q.shape[0]), arguments.longest(names[3], given[3], room)
+    if indices.wanted():
+        indices.offsets(names[0], query_offsets, q.shape[0], int(given[2]))
+        indices.offsets(names[1], key_offsets, room if table is None else None, min(int(given[3]), room))
+        if table is not None:
+            indices.pages(table, k, None, key_offsets.diff())
+    return [count, queries, keys] if table is None else [count, queries, keys, room]
+
+
+def _unpacked(name: str, x: Any, dims: Sequence[str]) -> list[Tensor]:
+    """The parts of `qkv` or `kv`, then the whole."""
+    arguments.ranked(name, x, (*dims[:-2], str(len(name)), *dims[-2:]))
+    arguments.shaped(name, x, (*x.shape[:-3], len(name), *x.shape[-2:]))
+    x = autocast(x)
+    return [*x.unbind(-3), x]
+
+
+def _with_q(q: Any, kv: Any, dims: Sequence[str]) -> list[Tensor]:
+    q, (k, v, kv) = autocast(q), _unpacked("kv", kv, dims)
+    return [q, k, v, q, kv]
+
+
+def _attend(
+    names: Sequence[str],
+    operands: list[Tensor],
+    settings: tuple,
+    sequences: Sequence[Any] = (),
+    table: Tensor | None = None,
+    sequence_names: Sequence[str] = _SEQUENCES,
+) -> Any:
+    dropout, scale, causal, window, softcap, slopes, deterministic, probabilities = settings
+    (q, k, v), dims = operands[:3], RAGGED if sequences else DENSE
+    arguments.operands(names, q, k, v, dims, dims if table is None else PAGED)
+    if not sequences and k.shape[0] != q.shape[0]:
+        raise bad(names[1], f"have the batch size of {names[0]}, {q.shape[0]}", k.shape[0])
+    sizes = check_sequences(q, k, sequences, table, sequence_names) if sequences else []
+    arguments.slopes(slopes, q, sizes[0] if sequences else q.shape[0])
+    options = Options(
+        *arguments.scores(scale, causal, window, softcap),
+        dropout=arguments.number("dropout_p", dropout, 0, 1),
+        deterministic=bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
+        cached=table is not None,
+    )
+    if table is not None and options.dropout:
+        raise bad("dropout_p", "be 0 with a block_table", dropout)
+    if table is not None and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        raise RuntimeError("attnfuse: there is no backward with a block_table; call this under torch.no_grad()")
+    offsets = sequences[:2] if sequences else (None, None)
+    captured = Captured(offsets[0], offsets[1], table=table, slopes=slopes, seed=draw_seed(q, options))
+    if not probabilities:
+        return dispatch.attend(operands, options, captured, sizes, dispatch.OUT)[0]
+    if options.dropout:
+        return tuple(dispatch.attend(operands, options, captured, sizes, dispatch.WEIGHTS))
+    return *dispatch.attend(operands, options, captured, sizes, dispatch.LSE), q.new_empty(0)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over q [batch, queries, heads, size] and k, v [batch, keys, kv heads, size].
+
+    Query i stands at key p = i + keys - queries. `causal` hides the keys after p, `window_size` those outside
+    p - left to p + right, and `alibi_slopes` takes slope * |p - key| from each score. A row with no key gives zeros.
+    With `return_attn_probs` the result is (out, lse [batch, heads, queries], weights). The weights are negative where
+    they were dropped, and an empty tensor without dropout.
+    """
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return _attend(("q", "k", "v"), [autocast(q), autocast(k), autocast(v)], settings)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on qkv [batch, tokens, 3, heads, size], whose gradient is written in one piece."""
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return _attend(("qkv", "qkv", "qkv"), _unpacked("qkv", qkv, DENSE), settings)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with kv [batch, keys, 2, kv heads, size]."""
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return _attend(("q", "kv", "kv"), _with_q(q, kv, DENSE), settings)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` on sequences that lie end to end, [tokens, heads, size], between int32 offsets [batch + 1].
+
+    Tokens of no sequence get zeros. The lse is [heads, tokens]. With a `block_table` [batch, pages per sequence],
+    k and v are [pages, page size, kv heads, size], and there is no backward.
+    """
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return _attend(("q", "k", "v"), [autocast(q), autocast(k), autocast(v)], settings, sequences, block_table)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on qkv [tokens, 3, heads, size]."""
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    sequences = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    names = "cu_seqlens", "cu_seqlens", "max_seqlen", "max_seqlen"
+    return _attend(("qkv", "qkv", "qkv"), _unpacked("qkv", qkv, RAGGED), settings, sequences, None, names)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with kv [tokens, 2, kv heads, size]."""
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return _attend(("q", "kv", "kv"), _with_q(q, kv, RAGGED), settings, sequences)

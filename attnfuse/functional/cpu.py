@@ -1,0 +1,162 @@
+"""The CPU route: sequence by sequence, in PyTorch's fused SDPA where that can express the description."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attnfuse.functional import weights
+from attnfuse.ir import dropout, sdpa
+from attnfuse.ir.attention import Attention
+from attnfuse.ir.evaluate import Evaluator, cache_indices, empty_result
+from attnfuse.ir.expr import KEY, QUERY, const, count, index, number
+from attnfuse.rewriter.operators import OPERANDS, define
+from attnfuse.rewriter.spec import loads
+from attnfuse.rewriter.training import differentiable, no_second_derivative
+
+
+def _nothing(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """For rows that see no key. It reads no operand, yet gives each a gradient of zeros."""
+    zero = (q[..., :0].sum() + k[..., :0].sum() + v[..., :0].sum()).to(torch.promote_types(q.dtype, torch.float32))
+    return zero.to(q.dtype).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(q.shape[:-1])
+
+
+def _dense(
+    attention: Attention,
+    operands: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+    sequence: int | None,
+    kept: Tensor | None,
+    with_lse: bool,
+) -> tuple[Tensor, Tensor]:
+    """A dense batch, or one `sequence` of another. The log-sum-exp holds its values only if it is asked for."""
+    q, k, v = operands
+    shape = (*q.shape[:-1], k.shape[-2])
+    leaves = {count(axis): const(shape[axis]) for axis in (QUERY, KEY)}
+    attention = weights.substituted(attention, leaves if sequence is None else leaves | {index(0): const(sequence)})
+    evaluate = Evaluator(shape, tensors, (), q.device)
+    if 0 in shape or (attention.mask.upper is not None and evaluate(attention.mask.upper).max() < 0):
+        return _nothing(q, k, v)
+    call = None if with_lse or attention.dropout else sdpa.express(attention, q.dtype)
+    if call is None or call.scales_q:
+        found, lse = weights.softmax(attention, q, k, evaluate)
+        if kept is not None:
+            found = torch.where(kept, found / (1 - attention.dropout), 0.0)
+        return (found @ v.to(found.dtype)).to(q.dtype), lse
+    bias = None if call.bias is None else evaluate(call.bias).flatten(1, 2)
+    q, k, v = (x.flatten(1, 2) for x in operands)
+    out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=call.causal, scale=call.scale.value, enable_gqa=True)
+    return out.unflatten(1, shape[1:3]), q.new_empty(shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+def _lengths(offsets: Tensor, total: int) -> list[int]:
+    """Of the tokens before the first sequence, of each sequence, and of the tokens after the last."""
+    ends = offsets.clamp(0, total).cummax(0).values.tolist()
+    return [stop - start for start, stop in pairwise([0, *ends, total])]
+
+
+def _gathered(
+    attention: Attention, k: Tensor, v: Tensor, sequences: int, tensors: Sequence[Tensor], sizes: Sequence[int]
+) -> Any:
+    """Each sequence's keys and values in turn. No unused slot is read."""
+    cache = attention.cache
+    assert cache is not None
+    capacity = number(cache.capacity, sizes) if v.numel() else 0
+    shape = (sequences, k.shape[1], 1, 1, capacity)
+    evaluate = Evaluator(shape, tensors, sizes, k.device)
+    ends = (evaluate(end).clamp(0, capacity) for end in (cache.first or const(0), cache.stop or cache.capacity))
+    firsts, stops = (end.flatten().expand(sequences).tolist() for end in ends)
+    pages, slots = (x[:, 0, 0].expand(sequences, capacity) for x in cache_indices(cache, k, evaluate)[-2:])
+    for page, slot, first, stop in zip(pages, slots, firsts, stops, strict=True):
+        yield k[..., page[first:stop], slot[first:stop], :], v[..., page[first:stop], slot[first:stop], :]
+
+
+def _sequences(
+    attention: Attention, q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], with_lse: bool
+) -> tuple[Tensor, Tensor]:
+    ragged = attention.ragged
+    if ragged:
+        lengths = _lengths(tensors[ragged.query_offsets], q.shape[-2])
+        before, *queries, after = q.split(lengths, -2)
+    else:
+        queries = list(q.split(1))
+    if ragged and ragged.key_offsets is not None:
+        key_lengths = _lengths(tensors[ragged.key_offsets], k.shape[-2])
+        pairs, longest = zip(*(x.split(key_lengths, -2)[1:-1] for x in (k, v)), strict=True), max(key_lengths[1:-1])
+    else:
+        pairs, longest = _gathered(attention, k, v, len(queries), tensors, sizes), attention.keys(v.shape, sizes)
+    draws = None
+    if attention.dropout:
+        draws = dropout.kept(tensors[-1], (*q.shape[:-1], longest), attention.dropout).split(lengths, -2)[1:]
+    parts = []
+    for at, (rows, (keys, values)) in enumerate(zip(queries, pairs, strict=True)):
+        kept = None if draws is None else draws[at][..., : keys.shape[-2]]
+        parts.append(_dense(attention, (rows, keys, values), tensors, at, kept, with_lse))
+    if ragged:
+        parts = [_nothing(before, k, v), *parts, _nothing(after, k, v)]
+    outs, lses = zip(*parts, strict=True)
+    return torch.cat(outs, 3 if ragged else 0), torch.cat(lses, 3 if ragged else 0)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, with_lse: bool
+) -> tuple[Tensor, Tensor]:
+    """What `cheapest_train` gives, for a description from `describe`."""
+    attention = loads(spec).record
+    with torch.autocast(q.device.type, enabled=False):
+        if not q.numel():
+            out, lse = _nothing(q, k, v)
+        elif attention.ragged or attention.cache:
+            out, lse = _sequences(attention, q, k, v, tensors, sizes, with_lse)
+        else:
+            shape = (*q.shape[:-1], k.shape[-2])
+            kept = dropout.kept(tensors[-1], shape, attention.dropout) if attention.dropout else None
+            out, lse = _dense(attention, (q, k, v), tensors, None, kept, with_lse)
+    return empty_result(attention, q, v).copy_(out), lse.clone(memory_format=torch.contiguous_format)
+
+
+# ---------------------------------------------------------------- as an operator, since the loop depends on data
+
+
+def _fake(q: Tensor, k: Tensor, v: Tensor, tensors: Any, sizes: Any, spec: str, _: bool) -> tuple[Tensor, Tensor]:
+    lse = q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+    return empty_result(loads(spec).record, q, v), lse
+
+
+def _backward_fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (q, k, v)]
+
+
+def _backward(
+    q: Tensor, k: Tensor, v: Tensor, tensors: Any, sizes: Any, spec: str, grad: Tensor, grad_lse: Tensor | None
+) -> list[Tensor]:
+    pulls = [grad] if grad_lse is None else [grad, grad_lse]
+    # Inside an operator, autograd is switched off.
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        results = attend(q, k, v, tensors, sizes, spec, grad_lse is not None)
+        found = torch.autograd.grad(results[: len(pulls)], (q, k, v), pulls, materialize_grads=True)
+    return [x.new_empty(x.shape).copy_(x) for x in found]
+
+
+def _save(ctx: Any, inputs: tuple, output: Any) -> None:
+    *operands, tensors, ctx.sizes, ctx.spec, ctx.with_lse = inputs
+    ctx.save_for_backward(*operands, *tensors)
+
+
+def _formula(ctx: Any, grad: Tensor, grad_lse: Tensor) -> tuple:
+    q, k, v, *tensors = ctx.saved_tensors
+    pulls = grad, grad_lse if ctx.with_lse else None
+    grads = torch.ops.attnfuse.on_cpu_backward(q, k, v, tensors, ctx.sizes, ctx.spec, *pulls)
+    return *grads, [None] * len(tensors), None if ctx.sizes else [], None, None
+
+
+define("on_cpu", f"({OPERANDS}, bool with_lse) -> (Tensor out, Tensor lse)", attend, _fake)
+define("on_cpu_backward", f"({OPERANDS}, Tensor grad, Tensor? grad_lse) -> Tensor[]", _backward, _backward_fake)
+differentiable("on_cpu", _formula, _save)
+differentiable("on_cpu_backward", no_second_derivative)

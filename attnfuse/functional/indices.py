@@ -1,0 +1,55 @@
+"""The opt-in check of offsets, lengths and page numbers, which reads them and so makes the host wait."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from attnfuse.functional.arguments import bad
+
+_checking = ContextVar("attnfuse.check_indices", default=False)
+
+
+@contextmanager
+def check_indices() -> Iterator[None]:
+    """Within it, eager calls raise a ValueError that names the first bad offset, length or page number.
+
+    Each call then waits for the GPU. Outside it, bad ones give wrong values, but touch no memory outside the tensors.
+    """
+    token = _checking.set(True)
+    try:
+        yield
+    finally:
+        _checking.reset(token)
+
+
+def wanted() -> bool:
+    return not torch.compiler.is_compiling() and _checking.get()
+
+
+def within(name: str, x: Tensor, low: Tensor | int, high: Tensor | int, why: str, used: Tensor | bool = True) -> None:
+    wrong = (((x < low) | (x > high)) & used).nonzero()
+    if len(wrong):
+        at = tuple(wrong[0].tolist())
+        first, last = (int(torch.as_tensor(end).expand(x.shape)[at]) for end in (low, high))
+        raise bad(f"{name}{list(at)}", f"be from {first} to {last} ({why})", int(x[at]))
+
+
+def offsets(name: str, x: Tensor, tokens: int | None, longest: int) -> None:
+    x = x.long()
+    if tokens is not None:
+        within(name, x, 0, tokens, "the number of tokens")
+    before = torch.cat([x[:1], x[:-1]])
+    within(name, x, before, before + longest, f"a sequence has 0 to {longest} tokens")
+
+
+def pages(table: Tensor, k: Tensor, first: Tensor | None, stop: Tensor) -> None:
+    """Only the entries that hold a key count."""
+    size = k.shape[1]
+    starts = torch.arange(table.shape[1], device=table.device) * size
+    used = starts < stop[:, None]
+    if first is not None:
+        used &= starts + size > first[:, None]
+    within("block_table", table, 0, k.shape[0] - 1, "the pages of the cache", used)

@@ -1,0 +1,135 @@
+"""Writes new keys and values into a cache, with rotary embedding of the keys and the queries, in one launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from attnfuse.ir.plan import padded
+from attnfuse.kernels.common import cdiv
+from attnfuse.kernels.launch import Launch
+
+_TILE = 1024  # elements of one token's heads that a program takes
+
+
+@triton.jit
+def _heads(x: tl.tensor, strides: tl.tuple, outer: tl.tensor, inner: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return x + outer * strides[0] + inner * strides[1] + head * strides[2]
+
+
+@triton.jit
+def _turned(
+    heads: tl.tensor,
+    step: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    strides: tl.tuple,
+    position: tl.tensor,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """Loads heads, with their first 2 * `HALF` channels turned in pairs."""
+    x = tl.load(heads + channel * step, inside, 0)
+    if HALF > 0:
+        if INTERLEAVED:
+            second = channel % 2 == 1
+            pair = channel // 2
+            partner = channel ^ 1
+        else:
+            second = channel >= HALF
+            pair = channel % HALF
+            partner = tl.where(second, channel - HALF, channel + HALF)
+        turns = channel < 2 * HALF
+        other = tl.load(heads + partner * step, inside & turns, 0).to(tl.float32)
+        c = tl.load(cos + position * strides[6][0] + pair * strides[6][1], turns, 0).to(tl.float32)
+        s = tl.load(sin + position * strides[7][0] + pair * strides[7][1], turns, 0).to(tl.float32)
+        x = tl.where(turns, (x.to(tl.float32) * c + tl.where(second, other, -other) * s).to(x.dtype), x)
+    return x
+
+
+@triton.jit
+def attnfuse_append(
+    k_cache: tl.tensor,
+    v_cache: tl.tensor,
+    turned: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    q: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    lengths: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,
+    strides: tl.tuple,
+    tokens: int,
+    new: int,
+    queries: int,
+    pages: int,
+    slots: int,
+    capacity: int,
+    positions: int,
+    Q_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    VALUE_CHANNELS: tl.constexpr,
+    TILES: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    """A program takes some heads of one token. `strides` are those of the tensors, in their order."""
+    program = tl.program_id(0).to(tl.int64)
+    sequence = program // TILES // tokens
+    token = program // TILES % tokens
+    head = program % TILES * HEADS + tl.arange(0, HEADS)[:, None]
+    channel = tl.arange(0, WIDTH)[None, :].to(tl.int64)
+    start = tl.load(lengths + sequence * strides[8][0]).to(tl.int64)
+
+    place = start + token
+    fits = (token < new) & (place >= 0) & (place < capacity)
+    page = sequence
+    slot = place
+    if table is not None:
+        page = tl.load(table + sequence * strides[10][0] + place // slots * strides[10][1], fits, -1).to(tl.int64)
+        slot = place % slots
+    if rows is not None:
+        page = tl.load(rows + sequence * strides[9][0]).to(tl.int64)
+    written = fits & (page >= 0) & (page < pages) & (head < KV_HEADS)
+
+    inside = written & (channel < CHANNELS)
+    position = tl.maximum(tl.minimum(place, positions - 1), 0)
+    source = _heads(k, strides[3], sequence, token, head)
+    keys = _turned(source, strides[3][3], channel, inside, cos, sin, strides, position, HALF, INTERLEAVED)
+    tl.store(_heads(k_cache, strides[0], page, slot, head) + channel * strides[0][3], keys, inside)
+
+    inside = written & (channel < VALUE_CHANNELS)
+    values = tl.load(_heads(v, strides[4], sequence, token, head) + channel * strides[4][3], inside, 0)
+    tl.store(_heads(v_cache, strides[1], page, slot, head) + channel * strides[1][3], values, inside)
+
+    if HALF > 0:
+        inside = (token < queries) & (head < Q_HEADS) & (channel < CHANNELS)
+        position = tl.maximum(tl.minimum(start + token * STEPS, positions - 1), 0)
+        source = _heads(q, strides[5], sequence, token, head)
+        asked = _turned(source, strides[5][3], channel, inside, cos, sin, strides, position, HALF, INTERLEAVED)
+        tl.store(_heads(turned, strides[2], sequence, token, head) + channel * strides[2][3], asked, inside)
+
+
+def prepare(tensors: tuple[Any, ...], interleaved: bool, steps: bool) -> Callable[..., None]:
+    """A function of the kernel's tensors, for those laid out as these are."""
+    k_cache, _, turned, k, v, q, cos, *_, table = tensors
+    (pages, slots, kv_heads, channels), (batch, queries, q_heads, _) = k_cache.shape, q.shape
+    tokens, heads = (k.shape[1], kv_heads) if turned is None else (max(k.shape[1], queries), max(kv_heads, q_heads))
+    if not batch * tokens:
+        return lambda *_: None
+    width = padded(max(channels, v.shape[-1]))
+    tile = min(triton.next_power_of_2(heads), max(1, _TILE // width))
+    positions, half = (1, 0) if cos is None else cos.shape
+    strides = tuple((0,) if x is None else x.stride() for x in tensors)
+    sizes = tokens, k.shape[1], queries, pages, slots, slots * (1 if table is None else table.shape[1]), positions
+    static = q_heads, kv_heads, channels, v.shape[-1], cdiv(heads, tile), tile, width, half, interleaved, int(steps)
+    return Launch(attnfuse_append, batch * tokens * cdiv(heads, tile), (strides, *sizes, *static), 4, 1)
