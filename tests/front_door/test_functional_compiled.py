@@ -1,0 +1,71 @@
+"""The functions in whole graphs: eager's values, and one graph for all lengths."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from attnfuse import functional as F
+from attnfuse import paddle
+from attnfuse.rewriter.backend import default_backend
+from tests.front_door import loops
+from tests.front_door.loops import HALF, ON_CPU, ints, offsets, randn
+
+BOTH = pytest.mark.parametrize(
+    ("place", "backend"), [(HALF, default_backend), (ON_CPU, "inductor")], ids=["kernels", "cpu"]
+)
+
+
+def compiled(fn, backend):
+    counter = CompileCounterWithBackend(backend)
+    return torch.compile(fn, backend=counter, fullgraph=True, dynamic=True), counter
+
+
+@BOTH
+def test_training(place, backend):
+    def step(qkv, ends, longest, scale, window):
+        ragged = F.flash_attn_varlen_qkvpacked_func(qkv, ends, longest, softmax_scale=scale, window_size=window)
+        q, k, v = qkv[None].unbind(2)
+        return ragged, *F.flash_attn_func(q[:, 3:], k, v, causal=True, return_attn_probs=True)[:2]
+
+    fast, counter = compiled(step, backend)
+    for lengths in ([5, 6, 0], [9, 1, 3, 4, 2]):
+        qkv, rest = randn(place, sum(lengths), 3, 2, 16), (offsets(place, lengths), max(lengths), 0.3, (4, 0))
+        ours, eager = (loops.results(lambda x, fn=fn, rest=rest: fn(x, *rest), [qkv], True) for fn in (fast, step))
+        torch.testing.assert_close(ours, eager)
+    assert counter.frame_count == 1
+
+
+@BOTH
+def test_decoding(place, backend):
+    def step(q, k_cache, v_cache, k, v, cos, sin, lengths, table):
+        return F.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cos, sin, lengths, block_table=table, causal=True)
+
+    fast, counter = compiled(step, backend)
+    for batch, width, length in ((3, 5, 20), (5, 7, 41)):
+        caches = [randn(place, batch * width, 16, 2, 24) for _ in range(2)]
+        copies, table = [x.clone() for x in caches], ints(place, torch.randperm(batch * width).view(batch, -1).tolist())
+        q, k, v = (randn(place, batch, 1, heads, 24) for heads in (4, 2, 2))
+        rest = k, v, *loops.angles(place, 50, 6), length, table
+        assert all(map(torch.equal, (fast(q, *caches, *rest), *caches), (step(q, *copies, *rest), *copies)))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("place", [HALF, ON_CPU], ids=["kernels", "cpu"])
+def test_dropout_padding_and_merging(place):
+    def step(qkv, ends, slopes):
+        padded, weights = paddle.flash_attn_varlen_qkvpacked(qkv, ends, ends, 6, 6, 0.3, 0.2, True, True)
+        parts = [
+            F.flash_attn_kvpacked_func(
+                qkv[None, :, 0], kv[None, :, 1:], 0.2, alibi_slopes=slopes, return_attn_probs=True
+            )
+            for kv in qkv.chunk(2)
+        ]
+        merged, _ = F.merge_attention_states([part[0] for part in parts], [part[1] for part in parts])
+        return padded, merged, weights
+
+    def run(fn):
+        torch.manual_seed(1)
+        return loops.results(lambda x: fn(x, ends, slopes)[:2], [qkv], True)
+
+    qkv, ends, slopes = randn(place, 12, 3, 1, 16), offsets(place, [4, 6]), torch.ones(1, device=place[0])
+    torch.testing.assert_close(run(torch.compile(step, backend="aot_eager", fullgraph=True)), run(step))
