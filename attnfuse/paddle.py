@@ -29,7 +29,7 @@ def _operands(qkv: Any, dims: Sequence[str]) -> list[Tensor]:
     return [q, k, v, qkv]
 
 
-def _options(scale: Any, dropout: Any, causal: bool, training: bool, padded: bool) -> Options:
+def _options(scale: Any, dropout: Any, causal: bool, training: bool) -> Options:
     dropout = arguments.number("dropout", dropout, 0, 1)
     return Options(
         None if scale is None else arguments.number("scale", scale),
@@ -37,7 +37,6 @@ def _options(scale: Any, dropout: Any, causal: bool, training: bool, padded: boo
         dropout=dropout if training else 0.0,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         top_left=True,
-        padded=padded,
     )
 
 
@@ -52,11 +51,16 @@ def _seed(q: Tensor, options: Options, fixed: Any, rng_name: str) -> Tensor | No
     return batches.draw_seed(q, options)
 
 
-def _with_padding(offsets: Tensor, room: int) -> Tensor:
-    """Offsets of twice as many sequences, of which the odd ones are the padding."""
-    starts = torch.arange(offsets.shape[0], dtype=torch.int32, device=offsets.device) * room
-    stops = starts[:-1] + (offsets[1:] - offsets[:-1]).clamp(0, room)
-    return torch.cat([starts[:1], torch.stack([stops, starts[1:]], 1).flatten()])
+def _with_padding(query_offsets: Tensor, key_offsets: Tensor, room: int) -> tuple[Tensor, ...]:
+    """Offsets that make three sequences of each: itself, its padded queries with no key, its padded keys with no query.
+
+    Padding then meets nothing, so it costs no work and gets zeros, whatever it holds.
+    """
+    lengths = torch.stack([query_offsets, key_offsets]).diff().clamp(0, room)
+    starts = torch.arange(query_offsets.shape[0], dtype=torch.int32, device=query_offsets.device) * room
+    (query_stops, key_stops), ends = (starts[:-1] + lengths).unbind(), starts[1:]
+    cuts = torch.stack([query_stops, ends, ends], 1), torch.stack([key_stops, key_stops, ends], 1)
+    return torch.nn.functional.pad(torch.stack(cuts).flatten(1), (1, 0)).unbind()
 
 
 def flash_attn_qkvpacked(
@@ -71,7 +75,7 @@ def flash_attn_qkvpacked(
     name: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """For qkv [batch, tokens, G + 2, kv heads, size]: the output [batch, tokens, heads, size], and weights or None."""
-    operands, options = _operands(qkv, batches.DENSE), _options(None, dropout, causal, training, False)
+    operands, options = _operands(qkv, batches.DENSE), _options(None, dropout, causal, training)
     captured = Captured(seed=_seed(qkv, options, fixed_seed_offset, rng_name))
     found = dispatch.attend(operands, options, captured, [], dispatch.WEIGHTS if return_softmax else dispatch.OUT)
     return found[0], found[2] if return_softmax else None
@@ -98,16 +102,15 @@ def flash_attn_varlen_qkvpacked(
     If `varlen_padded`, sequence b starts at b * max_seqlen, the offsets still sum the true lengths, and padding gets
     zeros. `causal` lets query i see the keys up to i.
     """
-    operands, options = _operands(qkv, batches.RAGGED), _options(scale, dropout, causal, training, bool(varlen_padded))
+    operands, options = _operands(qkv, batches.RAGGED), _options(scale, dropout, causal, training)
     sizes = batches.check_sequences(qkv, qkv, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
     if varlen_padded:
         count, room = sizes[0], qkv.shape[0] // sizes[0]
         for label, given in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
             if qkv.shape[0] != count * (room if isinstance(given, Tensor) else given):
                 raise bad("qkv", f"have {count} * {label} ({given}) tokens if varlen_padded", qkv.shape[0])
-        same, sizes = cu_seqlens_k is cu_seqlens_q, [2 * count, room, room]
-        cu_seqlens_q = _with_padding(cu_seqlens_q, room)
-        cu_seqlens_k = cu_seqlens_q if same else _with_padding(cu_seqlens_k, room)
+        sizes = [3 * count, room, room]
+        cu_seqlens_q, cu_seqlens_k = _with_padding(cu_seqlens_q, cu_seqlens_k, room)
     captured = Captured(cu_seqlens_q, cu_seqlens_k, seed=_seed(qkv, options, fixed_seed_offset, rng_name))
     found = dispatch.attend(operands, options, captured, sizes, dispatch.WEIGHTS if return_softmax else dispatch.OUT)
-    return found[0], found[2][:: 2 if varlen_padded else 1] if return_softmax else None
+    return found[0], found[2][:: 3 if varlen_padded else 1] if return_softmax else None

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional.describe import FAR
+from attnfuse.cost_model.tiles import WIDEST_HEAD
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_WIDEST_HEAD = 512
+_FAR = 1 << 28  # a window this wide hides nothing
 INT32 = (torch.int32,)
 Whole = (int, torch.SymInt)
 
@@ -61,8 +61,8 @@ def operands(names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], 
     if values[:-1] != keys[:-1]:
         raise bad(names[2], f"have shape {[*keys[:-1], values[-1]]}", list(values))
     for name, size in ((names[0], channels), (names[2], values[-1])):
-        if not 0 < size <= _WIDEST_HEAD:
-            raise bad(name, f"have a head size from 1 to {_WIDEST_HEAD}", size)
+        if not 0 < size <= WIDEST_HEAD:
+            raise bad(name, f"have a head size from 1 to {WIDEST_HEAD}", size)
 
 
 def offsets(name: str, x: Any, q: Tensor) -> None:
@@ -109,6 +109,6 @@ def scores(scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float |
     pair = isinstance(window, (tuple, list)) and len(window) == 2
     if not (pair and isinstance(window[0], Whole) and isinstance(window[1], Whole)):
         raise bad("window_size", "be two ints, (left, right)", window, TypeError)
-    left, right = [side if 0 <= side < FAR else -1 for side in window]
+    left, right = [side if 0 <= side < _FAR else -1 for side in window]
     scale = None if scale is None else number("softmax_scale", scale)
     return scale, left, 0 if causal else right, number("softcap", softcap, 0)

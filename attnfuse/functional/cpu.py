@@ -1,7 +1,7 @@
 """The CPU route: sequence by sequence, in PyTorch's fused SDPA where that can express the description."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -36,11 +36,11 @@ def _dense(
     """A dense batch, or one `sequence` of another. The log-sum-exp holds its values only if it is asked for."""
     q, k, v = operands
     shape = (*q.shape[:-1], k.shape[-2])
+    if 0 in shape:
+        return _nothing(q, k, v)
     leaves = {count(axis): const(shape[axis]) for axis in (QUERY, KEY)}
     attention = weights.substituted(attention, leaves if sequence is None else leaves | {index(0): const(sequence)})
     evaluate = Evaluator(shape, tensors, (), q.device)
-    if 0 in shape or (attention.mask.upper is not None and evaluate(attention.mask.upper).max() < 0):
-        return _nothing(q, k, v)
     call = None if with_lse or attention.dropout else sdpa.express(attention, q.dtype)
     if call is None or call.scales_q:
         found, lse = weights.softmax(attention, q, k, evaluate)
@@ -61,7 +61,7 @@ def _lengths(offsets: Tensor, total: int) -> list[int]:
 
 def _gathered(
     attention: Attention, k: Tensor, v: Tensor, sequences: int, tensors: Sequence[Tensor], sizes: Sequence[int]
-) -> Any:
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Each sequence's keys and values in turn. No unused slot is read."""
     cache = attention.cache
     assert cache is not None
@@ -79,6 +79,7 @@ def _sequences(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], with_lse: bool
 ) -> tuple[Tensor, Tensor]:
     ragged = attention.ragged
+    pairs: Iterator[tuple[Tensor, ...]]
     if ragged:
         lengths = _lengths(tensors[ragged.query_offsets], q.shape[-2])
         before, *queries, after = q.split(lengths, -2)

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.attention import Attention, Mask
-from attnfuse.ir.build import apply, cast, where
+from attnfuse.ir.build import apply, cast
 from attnfuse.ir.expr import KEY, QUERY, Expr, const, count, index, make
 from attnfuse.ir.layout import Cache, Ragged
 from attnfuse.rewriter.spec import Spec
 
-FAR = 1 << 28  # further than any key lies from any query
 _INT = torch.int64
 
 
@@ -27,7 +26,6 @@ class Options(NamedTuple):
     splits: int = 0
     cached: bool = False  # k and v are [pages or rows, slots, heads, channels]
     top_left: bool = False  # the diagonal starts at the first key, and need not end at the last
-    padded: bool = False  # the odd sequences are padding
 
 
 class Captured(NamedTuple):
@@ -58,9 +56,6 @@ def _sub(a: Expr, b: Expr) -> Expr:
 def _mask(options: Options, shift: Expr) -> Mask:
     below = _sub(shift, const(options.left)) if options.left >= 0 else None
     above = _add(shift, const(options.right)) if options.right >= 0 else None
-    if options.padded:
-        even = apply("eq", torch.bool, apply("mod", _INT, index(0), const(2)), const(0))
-        above = where(even, above or const(FAR), const(-FAR))
     return Mask(*(step and _add(index(QUERY), step) for step in (below, above)))
 
 

@@ -98,7 +98,7 @@ def _composite(
 library.define(
     "attend(Tensor[] operands, Tensor?[] captured, SymInt[] sizes, int results, bool kernels, str version, "
     "float? scale, int left, int right, float softcap, float dropout, bool deterministic, int splits, bool cached, "
-    "bool top_left, bool padded) -> Tensor[]",
+    "bool top_left) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 library.impl("attend", _composite, "CompositeImplicitAutograd")

@@ -20,7 +20,7 @@ LARGE = [((3, 1023, 1025, 8, 2, 128), {"causal": True}), ((2, 257, 2047, 6, 6, 8
     ("place", "shape", "options"),
     cases(
         ((1, 113, 203, 2, 1, 16), {"causal": True}),
-        ((2, 1, 1, 2, 2, 8), {}),
+        ((2, 1, 2, 2, 2, 8), {}),
         ((1, 65, 63, 2, 1, 24), {"causal": True, "softmax_scale": 0.4}),
         ((1, 63, 129, 1, 1, 16), {"window_size": (20, 3), "softcap": 2.0}),
         ((2, 17, 33, 4, 2, 16), {"window_size": (5, -1), "alibi_slopes": (2, 4), "deterministic": True}),
@@ -79,6 +79,12 @@ def test_packed(place, dense):
         q,
         kv,
     )
+
+
+@routes()
+def test_one_token(place):
+    qkv = randn(place, 2, 1, 3, 2, 8)
+    assert_accurate(F.flash_attn_qkvpacked_func, lambda x: loops.dense(*x.unbind(2))[0], qkv)
 
 
 def test_a_packed_gradient_is_written_in_place():
