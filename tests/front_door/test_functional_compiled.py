@@ -2,52 +2,54 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from attnfuse import functional as F
 from attnfuse import paddle
 from attnfuse.rewriter.backend import default_backend
 from tests.front_door import loops
 from tests.front_door.loops import HALF, ON_CPU, ints, offsets, randn
-
-BOTH = pytest.mark.parametrize(
-    ("place", "backend"), [(HALF, default_backend), (ON_CPU, "inductor")], ids=["kernels", "cpu"]
-)
+from tests.support import GPU
 
 
-def compiled(fn, backend):
-    counter = CompileCounterWithBackend(backend)
-    return torch.compile(fn, backend=counter, fullgraph=True, dynamic=True), counter
+@pytest.fixture(autouse=True)
+def no_recompile():
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
 
 
-@BOTH
+def backends(on_cpu):
+    return pytest.mark.parametrize(
+        ("place", "backend"), [(HALF, default_backend), (ON_CPU, on_cpu)], ids=["kernels", "cpu"]
+    )
+
+
+@backends(on_cpu="inductor" if GPU else "aot_eager")
 def test_training(place, backend):
-    def step(qkv, ends, longest, scale, window):
+    def step(qkv, other, ends, longest, scale, window):
         ragged = F.flash_attn_varlen_qkvpacked_func(qkv, ends, longest, softmax_scale=scale, window_size=window)
-        q, k, v = qkv[None].unbind(2)
+        q, k, v = other[None].unbind(2)
         return ragged, *F.flash_attn_func(q[:, 3:], k, v, causal=True, return_attn_probs=True)[:2]
 
-    fast, counter = compiled(step, backend)
+    fast = torch.compile(step, backend=backend, fullgraph=True, dynamic=True)
     for lengths in ([5, 6, 0], [9, 1, 3, 4, 2]):
-        qkv, rest = randn(place, sum(lengths), 3, 2, 16), (offsets(place, lengths), max(lengths), 0.3, (4, 0))
-        ours, eager = (loops.results(lambda x, fn=fn, rest=rest: fn(x, *rest), [qkv], True) for fn in (fast, step))
+        args = [randn(place, sum(lengths), 3, 2, 16) for _ in range(2)]
+        rest = offsets(place, lengths), max(lengths), 0.3, (4, 0)
+        ours, eager = (loops.results(lambda *x, fn=fn, rest=rest: fn(*x, *rest), args, True) for fn in (fast, step))
         torch.testing.assert_close(ours, eager)
-    assert counter.frame_count == 1
 
 
-@BOTH
+@backends(on_cpu="inductor")
 def test_decoding(place, backend):
     def step(q, k_cache, v_cache, k, v, cos, sin, lengths, table):
         return F.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cos, sin, lengths, block_table=table, causal=True)
 
-    fast, counter = compiled(step, backend)
+    fast = torch.compile(step, backend=backend, fullgraph=True, dynamic=True)
     for batch, width, length in ((3, 5, 20), (5, 7, 41)):
         caches = [randn(place, batch * width, 16, 2, 24) for _ in range(2)]
         copies, table = [x.clone() for x in caches], ints(place, torch.randperm(batch * width).view(batch, -1).tolist())
         q, k, v = (randn(place, batch, 1, heads, 24) for heads in (4, 2, 2))
         rest = k, v, *loops.angles(place, 50, 6), length, table
         assert all(map(torch.equal, (fast(q, *caches, *rest), *caches), (step(q, *copies, *rest), *copies)))
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("place", [HALF, ON_CPU], ids=["kernels", "cpu"])
