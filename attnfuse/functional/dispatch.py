@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional import cpu, describe, weights
+from attnfuse.functional import cpu, describe, views, weights
 from attnfuse.functional.describe import Captured, Options
 from attnfuse.rewriter import packed
 from attnfuse.rewriter.operators import library
@@ -32,19 +32,11 @@ def attend(
 
     `operands` are q, k and v, then any packed tensors that they were cut from. `sizes` are those of `describe.spec`.
     """
-    kernels = uses_kernels(operands[0])
+    q = operands[0]
+    kernels = uses_kernels(q)
     if torch.compiler.is_compiling():
         return ops.attend(operands, list(captured), sizes, results, kernels, _VERSION, *options)
-    return _attend(operands, options, captured, sizes, results, kernels, False)
-
-
-def _arranged(q: Tensor, k: Tensor, v: Tensor, cached: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """As the operators take them: [batch, kv heads, group, ...]."""
-    heads, lead = k.shape[-2], (1,) * (4 - q.ndim)
-    q = q.view(*lead, *q.shape[:-2], heads, q.shape[-2] // heads, q.shape[-1]).permute(0, 2, 3, 1, 4)
-    lead, order = ((1,), (0, 3, 4, 1, 2, 5)) if cached else (lead, (0, 2, 3, 1, 4))
-    k, v = [x.view(*lead, *x.shape[:-1], 1, x.shape[-1]).permute(order) for x in (k, v)]
-    return q, k, v
+    return _attend(operands, options, captured, sizes, results, kernels, q.is_meta or type(q) is not Tensor)
 
 
 def _attend(
@@ -56,17 +48,19 @@ def _attend(
     kernels: bool,
     traced: bool,
 ) -> list[Tensor]:
+    """If `traced`, the tensors may hold no data."""
     q, k, v, *buffers = operands
     shape, page_size = q.shape, 0 if captured.table is None else int(k.shape[1])
     if not options.cached:  # each element is read many times, so strided channels cost more than a copy
         q, k, v = [x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)]
-    q, k, v = _arranged(q, k, v, options.cached)
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    direct = not (trains or traced)
+    q, k, v = views.arranged(q, k, v, options.cached, direct)
     if captured.slopes is not None:
         captured = captured._replace(slopes=captured.slopes.detach().unflatten(-1, q.shape[1:3]))
     ranks = tuple([None if x is None else x.ndim for x in captured])
     spec = describe.spec(options, ranks, q.dtype, int(shape[-1]), page_size)
     rest = [x for x in captured if x is not None], sizes, spec
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
 
     if not kernels:
         out, lse = (ops.on_cpu if traced else cpu.attend)(q, k, v, *rest, results > OUT)
@@ -79,7 +73,7 @@ def _attend(
     else:
         out = ops.cheapest.default(q, k, v, *rest, None)
 
-    found = [out.permute(0, 3, 1, 2, 4).view(*shape[:-1], v.shape[-1])]
+    found = [views.restored(out, len(shape), direct)]
     if results > OUT:
         found.append(lse.view(*shape[:-3], shape[-2], shape[-3]))
     if results > LSE:

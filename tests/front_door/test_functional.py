@@ -121,6 +121,11 @@ def test_no_work(place, b, nq, nk):
     assert not any(x.any() for x in (out, *grads))
 
 
+def test_meta_tensors_give_shapes():
+    qkv, ends = torch.empty(9, 3, 2, 8, device="meta"), torch.empty(3, dtype=torch.int32, device="meta")
+    assert F.flash_attn_varlen_qkvpacked_func(qkv, ends, 5).shape == (9, 2, 8)
+
+
 def test_autocast_casts_as_for_sdpa():
     q, k, v = (randn((DEVICE, torch.float32), 1, 5, 2, 16) for _ in range(3))
     with torch.autocast(DEVICE, torch.float16):

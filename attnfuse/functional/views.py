@@ -1,0 +1,35 @@
+"""Between flash-attn's layouts, [..., tokens, heads, size], and the operators', [batch, kv heads, group, ...].
+
+A `direct` view is one `as_strided`, which halves the host's time. It is for eager calls that need no gradient, since its
+backward is slow, and a compiler may change the strides under it.
+"""
+
+from torch import Tensor
+
+
+def _by_heads(x: Tensor, heads: int, lead: bool, direct: bool) -> Tensor:
+    """With `lead`, a batch axis of size 1 is put in front."""
+    shape = (1, *x.shape) if lead else x.shape
+    group = shape[-2] // heads
+    if not direct:
+        return x.view(*shape[:-2], heads, group, shape[-1]).movedim((-3, -2), (1, 2))
+    steps = (0, *x.stride()) if lead else x.stride()
+    return x.as_strided(
+        (shape[0], heads, group, *shape[1:-2], shape[-1]),
+        (steps[0], steps[-2] * group, steps[-2], *steps[1:-2], steps[-1]),
+    )
+
+
+def arranged(q: Tensor, k: Tensor, v: Tensor, cached: bool, direct: bool) -> tuple[Tensor, Tensor, Tensor]:
+    heads, ragged = k.shape[-2], q.ndim == 3
+    lead = ragged or cached
+    return _by_heads(q, heads, ragged, direct), _by_heads(k, heads, lead, direct), _by_heads(v, heads, lead, direct)
+
+
+def restored(out: Tensor, rank: int, direct: bool) -> Tensor:
+    """An operator's result, which lies in memory as flash-attn's does."""
+    batch, kv_heads, group, tokens, size = out.shape
+    shape = (batch, tokens, kv_heads * group, size)[-rank:]
+    if not direct:
+        return out.permute(0, 3, 1, 2, 4).view(shape)
+    return out.as_strided(shape, (tokens * shape[-2] * size, shape[-2] * size, size, 1)[-rank:])
