@@ -1,0 +1,116 @@
+"""Paddle's two packed attention functions, on torch tensors.
+
+qkv is [..., G + 2, kv heads, size], with k at -2 and v at -1. The query at [g, j] is head h = g * kv heads + j of the
+result, and reads the keys of head h // G.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.functional import arguments, batches, dispatch
+from attnfuse.functional.arguments import bad
+from attnfuse.functional.describe import Captured, Options
+
+__all__ = ["flash_attn_qkvpacked", "flash_attn_varlen_qkvpacked"]
+
+_SPREAD = 0x2545F4914F6CDD1D  # odd, so that near seeds and offsets give unrelated draws
+
+
+def _operands(qkv: Any, dims: Sequence[str]) -> list[Tensor]:
+    arguments.ranked("qkv", qkv, (*dims[:-2], "G + 2", "kv heads", dims[-1]))
+    if qkv.shape[-3] < 3:
+        raise bad("qkv", "have at least 3 slots in dimension -3", qkv.shape[-3])
+    qkv = arguments.autocast(qkv)
+    q, k, v = qkv[..., :-2, :, :].flatten(-3, -2), qkv.select(-3, -2), qkv.select(-3, -1)
+    arguments.operands(("qkv", "qkv", "qkv"), q, k, v, dims, dims)
+    return [q, k, v, qkv]
+
+
+def _options(scale: Any, dropout: Any, causal: bool, training: bool) -> Options:
+    dropout = arguments.number("dropout", dropout, 0, 1)
+    return Options(
+        None if scale is None else arguments.number("scale", scale),
+        right=0 if causal else -1,
+        dropout=dropout if training else 0.0,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        top_left=True,
+    )
+
+
+def _seed(q: Tensor, options: Options, fixed: Any, rng_name: str) -> Tensor | None:
+    if options.dropout and fixed is not None:
+        arguments.ranked("fixed_seed_offset", fixed, ("2",))
+        arguments.shaped("fixed_seed_offset", fixed, (2,))
+        seed, offset = fixed.to(q.device, torch.int64, non_blocking=q.is_cuda).unbind()
+        return (seed * _SPREAD + offset) * _SPREAD & ((1 << 62) - 1)
+    if options.dropout and rng_name:
+        raise bad("rng_name", "be empty, as PyTorch has no named generators", repr(rng_name))
+    return batches.draw_seed(q, options)
+
+
+def _with_padding(query_offsets: Tensor, key_offsets: Tensor, room: int) -> tuple[Tensor, ...]:
+    """Offsets that make three sequences of each: itself, its padded queries with no key, its padded keys with no query.
+
+    Padding then meets nothing, so it costs no work and gets zeros, whatever it holds.
+    """
+    lengths = torch.stack([query_offsets, key_offsets]).diff().clamp(0, room)
+    starts = torch.arange(query_offsets.shape[0], dtype=torch.int32, device=query_offsets.device) * room
+    (query_stops, key_stops), ends = (starts[:-1] + lengths).unbind(), starts[1:]
+    cuts = torch.stack([query_stops, ends, ends], 1), torch.stack([key_stops, key_stops, ends], 1)
+    return torch.nn.functional.pad(torch.stack(cuts).flatten(1), (1, 0)).unbind()
+
+
+def flash_attn_qkvpacked(
+    qkv: Tensor,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    *,
+    fixed_seed_offset: Tensor | None = None,
+    rng_name: str = "",
+    training: bool = True,
+    name: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """For qkv [batch, tokens, G + 2, kv heads, size]: the output [batch, tokens, heads, size], and weights or None."""
+    operands, options = _operands(qkv, batches.DENSE), _options(None, dropout, causal, training)
+    captured = Captured(seed=_seed(qkv, options, fixed_seed_offset, rng_name))
+    found = dispatch.attend(operands, options, captured, [], dispatch.WEIGHTS if return_softmax else dispatch.OUT)
+    return found[0], found[2] if return_softmax else None
+
+
+def flash_attn_varlen_qkvpacked(
+    qkv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    scale: float | None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    fixed_seed_offset: Tensor | None = None,
+    rng_name: str = "",
+    varlen_padded: bool = True,
+    training: bool = True,
+    name: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """For qkv [tokens, G + 2, kv heads, size]: the output [tokens, heads, size], and weights or None.
+
+    If `varlen_padded`, sequence b starts at b * max_seqlen, the offsets still sum the true lengths, and padding gets
+    zeros. `causal` lets query i see the keys up to i.
+    """
+    operands, options = _operands(qkv, batches.RAGGED), _options(scale, dropout, causal, training)
+    sizes = batches.check_sequences(qkv, qkv, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    if varlen_padded:
+        count, room = sizes[0], qkv.shape[0] // sizes[0]
+        for label, given in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+            if qkv.shape[0] != count * (room if isinstance(given, Tensor) else given):
+                raise bad("qkv", f"have {count} * {label} ({given}) tokens if varlen_padded", qkv.shape[0])
+        sizes = [3 * count, room, room]
+        cu_seqlens_q, cu_seqlens_k = _with_padding(cu_seqlens_q, cu_seqlens_k, room)
+    captured = Captured(cu_seqlens_q, cu_seqlens_k, seed=_seed(qkv, options, fixed_seed_offset, rng_name))
+    found = dispatch.attend(operands, options, captured, sizes, dispatch.WEIGHTS if return_softmax else dispatch.OUT)
+    return found[0], found[2][:: 3 if varlen_padded else 1] if return_softmax else None
