@@ -13,12 +13,14 @@ from triton.backends.compiler import GPUTarget
 
 import attnfuse
 from attnfuse.cost_model import devices, tiles
+from attnfuse.functional import dispatch
 from attnfuse.kernels.launch import Launch
 from attnfuse.rewriter import choose, operators, training
 from tests.support import attention, causal, gradients, grid, masked, qkv
 
 CAPABILITY = int(sys.argv[1])
 DEVICE = devices.TARGETS["h100" if CAPABILITY == 90 else "a100"]
+SCALARS = 2  # loads of a sequence's length
 KEEP = torch.ones(2, 1, 1, 1024, dtype=torch.bool)
 CASES = {
     "causal": (causal,),
@@ -49,6 +51,10 @@ def compile_only(self, args, stages):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     ptx = kernel.asm["ptx"]
     found = {"stack": int(re.search(r"STACK:(\d+)", usage)[1]), "tma": "cp.async.bulk" in ptx, "mma": "mma" in ptx}
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^;]*?\], (\w+)", ptx)
+    found["wide"] = ptx.count("ld.global.v4.b32") + sum(int(size, 0) == 16 for size in copies)
+    found["narrow"] = len(re.findall(r"ld\.global\.(?:v\d\.)?b16|ld\.global\.v2", ptx))
+    found["narrow"] += sum(int(size, 0) < 16 for size in copies) + max(ptx.count("ld.global.b32") - SCALARS, 0)
     print(json.dumps({"case": label, "kernel": kernel.name, **found}))
 
 
@@ -69,6 +75,21 @@ with torch.no_grad():
             *(x[..., :queries, :] if x.ndim > 1 else x for x in extras),
         )
         attnfuse.explain(fn, kernel=kernel, strict=True, **{"triton.cudagraphs": True})(*args)
+
+dispatch.uses_kernels = lambda _: True
+table, lengths, offsets = (torch.zeros(shape, dtype=torch.int32) for shape in ((2, 8), 2, 3))
+for d in (7, 72, 80, 96, 192) if CAPABILITY == 90 else (80,):
+    q, k, v = (x.transpose(1, 2).contiguous() for x in qkv(2, 3, 1, 16, d, kv_heads=1, dtype=torch.bfloat16))
+    label = f"paged {d}"
+    attnfuse.functional.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, block_table=table, num_splits=1)
+    label = f"contiguous {d}"
+    with torch.no_grad():
+        attnfuse.explain(attention(), kernel="split_kv")(*qkv(2, 3, 1, 50, d, kv_heads=1, dtype=torch.bfloat16))
+label = "append"
+attnfuse.functional.flash_attn_with_kvcache(q, k, v, k[:, :1], v[:, :1], k[0, :, 0, :8], k[0, :, 0, :8], lengths)
+label = "varlen"
+ragged = [x[0].transpose(0, 1) for x in qkv(1, 8, 8192, 8192, 64, dtype=torch.bfloat16)]
+gradients(lambda *x: attnfuse.functional.flash_attn_varlen_func(*x, offsets, offsets, 4096, 4096, causal=True), ragged)
 
 for name, two_passes in (("padded", True), ("table", True), ("causal", False)):
     label = f"{name} backward"
