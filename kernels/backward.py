@@ -293,7 +293,7 @@ def attnfuse_backward_captured(
         dlogits = through_softmax(weights, True, pull, delta, slot, key, env, C)[1]
         slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
         total += dlogits * slope
-        if SUMS == "keys" and not C.sink:
+        if SUMS == "keys" and C.zero_sum:
             excess += tl.sum(dlogits, 1)
             mean += tl.sum(weights * slope, 1)
 

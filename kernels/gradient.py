@@ -7,8 +7,8 @@ The forward pass leaves four numbers for each row, in planes of `Stats`:
     2  the best logit of a repaired row. Under a huge fill, adding the log of the sum to it would change nothing
     3  the sink's weight
 
-`Delta` holds sum(out * grad): in plane 1 for all rows; in plane 0 for ordinary ones, less the gradient of their
-log-sum-exp, and 0 for the others.
+`Delta` holds sum(out * grad), less the gradient of an ordinary row's log-sum-exp: in plane 0 for ordinary rows and 0
+for the others, in plane 1 for all.
 """
 
 import triton
@@ -112,6 +112,6 @@ def attnfuse_delta(
     unfit = tl.load(Stats + slot, row < queries, 0.0) == float("inf")
     pulled = delta - tl.load(GradLse + slot, row < queries, 0.0) if GradLse is not None else delta
     tl.store(Delta + slot, tl.where(unfit, 0.0, pulled), row < queries)
-    tl.store(Delta + plane + slot, delta, row < queries)
+    tl.store(Delta + plane + slot, tl.where(unfit, delta, pulled), row < queries)
     if Todo is not None:
         tl.store(Todo + tl.program_id(0), tl.max((unfit & (grad != 0)).to(tl.int8)))

@@ -119,7 +119,8 @@ class _Passes:
         logits = self.attention.logits
         static, code = self._static(Plan(self.side, self.side), logits=logits, load_slope=derivative(logits, load))
         strides = tuple(map(broadcast_strides, self.inputs))
-        fixed = self.numbers, strides, self.extent, own, summed, code, sums, replace(static, ragged=True)
+        zero_sum = self.attention.sink is None and self.example.grad_lse is None
+        fixed = self.numbers, strides, self.extent, own, summed, code, sums, replace(static, ragged=True, zero_sum=zero_sum)
         launch = Launch(attnfuse_backward_captured, math.prod(own), fixed, 4, 2)
         size = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
 
@@ -143,8 +144,8 @@ def backward(
     """A function that gives dq, dk, dv, and the gradients of the captured tensors at the positions `wanted`."""
     passes, fused = _Passes(attention, group, example, sizes), plan.dq is None
     shape, side, repaired = passes.shape, passes.side, attention.dead in ("mean", "redo")
-    if wanted and (attention.ragged or example.grad_lse is not None):
-        raise RuntimeError("attnfuse: a score program's tensors get no gradient in a ragged batch, or by way of lse")
+    if wanted and attention.ragged:
+        raise RuntimeError("attnfuse: a score program's tensors get no gradient in a ragged batch")
     dq, dk, dv = example.grads
     delta = passes.delta()
     keys_pass = passes.dkv(plan.dkv, torch.empty_like(dq, dtype=torch.float32) if fused else None, dk, dv)

@@ -43,6 +43,7 @@ class Static:
     fused: bool = False  # the dk and dv kernel also adds to dq
     tma_add: bool = False
     one_loop: bool = False  # over full and edge tiles alike, with a branch
+    zero_sum: bool = True  # the gradients of a row's logits add up to 0
     unit: int = 1  # elements that divide every stride but the channels'
     varlen: bool = False
     query_offsets: int = 0  # their positions among the captured tensors

@@ -113,9 +113,12 @@ class Pricer:
     def problem(self, hints: Hints) -> tuple[Problem, list[int]]:
         match = self.match
         channels = sum(extent(term.channel) for term in match.terms), extent(match.roles.value_channel)
-        shape, sizes, (d, dv) = ([measure(n, hints) for n in group] for group in (match.shape, match.sizes, channels))
+        attention, sizes = match.attention, match.sizes
+        if self.paged and match.paged:
+            attention, sizes = replace(attention, cache=match.paged.cache), match.paged.sizes
+        shape, numbers, (d, dv) = ([measure(n, hints) for n in group] for group in (match.shape, sizes, channels))
         shape = [max(size, 1) for size in shape]
-        return describe(match.attention, shape, match.group, (d, dv), match.dtype.itemsize, sizes), shape
+        return describe(attention, shape, match.group, (d, dv), match.dtype.itemsize, numbers), shape
 
     def repeats(self, problem: Problem) -> bool:
         masked = self.call is not None and self.call.bias is not None
@@ -124,7 +127,8 @@ class Pricer:
 
     def prices(self, hints: Hints, triton: bool) -> dict[str, float]:
         match, device, setting = self.match, self.device, self.setting
-        problem, shape = self.problem(hints)
+        in_place, shape = self.problem(hints)
+        problem = replace(in_place, cached=False)
         queries, keys = match.shape[-2:]
         novelty = _NEW_PROMPTS if queries.free_symbols else _NEW_STEPS if keys.free_symbols else 0.0
         source = Usage(repeats=any(x.repeated for x in (match.v, *(t.k for t in match.terms))), novelty=novelty)
@@ -157,7 +161,7 @@ class Pricer:
             return found
         saved = self.join(problem) + self.paged * copies.gather(problem, self.kernel_device, setting)
         found = {name: time + saved for name, time in found.items()}
-        return found | {kernel: time + joined for kernel, time in self.our_prices(problem).items()}
+        return found | {kernel: time + joined for kernel, time in self.our_prices(in_place).items()}
 
 
 def _why_no_triton(match: Match, options: Options, device: devices.Device) -> str | None:
