@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ def longest(name: str, given: Any, bound: int) -> Any:
     """A `max_seqlen` as a number. Reading a tensor would make the host wait, so `bound` stands for it."""
     if isinstance(given, Tensor):
         return bound
-    if not isinstance(given, Whole) and not hasattr(given, "__index__"):
+    if not isinstance(given, (int, torch.SymInt, Integral)):
         raise bad(name, "be an int or a tensor", type(given).__name__, TypeError)
     return given if isinstance(given, Whole) else int(given)
 
@@ -97,11 +98,12 @@ def slopes(x: Any, q: Tensor, sequences: int) -> None:
 
 
 def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    if isinstance(x, Tensor) or not hasattr(x, "__float__"):
+    if not isinstance(x, (float, int, torch.SymFloat, Real)):
         raise bad(name, "be a number", type(x).__name__, TypeError)
-    if not (low <= x < high and x > -math.inf):
+    value: Any = x
+    if not (low <= value < high and value > -math.inf):
         raise bad(name, "be finite" if low == -math.inf else f"be at least {low} and below {high}", x)
-    return float(x)
+    return float(value)
 
 
 def scores(scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float | None, int, int, float]:

@@ -3,12 +3,14 @@
 import pytest
 import torch
 
+import attnfuse
 from attnfuse import functional as F
 from attnfuse import paddle
-from attnfuse.rewriter.backend import default_backend
 from tests.front_door import loops
 from tests.front_door.loops import HALF, ON_CPU, ints, offsets, randn
 from tests.support import GPU
+
+TRAINER = "inductor" if GPU else "aot_eager"  # Inductor takes long over a backward in C++
 
 
 @pytest.fixture(autouse=True)
@@ -17,13 +19,11 @@ def no_recompile():
         yield
 
 
-def backends(on_cpu):
-    return pytest.mark.parametrize(
-        ("place", "backend"), [(HALF, default_backend), (ON_CPU, on_cpu)], ids=["kernels", "cpu"]
-    )
+def backends(kernels, on_cpu):
+    return pytest.mark.parametrize(("place", "backend"), [(HALF, kernels), (ON_CPU, on_cpu)], ids=["kernels", "cpu"])
 
 
-@backends(on_cpu="inductor" if GPU else "aot_eager")
+@backends(attnfuse.backend(then=TRAINER), TRAINER)
 def test_training(place, backend):
     def step(qkv, other, ends, longest, scale, window):
         ragged = F.flash_attn_varlen_qkvpacked_func(qkv, ends, longest, softmax_scale=scale, window_size=window)
@@ -38,7 +38,7 @@ def test_training(place, backend):
         torch.testing.assert_close(ours, eager)
 
 
-@backends(on_cpu="inductor")
+@backends(attnfuse.backend(), "inductor")
 def test_decoding(place, backend):
     def step(q, k_cache, v_cache, k, v, cos, sin, lengths, table):
         return F.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cos, sin, lengths, block_table=table, causal=True)

@@ -8,7 +8,7 @@ import torch
 from attnfuse import functional as F
 from tests.front_door import loops
 from tests.front_door.loops import HALF, assert_accurate, cases, ints, offsets, randn, routes
-from tests.support import GPU
+from tests.support import GPU, needs_gpu
 
 
 def history(place, lengths, heads, size):
@@ -187,8 +187,9 @@ def test_bad_arguments_write_nothing(change, message):
     assert not cache.any()
 
 
+@needs_gpu
 def test_a_deterministic_decode_ignores_the_rest_of_the_batch():
-    lengths = [3000, *[4000, 17] * 40] if GPU else [150, 290, 3]
+    lengths = [3000, *[4000, 17] * 40]
     q, sequences = randn(HALF, len(lengths), 1, 4, 64), history(HALF, lengths, 1, 64)
     k, v, table = loops.paged(HALF, sequences, 16, max(lengths) // 16 + 1, 1, 64)
     seqlens, narrow = ints(HALF, lengths), table[:1, : lengths[0] // 16 + 1]
