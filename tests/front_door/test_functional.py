@@ -181,6 +181,7 @@ def test_signatures():
         assert [str(p.replace(annotation=p.empty)).replace(" ", "") for p in found] == expected.split()
 
 
+@needs_gpu
 def test_importing_loads_no_kernel():
     code = (
         "import sys, torch, attnfuse; attnfuse.functional.flash_attn_func, attnfuse.paddle.flash_attn_qkvpacked\n"
