@@ -1,7 +1,7 @@
 """Between flash-attn's layouts, [..., tokens, heads, size], and the operators', [batch, kv heads, group, ...].
 
-A `direct` view is one `as_strided`, which halves the host's time. It is for eager calls that need no gradient, since its
-backward is slow, and a compiler may change the strides under it.
+A `direct` view is one `as_strided`, which halves the host's time. It is for eager calls that need no gradient, since
+its backward is slow, and a compiler may change the strides under it.
 """
 
 from torch import Tensor
