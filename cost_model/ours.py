@@ -71,7 +71,11 @@ def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Pr
         options = tiles.offer(tiles.FLASH, basis, device, setting.blocks.of(""), "")
     else:
         options = tiles.resolve(
-            list(_split_tiles(basis, device, setting.splits)), basis, device, setting.blocks.of(""), ""
+            list(_split_tiles(basis, device, min(setting.splits, _SPLITS[-1]))),
+            basis,
+            device,
+            setting.blocks.of(""),
+            "",
         )
     if not options:
         return None

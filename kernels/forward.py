@@ -115,7 +115,7 @@ def attend(
         if C.tma:
             store_tile(target, row_tile * C.block_q, rows, out, q.dtype, C.value_channels, C)
         else:
-            store_rows(target, at, out, row < rows, C)
+            store_rows(target, at, 0, out, row < rows, C)
         leave_marks(Extra, slot, row < rows, unfit, stats, plane, C)
 
 
@@ -205,28 +205,25 @@ def attnfuse_merge(
     PROGRAM: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Joins the splits of `ROWS` rows of one item, `SPLITS` at a time."""
+    """Joins all the splits of `ROWS` rows of one item, in `WIDTH` channels."""
     shape, queries, keys, rows, plane = extent
-    item = tl.program_id(0) // tl.cdiv(rows, ROWS)
-    row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]
+    rest, first = tl.program_id(0) // (C.value_width // WIDTH), tl.program_id(0) % (C.value_width // WIDTH) * WIDTH
+    item = rest // tl.cdiv(rows, ROWS)
+    row = rest % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]
     slot = item.to(tl.int64) * rows + row
-    acc, top, total = begin(ROWS, C.value_width)
-    for first in tl.range(0, splits, SPLITS, num_stages=1):
-        split = first + tl.arange(0, SPLITS)[None, :]
-        there = (split < splits) & (row < rows)
-        Partial = Extra[2] + (slot * splits + split) * (C.value_width + 4)
-        accs = tl.load(Partial[:, :, None] + tl.arange(0, C.value_width)[None, None, :], there[:, :, None], 0.0)
-        tops = tl.load(Partial + C.value_width, there, float("-inf"))
-        totals = tl.load(Partial + C.value_width + 1, there, 0.0)
-        new_top = tl.maximum(top, tl.max(tops, 1))
-        weights = weight(tops, new_top[:, None], C)
-        shrink = weight(top, new_top, C)
-        acc = acc * shrink[:, None] + tl.sum(accs * weights[:, :, None], 1)
-        total = total * shrink + tl.sum(totals * weights, 1)
-        top = new_top
+    split = tl.arange(0, SPLITS)[None, :]
+    there = (split < splits) & (row < rows)
+    Partial = Extra[2] + (slot * splits + split) * (C.value_width + 4)
+    accs = tl.load(Partial[:, :, None] + first + tl.arange(0, WIDTH)[None, None, :], there[:, :, None], 0.0)
+    tops = tl.load(Partial + C.value_width, there, float("-inf"))
+    totals = tl.load(Partial + C.value_width + 1, there, 0.0)
+    top = tl.max(tops, 1)
+    weights = weight(tops, top[:, None], C)
+    state = (tl.sum(accs * weights[:, :, None], 1), top, tl.sum(totals * weights, 1))
     at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
-    out, unfit, stats = finish((acc, top, total), at, (tensors, numbers, keys, queries), PROGRAM, C)
-    store_rows(source_of(Out, at, strides, 0, C), at, out, row < rows, C)
-    leave_marks(Extra, slot, row < rows, unfit, stats, plane, C)
+    out, unfit, stats = finish(state, at, (tensors, numbers, keys, queries), PROGRAM, C)
+    store_rows(source_of(Out, at, strides, 0, C), at, first, out, row < rows, C)
+    leave_marks(Extra, slot, (row < rows) & (first == 0), unfit, stats, plane, C)

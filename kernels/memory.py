@@ -23,13 +23,13 @@ def source_of(X: tl.tensor, at: tl.tuple, strides: tl.tuple, first: tl.tensor, C
 
 
 @triton.jit
-def row_pointers(source: tl.tuple, at: tl.tuple, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def row_pointers(source: tl.tuple, at: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
     strides = source[2]
     base = source[0] + aligned(source[1], C) + source[3] * aligned(strides[len(at) - 1], C)
     for axis in tl.static_range(len(at)):
         if axis == len(at) - 1 or (C.packed >> axis) & 1:
             base = base + at[axis].to(tl.int64) * aligned(strides[axis], C)
-    return base + tl.arange(0, WIDTH)[None, :].to(tl.int64) * strides[len(at)]
+    return base + channel.to(tl.int64) * strides[len(at)]
 
 
 @triton.jit
@@ -37,13 +37,18 @@ def load_rows(
     source: tl.tuple, at: tl.tuple, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """Rows by their indices, where they need not be neighbours."""
-    return tl.load(row_pointers(source, at, WIDTH, C), tl.arange(0, WIDTH)[None, :] < CHANNELS, 0.0)
+    channel = tl.arange(0, WIDTH)[None, :]
+    return tl.load(row_pointers(source, at, channel, C), channel < CHANNELS, 0.0)
 
 
 @triton.jit
-def store_rows(target: tl.tuple, at: tl.tuple, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr) -> None:
-    wanted = wanted & (tl.arange(0, C.value_width)[None, :] < C.value_channels)
-    tl.store(row_pointers(target, at, C.value_width, C), tile.to(target[0].dtype.element_ty), wanted)
+def store_rows(
+    target: tl.tuple, at: tl.tuple, first: tl.tensor, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr
+) -> None:
+    """The result's channels from `first` on."""
+    channel = first + tl.arange(0, tile.shape[1])[None, :]
+    wanted = wanted & (channel < C.value_channels)
+    tl.store(row_pointers(target, at, channel, C), tile.to(target[0].dtype.element_ty), wanted)
 
 
 @triton.jit

@@ -120,7 +120,16 @@ class _Passes:
         static, code = self._static(Plan(self.side, self.side), logits=logits, load_slope=derivative(logits, load))
         strides = tuple(map(broadcast_strides, self.inputs))
         zero_sum = self.attention.sink is None and self.example.grad_lse is None
-        fixed = self.numbers, strides, self.extent, own, summed, code, sums, replace(static, ragged=True, zero_sum=zero_sum)
+        fixed = (
+            self.numbers,
+            strides,
+            self.extent,
+            own,
+            summed,
+            code,
+            sums,
+            replace(static, ragged=True, zero_sum=zero_sum),
+        )
         launch = Launch(attnfuse_backward_captured, math.prod(own), fixed, 4, 2)
         size = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
 

@@ -19,7 +19,7 @@ from attnfuse.kernels.repair import SPAN, attnfuse_repair
 from attnfuse.kernels.summary import attnfuse_summary, attnfuse_summary_by_keys
 
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
-_MERGED = 32  # partial results of 128 channels that a program of the merge reads at once
+_MERGED = 2048  # numbers that a program of the merge reads
 
 
 def summary(
@@ -84,19 +84,15 @@ def forward(
     function, shared = (
         (attnfuse_flash, min(plan.section, items)) if kernel == "flash" else (attnfuse_split_kv, plan.splits)
     )
-    fixed = numbers, steps, extent, layout, items, shared, code, replace(static, tma=addressed.tma)
+    fixed: tuple = numbers, steps, extent, layout, items, shared, code, replace(static, tma=addressed.tma)
     programs = items * common.tile_count(attention, rows, plan.block_q, sizes) * plan.splits
     main = Launch(function, programs, fixed, plan.warps, plan.stages)
-    at_once = min(_MERGED, 1 << (plan.splits - 1).bit_length())
-    joined = max(1, _MERGED * 128 // (at_once * padded(v.shape[-1])))
-    merge = Launch(
-        attnfuse_merge,
-        items * cdiv(rows, joined),
-        (numbers, strides[3], extent, plan.splits, code, joined, at_once, static),
-        4,
-        1,
-    )
-    partial_size = items * rows * plan.splits * (padded(v.shape[-1]) + 4)
+    all_splits, width = 1 << (plan.splits - 1).bit_length(), padded(v.shape[-1])
+    channels = min(width, _MERGED // all_splits)
+    joined = _MERGED // (all_splits * channels)
+    fixed = numbers, strides[3], extent, plan.splits, code, joined, all_splits, channels, static
+    merge = Launch(attnfuse_merge, items * cdiv(rows, joined) * (width // channels), fixed, 4, 1)
+    partial_size = items * rows * plan.splits * (width + 4)
 
     side = common.small_tile(q, v, 16384)
     span = min(SPAN.value, cdiv(cdiv(rows * items, _REPAIR_PROGRAMS), side) * side)

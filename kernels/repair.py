@@ -72,7 +72,7 @@ def attnfuse_repair(
             slot = item.to(tl.int64) * rows + row
             target = source_of(Out, at, strides[3], 0, C)
             if C.dead == "mean":
-                store_rows(target, at, mean, unfit != 0, C)
+                store_rows(target, at, 0, mean, unfit != 0, C)
                 keep_stats(Extra[3], slot, unfit != 0, (0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane)
             elif tl.max(unfit) != 0:
                 q = load_rows(source_of(Q, at, strides[0], 0, C), at, C.channels, C.width, C)
@@ -81,5 +81,5 @@ def attnfuse_repair(
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
                 result = finish(state, at, env, PROGRAM, C)
-                store_rows(target, at, result[0], unfit != 0, C)
+                store_rows(target, at, 0, result[0], unfit != 0, C)
                 keep_stats(Extra[3], slot, unfit != 0, result[2], plane)

@@ -195,7 +195,7 @@ def test_splits_of_a_mostly_unused_cache_with_a_sink(dtype, fill):
     check(fn, *qkv(3, 4, 2, 1500, 16, kv_heads=1, dtype=dtype), keep, sinks, kernel="split_kv")
 
 
-def test_more_splits_than_the_merge_reads_at_once():
+def test_many_splits():
     check(attention(), *qkv(1, 2, 1, 20000 if GPU else 2100, 16, kv_heads=1), kernel="split_kv", block_sizes=SMALL)
 
 
