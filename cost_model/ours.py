@@ -31,6 +31,11 @@ class Priced(NamedTuple):
     kernel: str
 
 
+def runs_as(kernel: str, latent: bool) -> str:
+    """Which of `KERNELS` an operator launches. `latent` is the description's."""
+    return {"packed_qkv": "flash", "mla": "split_kv" if latent else "flash"}.get(kernel, kernel)
+
+
 def unfit(problem: Problem) -> str | None:
     """Why our kernels cannot serve, if they cannot."""
     if problem.itemsize not in tiles.FLASH:

@@ -9,6 +9,7 @@ from typing import Any
 from attnfuse.ir.attention import Attention, split_scale
 from attnfuse.ir.expr import KEY, QUERY, Expr, number
 from attnfuse.ir.ops import OPS
+from attnfuse.ir.plan import leading
 
 _DROPOUT_COST = 10
 _CACHE_FILL = 0.55  # of all sequences of a cache but the longest. The best count of splits varies with its square root
@@ -22,7 +23,7 @@ class Problem:
     group: int  # points on those along which they are broadcast
     queries: int
     keys: int
-    channels: int
+    channels: int  # of both products
     value_channels: int
     itemsize: int
     low: int  # visible keys lie in the band low <= key - query <= high
@@ -34,6 +35,8 @@ class Problem:
     dropout: bool = False
     ragged: bool = False
     cached: bool = False
+    second: int = 0  # the channels of the second product
+    latent: bool = False  # one load serves as k and as v
     fill: float = 1.0  # the mean count of keys over the longest
     singles: float = 0.0  # the share of the items that have one query
 
@@ -127,7 +130,7 @@ def describe(
     itemsize: int,
     sizes: Sequence[int],
 ) -> Problem:
-    """`shape` is (*batch, queries, keys).
+    """`shape` is (*batch, queries, keys), and `channels` are those of q and v.
 
     What a mask hides by data is taken to be visible. That overprices only our own kernels, which skip it.
     """
@@ -143,12 +146,15 @@ def describe(
     if cache:
         places = frozenset().union(*(expr.axes for expr in cache.parts.values())) - {KEY}
         fill = _CACHE_FILL + (1 - _CACHE_FILL) / max(sequences * elements(places, shape), 1)
+    first = channels[0] if attention.second else leading(channels[0])
+    total = channels[0] + (number(attention.second.channels, sizes) if attention.second else 0)
     return Problem(
         sequences * math.prod(size for axis, size in enumerate(batch) if axis not in group),
         math.prod(batch[axis] for axis in group),
         queries,
         keys,
-        *channels,
+        total,
+        channels[1],
         itemsize,
         max(_diagonal(mask.lower, (queries, keys), sizes, min, -queries), 1 - queries),
         min(_diagonal(mask.upper, (queries, keys), sizes, max, keys), keys - 1),
@@ -160,4 +166,6 @@ def describe(
         singles=singles,
         ragged=bool(ragged),
         cached=bool(cache),
+        second=total - first,
+        latent=attention.latent and first == channels[1],
     )

@@ -60,6 +60,18 @@ def _follows_the_query(bound: Expr) -> bool:
 
 
 @dataclass(frozen=True)
+class Second:
+    """A second product that adds to the score, as MLA's rope key does. Its operands are captured tensors.
+
+    They have the dtype and the rank of q and k. The key may be broadcast along more axes than k, and shares its cache.
+    """
+
+    q: int  # the positions among the captured tensors
+    k: int
+    channels: Expr  # a `const` or `size` leaf
+
+
+@dataclass(frozen=True)
 class Attention:
     """softmax(logits) @ v, where `logits` is a pointwise program of the score q . k."""
 
@@ -74,6 +86,8 @@ class Attention:
     dropout: float = 0.0  # its probability; the seed is then the last captured tensor
     ragged: Ragged | None = None
     cache: Cache | None = None
+    second: Second | None = None
+    latent: bool = False  # v is k, or its leading channels, in the same memory
 
     @property
     def rank(self) -> int:
@@ -96,7 +110,7 @@ class Attention:
         return 0 in (*q, *v, self.keys(v, sizes), self.ragged and number(self.ragged.sequences, sizes))
 
 
-_RECORDS = {record.__name__: record for record in (Mask, Attention, Ragged, Cache)}
+_RECORDS = {record.__name__: record for record in (Mask, Attention, Ragged, Cache, Second)}
 
 
 def dumps(record: Attention | Mask) -> str:

@@ -136,6 +136,8 @@ def attend(
     wide = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):
         score = q.to(wide) @ k.to(wide).mT
+        if second := attention.second:
+            score = score + tensors[second.q].to(wide) @ tensors[second.k].to(wide).mT
 
         def with_sink(logits: Tensor) -> Tensor:
             logits = logits.to(wide).expand(shape)

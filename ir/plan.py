@@ -48,6 +48,12 @@ def padded(channels: int) -> int:
     return max(16, 1 << (channels - 1).bit_length())
 
 
+def leading(channels: int) -> int:
+    """How many channels of q and k the first product takes. A second takes the rest, where padding would cost more."""
+    half = padded(channels) // 2
+    return half if half >= 128 and channels - half <= min(half // 2, 128) else channels
+
+
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary
 
 

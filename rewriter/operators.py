@@ -18,7 +18,7 @@ from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
 library = torch.library.Library("attnfuse", "DEF")
 OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] sizes, str spec"
-FORWARDS = (*ours.KERNELS, "cheapest")  # the last picks one of the others at run time, so it can take no summary
+FORWARDS = (*ours.KERNELS, "mla", "cheapest")  # the last picks one of the others at run time, so it can take no summary
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -56,7 +56,7 @@ def _prepare_forward(
     if spec.record.is_empty(q.shape, v.shape, sizes):
         return partial(_nothing, spec.record)
     problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
-    kernels = ours.KERNELS if kernel == "cheapest" else (kernel,)
+    kernels = ours.KERNELS if kernel == "cheapest" else (ours.runs_as(kernel, spec.record.latent),)
     priced = None if ours.unfit(problem) else ours.cheapest(kernels, problem, kernel_device(q.device), spec.setting)
     if priced is None:
         raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
