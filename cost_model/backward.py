@@ -51,7 +51,7 @@ def price(problem: Problem, device: Device, setting: Setting) -> Priced | None:
     keys, queries = best(tiles.DKV, "_dkv", 2), best(tiles.DQ, "_dq", 1.5)
     if keys and queries:
         options.append(Priced(fixed + keys[0] + queries[0], BackwardPlan(keys[1].plan, queries[1].plan)))
-    if not setting.two_passes and (fused := best(tiles.FUSED, "_dkv", 2.5)):
+    if not setting.two_passes and not problem.second and (fused := best(tiles.FUSED, "_dkv", 2.5)):
         around = setting.cost(2.5 * sweep, 2 * device.host_pointwise)  # dq is cleared in fp32, and then converted
         options.append(Priced(fixed + fused[0] + around, BackwardPlan(fused[1].plan, None)))
     return min(options, key=lambda option: option.time, default=None)

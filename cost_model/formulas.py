@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from functools import cache
+from operator import attrgetter
 
 import sympy
 from sympy import Max, Min, ceiling
 
 from attnfuse.cost_model.problem import Problem
 
-_FIELDS = ("items", "group", "queries", "keys", "channels", "value_channels", "itemsize", "low", "high", "edges")
-items, group, queries, keys, channels, value_channels, itemsize, low, high, edges = _SIZES = sympy.symbols(_FIELDS)
+_SIZES = sympy.symbols("items group queries keys channels value_channels itemsize low high edges latent")
+items, group, queries, keys, channels, value_channels, itemsize, low, high, edges, latent = _SIZES
+_sizes_of = attrgetter(*map(str, _SIZES))
 block_q, block_kv, packed = _TILE = sympy.symbols("block_q block_kv packed")  # packed: group members that are rows
 
 
@@ -26,7 +28,7 @@ def _at_or_under(diagonal: sympy.Expr) -> sympy.Expr:
 PAIRS = Max(_at_or_under(high) - _at_or_under(low - 1), 0)  # of one head, inside the band
 FLOPS = 2 * items * group * PAIRS * (channels + value_channels)
 KEYS_IN_BAND = Max(Min(keys, high + queries) - Max(0, low), 0)
-KV_BYTES = items * KEYS_IN_BAND * (channels + value_channels) * itemsize
+KV_BYTES = items * KEYS_IN_BAND * (channels + (1 - latent) * value_channels) * itemsize
 BYTES = KV_BYTES + items * group * queries * (channels + value_channels) * itemsize
 
 ROW_TILES = items * group / packed * ceiling(queries * packed / block_q)
@@ -42,7 +44,7 @@ def _compiled(formula: sympy.Expr) -> Callable[..., float]:
 
 def evaluate(formula: sympy.Expr, problem: Problem, tile: tuple[int, int, int] = (1, 1, 1)) -> float:
     """`tile` is (block_q, block_kv, packed)."""
-    return _compiled(formula)(*(getattr(problem, field) for field in _FIELDS), *tile)
+    return _compiled(formula)(*_sizes_of(problem), *tile)
 
 
 def total(formula: sympy.Expr, problem: Problem, tile: tuple[int, int, int] = (1, 1, 1)) -> float:

@@ -40,15 +40,15 @@ def unfit(problem: Problem) -> str | None:
     """Why our kernels cannot serve, if they cannot."""
     if problem.itemsize not in tiles.FLASH:
         return "the Triton kernels take fp16, bf16 and fp32"
-    return (
-        f"the Triton kernels take heads of up to {tiles.WIDEST_HEAD}"
-        if tiles.width(problem) > tiles.WIDEST_HEAD
-        else None
-    )
+    if max(problem.channels - problem.second, problem.value_channels) > tiles.WIDEST_HEAD:
+        return f"the Triton kernels take heads of up to {tiles.WIDEST_HEAD}"
+    if problem.second > tiles.WIDEST_SECOND:
+        return f"the Triton kernels take a second product of up to {tiles.WIDEST_SECOND} channels"
+    return None
 
 
 def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile]:
-    line = tiles.width(problem) * problem.itemsize
+    line = padded(tiles.width(problem)) * problem.itemsize
     fastest = tiles.measured(tiles.FLASH, problem)[0].rate * (1 if problem.itemsize == 2 else 0.75)
     tallest = max(16, min(64, 32768 // (line * problem.itemsize)))
     block_q, block_kv = min(padded(problem.group * problem.queries), tallest), max(16, min(64, 16384 // line))

@@ -47,6 +47,7 @@ def backend(problem: Problem, masked: bool, grouped: bool, device: Device) -> st
 def _dense(problem: Problem, usage: Usage) -> Problem:
     """The problem as PyTorch sees it: no band but the causal one, and perhaps no group."""
     problem = replace(problem, low=1 - problem.queries, high=0 if usage.causal else problem.keys - 1, program=0)
+    problem = replace(problem, second=0, latent=False)
     return replace(problem, items=problem.items * problem.group, group=1) if usage.repeats else problem
 
 

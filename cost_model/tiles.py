@@ -32,6 +32,7 @@ FLASH: Table = {
         32: [_tile(64, 64, 4, 3, 340, 3.2)],
         64: [_tile(64, 64, 4, 3, 477, 3.2), _tile(64, 32, 4, 3, 387, 3.1)],
         128: [_tile(128, 64, 4, 2, 615, 2.7), _tile(64, 64, 4, 3, 565, 2.6), _tile(64, 32, 4, 3, 485, 3.0)],
+        192: [_tile(128, 64, 8, 3, 600, 2.7), _tile(64, 32, 4, 2, 480, 4.0)],
         256: [_tile(128, 64, 8, 2, 600, 2.7), _tile(64, 32, 4, 2, 480, 4.0), _tile(32, 32, 4, 2, 170, 3.0)],
         512: [_tile(64, 32, 8, 2, 205, 3.0), _tile(32, 32, 4, 2, 170, 3.0), _tile(16, 16, 4, 2, 60, 3.0)],
     },
@@ -74,7 +75,7 @@ FUSED: Table = {
     },
     4: _FP32_BACKWARD,
 }
-WIDEST_HEAD = 512
+WIDEST_HEAD, WIDEST_SECOND = 512, 128
 
 _PROGRAM_STEP = 4.4e-6  # µs of one multiprocessor, for one instruction on one score
 _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its own latency
@@ -84,22 +85,27 @@ _TAIL = 0.32  # of the longest program, by which uneven work outlasts even work
 _STREAM = 0.027  # TB/s that one program reads
 
 
+def key_width(problem: Problem) -> int:
+    """The channels of both products, as tiles hold them."""
+    return padded(problem.channels - problem.second) + (problem.second and padded(problem.second))
+
+
 def width(problem: Problem) -> int:
-    return max(padded(problem.channels), padded(problem.value_channels))
+    return max(key_width(problem), padded(problem.value_channels))
 
 
 def shared_memory(problem: Problem, plan: Plan, part: str = "") -> int:
     """For the forward pass, or the backward's "_dkv" or "_dq"."""
-    both = padded(problem.channels) + padded(problem.value_channels)
+    both = key_width(problem) + padded(problem.value_channels) * bool(part or not problem.latent)
     held, streamed = (plan.block_kv, plan.block_q) if part == "_dkv" else (plan.block_q, plan.block_kv)
     extra = problem.program_tiles * plan.block_q * plan.block_kv * (plan.stages - 1)
-    return (
-        held * (both if part else padded(problem.channels)) + plan.stages * streamed * both + extra
-    ) * problem.itemsize
+    return (held * (both if part else key_width(problem)) + plan.stages * streamed * both + extra) * problem.itemsize
 
 
 def measured(table: Table, problem: Problem) -> list[Tile]:
-    return next(found for widest, found in table[problem.itemsize].items() if width(problem) <= widest)
+    return next(
+        found for widest, found in table[problem.itemsize].items() if min(width(problem), WIDEST_HEAD) <= widest
+    )
 
 
 def offer(table: Table, problem: Problem, device: Device, pins: tuple[int | None, int | None], part: str) -> list[Tile]:
@@ -164,7 +170,7 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device, products: fl
     programs = formulas.evaluate(formulas.ROW_TILES, problem, shape) * plan.splits
     steps = formulas.evaluate(formulas.STEPS, problem, shape) / plan.splits
     most = math.ceil(formulas.evaluate(formulas.MOST_STEPS, problem, shape) / plan.splits)
-    channels = padded(problem.channels) + padded(problem.value_channels)
+    channels = key_width(problem) + padded(problem.value_channels)
     rate = tile.rate * 1e6 * device.speed / H100.multiprocessors
     step = plan.block_q * plan.block_kv * (2 * channels / rate + problem.program * _PROGRAM_STEP) * products
     if problem.uneven:

@@ -1,4 +1,4 @@
-"""The backward kernels: dk and dv for a tile of keys, dq for a tile of queries, and the gradient of a captured tensor.
+"""The backward kernels: dk and dv for a tile of keys, and dq for a tile of queries.
 
 Given a `DQ`, the first also adds to dq atomically, which saves two of seven products but varies from run to run.
 With `C.exact` they serve the repaired rows alone, over all keys, and add to what the ordinary launch wrote.
@@ -25,7 +25,7 @@ def row_tile_step(
     C: tl.constexpr,
 ) -> tl.tuple:
     """Scores are transposed here, keys down and queries across, so that the weights need no transposing."""
-    k, v, first_key, item, first_slot, sources, saved, shape, env = work
+    k, k2, v, first_key, item, first_slot, sources, saved, shape, env = work
     queries = env[3]
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_q, C.block_q)
     row = first + tl.arange(0, C.block_q)[None, :]
@@ -36,6 +36,9 @@ def row_tile_step(
     grad = load_tile(sources[1], first, queries, C.block_q, C.value_channels, C.value_width, C.ragged_rows, C)
     terms = row_terms(saved, slot, row < queries, PART == "logits", C)
     score = tl.dot(k, q.T, input_precision=C.precision)
+    if C.second:
+        q2 = load_tile(sources[3], first, queries, C.block_q, C.second, C.second_width, C.ragged_rows, C)
+        score = tl.dot(k2, q2.T, score, input_precision=C.precision)
     pull = tl.dot(v, grad.T, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
     weights = weights_of(logits, terms, PART, C)
@@ -52,7 +55,7 @@ def row_tile_step(
         else:
             pointers, inside = tile_pointers(sources[2], first, queries, C.block_q, C.channels, C.width, C)
             tl.atomic_add(pointers, dq, inside, sem="relaxed")
-    return dk, dv
+    return dk, dv, tl.dot(dscore, q2, sums[2], input_precision=C.precision) if C.second else sums[2]
 
 
 @triton.jit
@@ -72,6 +75,9 @@ def attnfuse_backward_dkv(
     DQ: tl.tensor,
     DK: tl.tensor,
     DV: tl.tensor,
+    Q2: tl.tensor,
+    K2: tl.tensor,
+    DK2: tl.tensor,
     Extra: tl.tuple,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -100,7 +106,12 @@ def attnfuse_backward_dkv(
         v_source = source_of(V, origin, strides[2], sequence[3], C)
         k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, C.ragged, C)
         v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, C.ragged, C)
-        sums = (tl.zeros([C.block_kv, C.width], tl.float32), tl.zeros([C.block_kv, C.value_width], tl.float32))
+        if C.second:
+            k2_source = source_of(K2, origin, strides[8], sequence[3], C)
+            k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, C.ragged, C)
+        else:
+            k2 = k
+        sums = (tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32), tl.zeros(k2.shape, tl.float32))
         for member in range(0, group):
             first_slot = slot_of(shared * group + member, 0, sequence, tokens, tokens, C)
             item = item_in(shared * group + member, sequence, shape, C)
@@ -109,8 +120,10 @@ def attnfuse_backward_dkv(
                 source_of(Q, at, strides[0], sequence[1], C),
                 source_of(Grad, at, strides[3], sequence[1], C),
                 source_of(DQ, at, strides[4], sequence[1], C),
+                source_of(Q2, at, strides[7], sequence[1], C) if C.second else 0,
             )
-            work = (k, v, first_key, item, first_slot, sources, (Stats, Delta, tl.cast(plane, tl.int64)), shape, env)
+            saved = (Stats, Delta, tl.cast(plane, tl.int64))
+            work = (k, k2, v, first_key, item, first_slot, sources, saved, shape, env)
             if C.exact:
                 for tile in range(0, row_tiles):
                     if tl.load(Todo + item.to(tl.int64) * row_tiles + tile) != 0:
@@ -124,7 +137,9 @@ def attnfuse_backward_dkv(
                     edge = edge | (tile >= last_full) if C.lower else edge
                     sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
             else:
-                record, count, before, full, first_full = read_record(Summary, at, key_tile, strides[7], C)
+                record, count, before, full, first_full = read_record(
+                    Summary, at, key_tile, strides[len(strides) - 1], C
+                )
                 if C.one_loop:
                     for place in range(0, count):
                         edge = (place < before) | (place >= before + full)
@@ -139,32 +154,39 @@ def attnfuse_backward_dkv(
         dv_target = source_of(DV, origin, strides[6], sequence[3], C)
         store_tile(dk_target, first_key, keys, sums[0] * C.slope, k.dtype, C.channels, C)
         store_tile(dv_target, first_key, keys, sums[1] * C.dropout_scale, k.dtype, C.value_channels, C)
+        if C.second:
+            dk2_target = source_of(DK2, origin, strides[9], sequence[3], C)
+            store_tile(dk2_target, first_key, keys, sums[2] * C.slope, k.dtype, C.second, C)
 
 
 @triton.jit
 def key_tile_step(
-    dq: tl.tensor,
+    dq: tl.tuple,
     tile: tl.tensor,
     edge: tl.tensor,
     work: tl.tuple,
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
-) -> tl.tensor:
-    q, grad, k_source, v_source, at, slot, terms, bounds, env = work
+) -> tl.tuple:
+    q, q2, grad, k_source, k2_source, v_source, at, slot, terms, bounds, env = work
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
     column = tl.arange(0, C.block_kv)[None, :]
     k = load_tile(k_source, first, env[2], C.block_kv, C.channels, C.width, C.ragged, C)
     v = load_tile(v_source, first, env[2], C.block_kv, C.value_channels, C.value_width, C.ragged, C)
     score = tl.dot(q, k.T, input_precision=C.precision)
+    if C.second:
+        k2 = load_tile(k2_source, first, env[2], C.block_kv, C.second, C.second_width, C.ragged, C)
+        score = tl.dot(q2, k2.T, score, input_precision=C.precision)
     pull = tl.dot(grad, v.T, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first + column, env, C.ragged).to(tl.float32)
     weights = weights_of(logits, terms, PART, C)
     if edge:
         weights = hide(weights, 0.0, at, first, column, bounds, env, PROGRAM, C)
     dlogits = through_softmax(weights, edge, pull, terms[2], slot, first + column, env, C)[1]
-    dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C)
-    return tl.dot(dscore.to(q.dtype), k, dq, input_precision=C.precision)
+    dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C).to(q.dtype)
+    dq2 = tl.dot(dscore, k2, dq[1], input_precision=C.precision) if C.second else dq[1]
+    return tl.dot(dscore, k, dq[0], input_precision=C.precision), dq2
 
 
 @triton.jit(do_not_specialize=["items", "section"])
@@ -174,6 +196,9 @@ def attnfuse_backward_dq(
     V: tl.tensor,
     Grad: tl.tensor,
     DQ: tl.tensor,
+    Q2: tl.tensor,
+    K2: tl.tensor,
+    DQ2: tl.tensor,
     Extra: tl.tuple,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -206,14 +231,20 @@ def attnfuse_backward_dq(
         bounds = row_bounds(at, env, PROGRAM, C)
         k_source = source_of(K, at, strides[1], sequence[3], C)
         v_source = source_of(V, at, strides[2], sequence[3], C)
-        work = (q, grad, k_source, v_source, at, slot, terms, bounds, env)
+        if C.second:
+            q2_source = source_of(Q2, at, strides[5], sequence[1], C)
+            q2 = load_tile(q2_source, first_row, queries, C.block_q, C.second, C.second_width, True, C)
+            k2_source = source_of(K2, at, strides[6], sequence[3], C)
+        else:
+            q2, k2_source = q, k_source
+        work = (q, q2, grad, k_source, k2_source, v_source, at, slot, terms, bounds, env)
         if C.keep:
-            record, count, before, full, first_full = read_record(Summary, at, row_tile, strides[5], C)
+            record, count, before, full, first_full = read_record(Summary, at, row_tile, strides[len(strides) - 1], C)
         else:
             first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
             count, before, full = last - first, first_full - first, last_full - first_full
 
-        dq = tl.zeros([C.block_q, C.width], tl.float32)
+        dq = (tl.zeros(q.shape, tl.float32), tl.zeros(q2.shape, tl.float32))
         if C.one_loop:
             for place in range(0, count):
                 tile = tl.load(record + HEADER + place) if C.keep else first + place
@@ -227,103 +258,7 @@ def attnfuse_backward_dq(
                     tile = tl.load(record + HEADER + tl.where(step < before, step, step + full))
                     dq = key_tile_step(dq, tile, True, work, "shown", PROGRAM, C)
         target = source_of(DQ, at, strides[4], sequence[1], C)
-        store_tile(target, first_row, queries, dq * C.slope, q.dtype, C.channels, C)
-
-
-@triton.jit
-def attnfuse_backward_captured(
-    Q: tl.tensor,
-    K: tl.tensor,
-    V: tl.tensor,
-    Grad: tl.tensor,
-    Sum: tl.tensor,
-    Extra: tl.tuple,
-    tensors: tl.tuple,
-    numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    own: tl.tuple,
-    summed: tl.tuple,
-    PROGRAM: tl.constexpr,
-    SUMS: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    """The gradient of one load, by its own indices. No two programs write one element, so it is reproducible.
-
-    Both `own` and `summed` are extents over (*batch, row tiles, key tiles): a program has a point of the first, and
-    loops over the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is contiguous.
-    """
-    shape, queries, keys, _, plane = extent
-    env = (tensors, numbers, keys, queries)
-    saved = (Extra[0], Extra[1], tl.cast(plane, tl.int64))
-    steps = 1
-    for axis in tl.static_range(len(summed)):
-        steps *= summed[axis]
-    total = tl.zeros([C.block_q, C.block_kv], tl.float32)
-    # A row's gradients add up to 0. What they do add up to is delta's rounding, which is taken out again.
-    excess = tl.zeros([C.block_q], tl.float32)
-    mean = tl.zeros([C.block_q], tl.float32)
-    for step in range(0, steps):
-        item, first_row, first_key = point(tl.program_id(0), step, own, summed, C)
-        row = first_row + tl.arange(0, C.block_q)[:, None]
-        column = tl.arange(0, C.block_kv)[None, :]
-        key = first_key + column
-        at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
-        slot = item.to(tl.int64) * queries + row
-        q_source, k_source = source_of(Q, at, strides[0], 0, C), source_of(K, at, strides[1], 0, C)
-        v_source, grad_source = source_of(V, at, strides[2], 0, C), source_of(Grad, at, strides[3], 0, C)
-        q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
-        k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, True, C)
-        v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, True, C)
-        grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
-        score = tl.dot(q, k.T, input_precision=C.precision)
-        pull = tl.dot(grad, v.T, input_precision=C.precision)
-        terms = row_terms(saved, slot, row < queries, False, C)
-        logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
-        weights = weights_of(logits, terms, "shown", C)
-        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-        delta = terms[2]
-        if C.dead == "redo" or C.dead == "mean":
-            terms = row_terms(saved, slot, row < queries, True, C)
-            logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
-            weights = tl.where(
-                (terms[0] < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
-            )
-            delta += terms[2]
-        dlogits = through_softmax(weights, True, pull, delta, slot, key, env, C)[1]
-        slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
-        total += dlogits * slope
-        if SUMS == "keys" and C.zero_sum:
-            excess += tl.sum(dlogits, 1)
-            mean += tl.sum(weights * slope, 1)
-
-    first_row, first_key = point(tl.program_id(0), 0, own, summed, C)[1:]
-    row = first_row + tl.arange(0, C.block_q)[:, None]
-    key = first_key + tl.arange(0, C.block_kv)[None, :]
-    outer = (tl.program_id(0) // own[len(own) - 1] // own[len(own) - 2]).to(tl.int64)
-    if SUMS == "keys":
-        tl.store(Sum + outer * queries + row, (tl.sum(total, 1) - excess * mean)[:, None], row < queries)
-    elif SUMS == "rows":
-        tl.store(Sum + outer * keys + key, tl.sum(total, 0)[None, :], key < keys)
-    else:
-        tl.store(Sum + (outer * queries + row) * keys + key, total, (row < queries) & (key < keys))
-
-
-@triton.jit
-def point(program: tl.tensor, step: tl.tensor, own: tl.tuple, summed: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """The item, first row and first key of one step. Along each axis, `own` or `summed` has extent 1."""
-    step = tl.cast(step, tl.int32)
-    item = tl.full([], 0, tl.int32)
-    weight = 1
-    for axis in tl.static_range(len(own) - 1, -1, -1):
-        here = program % own[axis] + step % summed[axis]
-        program = program // own[axis]
-        step = step // summed[axis]
-        if axis == len(own) - 1:
-            first_key = tl.multiple_of(here * C.block_kv, C.block_kv)
-        elif axis == len(own) - 2:
-            first_row = here * C.block_q
-        else:
-            item += here * weight
-            weight *= own[axis] * summed[axis]
-    return item, first_row, first_key
+        store_tile(target, first_row, queries, dq[0] * C.slope, q.dtype, C.channels, C)
+        if C.second:
+            dq2_target = source_of(DQ2, at, strides[7], sequence[1], C)
+            store_tile(dq2_target, first_row, queries, dq[1] * C.slope, q.dtype, C.second, C)

@@ -10,7 +10,7 @@ from torch import Tensor
 from attnfuse.ir import dropout
 from attnfuse.ir.attention import Attention, Mask, split_scale
 from attnfuse.ir.expr import KEY, QUERY, Expr, number
-from attnfuse.ir.plan import Plan, padded, summary_shape
+from attnfuse.ir.plan import Plan, leading, padded, summary_shape
 from attnfuse.kernels.launch import broadcast_strides
 from attnfuse.kernels.tiles import Static
 
@@ -47,6 +47,14 @@ def tile_count(attention: Attention, length: int, block: int, sizes: Sequence[in
     return length // block + number(attention.ragged.sequences, sizes) + 2 if attention.ragged else cdiv(length, block)
 
 
+def products(attention: Attention, q: Tensor, k: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """q and k, then those of a second product if there is one."""
+    if attention.second:
+        return [q, k, tensors[attention.second.q], tensors[attention.second.k]]
+    first = leading(q.shape[-1])
+    return [q, k] if first == q.shape[-1] else [q[..., :first], k[..., :first], q[..., first:], k[..., first:]]
+
+
 def mask_parts(mask: Mask) -> Parts:
     return {"lower": mask.lower, "upper": mask.upper, "keep": mask.keep, "clear": mask.clear}
 
@@ -81,9 +89,10 @@ def _one_loop(attention: Attention, static: Static) -> bool:
 
 
 def describe(
-    attention: Attention, q: Tensor, v: Tensor, keys: int, packed: Sequence[int], plan: Plan
+    attention: Attention, factors: Sequence[Tensor], v: Tensor, keys: int, packed: Sequence[int], plan: Plan
 ) -> tuple[Static, Parts]:
     """The static fields and the program's parts that forward and backward kernels have alike."""
+    q, second = factors[0], factors[2].shape[-1] if factors[2:] else 0
     static = mask_static(attention.mask, (*q.shape[:-1], keys), packed, plan)
     if ragged := attention.ragged:
         static = replace(
@@ -102,6 +111,9 @@ def describe(
         value_channels=v.shape[-1],
         width=padded(q.shape[-1]),
         value_width=padded(v.shape[-1]),
+        second=second,
+        second_width=padded(second),
+        latent=attention.latent and q.shape[-1] == v.shape[-1],
         precision="tf32x3" if q.dtype == torch.float32 else "ieee",  # as accurate as fp32, on the tensor cores
         base2=base2,
         shown_scale=shown_scale,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attnfuse.kernels.dropout import kept
-from attnfuse.kernels.memory import load_keys, load_rows, load_tile, source_of, store_rows, store_tile
+from attnfuse.kernels.memory import load_keys, load_queries, source_of, store_rows, store_tile
 from attnfuse.kernels.sequences import cached_keys, item_in, sequence_of, slot_of, tile_count
 from attnfuse.kernels.softmax import begin, finish, leave_marks, update, weight
 from attnfuse.kernels.summary import HEADER, read_record
@@ -22,16 +22,23 @@ def visit(
     C: tl.constexpr,
 ) -> tl.tuple:
     """One key tile, with the logits that the program's `PART` gives. Only an `edge` tile is masked."""
-    q, k_source, v_source, cache, at, slot, bounds, env = work
+    q, q2, k_source, k2_source, v_source, cache, at, slot, bounds, env = work
     RAGGED: tl.constexpr = C.ragged and PART != "plain"
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
     column = tl.arange(0, C.block_kv)[None, :]
     k = load_keys(k_source, first, cache, at, env, C.channels, C.width, RAGGED, PROGRAM, C)
     score = tl.dot(q, k.T, input_precision=C.precision)
+    if C.second:
+        k2 = load_keys(k2_source, first, cache, at, env, C.second, C.second_width, RAGGED, PROGRAM, C)
+        score = tl.dot(q2, k2.T, score, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first + column, env, RAGGED).to(tl.float32)
     if edge:
         logits = hide(logits, float("-inf"), at, first, column, bounds, env, PROGRAM, C)
-    v = load_keys(v_source, first, cache, at, env, C.value_channels, C.value_width, RAGGED, PROGRAM, C)
+    v = (
+        k
+        if C.latent
+        else load_keys(v_source, first, cache, at, env, C.value_channels, C.value_width, RAGGED, PROGRAM, C)
+    )
     keep = kept(slot, first + column, env, C) if C.dropout else True
     return update(state, logits, keep, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
 
@@ -42,6 +49,8 @@ def attend(
     K: tl.tensor,
     V: tl.tensor,
     Out: tl.tensor,
+    Q2: tl.tensor,
+    K2: tl.tensor,
     Extra: tl.tuple,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -66,20 +75,24 @@ def attend(
     if C.cached:
         first_key, keys = cached_keys(at, (tensors, numbers, keys, queries), PROGRAM, C)
     env = (tensors, numbers, keys, queries)
-    q_source = source_of(Q, at, strides[0], sequence[1], C)
-    if C.tma:
-        q = load_tile(q_source, row_tile * C.block_q, rows, C.block_q, C.channels, C.width, True, C)
-    else:
-        q = load_rows(q_source, at, C.channels, C.width, C)
+    first_row = row_tile * C.block_q
+    q = load_queries(source_of(Q, at, strides[0], sequence[1], C), at, first_row, rows, C.channels, C.width, C)
     bounds = row_bounds(at, env, PROGRAM, C)
     cache = (extent[2], layout[1], layout[2], tl.min(bounds[0]), tl.max(bounds[1])) if C.cached else 0
     k_source = source_of(K, at, strides[1], first_key, C)
     v_source = source_of(V, at, strides[2], first_key, C)
+    if C.second:
+        q2 = load_queries(
+            source_of(Q2, at, strides[4], sequence[1], C), at, first_row, rows, C.second, C.second_width, C
+        )
+        k2_source = source_of(K2, at, strides[5], first_key, C)
+    else:
+        q2, k2_source = q, k_source
     slot = slot_of(item, row, sequence, extent[1], extent[3], C)
-    work = (q, k_source, v_source, cache, at, slot, bounds, env)
+    work = (q, q2, k_source, k2_source, v_source, cache, at, slot, bounds, env)
 
     if C.keep:
-        Summary, count, before, full, first_full = read_record(Summary, at, row_tile, strides[4], C)
+        Summary, count, before, full, first_full = read_record(Summary, at, row_tile, strides[len(strides) - 1], C)
     else:
         first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
         count = last - first
@@ -113,7 +126,7 @@ def attend(
         out, unfit, stats = finish(state, at, env, PROGRAM, C)
         target = source_of(Out, at, strides[3], sequence[1], C)
         if C.tma:
-            store_tile(target, row_tile * C.block_q, rows, out, q.dtype, C.value_channels, C)
+            store_tile(target, first_row, rows, out, q.dtype, C.value_channels, C)
         else:
             store_rows(target, at, 0, out, row < rows, C)
         leave_marks(Extra, slot, row < rows, unfit, stats, plane, C)
@@ -125,6 +138,8 @@ def attnfuse_flash(
     K: tl.tensor,
     V: tl.tensor,
     Out: tl.tensor,
+    Q2: tl.tensor,
+    K2: tl.tensor,
     Extra: tl.tuple,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -142,7 +157,27 @@ def attnfuse_flash(
     tile = row_tiles - 1 - tile  # under a causal mask, late rows are the slowest
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
     if needed:
-        attend(Q, K, V, Out, Extra, tensors, numbers, strides, extent, layout, sequence, item, tile, 0, 1, PROGRAM, C)
+        attend(
+            Q,
+            K,
+            V,
+            Out,
+            Q2,
+            K2,
+            Extra,
+            tensors,
+            numbers,
+            strides,
+            extent,
+            layout,
+            sequence,
+            item,
+            tile,
+            0,
+            1,
+            PROGRAM,
+            C,
+        )
 
 
 @triton.jit(do_not_specialize=["items", "splits"])
@@ -151,6 +186,8 @@ def attnfuse_split_kv(
     K: tl.tensor,
     V: tl.tensor,
     Out: tl.tensor,
+    Q2: tl.tensor,
+    K2: tl.tensor,
     Extra: tl.tuple,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -177,6 +214,8 @@ def attnfuse_split_kv(
             K,
             V,
             Out,
+            Q2,
+            K2,
             Extra,
             tensors,
             numbers,
@@ -214,15 +253,15 @@ def attnfuse_merge(
     item = rest // tl.cdiv(rows, ROWS)
     row = rest % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]
     slot = item.to(tl.int64) * rows + row
-    split = tl.arange(0, SPLITS)[None, :]
-    there = (split < splits) & (row < rows)
-    Partial = Extra[2] + (slot * splits + split) * (C.value_width + 4)
-    accs = tl.load(Partial[:, :, None] + first + tl.arange(0, WIDTH)[None, None, :], there[:, :, None], 0.0)
+    split = tl.arange(0, SPLITS)[None, :, None]
+    there = (split < splits) & (row < rows)[:, :, None]
+    Partial = Extra[2] + (slot[:, :, None] * splits + split) * (C.value_width + 4)
+    accs = tl.load(Partial + first + tl.arange(0, WIDTH)[None, None, :], there, 0.0)
     tops = tl.load(Partial + C.value_width, there, float("-inf"))
     totals = tl.load(Partial + C.value_width + 1, there, 0.0)
     top = tl.max(tops, 1)
-    weights = weight(tops, top[:, None], C)
-    state = (tl.sum(accs * weights[:, :, None], 1), top, tl.sum(totals * weights, 1))
+    weights = weight(tops, top[:, None, :], C)
+    state = (tl.sum(accs * weights, 1), top.reshape(ROWS), tl.sum(totals * weights, 1).reshape(ROWS))
     at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
     out, unfit, stats = finish(state, at, (tensors, numbers, keys, queries), PROGRAM, C)
     store_rows(source_of(Out, at, strides, 0, C), at, first, out, row < rows, C)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,13 +105,17 @@ class Tiling(NamedTuple):
 
 
 class Operands:
-    """How a kernel addresses its operands: all by the copy engine if that is `wanted` and can, or all directly."""
+    """How a kernel addresses its operands: all by the copy engine if that is `wanted` and can, or all directly.
+
+    The kernel takes one for each of `blocks`; those that are missing at the end become None.
+    """
 
     def __init__(self, examples: Sequence[Tensor], blocks: Sequence[int], wanted: bool, ragged: bool) -> None:
-        pairs = zip(examples, blocks, strict=True) if wanted and not (ragged and INTERPRETED) else ()
+        pairs = zip(examples, blocks, strict=False) if wanted and not (ragged and INTERPRETED) else ()
         self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1])), ragged))]
+        self.missing = [None] * (len(blocks) - len(examples))
         self.tma = len(self.tilings) == len(examples)
         self.strides = tuple(t.steps for t in self.tilings) if self.tma else tuple(map(broadcast_strides, examples))
 
-    def __call__(self, *tensors: Tensor) -> Iterable[Any]:
-        return map(Tiling.over, self.tilings, tensors) if self.tma else tensors
+    def __call__(self, *tensors: Tensor) -> tuple[Any, ...]:
+        return *(map(Tiling.over, self.tilings, tensors) if self.tma else tensors), *self.missing

@@ -108,6 +108,23 @@ def load_tile(
 
 
 @triton.jit
+def load_queries(
+    source: tl.tuple,
+    at: tl.tuple,
+    first: tl.tensor,
+    rows: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    if C.tma:
+        tile = load_tile(source, first, rows, C.block_q, CHANNELS, WIDTH, True, C)
+    else:
+        tile = load_rows(source, at, CHANNELS, WIDTH, C)
+    return tile
+
+
+@triton.jit
 def load_keys(
     source: tl.tuple,
     first: tl.tensor,

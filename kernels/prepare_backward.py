@@ -14,10 +14,12 @@ from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.ir.plan import BackwardPlan, Plan
 from attnfuse.kernels import common, program
-from attnfuse.kernels.backward import attnfuse_backward_captured, attnfuse_backward_dkv, attnfuse_backward_dq
+from attnfuse.kernels.backward import attnfuse_backward_dkv, attnfuse_backward_dq
+from attnfuse.kernels.captured import attnfuse_backward_captured
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.gradient import attnfuse_delta
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
+from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.tiles import Static
 
 
@@ -37,6 +39,32 @@ class Saved(NamedTuple):
     grads: list[Tensor]  # where dq, dk and dv go
 
 
+class _Cut(NamedTuple):
+    """Operands and gradients as the kernels take them, with a part for each product."""
+
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor]  # q, k, v and the result's gradient
+    second: list[Tensor]  # q and k of a second product, or nothing
+    dq: list[Tensor]
+    dk: list[Tensor]  # the second is summed over the group alone, as the first is
+    dv: Tensor
+
+    @staticmethod
+    def of(attention: Attention, saved: Saved) -> "_Cut":
+        q, k, *second = common.products(attention, saved.q, saved.k, saved.tensors)
+        dq, dk, dv = saved.grads
+        if attention.second:
+            grads = [dq, dk, *(x.new_empty(*x.shape[:-1], second[0].shape[-1]) for x in (dq, dk))]
+        else:
+            grads = common.products(attention, dq, dk, ())
+        return _Cut((q, k, saved.v, saved.grad), second, grads[::2], grads[1::2], dv)
+
+    def by_keys(self) -> tuple[Tensor, ...]:
+        return *self.inputs, self.dk[0], self.dv, *self.second, *self.dk[1:]
+
+    def by_rows(self) -> tuple[Tensor, ...]:
+        return *self.inputs, self.dq[0], *self.second, *self.dq[1:]
+
+
 class _Passes:
     """Makes the launches of one backward."""
 
@@ -46,15 +74,16 @@ class _Passes:
         self.extent, self.items, _ = common.extent(self.shape, ())
         self.group = math.prod(self.shape[axis] for axis in group)
         self.numbers, self.ranks = common.numbers(example.tensors, sizes), [x.ndim for x in example.tensors]
-        self.inputs = example.q, example.k, example.v, example.grad
+        self.cut = _Cut.of(attention, example)
         self.side = common.small_tile(example.q, example.v, 8192)
-        self.unit = stride_unit(*self.inputs, example.out, *example.grads)
+        self.unit = stride_unit(*self.cut.by_keys(), *self.cut.dq, example.out)
         self.layout, self.sizes = common.layout(attention, example.k, example.tensors, sizes), sizes
         self.ragged = attention.ragged is not None
 
     def _static(self, plan: Plan, exact: bool = False, **parts: Expr) -> tuple[Static, object]:
         attention = self.attention
-        static, shared = common.describe(attention, self.example.q, self.example.v, self.shape[-1], (), plan)
+        factors = *self.cut.inputs[:2], *self.cut.second
+        static, shared = common.describe(attention, factors, self.example.v, self.shape[-1], (), plan)
         slope = by_score(attention.logits if exact else attention.shown)
         static = replace(static, constant_slope=slope.is_const, slope=slope.value if slope.is_const else 1.0)
         static = replace(
@@ -73,39 +102,39 @@ class _Passes:
     def row_tiles(self, block: int) -> int:
         return self.items * cdiv(self.shape[-2], block)
 
-    def dkv(self, plan: Plan, dq: Tensor | None, dk: Tensor, dv: Tensor, exact: bool = False) -> Callable[..., None]:
-        """With `dq`, an fp32 sum, the pass is the fused one."""
+    def dkv(self, plan: Plan, total: Tensor | None, exact: bool = False) -> Callable[..., None]:
+        """With a `total`, an fp32 sum for dq, the pass is the fused one."""
         static, code = self._static(plan, exact)
         rows, keys = plan.block_q, plan.block_kv
-        main = Operands((*self.inputs, dk, dv), (rows, keys, keys, rows, keys, keys), plan.tma, self.ragged)
-        sums = Operands(
-            [self.example.q if dq is None else dq], [rows], main.tma and not program.INTERPRETED, self.ragged
+        main = Operands(
+            self.cut.by_keys(), (rows, keys, keys, rows, keys, keys, rows, keys, keys), plan.tma, self.ragged
         )
+        sums = Operands([self.cut.dq[0] if total is None else total], [rows], main.tma and not INTERPRETED, self.ragged)
         listed = common.summary_strides(self.attention.mask, self.shape, (), plan, by_keys=True)
         strides = *main.strides[:4], *sums.strides, *main.strides[4:], listed
-        static = replace(static, tma=main.tma, fused=dq is not None, tma_add=sums.tma)
+        static = replace(static, tma=main.tma, fused=total is not None, tma_add=sums.tma)
         shared = self.items // self.group
         section = min(cdiv(plan.section, self.group), shared)
         fixed = self.numbers, strides, self.extent, self.layout, shared, section, self.group, code, static
         programs = shared * common.tile_count(self.attention, self.shape[-1], keys, self.sizes)
         launch = Launch(attnfuse_backward_dkv, programs, fixed, plan.warps, plan.stages)
 
-        def run(saved: Saved, extra: tuple, dq: Tensor, dk: Tensor, dv: Tensor) -> None:
-            *inputs, dk_target, dv_target = main(saved.q, saved.k, saved.v, saved.grad, dk, dv)
-            launch(*inputs, *(sums(dq) if static.fused else [dq]), dk_target, dv_target, extra, saved.tensors)
+        def run(cut: _Cut, total: Tensor, *rest: tuple) -> None:
+            operands = main(*cut.by_keys())
+            launch(*operands[:4], *(sums(total) if static.fused else [total]), *operands[4:], *rest)
 
         return run
 
-    def dq(self, plan: Plan, dq: Tensor, exact: bool = False) -> Callable[..., None]:
+    def dq(self, plan: Plan, exact: bool = False) -> Callable[..., None]:
         static, code = self._static(plan, exact)
         rows, keys = plan.block_q, plan.block_kv
-        main = Operands((*self.inputs, dq), (rows, keys, keys, rows, rows), plan.tma, self.ragged)
+        main = Operands(self.cut.by_rows(), (rows, keys, keys, rows, rows, rows, keys, rows), plan.tma, self.ragged)
         strides = *main.strides, common.summary_strides(self.attention.mask, self.shape, (), plan)
         schedule = self.items, min(plan.section, self.items)
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, replace(static, tma=main.tma)
         programs = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
         launch = Launch(attnfuse_backward_dq, programs, fixed, plan.warps, plan.stages)
-        return lambda saved, extra, dq: launch(*main(saved.q, saved.k, saved.v, saved.grad, dq), extra, saved.tensors)
+        return lambda cut, *rest: launch(*main(*cut.by_rows()), *rest)
 
     def captured(self, load: Expr) -> Callable[..., Tensor]:
         """Gives the gradient of a load at full rank. Only one that varies with query and key has both dimensions."""
@@ -118,24 +147,15 @@ class _Passes:
         )
         logits = self.attention.logits
         static, code = self._static(Plan(self.side, self.side), logits=logits, load_slope=derivative(logits, load))
-        strides = tuple(map(broadcast_strides, self.inputs))
-        zero_sum = self.attention.sink is None and self.example.grad_lse is None
-        fixed = (
-            self.numbers,
-            strides,
-            self.extent,
-            own,
-            summed,
-            code,
-            sums,
-            replace(static, ragged=True, zero_sum=zero_sum),
-        )
+        strides = tuple(map(broadcast_strides, (*self.cut.inputs, *self.cut.second)))
+        static = replace(static, ragged=True, zero_sum=self.attention.sink is None and self.example.grad_lse is None)
+        fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
         launch = Launch(attnfuse_backward_captured, math.prod(own), fixed, 4, 2)
         size = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
 
-        def run(saved: Saved, extra: tuple) -> Tensor:
-            total = torch.empty(size, dtype=torch.float32, device=saved.q.device)
-            launch(saved.q, saved.k, saved.v, saved.grad, total, extra, saved.tensors)
+        def run(cut: _Cut, *rest: tuple) -> Tensor:
+            total = torch.empty(size, dtype=torch.float32, device=cut.dv.device)
+            launch(*cut.inputs, *(cut.second or (None, None)), total, *rest)
             return total
 
         return run
@@ -153,46 +173,47 @@ def backward(
     """A function that gives dq, dk, dv, and the gradients of the captured tensors at the positions `wanted`."""
     passes, fused = _Passes(attention, group, example, sizes), plan.dq is None
     shape, side, repaired = passes.shape, passes.side, attention.dead in ("mean", "redo")
-    if wanted and attention.ragged:
-        raise RuntimeError("attnfuse: a score program's tensors get no gradient in a ragged batch")
-    dq, dk, dv = example.grads
     delta = passes.delta()
-    keys_pass = passes.dkv(plan.dkv, torch.empty_like(dq, dtype=torch.float32) if fused else None, dk, dv)
-    rows_pass = plan.dq and passes.dq(plan.dq, dq)
+    keys_pass = passes.dkv(plan.dkv, torch.empty_like(example.grads[0], dtype=torch.float32) if fused else None)
+    rows_pass = plan.dq and passes.dq(plan.dq)
     slope = by_score(attention.shown)
     exact = Plan(side, side, 4, 1, section=passes.items)
-    exact_passes = (passes.dkv(exact, None, dk, dv, True), passes.dq(exact, dq, True)) if repaired else None
+    exact_passes = (passes.dkv(exact, None, True), passes.dq(exact, True)) if repaired else None
     loads = {load: passes.captured(load) for load in attention.logits.find("load") if load.value in wanted}
     sink_loads = [load for load in attention.sink.find("load") if load.value in wanted] if attention.sink else []
+    if attention.ragged and (loads or sink_loads):
+        raise RuntimeError("attnfuse: a score program's tensors get no gradient in a ragged batch")
     marks = passes.row_tiles(side)
-    passes.example = passes.inputs = None  # type: ignore[assignment]  # the launches must not keep the examples alive
+    passes.example = passes.cut = None  # type: ignore[assignment]  # the launches must not keep the examples alive
 
     def run(saved: Saved) -> list[Tensor]:
-        dq, dk, dv = grads = list(saved.grads)
+        cut, grads, dq = _Cut.of(attention, saved), list(saved.grads), saved.grads[0]
         deltas = torch.empty((2, *shape[:-1], 1), dtype=torch.float32, device=dq.device)
         todo = torch.empty(marks, dtype=torch.int8, device=dq.device) if repaired else None
         delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo)
         total = dq if rows_pass else torch.zeros_like(dq, dtype=torch.float32)
-        keys_pass(saved, (saved.stats, deltas, saved.by_keys, None), total, dk, dv)
+        keys_pass(cut, total, (saved.stats, deltas, saved.by_keys, None), saved.tensors)
         if rows_pass:
-            rows_pass(saved, (saved.stats, deltas, saved.by_rows, None), dq)
+            rows_pass(cut, (saved.stats, deltas, saved.by_rows, None), saved.tensors)
         else:
             torch.mul(total, slope.value if slope.is_const else 1.0, out=dq)
         if exact_passes:
-            exact_passes[0](saved, (saved.stats, deltas, None, todo), dq, dk, dv)
-            exact_passes[1](saved, (saved.stats, deltas, None, todo), dq)
+            exact_passes[0](cut, dq, (saved.stats, deltas, None, todo), saved.tensors)
+            exact_passes[1](cut, (saved.stats, deltas, None, todo), saved.tensors)
         if not wanted:
             return grads
 
         evaluate = Evaluator(shape, saved.tensors, sizes, dq.device)
-        found = [(load, launch(saved, (saved.stats, deltas))) for load, launch in loads.items()]
+        found = [(load, launch(cut, (saved.stats, deltas), saved.tensors)) for load, launch in loads.items()]
         for load in sink_loads:
             assert attention.sink is not None
             pull = -saved.stats.view(4, *shape[:-1], 1)[3] * deltas[1]
             found.append((load, pull * evaluate(derivative(attention.sink, load))))
+        second = {attention.second.q: cut.dq[1], attention.second.k: cut.dk[1]} if attention.second else {}
         for at in wanted:
             shares = [scatter(load, grad, evaluate, ordered) for load, grad in found if load.value == at]
             like = saved.tensors[at]
+            shares += [second[at].sum_to_size(like.shape)] if at in second else []
             grads.append(sum(shares[1:], shares[0]).to(like.dtype) if shares else like.new_zeros(like.shape))
         return grads
 

@@ -69,17 +69,18 @@ def forward(
     out_shape, out_strides, dtype, device = example.shape, example.stride(), q.dtype, q.device
     shape = (*q.shape[:-1], attention.keys(v.shape, sizes))
     extent, items, rows = common.extent(shape, packed)
-    static, parts = common.describe(attention, q, v, shape[-1], packed, plan)
+    factors = q, k, *second = common.products(attention, q, k, tensors)
+    static, parts = common.describe(attention, factors, v, shape[-1], packed, plan)
     split, repaired = plan.splits > 1, attention.dead in ("mean", "redo")
-    static = replace(static, split=split, unit=stride_unit(q, k, v, example))
+    static = replace(static, split=split, unit=stride_unit(q, k, v, example, *second))
     layout = common.layout(attention, k, tensors, sizes)
     parts |= {"logits": attention.logits if attention.dead == "redo" else None, "sink": attention.sink}
     code = program.write(parts, [tensor.ndim for tensor in tensors])
-    numbers, strides = common.numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example)))
+    numbers, strides = common.numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example, *second)))
 
-    blocks = plan.block_q, plan.block_kv, plan.block_kv, plan.block_q
+    blocks = plan.block_q, plan.block_kv, plan.block_kv, plan.block_q, plan.block_q, plan.block_kv
     tma = plan.tma and not packed and not split and not attention.cache
-    addressed = Operands((q, k, v, example), blocks, tma, attention.ragged is not None)
+    addressed = Operands((q, k, v, example, *second), blocks, tma, attention.ragged is not None)
     steps = (*addressed.strides, common.summary_strides(attention.mask, shape, packed, plan))
     function, shared = (
         (attnfuse_flash, min(plan.section, items)) if kernel == "flash" else (attnfuse_split_kv, plan.splits)
@@ -114,11 +115,12 @@ def forward(
         partial = torch.empty(partial_size, dtype=torch.float32, device=device) if split else None
         lse, stats = marks or (None, None)
         extra, captured = (listed, unfit, partial, stats, lse), tuple(tensors)
-        main(*addressed(q, k, v, out), extra, captured)
+        q, k, *second = common.products(attention, q, k, tensors)
+        main(*addressed(q, k, v, out, *second), extra, captured)
         if split:
             merge(out, extra, captured)
         if repaired:
-            repair(q, k, v, out, extra, captured)
+            repair(q, k, v, out, *(second or (None, None)), extra, captured)
         return out
 
     return run

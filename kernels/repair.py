@@ -41,6 +41,8 @@ def attnfuse_repair(
     K: tl.tensor,
     V: tl.tensor,
     Out: tl.tensor,
+    Q2: tl.tensor,
+    K2: tl.tensor,
     Extra: tl.tuple,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -76,7 +78,12 @@ def attnfuse_repair(
                 keep_stats(Extra[3], slot, unfit != 0, (0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane)
             elif tl.max(unfit) != 0:
                 q = load_rows(source_of(Q, at, strides[0], 0, C), at, C.channels, C.width, C)
-                work = (q, k_source, v_source, cache, at, slot, 0, env)
+                if C.second:
+                    q2 = load_rows(source_of(Q2, at, strides[4], 0, C), at, C.second, C.second_width, C)
+                    k2_source = source_of(K2, corner, strides[5], 0, C)
+                else:
+                    q2, k2_source = q, k_source
+                work = (q, q2, k_source, k2_source, v_source, cache, at, slot, 0, env)
                 state = begin(C.block_q, C.value_width)
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)

@@ -25,6 +25,9 @@ class Static:
     value_channels: int = 0
     width: int = 0  # the channels, padded
     value_width: int = 0
+    second: int = 0  # the channels of the second product, which `channels` leaves out
+    second_width: int = 0
+    latent: bool = False  # the tile of k serves as v
     tma: bool = False
     precision: str = "ieee"
     base2: bool = False  # whether the running maximum is kept in base 2, with the scales below folded in

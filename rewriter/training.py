@@ -88,24 +88,28 @@ def _train_formula(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: No
     def pull(*given: Any) -> list[Tensor]:
         return ops.backward(*given, wanted, grad, grad_lse, out, stats, by_keys, by_rows)
 
-    grads = pull(*operands) if loads(ctx.spec).record.cache is None else _through_the_cache(pull, *operands)
+    grads = pull(*operands) if loads(ctx.spec).record.cache is None else _through_the_cache(pull, wanted, operands)
     return *_as_arguments(ctx, operands, wanted, grads), None, None, None
 
 
-def _through_the_cache(
-    pull: Callable[..., list[Tensor]], q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: Any, text: str
-) -> list[Tensor]:
+def _through_the_cache(pull: Callable[..., list[Tensor]], wanted: list[int], operands: tuple) -> list[Tensor]:
     """The backward kernels read no cache, so they get a gathered copy."""
+    q, k, v, tensors, sizes, text = operands
     spec = loads(text)
     attention, cache = spec.record, spec.record.cache
     if attention.ragged or cache.first or cache.stop:
         raise RuntimeError("attnfuse has no backward for attention over a KV cache")
     shape = (*q.shape[:-1], attention.keys(v.shape, sizes))
-    at = evaluate.cache_indices(cache, k, evaluate.Evaluator(shape, tensors, sizes, q.device))
+    at = partial(evaluate.cache_indices, cache, evaluate=evaluate.Evaluator(shape, tensors, sizes, q.device))
     dense = spec._replace(record=replace(attention, cache=None)).dumps()
-    dq, dk, dv, *rest = pull(q, k[at], v[at], tensors, sizes, dense)
-    summed = (x.new_zeros(x.shape).index_put_(at, grad, accumulate=True) for x, grad in ((k, dk), (v, dv)))
-    return [dq, *summed, *rest]
+    second = attention.second and attention.second.k
+    gathered = [x[at(x)] if position == second else x for position, x in enumerate(tensors)]
+    grads = pull(q, k[at(k)], v[at(v)], gathered, sizes, dense)
+    caches = [None, k, v, *(tensors[position] if position == second else None for position in wanted)]
+    return [
+        grad if x is None else x.new_zeros(x.shape).index_put_(at(x), grad, accumulate=True)
+        for x, grad in zip(caches, grads, strict=True)
+    ]
 
 
 def _backward_fake(

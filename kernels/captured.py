@@ -1,0 +1,114 @@
+"""The backward kernel for a tensor that a score program loads."""
+
+import triton
+import triton.language as tl
+
+from attnfuse.kernels.gradient import row_terms, through_softmax, weights_of
+from attnfuse.kernels.memory import load_tile, source_of
+from attnfuse.kernels.tiles import hide, locate, row_bounds
+
+
+@triton.jit
+def attnfuse_backward_captured(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Grad: tl.tensor,
+    Q2: tl.tensor,
+    K2: tl.tensor,
+    Sum: tl.tensor,
+    Extra: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: tl.tuple,
+    extent: tl.tuple,
+    own: tl.tuple,
+    summed: tl.tuple,
+    PROGRAM: tl.constexpr,
+    SUMS: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """The gradient of one load, by its own indices. No two programs write one element, so it is reproducible.
+
+    Both `own` and `summed` are extents over (*batch, row tiles, key tiles): a program has a point of the first, and
+    loops over the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is contiguous.
+    """
+    shape, queries, keys, _, plane = extent
+    env = (tensors, numbers, keys, queries)
+    saved = (Extra[0], Extra[1], tl.cast(plane, tl.int64))
+    steps = 1
+    for axis in tl.static_range(len(summed)):
+        steps *= summed[axis]
+    total = tl.zeros([C.block_q, C.block_kv], tl.float32)
+    # A row's gradients add up to 0. What they do add up to is delta's rounding, which is taken out again.
+    excess = tl.zeros([C.block_q], tl.float32)
+    mean = tl.zeros([C.block_q], tl.float32)
+    for step in range(0, steps):
+        item, first_row, first_key = point(tl.program_id(0), step, own, summed, C)
+        row = first_row + tl.arange(0, C.block_q)[:, None]
+        column = tl.arange(0, C.block_kv)[None, :]
+        key = first_key + column
+        at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
+        slot = item.to(tl.int64) * queries + row
+        q_source, k_source = source_of(Q, at, strides[0], 0, C), source_of(K, at, strides[1], 0, C)
+        v_source, grad_source = source_of(V, at, strides[2], 0, C), source_of(Grad, at, strides[3], 0, C)
+        q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
+        k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, True, C)
+        v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, True, C)
+        grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
+        score = tl.dot(q, k.T, input_precision=C.precision)
+        if C.second:
+            q2_source, k2_source = source_of(Q2, at, strides[4], 0, C), source_of(K2, at, strides[5], 0, C)
+            q2 = load_tile(q2_source, first_row, queries, C.block_q, C.second, C.second_width, True, C)
+            k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, True, C)
+            score = tl.dot(q2, k2.T, score, input_precision=C.precision)
+        pull = tl.dot(grad, v.T, input_precision=C.precision)
+        terms = row_terms(saved, slot, row < queries, False, C)
+        logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
+        weights = weights_of(logits, terms, "shown", C)
+        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+        delta = terms[2]
+        if C.dead == "redo" or C.dead == "mean":
+            terms = row_terms(saved, slot, row < queries, True, C)
+            logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
+            weights = tl.where(
+                (terms[0] < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
+            )
+            delta += terms[2]
+        dlogits = through_softmax(weights, True, pull, delta, slot, key, env, C)[1]
+        slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
+        total += dlogits * slope
+        if SUMS == "keys" and C.zero_sum:
+            excess += tl.sum(dlogits, 1)
+            mean += tl.sum(weights * slope, 1)
+
+    first_row, first_key = point(tl.program_id(0), 0, own, summed, C)[1:]
+    row = first_row + tl.arange(0, C.block_q)[:, None]
+    key = first_key + tl.arange(0, C.block_kv)[None, :]
+    outer = (tl.program_id(0) // own[len(own) - 1] // own[len(own) - 2]).to(tl.int64)
+    if SUMS == "keys":
+        tl.store(Sum + outer * queries + row, (tl.sum(total, 1) - excess * mean)[:, None], row < queries)
+    elif SUMS == "rows":
+        tl.store(Sum + outer * keys + key, tl.sum(total, 0)[None, :], key < keys)
+    else:
+        tl.store(Sum + (outer * queries + row) * keys + key, total, (row < queries) & (key < keys))
+
+
+@triton.jit
+def point(program: tl.tensor, step: tl.tensor, own: tl.tuple, summed: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """The item, first row and first key of one step. Along each axis, `own` or `summed` has extent 1."""
+    step = tl.cast(step, tl.int32)
+    item = tl.full([], 0, tl.int32)
+    weight = 1
+    for axis in tl.static_range(len(own) - 1, -1, -1):
+        here = program % own[axis] + step % summed[axis]
+        program = program // own[axis]
+        step = step // summed[axis]
+        if axis == len(own) - 1:
+            first_key = tl.multiple_of(here * C.block_kv, C.block_kv)
+        elif axis == len(own) - 2:
+            first_row = here * C.block_q
+        else:
+            item += here * weight
+            weight *= own[axis] * summed[axis]
+    return item, first_row, first_key
