@@ -22,6 +22,7 @@ CONFIGS = {
     "llama": lambda: tf.LlamaConfig(**_WIDE),
     "mistral": lambda: tf.MistralConfig(sliding_window=1024, **_WIDE),
     "gemma2": lambda: tf.Gemma2Config(**_SMALL),
+    "deepseek": lambda: tf.DeepseekV3Config(first_k_dense_replace=2, **_SMALL),
     "t5": lambda: tf.T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=2, vocab_size=1024),
     "gpt2": tf.GPT2Config,
 }
@@ -45,6 +46,7 @@ MODELS = {
     "gemma2-prefill": Step("gemma2", "eager", 2, 4096),
     "t5-encoder": Step("t5", "eager", 16, 1024, padded=True),
     "llama-decode": Step("llama", "sdpa", 16, 2048, cache=8192),
+    "deepseek-decode": Step("deepseek", "sdpa", 8, 2048, cache=4096),
 }
 TRAINING = {
     "llama-train": Step("llama", "sdpa", 4, 4096),

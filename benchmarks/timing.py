@@ -52,13 +52,17 @@ def replayed(run: Run, graph: bool = True, repeats: int = 15) -> float:
     return statistics.median(times)
 
 
-def kernel_time(run: Run, repeats: int = 5) -> float:
-    """µs of GPU time, summed over the kernels of one call."""
+def flushed(run: Run) -> Run:
+    return lambda: (_flush().max(), run())
+
+
+def kernel_time(run: Run, repeats: int = 5, named: str = "") -> float:
+    """µs of GPU time, summed over the kernels of one call whose names start with `named`."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(repeats):
             run()
         torch.cuda.synchronize()
-    return sum(event.device_time_total for event in profile.key_averages()) / repeats
+    return sum(event.device_time_total for event in profile.key_averages() if event.key.startswith(named)) / repeats
 
 
 def wall_clock(runs: dict[str, Run], rounds: int = 15, calls: int = 20) -> dict[str, float]:

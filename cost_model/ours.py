@@ -1,6 +1,7 @@
 """Plans and prices for our own forward kernels."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -57,7 +58,9 @@ def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile
     for splits in (pinned,) if pinned else _SPLITS:
         if splits not in (1, pinned) and (splits * block_kv > problem.keys or row_tiles * splits > most):
             continue
-        if problem.uneven:
+        if problem.latent and problem.itemsize == 2 and tiles.width(problem) >= 512:
+            yield from (tile._replace(plan=replace(tile.plan, splits=splits)) for tile in tiles.LATENT)
+        elif problem.uneven:
             heights = {16: (16,), 32: (32, min(64, tallest)), 64: (64, 128 if line <= 256 else 64)}[block_q]
             for rows, warps, stages, share, overhead, latency in (row for row in _UNEVEN if row[0] in heights):
                 yield Tile(Plan(rows, block_kv, warps, stages, splits), fastest * share, overhead, latency)

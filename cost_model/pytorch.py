@@ -10,7 +10,7 @@ from attnfuse.cost_model.tiles import Tile
 from attnfuse.ir.plan import Plan, padded
 
 # TFLOP/s in the inner loop for heads of up to 64, 128 and more. They pad a head to a multiple of 64, not a power of 2.
-_RATES = {"cudnn": (540, 700, 600), "flash": (330, 350, 330), "efficient": (170, 200, 150), "fp32": (31, 46, 43)}
+_RATES = {"cudnn": (540, 700, 680), "flash": (330, 350, 330), "efficient": (170, 200, 150), "fp32": (31, 46, 43)}
 TRAINING = {"gpu": 4.2, "cpu": 3.2}  # forward and backward over the forward alone, for SDPA
 TRAINING_BY_HAND = 3.0
 _MASKED = 2.0  # a dense mask halves the rate

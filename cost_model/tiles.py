@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     plan: Plan
     rate: float  # TFLOP/s in the inner loop
     overhead: float
-    latency: float = 0.0  # µs of a step when its program runs alone, if it then waits for memory
+    latency: float = 0.0  # µs of a step when its program runs alone, where that was measured
 
 
 def _tile(block_q: int, block_kv: int, warps: int, stages: int, rate: float, overhead: float, tma: bool = True) -> Tile:
@@ -32,7 +32,7 @@ FLASH: Table = {
         32: [_tile(64, 64, 4, 3, 340, 3.2)],
         64: [_tile(64, 64, 4, 3, 477, 3.2), _tile(64, 32, 4, 3, 387, 3.1)],
         128: [_tile(128, 64, 4, 2, 615, 2.7), _tile(64, 64, 4, 3, 565, 2.6), _tile(64, 32, 4, 3, 485, 3.0)],
-        192: [_tile(128, 64, 8, 3, 600, 2.7), _tile(64, 32, 4, 2, 480, 4.0)],
+        192: [_tile(128, 64, 8, 3, 555, 2.7), _tile(64, 64, 4, 2, 505, 2.7), _tile(64, 32, 4, 2, 440, 4.0)],
         256: [_tile(128, 64, 8, 2, 600, 2.7), _tile(64, 32, 4, 2, 480, 4.0), _tile(32, 32, 4, 2, 170, 3.0)],
         512: [_tile(64, 32, 8, 2, 205, 3.0), _tile(32, 32, 4, 2, 170, 3.0), _tile(16, 16, 4, 2, 60, 3.0)],
     },
@@ -52,6 +52,7 @@ DKV: Table = {
     2: {
         64: [_tile(32, 64, 4, 3, 470, 3.0), _tile(64, 64, 4, 3, 480, 3.0)],
         128: [_tile(64, 64, 4, 2, 608, 0.7), _tile(32, 64, 4, 3, 547, 1.6)],
+        192: [_tile(32, 64, 4, 3, 565, 1.6), _tile(32, 32, 4, 2, 195, 1.0)],
         256: [_tile(64, 64, 8, 2, 384, 0.7), _tile(32, 32, 4, 2, 195, 1.0)],
         512: [_tile(16, 32, 8, 2, 80, 1.0), _tile(16, 16, 4, 2, 50, 1.0)],
     },
@@ -61,6 +62,7 @@ DQ: Table = {
     2: {
         64: [_tile(64, 64, 4, 3, 650, 3.0), _tile(64, 32, 4, 3, 633, 5.8)],
         128: [_tile(128, 64, 8, 3, 800, 5.5), _tile(64, 64, 4, 2, 593, 0.6)],
+        192: [_tile(128, 64, 8, 3, 700, 5.5), _tile(64, 32, 4, 3, 570, 5.0)],
         256: [_tile(128, 32, 8, 3, 668, 5.0), _tile(64, 64, 4, 2, 490, 1.0), _tile(32, 32, 4, 2, 170, 1.0)],
         512: [_tile(32, 32, 8, 2, 120, 1.0), _tile(16, 16, 4, 2, 50, 1.0)],
     },
@@ -75,6 +77,12 @@ FUSED: Table = {
     },
     4: _FP32_BACKWARD,
 }
+# For a latent of 512 in half precision. One program fills a multiprocessor's shared memory, or two of the second kind.
+LATENT = [
+    Tile(Plan(16, 64, 4, 3), 184, 5.0, 1.6),
+    Tile(Plan(16, 32, 4, 3), 185, 7.0, 1.3),
+    Tile(Plan(64, 64, 8, 2), 318, 4.5, 3.7),
+]
 WIDEST_HEAD, WIDEST_SECOND = 512, 128
 
 _PROGRAM_STEP = 4.4e-6  # µs of one multiprocessor, for one instruction on one score
@@ -99,7 +107,9 @@ def shared_memory(problem: Problem, plan: Plan, part: str = "") -> int:
     both = key_width(problem) + padded(problem.value_channels) * bool(part or not problem.latent)
     held, streamed = (plan.block_kv, plan.block_q) if part == "_dkv" else (plan.block_q, plan.block_kv)
     extra = problem.program_tiles * plan.block_q * plan.block_kv * (plan.stages - 1)
-    return (held * (both if part else key_width(problem)) + plan.stages * streamed * both + extra) * problem.itemsize
+    # Tiles too short for Hopper's asynchronous products are read into registers, which frees a buffer.
+    buffers = max(plan.stages - (not part and plan.block_q < 64 and problem.itemsize == 2), 1)
+    return (held * (both if part else key_width(problem)) + buffers * streamed * both + extra) * problem.itemsize
 
 
 def measured(table: Table, problem: Problem) -> list[Tile]:
@@ -177,7 +187,9 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device, products: fl
         return _uneven_time(problem, tile, packed, device, step, most)
     waves = math.ceil(programs / device.multiprocessors)
     work = waves * (steps + tile.overhead) * step
-    longest = (most + tile.overhead) * step * _ALONE if programs <= device.multiprocessors else most * step
+    longest = (
+        (most + tile.overhead) * (tile.latency or step * _ALONE) if programs <= device.multiprocessors else most * step
+    )
     traffic = formulas.evaluate(formulas.BYTES, problem) / 1e6
     if plan.splits > 1:  # partial results are written, and read back
         traffic += 8 * problem.items * problem.group * problem.queries * problem.value_channels * plan.splits / 1e6
@@ -195,7 +207,8 @@ def _uneven_time(problem: Problem, tile: Tile, packed: int, device: Device, step
     for part in problem.parts():
         share = formulas.evaluate(formulas.ROW_TILES, part, shape) * plan.splits / device.multiprocessors
         steps = formulas.evaluate(formulas.STEPS, part, shape) / plan.splits + tile.overhead
-        work += (math.ceil(share) if part.queries * packed > plan.block_q else share) * steps * step
+        waves = part.queries * packed > plan.block_q or problem.latent  # tiles of one length, or one to a processor
+        work += (math.ceil(share) if waves else share) * steps * step
     traffic = formulas.total(formulas.BYTES, problem) / 1e6 / device.bandwidth
     longest = 2 * device.launch + most * max(tile.latency or step * _ALONE, step)
     tail = _TAIL * longest * (problem.fill < 1 or problem.singles > 0)

@@ -5,7 +5,7 @@ Offsets, lengths and page numbers are data. The kernels clamp them, so bad ones 
 
 from dataclasses import dataclass
 
-from attnfuse.ir.expr import Expr
+from attnfuse.ir.expr import KEY, Expr, const, index, make, transform
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,16 @@ class Cache:
     slot: Expr
     first: Expr | None = None
     stop: Expr | None = None
+
+    def keeps_together(self, block: int) -> bool:
+        """Whether each tile of `block` keys lies in neighbouring slots of one page."""
+        if self.slot is index(KEY):
+            return KEY not in self.page.axes
+        if self.slot.op != "mod" or self.slot.args[0] is not index(KEY) or self.first is not None:
+            return False
+        size, entry = self.slot.args[1], make("floordiv", self.slot.args, self.slot.dtype)
+        rest = transform(self.page, lambda x, args: const(0) if x is entry else make(x.op, args, x.dtype, x.value))
+        return size.is_const and size.value > 0 and size.value % block == 0 and KEY not in rest.axes
 
     @property
     def parts(self) -> dict[str, Expr]:

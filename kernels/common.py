@@ -100,6 +100,7 @@ def describe(
         )
     if cache := attention.cache:
         first, stop = cache.first is not None, cache.stop is not None
+        static = replace(static, together=cache.keeps_together(plan.block_kv))
         static = replace(static, cached=True, first=first, stop=stop, ragged=bool(static.ragged) or first or stop)
     base2 = q.dtype != torch.float32
     (shown, shown_scale), (plain, plain_scale) = (

@@ -140,16 +140,19 @@ def load_keys(
     """A tile of k or v. `cache` is (places, pages, slots, start, stop): keys outside [start, stop) may be garbage."""
     if C.cached:
         strides = source[2]
-        key = first + tl.arange(0, C.block_kv)[:, None]
-        place = clamp(source[3] + key, 0, cache[0] - 1)
+        row, channel = tl.arange(0, C.block_kv)[:, None], tl.arange(0, WIDTH)[None, :]
+        place = clamp(source[3] + first + (0 if C.together else row), 0, cache[0] - 1)
         page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache[1] - 1)
         slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache[2] - 1)
-        rows = page.to(tl.int64) * aligned(strides[len(strides) - 3], C)
-        rows += slot.to(tl.int64) * aligned(strides[len(strides) - 2], C)
-        channel = tl.arange(0, WIDTH)[None, :]
-        pointers = source[0] + aligned(source[1], C) + rows + channel.to(tl.int64) * strides[len(strides) - 1]
-        inside = (key < cache[4]) & (key >= cache[3]) if C.lower else key < cache[4]
-        tile = tl.load(pointers, inside & (channel < CHANNELS), 0.0)
+        step = aligned(strides[len(strides) - 2], C)
+        start = aligned(source[1], C) + page * aligned(strides[len(strides) - 3], C) + slot * step
+        within = channel.to(tl.int64) * strides[len(strides) - 1]
+        count = cache[4] - first
+        if C.together:
+            within += row * step
+            count = tl.minimum(count, cache[2] - slot)
+        inside = (row < count) & (row >= cache[3] - first) if C.lower else row < count
+        tile = tl.load(source[0] + start + within, inside & (channel < CHANNELS), 0.0)
     else:
         tile = load_tile(source, first, env[2], C.block_kv, CHANNELS, WIDTH, RAGGED, C)
     return tile

@@ -22,7 +22,6 @@ from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.kernels import scalar
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-PEEK = not INTERPRETED
 _HALVES = (torch.float16, torch.bfloat16)
 _NARROW = 1 << 29  # indices and constants under this are added in int32, which is twice as fast
 
@@ -79,7 +78,7 @@ def _load(node: Expr, indices: list[str], first_stride: int, part: str) -> str:
     ]
     # Steps along the keys come last, so that the rest is hoisted out of the loop.
     address = f"tensors[{node.value}]" + "".join(step for _, step in sorted(steps, key=lambda step: step[0]))
-    if KEY in node.axes and part in ("page", "slot") and node.dtype in (torch.int32, torch.int64) and PEEK:
+    if KEY in node.axes and part in ("page", "slot") and node.dtype in (torch.int32, torch.int64) and not INTERPRETED:
         return f"peek({address})"
     if KEY in node.axes:
         return f"(tl.load({address}, key < keys, 0) if EDGE else tl.load({address}))"

@@ -52,6 +52,7 @@ class Static:
     query_offsets: int = 0  # their positions among the captured tensors
     key_offsets: int = 0
     cached: bool = False
+    together: bool = False  # a tile lies in neighbouring slots of one page
     first: bool = False  # which ends of the cache are given
     stop: bool = False
 
