@@ -105,7 +105,7 @@ def flash_attn_varlen_qkvpacked(
     operands, options = _operands(qkv, batches.RAGGED), _options(scale, dropout, causal, training)
     sizes = batches.check_sequences(qkv, qkv, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
     if varlen_padded:
-        count, room = sizes[0], qkv.shape[0] // sizes[0]
+        count, room = sizes[0], qkv.shape[0] // max(sizes[0], 1)
         for label, given in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
             if qkv.shape[0] != count * (room if isinstance(given, Tensor) else given):
                 raise bad("qkv", f"have {count} * {label} ({given}) tokens if varlen_padded", qkv.shape[0])

@@ -47,6 +47,7 @@ def _append(*args: Any) -> None:
 
     device, dtypes = tensors[0].device, [None if x is None else x.dtype for x in tensors]
     key = "append", interleaved, steps, device, *dtypes, *layouts([x for x in tensors if x is not None])
+    torch.autograd.graph.increment_version(tensors[:2])  # so that a backward which saved a cache raises
     return launch(key, prepare, device, *tensors)
 
 

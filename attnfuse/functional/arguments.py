@@ -68,17 +68,29 @@ def operands(names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], 
 
 def offsets(name: str, x: Any, q: Tensor) -> None:
     tensor(name, x, ("batch + 1",), INT32, q)
-    if x.shape[0] < 2:
-        raise bad(name, "hold at least 2 offsets", x.shape[0])
+    if x.shape[0] == 0:
+        raise bad(name, "hold at least 1 offset", 0)
+
+
+def whole(x: Any) -> Any:
+    """NumPy's integers as Python's. Anything else is left as it is."""
+    return int(x) if not isinstance(x, Whole) and isinstance(x, Integral) else x
+
+
+def splits(given: Any) -> int:
+    count = whole(given)
+    if not isinstance(count, Whole) or count < 0:
+        raise bad("num_splits", "be an int from 0 up", repr(given))
+    return count  # type: ignore[return-value]
 
 
 def longest(name: str, given: Any, bound: int) -> Any:
     """A `max_seqlen` as a number. Reading a tensor would make the host wait, so `bound` stands for it."""
     if isinstance(given, Tensor):
         return bound
-    if not isinstance(given, (int, torch.SymInt, Integral)):
+    if not isinstance(whole(given), Whole):
         raise bad(name, "be an int or a tensor", type(given).__name__, TypeError)
-    return given if isinstance(given, Whole) else int(given)
+    return whole(given)
 
 
 def block_table(table: Any, name: str, k: Tensor, q: Tensor, sequences: int) -> None:
@@ -108,9 +120,9 @@ def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) ->
 
 def scores(scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float | None, int, int, float]:
     """The first four `Options`."""
-    pair = isinstance(window, (tuple, list)) and len(window) == 2
-    if not (pair and isinstance(window[0], Whole) and isinstance(window[1], Whole)):
+    sides = [whole(side) for side in window] if isinstance(window, (tuple, list)) else []
+    if not (len(sides) == 2 and isinstance(sides[0], Whole) and isinstance(sides[1], Whole)):
         raise bad("window_size", "be two ints, (left, right)", window, TypeError)
-    left, right = [side if 0 <= side < _FAR else -1 for side in window]
+    left, right = [side if 0 <= side < _FAR else -1 for side in sides]
     scale = None if scale is None else number("softmax_scale", scale)
     return scale, left, 0 if causal else right, number("softcap", softcap, 0)

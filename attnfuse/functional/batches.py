@@ -21,7 +21,12 @@ def draw_seed(q: Tensor, options: Options) -> Tensor | None:
 
 
 def check_sequences(
-    q: Tensor, k: Tensor, given: Sequence[Any], table: Tensor | None = None, names: Sequence[str] = _SEQUENCES
+    q: Tensor,
+    k: Tensor,
+    given: Sequence[Any],
+    table: Tensor | None = None,
+    names: Sequence[str] = _SEQUENCES,
+    left: int = -1,
 ) -> list[int]:
     """Checks both offsets, both longest lengths and any block table. Gives the sizes of `describe.spec`."""
     query_offsets, key_offsets = given[:2]
@@ -37,7 +42,8 @@ def check_sequences(
         indices.offsets(names[0], query_offsets, q.shape[0], int(given[2]))
         indices.offsets(names[1], key_offsets, room if table is None else None, min(int(given[3]), room))
         if table is not None:
-            indices.pages(table, k, None, key_offsets.diff())
+            stop = key_offsets.diff()
+            indices.pages(table, k, indices.first_seen(stop, query_offsets.diff(), left), stop)
     return [count, queries, keys] if table is None else [count, queries, keys, room]
 
 
@@ -67,14 +73,14 @@ def _attend(
     arguments.operands(names, q, k, v, dims, dims if table is None else PAGED)
     if not sequences and k.shape[0] != q.shape[0]:
         raise bad(names[1], f"have the batch size of {names[0]}, {q.shape[0]}", k.shape[0])
-    sizes = check_sequences(q, k, sequences, table, sequence_names) if sequences else []
-    arguments.slopes(slopes, q, sizes[0] if sequences else q.shape[0])
     options = Options(
         *arguments.scores(scale, causal, window, softcap),
         dropout=arguments.number("dropout_p", dropout, 0, 1),
         deterministic=bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
         cached=table is not None,
     )
+    sizes = check_sequences(q, k, sequences, table, sequence_names, options.left) if sequences else []
+    arguments.slopes(slopes, q, sizes[0] if sequences else q.shape[0])
     if table is not None and options.dropout:
         raise bad("dropout_p", "be 0 with a block_table", dropout)
     if table is not None and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):

@@ -46,11 +46,13 @@ def _dense(
         found, lse = weights.softmax(attention, q, k, evaluate)
         if kept is not None:
             found = torch.where(kept, found / (1 - attention.dropout), 0.0)
-        return (found @ v.to(found.dtype)).to(q.dtype), lse
+        return weights.product(found, v).to(q.dtype), lse
     bias = None if call.bias is None else evaluate(call.bias).flatten(1, 2)
-    q, k, v = (x.flatten(1, 2) for x in operands)
+    channels, width = v.shape[-1], max(q.shape[-1], v.shape[-1])  # the fused SDPA takes one head size only
+    q, k, v = ((x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))).flatten(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=call.causal, scale=call.scale.value, enable_gqa=True)
-    return out.unflatten(1, shape[1:3]), q.new_empty(shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+    out = out[..., :channels].unflatten(1, shape[1:3])
+    return out, q.new_empty(shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def _lengths(offsets: Tensor, total: int) -> list[int]:
@@ -59,11 +61,19 @@ def _lengths(offsets: Tensor, total: int) -> list[int]:
     return [stop - start for start, stop in pairwise([0, *ends, total])]
 
 
+def _behind_the_window(attention: Attention, queries: int, keys: int) -> int:
+    """How many leading keys no query sees. The rest of a description counts from the last key, so they can go."""
+    if attention.mask.lower is None:
+        return 0
+    leaves = {count(QUERY): const(queries), count(KEY): const(keys), index(QUERY): const(0)}
+    return max(number(weights.substituted(attention, leaves).mask.lower or const(0), ()), 0)
+
+
 def _gathered(
-    attention: Attention, k: Tensor, v: Tensor, sequences: int, tensors: Sequence[Tensor], sizes: Sequence[int]
+    attention: Attention, k: Tensor, v: Tensor, queries: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each sequence's keys and values in turn. No unused slot is read."""
-    cache = attention.cache
+    cache, sequences = attention.cache, len(queries)
     assert cache is not None
     capacity = number(cache.capacity, sizes) if v.numel() else 0
     shape = (sequences, k.shape[1], 1, 1, capacity)
@@ -71,7 +81,8 @@ def _gathered(
     ends = (evaluate(end).clamp(0, capacity) for end in (cache.first or const(0), cache.stop or cache.capacity))
     firsts, stops = (end.flatten().expand(sequences).tolist() for end in ends)
     pages, slots = (x[:, 0, 0].expand(sequences, capacity) for x in cache_indices(cache, k, evaluate)[-2:])
-    for page, slot, first, stop in zip(pages, slots, firsts, stops, strict=True):
+    for page, slot, first, stop, rows in zip(pages, slots, firsts, stops, queries, strict=True):
+        first += _behind_the_window(attention, rows, stop - first)
         yield k[..., page[first:stop], slot[first:stop], :], v[..., page[first:stop], slot[first:stop], :]
 
 
@@ -89,7 +100,8 @@ def _sequences(
         key_lengths = _lengths(tensors[ragged.key_offsets], k.shape[-2])
         pairs, longest = zip(*(x.split(key_lengths, -2)[1:-1] for x in (k, v)), strict=True), max(key_lengths[1:-1])
     else:
-        pairs, longest = _gathered(attention, k, v, len(queries), tensors, sizes), attention.keys(v.shape, sizes)
+        pairs = _gathered(attention, k, v, [rows.shape[-2] for rows in queries], tensors, sizes)
+        longest = attention.keys(v.shape, sizes)
     draws = None
     if attention.dropout:
         draws = dropout.kept(tensors[-1], (*q.shape[:-1], longest), attention.dropout).split(lengths, -2)[1:]
@@ -109,7 +121,7 @@ def attend(
     """What `cheapest_train` gives, for a description from `describe`."""
     attention = loads(spec).record
     with torch.autocast(q.device.type, enabled=False):
-        if not q.numel():
+        if attention.is_empty(q.shape, v.shape, sizes):
             out, lse = _nothing(q, k, v)
         elif attention.ragged or attention.cache:
             out, lse = _sequences(attention, q, k, v, tensors, sizes, with_lse)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnfuse.functional import cpu, describe, views, weights
 from attnfuse.functional.describe import Captured, Options
@@ -25,6 +26,12 @@ def uses_kernels(q: Tensor) -> bool:
     return q.is_cuda or (os.environ.get("TRITON_INTERPRET") == "1" and q.dtype in (torch.float16, torch.float32))
 
 
+def _refuse_tangents(tensors: list[Tensor | None]) -> None:
+    """The operators would drop them in silence."""
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("attnfuse: these functions have no forward-mode derivative")
+
+
 def attend(
     operands: list[Tensor], options: Options, captured: Captured, sizes: list[int], results: int
 ) -> list[Tensor]:
@@ -36,6 +43,8 @@ def attend(
     kernels = uses_kernels(q)
     if torch.compiler.is_compiling():
         return ops.attend(operands, list(captured), sizes, results, kernels, _VERSION, *options)
+    if forward_ad._current_level >= 0:
+        _refuse_tangents([*operands, *captured])
     return _attend(operands, options, captured, sizes, results, kernels, q.is_meta or type(q) is not Tensor)
 
 

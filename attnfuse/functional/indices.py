@@ -45,11 +45,14 @@ def offsets(name: str, x: Tensor, tokens: int | None, longest: int) -> None:
     within(name, x, before, before + longest, f"a sequence has 0 to {longest} tokens")
 
 
-def pages(table: Tensor, k: Tensor, first: Tensor | None, stop: Tensor) -> None:
-    """Only the entries that hold a key count."""
+def first_seen(stop: Tensor, queries: Tensor | int, left: int) -> Tensor:
+    """The first place that a query sees, under a window that reaches `left` keys back."""
+    return stop - queries - left if left >= 0 else torch.zeros_like(stop)
+
+
+def pages(table: Tensor, k: Tensor, first: Tensor, stop: Tensor) -> None:
+    """Only the entries that hold one of the places from `first` to before `stop` count."""
     size = k.shape[1]
     starts = torch.arange(table.shape[1], device=table.device) * size
-    used = starts < stop[:, None]
-    if first is not None:
-        used &= starts + size > first[:, None]
+    used = starts.maximum(first[:, None]) < (starts + size).minimum(stop[:, None])
     within("block_table", table, 0, k.shape[0] - 1, "the pages of the cache", used)

@@ -5,28 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional import append, arguments, dispatch, indices
-from attnfuse.functional.arguments import INT32, Whole, autocast, bad
+from attnfuse.functional import append, arguments, caches, dispatch, indices
+from attnfuse.functional.arguments import autocast, bad
 from attnfuse.functional.batches import DENSE, PAGED
-from attnfuse.functional.describe import Captured, Options
-
-
-def _check_places(q: Tensor, cache: Tensor, places: Captured) -> None:
-    batch = q.shape[0]
-    for name, x in (
-        ("cache_seqlens", places.lengths),
-        ("cache_batch_idx", places.rows),
-        ("cache_leftpad", places.leftpad),
-    ):
-        if x is not None:
-            arguments.tensor(name, x, ("batch",), INT32, q)
-            arguments.shaped(name, x, (batch,))
-    if places.table is not None:
-        arguments.block_table(places.table, "k_cache", cache, q, batch)
-        if places.rows is not None:
-            raise bad("cache_batch_idx", "be None with a block_table", "a tensor")
-    elif places.rows is None and cache.shape[0] < batch:
-        raise bad("k_cache", f"have a row for each of the {batch} sequences of q", cache.shape[0])
+from attnfuse.functional.describe import Options
 
 
 def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, lengths: Tensor | None) -> None:
@@ -46,25 +28,6 @@ def _check_rotary(q: Tensor, k: Tensor | None, cos: Any, sin: Any) -> None:
     arguments.shaped("rotary_sin", sin, cos.shape)
     if cos.shape[0] == 0 or not 0 < 2 * cos.shape[1] <= q.shape[-1]:
         raise bad("rotary_cos", f"have shape [at least 1, 1 to {q.shape[-1] // 2}]", list(cos.shape))
-
-
-def _check_indices(cache: Tensor, places: Captured, capacity: int, new: int, cos: Tensor | None, turned: int) -> None:
-    lengths = places.lengths
-    if lengths is not None:
-        indices.within("cache_seqlens", lengths, 0, capacity - new, f"{new} new keys must fit in {capacity} places")
-        if cos is not None:
-            indices.within("cache_seqlens", lengths, 0, len(cos) - turned, f"rotary_cos has {len(cos)} positions")
-    if places.leftpad is not None:
-        indices.within("cache_leftpad", places.leftpad, 0, capacity if lengths is None else lengths, "the length")
-    if places.rows is not None:
-        indices.within("cache_batch_idx", places.rows, 0, len(cache) - 1, "the rows of the cache")
-    if places.table is not None:
-        stop = places.table.new_full(places.table.shape[:1], capacity) if lengths is None else lengths + new
-        indices.pages(places.table, cache, places.leftpad, stop)
-
-
-def _detached(x: Any) -> Any:
-    return x.detach() if x is not None and x.requires_grad else x
 
 
 def flash_attn_with_kvcache(
@@ -99,37 +62,34 @@ def flash_attn_with_kvcache(
     arguments.ranked("k_cache", k_cache, dims)
     q, k, v = autocast(q, k_cache.dtype), autocast(k, k_cache.dtype), autocast(v, k_cache.dtype)
     arguments.operands(("q", "k_cache", "v_cache"), q, k_cache, v_cache, DENSE, dims)
-    lengths: Any = cache_seqlens
-    if isinstance(lengths, Whole):  # as data, a new length needs no new plan
-        lengths = torch.full((q.shape[0],), lengths, dtype=torch.int32, device=q.device)
-    captured = Captured(None, None, lengths, cache_batch_idx, cache_leftpad, block_table, alibi_slopes)
-    _check_places(q, k_cache, captured)
+    where = caches.places(q, k_cache, cache_seqlens, block_table, cache_batch_idx, cache_leftpad)
+    lengths: Any = where.lengths
     if k is not None or v is not None:
         _check_new(q, k_cache, v_cache, k, v, lengths)
     if rotary_cos is not None or rotary_sin is not None:
         _check_rotary(q, k, rotary_cos, rotary_sin)
     arguments.slopes(alibi_slopes, q, q.shape[0])
-    if not isinstance(num_splits, Whole) or num_splits < 0:
-        raise bad("num_splits", "be an int from 0 up", num_splits)
     options = Options(
         *arguments.scores(softmax_scale, causal, window_size, softcap),
         deterministic=torch.are_deterministic_algorithms_enabled(),
-        splits=num_splits,
+        splits=arguments.splits(num_splits),
         cached=True,
     )
     new, steps = 0 if k is None else k.shape[1], options.left >= 0 or options.right >= 0
-    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
     if indices.wanted():
-        _check_indices(k_cache, captured, capacity, new, rotary_cos, max(new, q.shape[1] if steps else 1))
+        caches.check_indices(q, k_cache, where, new, options.left)
+        if rotary_cos is not None:
+            last = len(rotary_cos) - max(new, q.shape[1] if steps else 1)
+            indices.within("cache_seqlens", lengths, 0, last, f"rotary_cos has {len(rotary_cos)} positions")
 
-    q, k_cache, v_cache = _detached(q), _detached(k_cache), _detached(v_cache)
+    q, k_cache, v_cache = caches.detached(q), caches.detached(k_cache), caches.detached(v_cache)
     if k is not None:
         turned = None if rotary_cos is None else q.new_empty(q.shape)
-        read = _detached(k), _detached(v), q, _detached(rotary_cos), _detached(rotary_sin)
+        read = caches.detached(k), caches.detached(v), q, caches.detached(rotary_cos), caches.detached(rotary_sin)
         flags = bool(rotary_interleaved), bool(steps), dispatch.uses_kernels(q)
         append.operator(k_cache, v_cache, turned, *read, lengths, cache_batch_idx, block_table, *flags)
         q = q if turned is None else turned
-    sizes = [capacity] if lengths is None else [capacity, new]
+    captured = where if alibi_slopes is None else where._replace(slopes=alibi_slopes)
     results = dispatch.LSE if return_softmax_lse else dispatch.OUT
-    found = dispatch.attend([q, k_cache, v_cache], options, captured, sizes, results)
+    found = dispatch.attend([q, k_cache, v_cache], options, captured, caches.sizes(k_cache, where, new), results)
     return tuple(found) if return_softmax_lse else found[0]

@@ -25,10 +25,20 @@ def substituted(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention:
     return replace(attention, logits=logits, shown=logits, plain=logits, mask=mask, ragged=None, cache=None)
 
 
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in at least fp32. Unlike matmul, it makes no copy of b for each head of a group."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return torch.einsum("...ij,...jk->...ik", a.to(wide), b.to(wide))
+
+
+def logits_of(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> Tensor:
+    """With -inf for hidden keys."""
+    return evaluate(attention.shown, product(q, k.mT)).masked_fill(~evaluate(visible(attention.mask)), -math.inf)
+
+
 def softmax(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> tuple[Tensor, Tensor]:
     """The weights before dropout, and each row's log-sum-exp. A row with no key has zeros and -inf."""
-    wide, seen = torch.promote_types(q.dtype, torch.float32), evaluate(visible(attention.mask))
-    logits = evaluate(attention.shown, q.to(wide) @ k.to(wide).mT).masked_fill(~seen, -math.inf)
+    logits = logits_of(attention, q, k, evaluate)
     empty = (logits == -math.inf).all(-1, keepdim=True)
     logits = logits.masked_fill(empty, 0.0)
     return logits.softmax(-1).masked_fill(empty, 0.0), logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
@@ -47,7 +57,7 @@ def signed(attention: Attention, q: Tensor, k: Tensor, tensors: Sequence[Tensor]
             number(n, sizes) for n in (ragged.sequences, ragged.longest_query, ragged.longest_key)
         )
         shape = (sequences, *q.shape[1:3], queries, keys)
-    if 0 in (q.shape[-2], k.shape[-2]):
+    if 0 in (*shape, q.shape[-2], k.shape[-2]):
         return q.new_zeros(shape)
     kept = dropout.kept(tensors[-1], (*q.shape[:-1], shape[-1]), attention.dropout) if attention.dropout else None
     if ragged:

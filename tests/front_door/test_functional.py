@@ -5,8 +5,10 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from attnfuse import functional as F
 from tests.front_door import loops
@@ -50,10 +52,10 @@ def test_the_log_sum_exp_has_a_gradient(place):
     assert_accurate(ours, lambda *x: loops.dense(*x, causal=True), *args)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_cpu_route_is_fused_where_it_can_be(monkeypatch, dtype):
+@pytest.mark.parametrize(("dtype", "dv"), [(torch.float32, 16), (torch.float32, 24), (torch.float64, 8)])
+def test_the_cpu_route_is_fused_where_it_can_be(monkeypatch, dtype, dv):
     loops.without_kernels(monkeypatch)
-    args = [randn(("cpu", dtype), 2, n, h, 16) for n, h in ((40, 4), (33, 2), (33, 2))]
+    args = [randn(("cpu", dtype), 2, *shape) for shape in ((40, 4, 16), (33, 2, 16), (33, 2, dv))]
     for options, fused in (({"causal": True}, True), ({"window_size": (3, 1)}, True), ({"softcap": 1.0}, False)):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             F.flash_attn_func(*args, **options)
@@ -119,6 +121,23 @@ def test_no_work(place, b, nq, nk):
     (out, lse), grads = loops.results(lambda *x: F.flash_attn_func(*x, return_attn_probs=True)[:2], args, True)
     assert out.shape == args[0].shape and lse.shape == (b, 2, nq) and (lse == -math.inf).all()
     assert not any(x.any() for x in (out, *grads))
+
+
+def test_numpy_integers_are_integers():
+    args = [randn(HALF, 1, n, 1, 8) for n in (2, 9, 9)]
+    found = [
+        F.flash_attn_with_kvcache(*args, cache_seqlens=n(7), window_size=(n(3), n(0)), num_splits=n(2))
+        for n in (int, np.int64)
+    ]
+    assert torch.equal(*found)
+
+
+def test_a_tangent_is_not_dropped_in_silence():
+    x = randn(HALF, 1, 3, 1, 8)
+    with forward_ad.dual_level():
+        F.flash_attn_func(x, x, x)
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            F.flash_attn_func(x, x, forward_ad.make_dual(x.clone(), x))
 
 
 def test_meta_tensors_give_shapes():

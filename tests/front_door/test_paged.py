@@ -68,6 +68,38 @@ def test_chunked_prefill_beside_decodes(place):
 
 
 @routes()
+@pytest.mark.parametrize("ragged", [False, True])
+def test_pages_behind_the_window_may_be_given_away(place, ragged):
+    """The first query sees the keys from 32 on, and from 35 on."""
+    lengths, options = [40, 43], {"window_size": (6, 0), "alibi_slopes": torch.rand(2).to(place[0])}
+    q, sequences = randn(place, 2, 2, 2, 16), history(place, lengths, 1, 16)
+    k, v, table = loops.paged(place, sequences, 16, 3, 1, 16)
+    k[table[1, 2], :3] = v[table[1, 2], :3] = math.nan
+    table[:, :2] = -1
+
+    def ours(**options):
+        if not ragged:
+            return F.flash_attn_with_kvcache(q, k, v, cache_seqlens=ints(place, lengths), block_table=table, **options)
+        ends = offsets(place, [2, 2]), offsets(place, lengths)
+        return F.flash_attn_varlen_func(q.flatten(0, 1), k, v, *ends, 2, 43, block_table=table, **options).view(q.shape)
+
+    with F.check_indices():
+        assert_decodes([ours(**options)], q, sequences, **options)
+        with pytest.raises(ValueError, match=r"block_table\[0, 1\]"):
+            ours(window_size=(7, 0))
+
+
+@routes()
+def test_autograd_learns_of_a_write(place):
+    cache, new = randn(place, 1, 4, 1, 8), randn(place, 1, 1, 1, 8)
+    with torch.enable_grad():
+        loss = (cache * new.clone().requires_grad_()).sum()
+    F.flash_attn_with_kvcache(new, cache.clone(), cache, new, new, cache_seqlens=2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@routes()
 @pytest.mark.parametrize("length", [None, 9])
 def test_one_length_for_all(place, length):
     q, k, v = (randn(place, 2, n, 2, 16) for n in (2, 20, 20))

@@ -97,6 +97,16 @@ def test_bad_offsets_stay_inside(place, ends):
         F.flash_attn_varlen_func(*args, good, cu, 12, 12)
 
 
+@routes()
+@pytest.mark.parametrize("count", [0, 3])
+def test_no_sequence(place, count):
+    def ours(qkv):
+        return F.flash_attn_varlen_qkvpacked_func(qkv, ints(place, [0]), 0, 0.1, return_attn_probs=True)[:2]
+
+    (out, lse), (grad,) = loops.results(ours, [randn(place, count, 3, 2, 8)], True)
+    assert out.shape == (count, 2, 8) and (lse == -math.inf).all() and not out.any() and not grad.any()
+
+
 def test_bad_sequences_are_named():
     x, good = randn(HALF, 12, 3, 1, 16), offsets(HALF, [4, 8])
     with pytest.raises(TypeError, match=r"cu_seqlens must have dtype torch\.int32, not torch\.int64"):
