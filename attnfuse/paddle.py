@@ -32,7 +32,7 @@ def _operands(qkv: Any, dims: Sequence[str]) -> list[Tensor]:
 def _options(scale: Any, dropout: Any, causal: bool, training: bool) -> Options:
     dropout = arguments.number("dropout", dropout, 0, 1)
     return Options(
-        None if scale is None else arguments.number("scale", scale),
+        arguments.scale("scale", scale),
         right=0 if causal else -1,
         dropout=dropout if training else 0.0,
         deterministic=torch.are_deterministic_algorithms_enabled(),

@@ -1,4 +1,4 @@
-"""flash-attn's functions, with its names, arguments, layouts and conventions."""
+"""flash-attn's functions, with its names, arguments, layouts and conventions, and latent attention in the same."""
 
 from attnfuse.functional.batches import (
     flash_attn_func,
@@ -11,6 +11,8 @@ from attnfuse.functional.batches import (
 from attnfuse.functional.indices import check_indices
 from attnfuse.functional.kvcache import flash_attn_with_kvcache
 from attnfuse.functional.merge import merge_attention_states
+from attnfuse.functional.mla import mla_attention, mla_decode, mla_varlen_attention
+from attnfuse.functional.mla_backward import mla_dense_backward, mla_varlen_backward
 
 __all__ = [
     "check_indices",
@@ -22,4 +24,9 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "merge_attention_states",
+    "mla_attention",
+    "mla_decode",
+    "mla_dense_backward",
+    "mla_varlen_attention",
+    "mla_varlen_backward",
 ]

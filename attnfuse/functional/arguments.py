@@ -66,6 +66,11 @@ def operands(names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], 
             raise bad(name, f"have a head size from 1 to {WIDEST_HEAD}", size)
 
 
+def same_batch(names: Sequence[str], q: Tensor, k: Tensor) -> None:
+    if k.shape[0] != q.shape[0]:
+        raise bad(names[1], f"have the batch size of {names[0]}, {q.shape[0]}", k.shape[0])
+
+
 def offsets(name: str, x: Any, q: Tensor) -> None:
     tensor(name, x, ("batch + 1",), INT32, q)
     if x.shape[0] == 0:
@@ -118,11 +123,14 @@ def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) ->
     return float(value)
 
 
-def scores(scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float | None, int, int, float]:
+def scale(name: str, x: Any) -> float | None:
+    return None if x is None else number(name, x)
+
+
+def scores(softmax_scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float | None, int, int, float]:
     """The first four `Options`."""
     sides = [whole(side) for side in window] if isinstance(window, (tuple, list)) else []
     if not (len(sides) == 2 and isinstance(sides[0], Whole) and isinstance(sides[1], Whole)):
         raise bad("window_size", "be two ints, (left, right)", window, TypeError)
     left, right = [side if 0 <= side < _FAR else -1 for side in sides]
-    scale = None if scale is None else number("softmax_scale", scale)
-    return scale, left, 0 if causal else right, number("softcap", softcap, 0)
+    return scale("softmax_scale", softmax_scale), left, 0 if causal else right, number("softcap", softcap, 0)

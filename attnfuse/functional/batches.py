@@ -71,8 +71,8 @@ def _attend(
     dropout, scale, causal, window, softcap, slopes, deterministic, probabilities = settings
     (q, k, v), dims = operands[:3], RAGGED if sequences else DENSE
     arguments.operands(names, q, k, v, dims, dims if table is None else PAGED)
-    if not sequences and k.shape[0] != q.shape[0]:
-        raise bad(names[1], f"have the batch size of {names[0]}, {q.shape[0]}", k.shape[0])
+    if not sequences:
+        arguments.same_batch(names, q, k)
     options = Options(
         *arguments.scores(scale, causal, window, softcap),
         dropout=arguments.number("dropout_p", dropout, 0, 1),

@@ -38,10 +38,10 @@ def _dense(
     shape = (*q.shape[:-1], k.shape[-2])
     if 0 in shape:
         return _nothing(q, k, v)
-    leaves = {count(axis): const(shape[axis]) for axis in (QUERY, KEY)}
-    attention = weights.substituted(attention, leaves if sequence is None else leaves | {index(0): const(sequence)})
+    attention = weights.of_one_sequence(attention, shape, sequence)
     evaluate = Evaluator(shape, tensors, (), q.device)
-    call = None if with_lse or attention.dropout else sdpa.express(attention, q.dtype)
+    # SDPA would read a latent once for each head.
+    call = None if with_lse or attention.dropout or attention.latent else sdpa.express(attention, q.dtype)
     if call is None or call.scales_q:
         found, lse = weights.softmax(attention, q, k, evaluate)
         if kept is not None:
@@ -55,7 +55,7 @@ def _dense(
     return out, q.new_empty(shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
-def _lengths(offsets: Tensor, total: int) -> list[int]:
+def pieces(offsets: Tensor, total: int) -> list[int]:
     """Of the tokens before the first sequence, of each sequence, and of the tokens after the last."""
     ends = offsets.clamp(0, total).cummax(0).values.tolist()
     return [stop - start for start, stop in pairwise([0, *ends, total])]
@@ -72,7 +72,7 @@ def _behind_the_window(attention: Attention, queries: int, keys: int) -> int:
 def _gathered(
     attention: Attention, k: Tensor, v: Tensor, queries: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each sequence's keys and values in turn. No unused slot is read."""
+    """Each sequence's keys, joined to any second ones, and its values. No unused slot is read."""
     cache, sequences = attention.cache, len(queries)
     assert cache is not None
     capacity = number(cache.capacity, sizes) if v.numel() else 0
@@ -83,7 +83,10 @@ def _gathered(
     pages, slots = (x[:, 0, 0].expand(sequences, capacity) for x in cache_indices(cache, k, evaluate)[-2:])
     for page, slot, first, stop, rows in zip(pages, slots, firsts, stops, queries, strict=True):
         first += _behind_the_window(attention, rows, stop - first)
-        yield k[..., page[first:stop], slot[first:stop], :], v[..., page[first:stop], slot[first:stop], :]
+        at = ..., page[first:stop], slot[first:stop], slice(None)
+        keys = k[at]
+        values = keys if attention.latent else v[at]
+        yield torch.cat([keys, tensors[attention.second.k][at]], -1) if attention.second else keys, values
 
 
 def _sequences(
@@ -91,13 +94,15 @@ def _sequences(
 ) -> tuple[Tensor, Tensor]:
     ragged = attention.ragged
     pairs: Iterator[tuple[Tensor, ...]]
+    if attention.second:
+        q = torch.cat([q, tensors[attention.second.q]], -1)
     if ragged:
-        lengths = _lengths(tensors[ragged.query_offsets], q.shape[-2])
+        lengths = pieces(tensors[ragged.query_offsets], q.shape[-2])
         before, *queries, after = q.split(lengths, -2)
     else:
         queries = list(q.split(1))
     if ragged and ragged.key_offsets is not None:
-        key_lengths = _lengths(tensors[ragged.key_offsets], k.shape[-2])
+        key_lengths = pieces(tensors[ragged.key_offsets], k.shape[-2])
         pairs, longest = zip(*(x.split(key_lengths, -2)[1:-1] for x in (k, v)), strict=True), max(key_lengths[1:-1])
     else:
         pairs = _gathered(attention, k, v, [rows.shape[-2] for rows in queries], tensors, sizes)
@@ -118,7 +123,7 @@ def _sequences(
 def attend(
     q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor], sizes: list[int], spec: str, with_lse: bool
 ) -> tuple[Tensor, Tensor]:
-    """What `cheapest_train` gives, for a description from `describe`."""
+    """What `cheapest_train` gives, for a description from `describe`. Only one with a cache may have a `second`."""
     attention = loads(spec).record
     with torch.autocast(q.device.type, enabled=False):
         if attention.is_empty(q.shape, v.shape, sizes):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model.setting import Setting
-from attnfuse.ir.attention import Attention, Mask
+from attnfuse.ir.attention import Attention, Mask, Second
 from attnfuse.ir.build import apply, cast
 from attnfuse.ir.expr import KEY, QUERY, Expr, const, count, index, make
 from attnfuse.ir.layout import Cache, Ragged
@@ -26,6 +26,7 @@ class Options(NamedTuple):
     splits: int = 0
     cached: bool = False  # k and v are [pages or rows, slots, heads, channels]
     top_left: bool = False  # the diagonal starts at the first key, and need not end at the last
+    mla: bool = False  # if also cached, v is k
 
 
 class Captured(NamedTuple):
@@ -38,6 +39,8 @@ class Captured(NamedTuple):
     leftpad: Tensor | None = None
     table: Tensor | None = None
     slopes: Tensor | None = None  # [kv heads, group], perhaps after a batch dimension
+    q_rope: Tensor | None = None  # the operands of a second product, in the layouts of q and k
+    k_rope: Tensor | None = None
     seed: Tensor | None = None
 
 
@@ -87,11 +90,13 @@ def _cache(at: dict[str, int], page_size: int, first_size: int) -> Cache:
 
 
 @lru_cache(maxsize=1024)
-def spec(options: Options, ranks: tuple[int | None, ...], dtype: torch.dtype, channels: int, page_size: int) -> str:
+def spec(
+    options: Options, ranks: tuple[int | None, ...], dtype: torch.dtype, channels: int, rope: int, page_size: int
+) -> str:
     """For operands [batch, kv heads, group, ...]. `ranks` are those of the `Captured`, or None for one not given.
 
-    The sizes are: if ragged, the sequences and the longest query and key; then, if cached, the capacity, and with
-    `lengths` the count of keys just appended.
+    `channels` and `rope` are the head sizes of the two products. The sizes are: if ragged, the sequences and the
+    longest query and key; then, if cached, the capacity, and with `lengths` the count of keys just appended.
     """
     given = {name: rank for name, rank in zip(Captured._fields, ranks, strict=True) if rank is not None}
     at = {name: position for position, name in enumerate(given)}
@@ -103,11 +108,11 @@ def spec(options: Options, ranks: tuple[int | None, ...], dtype: torch.dtype, ch
         key_offsets = None if options.cached else at["key_offsets"]
         ragged = Ragged(at["query_offsets"], key_offsets, _size(0), _size(1), _size(2))
     cache = _cache(at, page_size, 3 if ragged else 0) if options.cached else None
-    logits = _logits(options, channels**-0.5 if options.scale is None else options.scale, dtype, slope, shift)
-    mask = _mask(options, shift)
-    attention = Attention(
-        logits, mask, logits, logits, "zero", True, None, (0, 3, 1, 2), options.dropout, ragged, cache
-    )
+    scale = (channels + rope) ** -0.5 if options.scale is None else options.scale
+    logits, mask = _logits(options, scale, dtype, slope, shift), _mask(options, shift)
+    second = Second(at["q_rope"], at["k_rope"], const(rope)) if rope else None
+    layout = ragged, cache, second, options.mla and options.cached
+    attention = Attention(logits, mask, logits, logits, "zero", True, None, (0, 3, 1, 2), options.dropout, *layout)
     # Decoding is mostly run in CUDA graphs, and the plan must not change between warm-up and capture.
     setting = Setting(
         cuda_graphs=options.cached,

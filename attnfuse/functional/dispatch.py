@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnfuse.functional import cpu, describe, views, weights
+from attnfuse.functional import cpu, cpu_gradients, describe, views, weights
 from attnfuse.functional.describe import Captured, Options
 from attnfuse.rewriter import packed
 from attnfuse.rewriter.operators import library
 from attnfuse.rewriter.spec import loads, source_hash
+from attnfuse.rewriter.training import stats_of
 
 ops = torch.ops.attnfuse
 OUT, LSE, WEIGHTS = 1, 2, 3  # how many results are wanted
+_GRADIENTS = 0  # none of them, but the backward
 
 _SOURCE = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = source_hash() + hashlib.sha256(_SOURCE).hexdigest()[:12]
@@ -48,6 +50,50 @@ def attend(
     return _attend(operands, options, captured, sizes, results, kernels, q.is_meta or type(q) is not Tensor)
 
 
+def gradients(operands: list[Tensor], options: Options, captured: Captured, sizes: list[int]) -> list[Tensor]:
+    """dq, dk and dv. `operands` are q, k, v, the output's gradient, the output and the log-sum-exp."""
+    return attend(operands, options, captured, sizes, _GRADIENTS)
+
+
+def _trains(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def _arranged(
+    queried: list[Tensor], keyed: list[Tensor], options: Options, direct: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    if not options.cached:  # each element is read many times, so strided channels cost more than a copy
+        queried, keyed = [[x if x.stride(-1) == 1 else x.contiguous() for x in part] for part in (queried, keyed)]
+    return views.arranged(queried, keyed, options.cached, direct)
+
+
+def _described(
+    q: Tensor, k: Tensor, options: Options, captured: Captured, sizes: list[int]
+) -> tuple[list[Tensor], list[int], str]:
+    """The operators' arguments after q, k and v, given q and k as they take them."""
+    if captured.slopes is not None:
+        captured = captured._replace(slopes=captured.slopes.detach().unflatten(-1, q.shape[1:3]))
+    ranks = tuple([None if x is None else x.ndim for x in captured])
+    rope = 0 if captured.q_rope is None else int(captured.q_rope.shape[-1])
+    page_size = 0 if captured.table is None else int(k.shape[-2])
+    spec = describe.spec(options, ranks, q.dtype, int(q.shape[-1]), rope, page_size)
+    return [x for x in captured if x is not None], sizes, spec
+
+
+def _gradients(
+    operands: list[Tensor], options: Options, captured: Captured, sizes: list[int], kernels: bool, traced: bool
+) -> list[Tensor]:
+    q, k, v, grad, out, lse = operands
+    rank, direct = q.ndim, not (traced or _trains(operands))
+    (q, grad, out), (k, v) = _arranged([q, grad, out], [k, v], options, direct)
+    rest = _described(q, k, options, captured, sizes)
+    if kernels:
+        found = ops.backward.default(q, k, v, *rest, [], grad, None, out, stats_of(lse, q.dtype), None, None)
+    else:
+        found = cpu_gradients.operator(q, k, v, *rest, grad, out, lse.reshape(q.shape[:-1]))
+    return [views.restored(x, rank, direct) for x in found]
+
+
 def _attend(
     operands: list[Tensor],
     options: Options,
@@ -58,18 +104,18 @@ def _attend(
     traced: bool,
 ) -> list[Tensor]:
     """If `traced`, the tensors may hold no data."""
-    q, k, v, *buffers = operands
-    shape, page_size = q.shape, 0 if captured.table is None else int(k.shape[1])
-    if not options.cached:  # each element is read many times, so strided channels cost more than a copy
-        q, k, v = [x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)]
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if results == _GRADIENTS:
+        return _gradients(operands, options, captured, sizes, kernels, traced)
+    shape, buffers = operands[0].shape, operands[3:]
+    queried, keyed = operands[:1], operands[1:3]
+    if captured.q_rope is not None and captured.k_rope is not None:
+        queried, keyed = [*queried, captured.q_rope], [*keyed, captured.k_rope]
+    trains = _trains([*queried, *keyed])
     direct = not (trains or traced)
-    q, k, v = views.arranged(q, k, v, options.cached, direct)
-    if captured.slopes is not None:
-        captured = captured._replace(slopes=captured.slopes.detach().unflatten(-1, q.shape[1:3]))
-    ranks = tuple([None if x is None else x.ndim for x in captured])
-    spec = describe.spec(options, ranks, q.dtype, int(shape[-1]), page_size)
-    rest = [x for x in captured if x is not None], sizes, spec
+    (q, *q_rope), (k, v, *k_rope) = _arranged(queried, keyed, options, direct)
+    if q_rope:
+        captured = captured._replace(q_rope=q_rope[0], k_rope=k_rope[0])
+    rest = _described(q, k, options, captured, sizes)
 
     if not kernels:
         out, lse = (ops.on_cpu if traced else cpu.attend)(q, k, v, *rest, results > OUT)
@@ -78,15 +124,16 @@ def _attend(
         places = [n for at, x in ((0, q), (last, k), (last, v)) for n in packed.place(at, buffers[at], x)]
         out, lse, _ = ops.packed_qkv_train.default(buffers, places, *rest, None, None, None)
     elif trains or results > OUT:
-        out, lse, _ = ops.cheapest_train.default(q, k, v, *rest, None, None, None)
+        train = ops.mla_train if options.mla else ops.cheapest_train
+        out, lse, _ = train.default(q, k, v, *rest, None, None, None)
     else:
-        out = ops.cheapest.default(q, k, v, *rest, None)
+        out = (ops.mla if options.mla else ops.cheapest).default(q, k, v, *rest, None)
 
     found = [views.restored(out, len(shape), direct)]
     if results > OUT:
         found.append(lse.view(*shape[:-3], shape[-2], shape[-3]))
     if results > LSE:
-        found.append(weights.signed(loads(spec).record, q.detach(), k.detach(), *rest[:2]).flatten(1, 2))
+        found.append(weights.signed(loads(rest[2]).record, q.detach(), k.detach(), *rest[:2]).flatten(1, 2))
     return found
 
 
@@ -101,7 +148,7 @@ def _composite(
 library.define(
     "attend(Tensor[] operands, Tensor?[] captured, SymInt[] sizes, int results, bool kernels, str version, "
     "float? scale, int left, int right, float softcap, float dropout, bool deterministic, int splits, bool cached, "
-    "bool top_left) -> Tensor[]",
+    "bool top_left, bool mla) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 library.impl("attend", _composite, "CompositeImplicitAutograd")

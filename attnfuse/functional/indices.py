@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.functional.arguments import bad
+from attnfuse.rewriter.operators import library
 
 _checking = ContextVar("attnfuse.check_indices", default=False)
 
@@ -56,3 +57,21 @@ def pages(table: Tensor, k: Tensor, first: Tensor, stop: Tensor) -> None:
     starts = torch.arange(table.shape[1], device=table.device) * size
     used = starts.maximum(first[:, None]) < (starts + size).minimum(stop[:, None])
     within("block_table", table, 0, k.shape[0] - 1, "the pages of the cache", used)
+
+
+def _covering(x: Tensor, tokens: int, name: str) -> Tensor:
+    """A copy of offsets that start at 0, never decrease and end at `tokens`. Using it keeps the check in a graph."""
+    offsets(name, x, tokens, tokens)
+    for at, end in ((0, 0), (len(x) - 1, tokens)):
+        if x[at] != end:
+            raise bad(f"{name}[{at}]", f"be {end}", int(x[at]))
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+library.define(
+    "covering(Tensor offsets, SymInt tokens, str name) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
+)
+library.impl("covering", _covering, "CompositeExplicitAutograd")
+torch.library.register_fake("attnfuse::covering", lambda x, *_: x.new_empty(x.shape), lib=library)
+covering = torch.ops.attnfuse.covering.default

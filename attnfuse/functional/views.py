@@ -4,6 +4,8 @@ A `direct` view is one `as_strided`, which halves the host's time. It is for eag
 its backward is slow, and a compiler may change the strides under it.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 
@@ -20,10 +22,15 @@ def _by_heads(x: Tensor, heads: int, lead: bool, direct: bool) -> Tensor:
     )
 
 
-def arranged(q: Tensor, k: Tensor, v: Tensor, cached: bool, direct: bool) -> tuple[Tensor, Tensor, Tensor]:
-    heads, ragged = k.shape[-2], q.ndim == 3
-    lead = ragged or cached
-    return _by_heads(q, heads, ragged, direct), _by_heads(k, heads, lead, direct), _by_heads(v, heads, lead, direct)
+def arranged(
+    queried: Sequence[Tensor], keyed: Sequence[Tensor], cached: bool, direct: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Tensors laid out as q is, and as k is. The first of `keyed` has all the kv heads; another may have just one."""
+    heads, ragged = keyed[0].shape[-2], queried[0].ndim == 3
+    return (
+        [_by_heads(x, heads, ragged, direct) for x in queried],
+        [_by_heads(x, x.shape[-2], ragged or cached, direct) for x in keyed],
+    )
 
 
 def restored(out: Tensor, rank: int, direct: bool) -> Tensor:

@@ -11,7 +11,7 @@ from attnfuse.ir import dropout
 from attnfuse.ir.attention import Attention, Mask
 from attnfuse.ir.build import apply, both, rebuild
 from attnfuse.ir.evaluate import Evaluator, visible
-from attnfuse.ir.expr import KEY, QUERY, Expr, count, index, make, number, transform
+from attnfuse.ir.expr import KEY, QUERY, Expr, const, count, index, make, number, transform
 
 
 def substituted(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention:
@@ -23,6 +23,12 @@ def substituted(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention:
     logits = swap(attention.logits)
     mask = Mask(*(bound and swap(bound) for bound in (attention.mask.lower, attention.mask.upper)))
     return replace(attention, logits=logits, shown=logits, plain=logits, mask=mask, ragged=None, cache=None)
+
+
+def of_one_sequence(attention: Attention, shape: Sequence[int], sequence: int | None) -> Attention:
+    """The dense description for scores of this `shape`. With None for `sequence`, they are those of a whole batch."""
+    leaves = {count(axis): const(shape[axis]) for axis in (QUERY, KEY)}
+    return substituted(attention, leaves if sequence is None else leaves | {index(0): const(sequence)})
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

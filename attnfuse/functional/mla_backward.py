@@ -1,0 +1,81 @@
+"""The backward of latent attention alone, with the conventions of TileOPs' `MLADenseBwdOp` and `MLAVarlenBwdOp`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.functional import arguments, dispatch, indices
+from attnfuse.functional.arguments import autocast
+from attnfuse.functional.batches import DENSE, RAGGED, check_sequences
+from attnfuse.functional.describe import Captured
+from attnfuse.functional.mla import options_of
+
+
+def _operands(do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, dims: Sequence[str]) -> list[Tensor]:
+    """Checked, in the order of `dispatch.gradients`."""
+    do, q, k, v, o = [autocast(x) for x in (do, q, k, v, o)]
+    arguments.operands(("q", "k", "v"), q, k, v, dims, dims)
+    for name, x in (("do", do), ("o", o)):
+        arguments.tensor(name, x, dims, (q.dtype,), q)
+        arguments.shaped(name, x, (*q.shape[:-1], v.shape[-1]))
+    wide = torch.float64 if q.dtype == torch.float64 else torch.float32
+    arguments.tensor("lse", lse, (*dims[:-3], "heads", "tokens"), (wide,), q)
+    arguments.shaped("lse", lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
+    return [q, k, v, do, o, lse]
+
+
+def mla_dense_backward(
+    do: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    o: Tensor,
+    lse: Tensor,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    *,
+    deterministic: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dq, dk and dv, from the gradient `do` of the output `o` and the fp32 `lse` [batch, heads, queries].
+
+    The operands are those of `mla_attention`, with the rope key joined to k: its gradient is the last channels of dk,
+    summed over the heads. A row whose lse is infinite saw no key, and passes no gradient.
+    """
+    operands = _operands(do, q, k, v, o, lse, DENSE)
+    arguments.same_batch(("q", "k"), q, k)
+    options = options_of(arguments.scale("sm_scale", sm_scale), is_causal, deterministic)
+    dq, dk, dv = dispatch.gradients(operands, options, Captured(), [])
+    return dq, dk, dv
+
+
+def mla_varlen_backward(
+    do: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    o: Tensor,
+    lse: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_kv: Tensor,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    *,
+    validate_inputs: bool = False,
+    deterministic: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`mla_dense_backward` on sequences that lie end to end, [tokens, heads, size], with lse [heads, tokens].
+
+    `validate_inputs` waits for the GPU, and raises unless the offsets start at 0, never decrease and end at the count
+    of tokens. Without it, tokens of no sequence get zeros.
+    """
+    operands, names = _operands(do, q, k, v, o, lse, RAGGED), ("cu_seqlens_q", "cu_seqlens_kv", "q", "k")
+    sequences = check_sequences(q, k, (cu_seqlens_q, cu_seqlens_kv, q.shape[0], k.shape[0]), None, names)[0]
+    options = options_of(arguments.scale("sm_scale", sm_scale), is_causal, deterministic)
+    if validate_inputs:
+        cu_seqlens_q = indices.covering(cu_seqlens_q, q.shape[0], names[0])
+        cu_seqlens_kv = indices.covering(cu_seqlens_kv, k.shape[0], names[1])
+    sizes = [sequences, 0, 0]  # with no longest length given, the plan is made for the mean
+    dq, dk, dv = dispatch.gradients(operands, options, Captured(cu_seqlens_q, cu_seqlens_kv), sizes)
+    return dq, dk, dv
