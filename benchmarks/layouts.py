@@ -47,7 +47,7 @@ def packed(name: str) -> Measure:
     (want,) = with_backward(attend, qkv.float())()
     for kernel, run in runs.items():
         check(kernel, run()[0], want, 2e-2)
-    return lambda: {kernel: replayed(run) for kernel, run in runs.items()}
+    return lambda: {kernel: replayed(run, graph=False) for kernel, run in runs.items()}
 
 
 class Batch:
@@ -90,7 +90,7 @@ def ragged(name: str) -> Measure:
     check(name, *(torch.cat(run(), 1) if training else run() for run in runs.values()))
 
     def measure() -> dict[str, float]:
-        times = {label: replayed(run) for label, run in runs.items()}
+        times = {label: replayed(run, graph=not training) for label, run in runs.items()}
         return times | ({"GB/s read": 4e-3 * batch.qkv[1].numel() / times["attnfuse"]} if "decode" in name else {})
 
     return measure

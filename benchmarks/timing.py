@@ -43,7 +43,7 @@ def replayed(run: Run, graph: bool = True, repeats: int = 15) -> float:
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         _flush().max()
-        torch.cuda._sleep(400_000 if graph else 2_000_000)  # the host gets ahead, so that its own time stays out
+        torch.cuda._sleep(400_000 if graph else 8_000_000)  # the host gets ahead, so that its own time stays out
         start.record()
         run()
         end.record()
