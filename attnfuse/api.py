@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from attnfuse.rewriter.backend import Backend
-from attnfuse.rewriter.choose import Context
 from attnfuse.rewriter.options import parse
+from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.propagate import example_values
 from attnfuse.rewriter.report import Report
 from attnfuse.rewriter.rewrite import Pass

@@ -6,7 +6,8 @@ from attnfuse.cost_model.setting import Setting
 
 
 def _copy(size: int, launches: int, device: Device, setting: Setting) -> float:
-    return setting.cost(2 * size / device.bandwidth / 1e6 + launches * device.launch, launches * device.host_pointwise)
+    time = 2 * size / device.bandwidth / 1e6 + launches * device.launch
+    return setting.cost(time, launches * device.host_pointwise) if device.is_gpu else time
 
 
 def _kv_bytes(problem: Problem) -> int:
@@ -19,6 +20,13 @@ def join_gradients(problem: Problem, device: Device, setting: Setting) -> float:
     return _copy(q + _kv_bytes(problem), 1, device, setting)
 
 
+def join_channels(problem: Problem, device: Device, setting: Setting) -> float:
+    """Building q and k from two pieces each."""
+    rows = problem.items * (problem.keys + problem.group * problem.queries)
+    return _copy(rows * problem.channels * problem.itemsize, 2, device, setting)
+
+
 def gather(problem: Problem, device: Device, setting: Setting) -> float:
     """Copying k and v out of a cache, hidden keys included."""
-    return _copy(_kv_bytes(problem), 2, device, setting)
+    shared = problem.latent * problem.items * problem.keys * problem.value_channels * problem.itemsize
+    return _copy(_kv_bytes(problem) - shared, 2, device, setting)

@@ -61,10 +61,13 @@ def _copies(problem: Problem, usage: Usage, device: Device) -> tuple[float, int]
     return moved / device.bandwidth / 1e6 + count * device.launch, count
 
 
+def matmul_rate(itemsize: int, device: Device) -> float:
+    return device.speed * (_MATMUL[itemsize] * device.multiprocessors / H100.multiprocessors if device.is_gpu else 1)
+
+
 def written_out(problem: Problem, usage: Usage, device: Device, setting: Setting) -> float:
     seen = _dense(problem, replace(usage, causal=False))
-    rate = _MATMUL[problem.itemsize] * device.speed * device.multiprocessors / H100.multiprocessors
-    arithmetic = formulas.evaluate(formulas.FLOPS, seen) / (rate if device.is_gpu else device.speed) / 1e6
+    arithmetic = formulas.evaluate(formulas.FLOPS, seen) / matmul_rate(problem.itemsize, device) / 1e6
     operands = formulas.evaluate(formulas.BYTES, seen) / device.bandwidth / 1e6
     scores = _SCORE_PASSES * problem.scores * problem.itemsize / device.bandwidth / 1e6
     copies, count = _copies(problem, replace(usage, extra_passes=usage.extra_passes + 1), device)

@@ -124,6 +124,11 @@ def cache_indices(cache: Cache, k: Tensor, evaluate: Evaluator) -> tuple[Tensor,
     return tuple(x.squeeze(-2) for x in held)
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. Where b is broadcast, einsum makes rows of a's batch, and matmul would copy b."""
+    return torch.einsum("...ic,...cj->...ij", a, b)
+
+
 def attend(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> Tensor:
@@ -135,9 +140,9 @@ def attend(
     evaluate = Evaluator(shape, tensors, sizes, q.device)
     wide = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):
-        score = q.to(wide) @ k.to(wide).mT
+        score = _product(q.to(wide), k.to(wide).mT)
         if second := attention.second:
-            score = score + tensors[second.q].to(wide) @ tensors[second.k].to(wide).mT
+            score = score + _product(tensors[second.q].to(wide), tensors[second.k].to(wide).mT)
 
         def with_sink(logits: Tensor) -> Tensor:
             logits = logits.to(wide).expand(shape)
@@ -158,7 +163,7 @@ def attend(
             weights = torch.where(
                 dropout.kept(tensors[-1], shape, attention.dropout), weights / (1 - attention.dropout), 0.0
             )
-        return out.copy_(weights @ v.to(wide))
+        return out.copy_(_product(weights, v.to(wide)))
 
 
 def scatter(load: Expr, grad: Tensor, evaluate: Evaluator, ordered: bool) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 
 import sympy
 import torch
@@ -12,28 +12,19 @@ from torch import fx
 from attnfuse.ir.attention import Attention, split_scale
 from attnfuse.ir.build import apply, rebuild, where
 from attnfuse.ir.expr import Expr, const, make, transform
-from attnfuse.patterns import masks, operands, packing, paging, sites
+from attnfuse.patterns import latent, masks, operands, packing, paging, sites
 from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
 from attnfuse.patterns.integers import Integers
+from attnfuse.patterns.latent import Absorption, Form
 from attnfuse.patterns.lift import MAX_NODES, Lifter, Product, Read
 from attnfuse.patterns.memory import Memory
 from attnfuse.patterns.nodes import SYMBOLIC, Stop, aten_name, example, hint, shape
 from attnfuse.patterns.normalisation import Softmax, recognise
-from attnfuse.patterns.operands import Operand
+from attnfuse.patterns.operands import Operand, Term
 from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Paged, Pages
 from attnfuse.patterns.products import SDPA
 from attnfuse.patterns.roles import Roles, assign
-
-
-@dataclass(frozen=True)
-class Term:
-    """One of the products that add up to the score. Several are joined along their channels."""
-
-    q: Operand
-    k: Operand
-    channel: Run
-    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +44,9 @@ class Match:
     escapes: tuple[fx.Node, ...]  # other nodes that need the scores or the weights
     packed: Packed | None  # the buffer that q, k and v are cut from
     paged: Paged | None  # the caches that k and v are gathered from
+    absorption: Absorption | None = None  # in that form, k and v are the latent, and q is yet to be projected
+    apart: bool = False  # whether a second term goes to the kernel as it is; else terms are joined along their channels
+    mla: "Mla | None" = None
 
     @property
     def is_sdpa(self) -> bool:
@@ -68,6 +62,16 @@ class Match:
         """The batch axes along which both k and v are broadcast."""
         keyed = {axis for operand in (self.v, *(term.k for term in self.terms)) for axis in operand.axes}
         return tuple(at for at, axis in enumerate(self.roles.batch) if axis not in keyed)
+
+
+@dataclass(frozen=True)
+class Mla:
+    """The other forms of a site, as latent attention."""
+
+    expanded: Match | None  # with the source's own keys and values, the keys in two terms
+    absorbed: Match | None
+    reason: str  # why there is no absorbed one
+    joins: bool  # whether the source joins k from two pieces, for this site alone
 
 
 @dataclass(frozen=True)
@@ -135,36 +139,54 @@ class Matcher:
             score = apply(op, score.dtype, score, scale)
         logits = transform(logits, lambda node, args: score if node.op == "product" else rebuild(node, args))
 
-        q, k, channel = terms[0].q, terms[0].k, terms[0].channel
-        as_held = [len(terms) == 1 and x.dtype == example(x.node).dtype == dtype for x in (q, k, v)]
-        buffers = packing.shared(lifter, (q, k, v)) if all(as_held) else []
-        k_pages = paging.follow(lifter, k, channel) if all(as_held[1:]) else None
-        v_pages = k_pages and paging.follow(lifter, v, lifter.value_channel)
-
-        keyed = used(run for operand in (v, *(term.k for term in terms)) for run in operand.dims)
-        roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, keyed, logits, self.hints)
-        attention, tensors, sizes = _number(_describe(softmax, logits, roles, _order(end, dims, roles)))
         users = (user for node in lifter.spine - {end} for user in sites.readers(node))
         escapes = tuple(user for user in dict.fromkeys(users) if user in self.live and user not in lifter.spine)
         escapes += (lifter.consumer,) if lifter.v.node in lifter.spine or v.node in lifter.spine else ()
         spine = frozenset(lifter.spine)
-        return Match(
-            lifter.anchor,
-            end,
-            dims,
-            attention,
-            roles,
-            tuple(terms),
-            v,
-            dtype,
-            tensors,
-            sizes,
-            spine,
-            lifter.differentiable,
-            escapes,
-            packing.pack(buffers, roles, channel, keyed, self.hints),
-            _paged(k_pages, v_pages, roles, tensors, sizes),
-        )
+
+        # These may split axes, so they come before the roles.
+        source = Form(tuple(terms), v, lifter.value_channel)
+        whole = len(terms) == 1 and all(_is_held_as(x, dtype) for x in (terms[0].q, terms[0].k, v))
+        buffers = packing.shared(lifter, (terms[0].q, terms[0].k, v)) if whole else []
+        found = latent.forms(lifter, source, dtype, self.live)
+        pages = {form: _pages(lifter, form, dtype) for form in (source, found.expanded, found.absorbed) if form}
+
+        @cache
+        def described(roles: Roles) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:
+            return _number(_describe(softmax, logits, roles, _order(end, dims, roles)))
+
+        def as_match(form: Form) -> Match:
+            roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, form.keyed, logits, self.hints)
+            attention, tensors, sizes = described(roles)
+            apart = form is not source
+            return Match(
+                lifter.anchor,
+                end,
+                dims,
+                replace(attention, latent=form.latent),
+                roles._replace(value_channel=leaves(form.value_channel)),
+                form.terms,
+                form.v,
+                dtype,
+                tensors,
+                sizes,
+                spine,
+                lifter.differentiable,
+                escapes,
+                None if apart else packing.pack(buffers, roles, terms[0].channel, form.keyed, self.hints),
+                _paged(pages[form] if apart or len(terms) == 1 else [], roles, tensors, sizes),
+                form.absorption,
+                apart,
+            )
+
+        match = as_match(source)
+        expanded, absorbed = (as_match(form) if form else None for form in (found.expanded, found.absorbed))
+        if expanded and len(expanded.terms) == 1 and not expanded.group:  # k is v, but no heads share it
+            expanded = None
+        reason = found.reason
+        if absorbed and (objection := latent.objection(absorbed.absorption, absorbed.attention, absorbed.tensors)):
+            absorbed, reason = None, objection
+        return replace(match, mla=Mla(expanded, absorbed, reason, found.joins))
 
     def _softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
         while True:
@@ -303,11 +325,25 @@ def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple
     return replace(attention, mask=mask, **programs), tuple(tensors), tuple(sizes)
 
 
+def _is_held_as(x: Operand, dtype: torch.dtype) -> bool:
+    return x.dtype == example(x.node).dtype == dtype
+
+
+def _pages(lifter: Lifter, form: Form, dtype: torch.dtype) -> list[Pages]:
+    """The caches behind the keys and the values, if all of them have one."""
+    found = []
+    for x, channel in [*((t.k, t.channel) for t in form.terms), *[(form.v, form.value_channel)] * (not form.latent)]:
+        if not _is_held_as(x, dtype) or (pages := paging.follow(lifter, x, channel)) is None:
+            return []
+        found.append(pages)
+    return found
+
+
 def _paged(
-    k: Pages | None, v: Pages | None, roles: Roles, tensors: Sequence[fx.Node], sizes: Sequence[sympy.Expr]
+    held: Sequence[Pages], roles: Roles, tensors: Sequence[fx.Node], sizes: Sequence[sympy.Expr]
 ) -> Paged | None:
-    if k is None or v is None or (cache := paging.cache(k, v, roles)) is None:
+    if not held or (layout := paging.cache(held, roles)) is None:
         return None
     tensors, sizes = list(tensors), list(sizes)
-    cache = replace(cache, **_numbered(cache, ("capacity", "page", "slot"), tensors, sizes))
-    return Paged(k, v, cache, tuple(tensors), tuple(sizes))
+    layout = replace(layout, **_numbered(layout, ("capacity", "page", "slot"), tensors, sizes))
+    return Paged(tuple(held), layout, tuple(tensors), tuple(sizes))

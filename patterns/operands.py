@@ -1,17 +1,31 @@
 """Follows q, k and v back to the tensors that hold them, past the copies that lay them out and repeat them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
 from attnfuse.ir.expr import Expr
-from attnfuse.patterns.axes import Run, broadcast, is_view, through_view, used
+from attnfuse.patterns.axes import (
+    Index,
+    Run,
+    broadcast,
+    combine,
+    extent,
+    is_view,
+    position,
+    size_expr,
+    through_view,
+    used,
+)
 from attnfuse.patterns.lift import Lifter, Read
 from attnfuse.patterns.memory import storages
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example
 from attnfuse.patterns.origins import only_piece
+from attnfuse.patterns.parts import Part
 
 
 class Operand(NamedTuple):
@@ -20,10 +34,30 @@ class Operand(NamedTuple):
     dtype: torch.dtype  # what the product reads it as, or something narrower that holds the same values
     scales: tuple[tuple[str, Expr], ...]  # multiplications and divisions by one number, moved onto the scores
     repeated: bool  # whether the source copies it once for each member of a group
+    parts: tuple[Part, ...] = ()  # if it is less than the whole node: one for each of `dims`
 
     @property
     def axes(self) -> Run:
         return used(self.dims)
+
+    @property
+    def at(self) -> tuple[Index, ...]:
+        """The index of each of `dims`."""
+        cut = (
+            run if extent(run) == size else combine(position(run), sympy.S.One, size_expr(start))
+            for size, start, run in self.parts
+        )
+        return tuple(cut) or self.dims
+
+
+@dataclass(frozen=True)
+class Term:
+    """One of the products that add up to the score."""
+
+    q: Operand
+    k: Operand
+    channel: Run
+    weight: float = 1.0
 
 
 def follow(lifter: Lifter, read: Read, dtype: torch.dtype, scalable: bool) -> Operand:

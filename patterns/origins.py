@@ -13,8 +13,9 @@ from attnfuse.patterns.lookups import GATHERS
 from attnfuse.patterns.memory import is_dtensor
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape, symbolic
 
-_CUTS = {"unbind", "split", "split_with_sizes", "chunk", "tensor_split", "hsplit", "vsplit", "dsplit"}
-_CUTS |= {"unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+CATS = {"cat", "concat", "concatenate"}
+CUTS = {"unbind", "split", "split_with_sizes", "chunk", "tensor_split", "hsplit", "vsplit", "dsplit"}
+CUTS |= {"unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 
 
 class Step(NamedTuple):
@@ -41,7 +42,7 @@ class Step(NamedTuple):
 
 def only_piece(node: fx.Node) -> fx.Node | None:
     """What a `cat` copies, if its other pieces are empty, as those of a fresh cache are."""
-    if aten_name(node) not in ("cat", "concat", "concatenate"):
+    if aten_name(node) not in CATS:
         return None
     pieces = [piece for piece in arguments(node)["tensors"] if 0 not in shape(piece)]
     return pieces[0] if len(pieces) == 1 else None
@@ -54,9 +55,9 @@ def source_of(node: fx.Node) -> fx.Node | None:
     return node.all_input_nodes[0] if is_view(node) or aten_name(node) in GATHERS else only_piece(node)
 
 
-def trail(lifter: Lifter, node: fx.Node) -> Iterator[Step]:
+def trail(lifter: Lifter, node: fx.Node, when: int | None = None) -> Iterator[Step]:
     """The steps back from an operand, for as long as they keep its values, its dtype and its gradient."""
-    read, dtype = Read(node, (), lifter.end), example(node).dtype
+    read, dtype = Read(node, (), lifter.end if when is None else when), example(node).dtype
     while not is_dtensor(example(read.node)):
         try:
             node, time = lifter.step(read)
@@ -73,7 +74,7 @@ def trail(lifter: Lifter, node: fx.Node) -> Iterator[Step]:
 
 def _is_piece(node: fx.Node) -> bool:
     whole = node.args[0] if node.target is operator.getitem and isinstance(node.args[1], int) else None
-    return isinstance(whole, fx.Node) and aten_name(whole) in _CUTS
+    return isinstance(whole, fx.Node) and aten_name(whole) in CUTS
 
 
 def _through_cut(node: fx.Node, at: Sequence[Index]) -> list[Index]:

@@ -4,27 +4,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import sympy
-import torch
 from torch import fx
 
-from attnfuse.ir.build import apply, rebuild
-from attnfuse.ir.expr import Expr, const, index, transform
+from attnfuse.ir.expr import Expr, const
 from attnfuse.ir.layout import Cache
-from attnfuse.patterns.axes import Axis, Index, Run, extent, fresh, leaves, position, size_expr, used
+from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
 from attnfuse.patterns.lift import Lifter
 from attnfuse.patterns.lookups import GATHERS
 from attnfuse.patterns.nodes import Stop, aten_name, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.origins import trail
+from attnfuse.patterns.parts import Part, StandIns, as_part
 from attnfuse.patterns.roles import Roles
-
-
-class Part(NamedTuple):
-    """A dimension of a cache, or a factor of one. The axes `run` index it from `start` on."""
-
-    size: sympy.Expr
-    start: sympy.Expr
-    run: Run
 
 
 class Pages(NamedTuple):
@@ -39,40 +30,10 @@ class Pages(NamedTuple):
 class Paged(NamedTuple):
     """A site's `tensors` and `sizes` are the first of these."""
 
-    k: Pages
-    v: Pages
+    held: tuple[Pages, ...]  # the key of each term, then v unless that is the first key
     cache: Cache
     tensors: tuple[fx.Node, ...]
     sizes: tuple[sympy.Expr, ...]
-
-
-class _StandIns:
-    """Axes in the place of computed indices, such as a slice's. Unlike those, they can be split by a reshape."""
-
-    def __init__(self) -> None:
-        self._meanings: dict[Axis, Expr] = {}
-
-    def run(self, at: Index, size: sympy.Expr) -> Run:
-        if isinstance(at, tuple):
-            return at
-        run = fresh(size)
-        self._meanings.update(dict.fromkeys(run, at))
-        return run
-
-    def value(self, axis: Axis) -> Expr:
-        """An axis's index in terms of the site's own axes."""
-        if axis in self._meanings:
-            return transform(self._meanings[axis], self._visit)
-        if axis.whole is None or not self._covers(axis):
-            return index(axis)
-        inner = axis.whole.parts[1]
-        return apply("mod" if axis is inner else "floordiv", torch.int64, self.value(axis.whole), size_expr(inner.size))
-
-    def _covers(self, axis: Axis) -> bool:
-        return axis in self._meanings or (axis.whole is not None and self._covers(axis.whole))
-
-    def _visit(self, node: Expr, args: tuple[Expr, ...]) -> Expr:
-        return self.value(node.value) if node.op == "index" else rebuild(node, args)
 
 
 def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
@@ -82,7 +43,8 @@ def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
         steps.pop()
     if not steps:
         return None
-    stand_ins, dims, spine = _StandIns(), operand.dims, set(lifter.spine)
+    stand_ins, spine = StandIns(), set(lifter.spine)
+    dims = tuple(map(stand_ins.run, operand.at, shape(operand.node)))
     lifter.flat_loads = False  # k and v may each flatten the table, and their addresses must compare equal
     try:
         for step in steps:
@@ -101,15 +63,14 @@ def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
 
 def _pages(lifter: Lifter, node: fx.Node, places: Sequence[tuple[sympy.Expr, Expr]], axes: Run, channel: Run) -> Pages:
     """`places` has a size and an index for each part of the cache. What no view can express becomes the address."""
-    integers, free = lifter.integers, set(axes) - set(leaves(lifter.key))
+    free = set(axes) - set(leaves(lifter.key))
     parts, addressed = [], []
     for size, at in places:
-        run = tuple(axis for axis in axes if axis in used([at]))
-        start = (integers.read(at) - integers.read(position(run))).expand()
-        if free.issuperset(run) and not integers.parts(start):
-            free -= set(run)
-            parts.append(Part(size, start, run))
-        elif set(run).isdisjoint(channel) and not any(step.dtype.is_floating_point for step in at.walk()):
+        part = as_part(lifter.integers, size, at, axes)
+        if part and free.issuperset(part.run):
+            free -= set(part.run)
+            parts.append(part)
+        elif set(used([at])).isdisjoint(channel) and not any(step.dtype.is_floating_point for step in at.walk()):
             parts.append(Part(size, sympy.S.Zero, fresh(size)))
             addressed.append((parts[-1].run, _unclamped(at, size)))
         else:
@@ -129,7 +90,9 @@ def _unclamped(at: Expr, size: sympy.Expr) -> Expr:
     return at
 
 
-def cache(k: Pages, v: Pages, roles: Roles) -> Cache | None:
-    """None unless a key and its value lie at the same address."""
-    (page, slot), other = (list(map(roles.resolve, pages.address)) for pages in (k, v))
-    return Cache(size_expr(extent(roles.key)), page, slot) if [page, slot] == other else None
+def cache(held: Sequence[Pages], roles: Roles) -> Cache | None:
+    """None unless a key, in all its pieces, and its value lie at the same address."""
+    (page, slot), *others = (list(map(roles.resolve, pages.address)) for pages in held)
+    alike = len(held) < 2 or [*map(extent, held[0].axes)] == [*map(extent, held[1].axes)]
+    same = alike and all(other == [page, slot] for other in others)
+    return Cache(size_expr(extent(roles.key)), page, slot) if same else None

@@ -9,8 +9,8 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch.utils._sympy.numbers import int_oo
 
-from attnfuse.rewriter.choose import Context
 from attnfuse.rewriter.options import OptionError, parse
+from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Report
 from attnfuse.rewriter.rewrite import Pass
 

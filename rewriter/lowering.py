@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns import origins, sites
+from attnfuse.patterns import origins, projections, sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
 from attnfuse.patterns.lookups import GATHERS
@@ -30,6 +30,7 @@ from attnfuse.patterns.nodes import (
     VALUE,
     aten_name,
     example,
+    is_assignment,
     is_known,
     must_run,
     symbolic,
@@ -38,6 +39,8 @@ from attnfuse.patterns.nodes import (
 )
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors
 from attnfuse.rewriter.composites import SPELLED_OUT
+
+_MAKE_KEYS = {*origins.CATS, "copy"}
 
 
 def _is_plain(value: Any) -> bool:
@@ -186,6 +189,10 @@ class Shadow:
                 elif role == "operand" and (source := origins.source_of(node)) is not None:
                     tables = node.all_input_nodes[1:] if aten_name(node) in GATHERS else []
                     work += [(source, role), *((table, "scores") for table in tables)]
+                elif role == "operand" and (
+                    aten_name(node) in _MAKE_KEYS or is_assignment(node) or projections.is_step(node)
+                ):
+                    work += [(n, role) for n in node.all_input_nodes]
             elif role == "weights" and (fused or product):
                 work += [(node, "scores"), (node, "result")]
             elif role == "weights" and sites.is_followed(node):

@@ -11,7 +11,7 @@ import torch
 from attnfuse.cost_model.devices import TARGETS
 from attnfuse.ir.plan import BlockSizes
 
-KERNELS = ("auto", "triton", "flash", "split_kv", "packed_qkv", "sdpa", "reference")
+KERNELS = ("auto", "triton", "flash", "split_kv", "packed_qkv", "mla", "sdpa", "reference")
 BLOCKS = (16, 32, 64, 128, 256)
 
 
@@ -106,7 +106,7 @@ def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
     if "block_sizes" in ours:
         ours["block_sizes"] = _block_sizes(ours["block_sizes"])
         if ours.get("kernel") in ("sdpa", "reference") and (given_sizes := ours["block_sizes"].pinned()):
-            tiled = "'auto', 'triton', 'flash', 'split_kv' or 'packed_qkv'"
+            tiled = "'auto', 'triton', 'flash', 'split_kv', 'packed_qkv' or 'mla'"
             raise OptionError(
                 f"attnfuse: kernel={ours['kernel']!r} does not use {', '.join(given_sizes)}; {tiled} would"
             )

@@ -15,14 +15,26 @@ _TIE = 1.02
 _NOISE = 3.0  # µs
 _LONGEST = 1 << 18
 
+Guard = Callable[[sympy.Basic], bool]  # has Dynamo compile again once a condition fails; False if it may not
+
+
+def is_positive(gain: sympy.Expr, hints: Hints, guard: Guard | None) -> tuple[bool, sympy.Basic]:
+    """The sign of a formula, and the guard that holds it. Without a guard, it is the sign at great lengths."""
+    here = bool(gain.xreplace(hints) > 0)
+    condition = gain > 0 if here else gain <= 0
+    if not condition.free_symbols or (guard is not None and guard(condition)):
+        return here, condition
+    return bool(gain.xreplace(dict.fromkeys(gain.free_symbols, sympy.Integer(_LONGEST))) > 0), sympy.true
+
 
 def pick(
     merit: Callable[[Hints], dict[str, float]],
     shape: Sequence[sympy.Expr],
     hints: Hints,
-    guard: Callable[[sympy.Basic], bool] | None,
+    guard: Guard | None,
+    within: sympy.Basic = sympy.true,
 ) -> str:
-    """`merit` prices the candidates. `guard` returns False if it may not constrain these sizes."""
+    """`merit` prices the candidates. Only sizes `within` a condition that is guarded on already can occur."""
     here = merit(hints)
     best = min(here, key=here.__getitem__)
     scores = sympy.prod(shape)
@@ -33,7 +45,7 @@ def pick(
     largest = max(int(hints[symbol]) for symbol in symbols)
     scales = [2.0**power for power in range(-18, 18) if not power or 2 <= largest * 2.0**power <= _LONGEST]
     points = [{**hints, **{s: sympy.Integer(max(2, int(hints[s] * scale))) for s in symbols}} for scale in scales]
-    curve = [(int(scores.xreplace(point)), merit(point)) for point in points]
+    curve = [(int(scores.xreplace(point)), merit(point)) for point in points if within.xreplace(point)]
 
     def regret(name: str, prices: dict[str, float]) -> float:
         return prices[name] / (min(prices.values()) + _NOISE)

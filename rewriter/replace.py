@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
 import torch
 from torch import fx
 
+from attnfuse.cost_model.ours import runs_as
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.expr import KEY, QUERY, index
 from attnfuse.ir.plan import BlockSizes
@@ -20,10 +21,13 @@ from attnfuse.patterns.nodes import example, hint, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Pages
-from attnfuse.rewriter import packed, sharding  # noqa: F401 (it registers the operators)
+from attnfuse.patterns.parts import Part
+from attnfuse.patterns.projections import Projection
+from attnfuse.rewriter import packed, plain, sharding  # noqa: F401 (they register the operators)
 from attnfuse.rewriter.builder import Builder
-from attnfuse.rewriter.choose import OURS, PACKED, Choice
+from attnfuse.rewriter.choose import Choice
 from attnfuse.rewriter.lowering import Shadow
+from attnfuse.rewriter.pricing import OURS, PACKED
 from attnfuse.rewriter.sdpa import call_sdpa
 from attnfuse.rewriter.spec import Spec
 
@@ -41,7 +45,7 @@ class Replacer:
         self._spines: list[fx.Node] = []
 
     def replace(self, match: Match, choice: Choice) -> None:
-        match = _as_chosen(match, choice)
+        match = choice.form or replace(match, packed=match.packed if choice.kernel == PACKED else None, paged=None)
         sources = [*_operand_nodes(match), *match.tensors]
         for node in (*sources, match.result):
             self.shadow.real(node)
@@ -52,15 +56,16 @@ class Replacer:
             self._versions[node] = version
         old = self.shadow.real(match.result)
         shards, spine = sharding.split(match), sharding.expendable(match, self.shadow)
+        spared = match.absorption.spared if match.absorption else ()
         with self.add.before(old):
             if shards:
                 match, choice = shards.enter(choice, self.add, self.shadow, partial(self._source, match=match))
-            operands = self._buffer(match, match.packed) if match.packed else self._operands(match, choice)
-            tensors = [self._captured(match, at) for at in range(len(match.tensors))]
+            operands, more = (self._buffer(match, match.packed), []) if match.packed else self._operands(match, choice)
+            tensors = [*(self._captured(match, at) for at in range(len(match.tensors))), *more]
             call = partial(call_sdpa, self.add) if choice.kernel == "sdpa" else self._operator
             new = self._as_source(match, call(match, choice, operands, tensors))
             new = shards.leave(new, self.add, self.shadow) if shards else new
-        self._spines += spine
+        self._spines += [*spine, *(self.shadow.origin[node] for node in spared)]
         self.shadow.replace(old, new)
 
     def clean_up(self) -> None:
@@ -116,38 +121,76 @@ class Replacer:
         places = [n for place in cut.places for n in (0, place.offset, *place.sizes, *place.strides)]
         return [[self.add(aten.contiguous.default, buffer)], places]
 
+    def _cut(self, node: fx.Node, parts: Sequence[Part]) -> fx.Node:
+        """A view with one dimension for each part."""
+        node = self.add(aten.reshape.default, node, [part.size for part in parts])
+        for dim, part in enumerate(parts):
+            node = self.add(aten.narrow.default, node, dim, part.start, extent(part.run))
+        return node
+
     def _cache(self, match: Match, pages: Pages, channel: Run) -> fx.Node:
         """A view of a cache as [*batch, pages, slots, channels]."""
-        node = self.add(aten.reshape.default, self._source(pages.node, match), [part.size for part in pages.parts])
-        for dim, part in enumerate(pages.parts):
-            node = self.add(aten.narrow.default, node, dim, part.start, extent(part.run))
+        node = self._cut(self._source(pages.node, match), pages.parts)
         groups = [*((axis,) for axis in match.roles.batch), *pages.axes, channel]
         return self._arrange(node, [part.run for part in pages.parts], groups, [False] * len(groups))
 
-    def _operands(self, match: Match, choice: Choice) -> list[fx.Node]:
-        roles = match.roles
+    def _read(self, match: Match, x: Operand, groups: Sequence[Run], full: Sequence[bool]) -> fx.Node:
+        """An operand in the site's dtype, arranged."""
+        node = self._source(x.node, match)
+        node = self.add(aten.to.dtype, self._cut(node, x.parts) if x.parts else node, x.dtype)
+        return self._arrange(self.add(aten.to.dtype, node, match.dtype), x.dims, groups, full)
+
+    def _operands(self, match: Match, choice: Choice) -> tuple[list[fx.Node], list[fx.Node]]:
+        """q, k and v, and the tensors that `forms.for_kernel` has added to the captured ones."""
+        roles, terms = match.roles, match.terms
         batch = [(axis,) for axis in roles.batch]
-
-        def arranged(operand: Operand, sequence: Run, channel: Run, full: Sequence[bool]) -> fx.Node:
-            node = self.add(aten.to.dtype, self._source(operand.node, match), operand.dtype)
-            node = self.add(aten.to.dtype, node, match.dtype)
-            return self._arrange(node, operand.dims, [*batch, sequence, channel], [*full, True, True])
-
-        keyed = [any(axis in term.k.axes for term in match.terms) for axis in roles.batch]
-        qs = [arranged(term.q, roles.query, term.channel, [True] * len(batch)) for term in match.terms]
+        qs, shift = self._queries(match)
+        channels = [*(term.channel for term in terms), roles.value_channel][: len(terms) + (not match.attention.latent)]
         if match.paged:
-            q = self.add.innermost(qs[0], -1) if choice.kernel == "flash" else qs[0]
-            k = self._cache(match, match.paged.k, match.terms[0].channel)
-            return [q, k, self._cache(match, match.paged.v, roles.value_channel)]
-        ks = [arranged(term.k, roles.key, term.channel, keyed) for term in match.terms]
-        qs = [
-            q if t.weight == 1 else self.add(aten.mul.Tensor, q, t.weight) for q, t in zip(qs, match.terms, strict=True)
-        ]
-        found = [parts[0] if len(parts) == 1 else self.add(aten.cat.default, parts, -1) for parts in (qs, ks)]
-        found.append(arranged(match.v, roles.key, roles.value_channel, [False] * len(batch)))
-        if choice.kernel in ("flash", "sdpa"):  # they read each element many times: a copy beats strided channels
-            found = [self.add.innermost(node, -1) for node in found]
-        return found
+            kv = [self._cache(match, *pair) for pair in zip(match.paged.held, channels, strict=True)]
+        else:
+            keyed = [not match.apart and any(axis in term.k.axes for term in terms) for axis in roles.batch]
+            sources = [*((term.k, keyed) for term in terms), (match.v, [False] * len(batch))]
+            kv = [
+                self._read(match, x, [*batch, roles.key, channel], [*full, True, True])
+                for (x, full), channel in zip(sources, channels, strict=False)
+            ]
+        if not match.apart and len(terms) > 1:
+            qs, kv = [self.add(aten.cat.default, qs, -1)], [self.add(aten.cat.default, kv[:-1], -1), kv[-1]]
+        # These read each element many times: a copy beats strided channels.
+        if runs_as(str(choice.kernel), match.attention.latent) in ("flash", "sdpa"):
+            qs = [self.add.innermost(node, -1) for node in qs]
+            kv = kv if match.paged else [self.add.innermost(node, -1) for node in kv]
+        second = [qs[1], kv[1]] if match.attention.second else []
+        return [qs[0], kv[0], kv[0 if match.attention.latent else -1]], [*shift, *second]
+
+    def _queries(self, match: Match) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The q of each term, and what an absorbed bias of k adds to each row's scores."""
+        rows = [*((axis,) for axis in match.roles.batch), match.roles.query]
+        full, qs, shift = [True] * (len(rows) + 1), [], []
+        for term in match.terms:
+            side = match.absorption.k if match.absorption and term is match.terms[0] else None
+            dims = [*rows, side.channel if side else term.channel]
+            q = self._read(match, term.q, dims, full)
+            q = q if term.weight == 1 else self.add(aten.mul.Tensor, q, term.weight)
+            if side and side.biases:
+                wide = torch.promote_types(match.dtype, torch.float32)
+                each = self.add(aten.mul.Tensor, self.add(aten.to.dtype, q, wide), self._bias(match, side, dims))
+                shift.append(self.add(aten.sum.dim_IntList, each, [-1]))
+            qs.append(self._project(match, q, dims, side.weight, term.channel) if side else q)
+        return qs, shift
+
+    def _project(self, match: Match, node: fx.Node, dims: Sequence[Run], weight: Operand, channel: Run) -> fx.Node:
+        """Maps the last of `dims` to `channel`, by one product for each head with a view of its weights."""
+        heads = tuple(axis for axis in used(dims[:-1]) if axis in weight.axes)
+        rows = tuple(axis for axis in used(dims[:-1]) if axis not in heads)
+        vectors = self._arrange(node, dims, [heads, rows, dims[-1]], [True] * 3)
+        out = self.add(aten.bmm.default, vectors, self._read(match, weight, [heads, dims[-1], channel], [True] * 3))
+        return self._arrange(out, [heads, rows, channel], [*dims[:-1], channel], [True] * len(dims))
+
+    def _bias(self, match: Match, side: Projection, dims: Sequence[Run]) -> fx.Node:
+        terms = (self._read(match, bias, dims, [False] * len(dims)) for bias in side.biases)
+        return reduce(partial(self.add, aten.add.Tensor), terms)
 
     def _captured(self, match: Match, at: int) -> fx.Node:
         node, device = self._source(match.tensors[at], match), example(match.result).device
@@ -173,10 +216,13 @@ class Replacer:
     def _operator(self, match: Match, choice: Choice, operands: Sequence[Any], tensors: list[fx.Node]) -> fx.Node:
         attention, kernel, blocks = match.attention, str(choice.kernel), choice.setting.blocks
         summaries: list[fx.Node | None] = []
-        for part in () if kernel not in OURS else ("", "_dkv", "_dq") if match.differentiable else ("",):
+        tiled, packs = kernel in OURS and not choice.plain, runs_as(kernel, attention.latent) == "split_kv"
+        if choice.plain and match.differentiable and attention.dead != "none":
+            attention = replace(attention, dead="redo")  # an empty row's gradient depends on how it was emptied
+        for part in () if not tiled else ("", "_dkv", "_dq") if match.differentiable else ("",):
             summaries.append(None)
             if not attention.mask.is_diagonal if part == "_dkv" else attention.mask.keep:
-                tile, rows = choice.tiles.of(part), match.group if kernel == "split_kv" and not part else ()
+                tile, rows = choice.tiles.of(part), match.group if packs and not part else ()
                 blocks = replace(blocks, **{f"block_q{part}": tile[0], f"block_kv{part}": tile[1]})
                 summaries[-1] = self._summary(match, tensors, rows, tile, part == "_dkv")
         if attention.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs
@@ -185,8 +231,8 @@ class Replacer:
             )
             tensors = [*tensors, self.add(aten.select.int, seed, 0, 0)]
         spec = Spec(attention, match.group, replace(choice.setting, blocks=blocks)).dumps()
-        train = match.differentiable and kernel in OURS
-        operator = getattr(torch.ops.attnfuse, kernel + "_train" * train).default
+        train = match.differentiable and tiled
+        operator = getattr(torch.ops.attnfuse, kernel + "_train" * train + "_plain" * choice.plain).default
         out = self.add.unshared(operator, *operands, tensors, list(match.sizes), spec, *summaries)
         return self.add(getitem, out, 0) if train else out
 
@@ -194,6 +240,10 @@ class Replacer:
         """The kernel's result with the shape, dtype and strides of the node that it replaces."""
         roles, wanted = match.roles, example(match.result)
         dims = [*((axis,) for axis in roles.batch), roles.query, roles.value_channel]
+        if match.absorption:
+            side = match.absorption.v
+            out, dims = self._project(match, out, dims, side.weight, side.channel), [*dims[:-1], side.channel]
+            out = self.add(aten.add.Tensor, out, self._bias(match, side, dims)) if side.biases else out
         order = sorted(range(wanted.ndim), key=lambda dim: -hint(wanted.stride(dim)))
         out = self.add(aten.to.dtype, out, wanted.dtype)
         out = self._arrange(out, dims, [match.result_dims[dim] for dim in order], [True] * wanted.ndim)
@@ -202,18 +252,9 @@ class Replacer:
         return self.add(aten.permute.default, out, [order.index(dim) for dim in range(wanted.ndim)])
 
 
-def _as_chosen(match: Match, choice: Choice) -> Match:
-    """The site, with a packed buffer or a cache only if the chosen kernel reads that."""
-    match = replace(match, packed=match.packed if choice.kernel == PACKED else None)
-    if match.paged is None or not choice.paged:
-        return replace(match, paged=None)
-    attention = replace(match.attention, cache=match.paged.cache)
-    return replace(match, attention=attention, tensors=match.paged.tensors, sizes=match.paged.sizes)
-
-
 def _operand_nodes(match: Match) -> list[fx.Node]:
     if match.packed:
         return [match.packed.buffer]
-    if match.paged:
-        return [match.terms[0].q.node, match.paged.k.node, match.paged.v.node]
-    return [match.v.node, *(side.node for term in match.terms for side in (term.q, term.k))]
+    held = match.paged.held if match.paged else (match.v, *(term.k for term in match.terms))
+    weights = [x for side in match.absorption[:2] for x in (side.weight, *side.biases)] if match.absorption else []
+    return [*(x.node for x in held), *(x.node for x in weights), *(term.q.node for term in match.terms)]

@@ -15,9 +15,10 @@ from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
 from attnfuse.rewriter import sharding
 from attnfuse.rewriter.checkpoints import extend_policy
-from attnfuse.rewriter.choose import Choice, Context, choose
+from attnfuse.rewriter.choose import Choice, choose
 from attnfuse.rewriter.lowering import Shadow, autocast_regions
 from attnfuse.rewriter.options import OptionError, Options
+from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.replace import Replacer
 from attnfuse.rewriter.report import Site, module_of, source_of
 

@@ -97,6 +97,7 @@ class Shards:
             tensors=tuple(map(tensor, match.tensors, self.captured)),
             packed=None,
             paged=None,
+            mla=None,
         )
 
     def _own_part(self, node: fx.Node, along: Along, add: Builder) -> fx.Node:

@@ -5,7 +5,11 @@ import transformers
 
 _SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 48}
 _TEXT = _SIZES | {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+_MLA = _TEXT | {"num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 20, "first_k_dense_replace": 2}
+_MLA |= {"qk_nope_head_dim": 14, "qk_rope_head_dim": 4, "v_head_dim": 10}
 _CONFIGS = {
+    "deepseek_v2": ("DeepseekV2ForCausalLM", _MLA),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", _MLA),
     "llama": ("LlamaForCausalLM", _TEXT | {"num_key_value_heads": 2}),
     "mistral": ("MistralForCausalLM", _TEXT | {"num_key_value_heads": 2, "sliding_window": 6}),
     "gemma2": ("Gemma2ForCausalLM", _TEXT | {"num_key_value_heads": 2, "head_dim": 8, "attn_logit_softcapping": 2.0}),

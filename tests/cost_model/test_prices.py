@@ -12,8 +12,8 @@ from attnfuse.cost_model.devices import H100, TARGETS
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.plan import BlockSizes
-from attnfuse.rewriter.choose import Context
 from attnfuse.rewriter.options import Options
+from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.rewrite import Pass
 from tests.support import attention, causal, masked, repeat_kv
 

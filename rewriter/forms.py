@@ -1,0 +1,70 @@
+"""The forms of a site: what absorbing gains, and the description that a kernel gets of each."""
+
+from dataclasses import replace
+
+import sympy
+import torch
+
+from attnfuse.cost_model import latent
+from attnfuse.ir.attention import Attention, Second
+from attnfuse.ir.build import apply, rebuild
+from attnfuse.ir.expr import QUERY, Expr, const, index, make, transform
+from attnfuse.patterns.axes import extent
+from attnfuse.patterns.match import Match, Mla
+
+TOO_MANY_QUERIES = "there are too many queries for absorbing to pay"
+
+
+def gain(absorbed: Match, on_gpu: bool) -> sympy.Expr:
+    """Positive at the lengths where this form is cheaper than the expanded one."""
+    assert absorbed.absorption is not None
+    k, v, _ = absorbed.absorption
+    roles, rope = absorbed.roles, sympy.Add(*(extent(term.channel) for term in absorbed.terms[1:]))
+    distinct = {*k.weight.axes, *v.weight.axes, *k.latent.axes}  # along the other axes, rows share expanded keys
+    queries = extent(axis for axis in (*roles.batch, *roles.query) if axis not in distinct)
+    head = extent(k.channel) + extent(v.channel)
+    return latent.gain(queries, extent(roles.key), extent(roles.value_channel), head, rope, on_gpu)
+
+
+def remark(mla: Mla, form: Match | None, overruled: bool) -> str:
+    """What the report adds about a site that takes this form. `overruled` says that the lengths did not decide."""
+    if form and form.absorption:
+        return "; absorbed"
+    if not mla.expanded or mla.expanded.attention.latent or (mla.absorbed and overruled):
+        return ""
+    return f"; it stays expanded, as {mla.reason or TOO_MANY_QUERIES}"
+
+
+def for_kernel(match: Match, paged: bool) -> Match:
+    """The site with all that its kernel is told.
+
+    The captured tensors that the graph does not hold yet follow `tensors`: what an absorbed bias adds to each row's
+    scores, then q and k of the second product.
+    """
+    attention, tensors, sizes = match.attention, match.tensors, match.sizes
+    if paged and match.paged:
+        attention, tensors, sizes = replace(attention, cache=match.paged.cache), match.paged.tensors, match.paged.sizes
+    count = len(tensors)
+    if match.absorption:
+        axes = [*((axis,) for axis in match.roles.batch), match.roles.query]
+        heads = [not set(run).isdisjoint(match.absorption.v.weight.axes) for run in axes]
+        attention = replace(attention, order=tuple(sorted(range(len(axes)), key=lambda at: not heads[at])))
+        if match.absorption.k.biases:
+            attention, count = _shifted(attention, count, torch.promote_types(match.dtype, torch.float32)), count + 1
+    if match.apart and len(match.terms) == 2:
+        width = extent(match.terms[1].channel)
+        channels = const(int(width)) if width.is_Integer else make("size", (), torch.int64, len(sizes))
+        attention = replace(attention, second=Second(count, count + 1, channels))
+        sizes = sizes if width.is_Integer else (*sizes, width)
+    return replace(match, attention=attention, tensors=tensors, sizes=sizes, paged=match.paged if paged else None)
+
+
+def _shifted(attention: Attention, tensor: int, dtype: torch.dtype) -> Attention:
+    """With a captured number for each row added to the score, before any step of its program."""
+    shift = make("load", tuple(map(index, (*range(attention.rank), QUERY))), dtype, tensor)
+
+    def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
+        return apply("add", dtype, node, shift) if node.op == "score" else rebuild(node, args)
+
+    logits, shown, plain = (transform(x, visit) for x in (attention.logits, attention.shown, attention.plain))
+    return replace(attention, logits=logits, shown=shown, plain=plain)

@@ -1,0 +1,192 @@
+"""Prices one form of a matched site, at any values of its size symbols."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from attnfuse.cost_model import backward, copies, latent, ours, pytorch
+from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model.problem import Problem, describe, elements
+from attnfuse.cost_model.pytorch import Usage
+from attnfuse.cost_model.setting import Setting
+from attnfuse.ir import sdpa
+from attnfuse.ir.plan import BlockSizes
+from attnfuse.patterns.axes import extent, leaves
+from attnfuse.patterns.match import Match
+from attnfuse.patterns.nodes import Hints, arguments, example, measure, symbolic
+from attnfuse.rewriter.forms import for_kernel
+from attnfuse.rewriter.options import Options
+from attnfuse.rewriter.regimes import Guard
+
+LEAVE = "unchanged"  # the candidate that leaves the graph alone
+PACKED = "packed_qkv"  # `flash`, on one buffer
+MLA = "mla"
+OURS = (PACKED, MLA, *ours.KERNELS)  # the earlier one wins a tie
+# Under symbolic sizes, the share of calls that bring a new length. A model has about 25 layers; decoding over a
+# dynamic cache brings one with every step, and a prompt's length is taken to come 20 times.
+_NEW_STEPS, _NEW_PROMPTS = 1 / 25, 1 / 500
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is known of how a site will run."""
+
+    cuda_graphs: bool = False
+    guard: Guard | None = None
+    needs_gradients: bool = False
+    open_ended: bool = False  # nothing guards the grad mode, so the graph may be differentiated later all the same
+
+
+class Pricer:
+    """`kernel_device` is the profile that prices our kernels. PyTorch's operators compute a `plain` form."""
+
+    def __init__(
+        self,
+        match: Match,
+        options: Options,
+        device: Device,
+        kernel_device: Device,
+        context: Context,
+        plain: bool = False,
+    ) -> None:
+        self.device, self.kernel_device, self.training = device, kernel_device, context.needs_gradients
+        self.plain = plain
+        self.paged = match.paged is not None and not (self.training or plain)  # the backward would gather all the same
+        self.match = for_kernel(match, self.paged)
+        self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
+        two_passes = options.deterministic or self.reproducible or any(options.block_sizes.of("_dq"))
+        self.setting = Setting(options.block_sizes, context.cuda_graphs, options.deterministic, two_passes)
+        call = sdpa.express(match.attention, match.dtype)
+        # SDPA adds its mask, so NaN spreads from hidden keys. Its causal mask fills, but only in the forward pass.
+        spreads = call is not None and (call.bias is not None or (match.differentiable and not device.is_gpu))
+        self.checked = spreads and not match.is_sdpa and sdpa.fills(match.attention)
+        self.call = call if call is not None and self._sdpa_serves(call) else None
+
+    def _sdpa_serves(self, call: sdpa.Call) -> bool:
+        match, sinks_rows = self.match, self.match.attention.dead in ("mean", "redo")
+        if call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
+            return False  # scaling q would add a rounding that the source does not have
+        if match.dtype != example(match.result).dtype:
+            return False  # autocast, which chose the narrower type, would narrow the call too
+        if sinks_rows and match.dtype == torch.float16 and not match.is_sdpa:
+            return False  # the source's fill absorbs the scores of an empty row; in SDPA no fp16 number can
+        if any(map(free_unbacked_symbols, match.shape)):
+            return False  # SDPA picks its kernel by sizes, which here depend on data
+        # NaN behind a fill, and the gradient of a sunk row, are mended after a look at the data: not on a GPU, and
+        # not under dropout, whose draws only SDPA knows.
+        mended = self.checked or (match.differentiable and sinks_rows)
+        return not (mended and (self.device.is_gpu or bool(match.attention.dropout)))
+
+    def problem(self, hints: Hints) -> Problem:
+        match = self.match
+        terms = match.terms[:1] if match.apart else match.terms
+        channels = sum(extent(term.channel) for term in terms), extent(match.roles.value_channel)
+        sizes, (d, dv) = ([measure(n, hints) for n in group] for group in (match.sizes, channels))
+        return describe(match.attention, self._shape(hints), match.group, (d, dv), match.dtype.itemsize, sizes)
+
+    def _shape(self, hints: Hints) -> list[int]:
+        return [max(measure(size, hints), 1) for size in self.match.shape]
+
+    def ours(self, kernel: str, problem: Problem, setting: Setting) -> float | None:
+        """None if the kernel cannot serve."""
+        if self.plain:  # which works in fp32 or wider
+            wide = replace(problem, itemsize=max(problem.itemsize, 4))
+            time = pytorch.written_out(wide, Usage(), self.device, setting)
+            return time * (pytorch.TRAINING_BY_HAND if self.training else 1)
+        if ours.unfit(problem):
+            return None
+        priced = ours.price(ours.runs_as(kernel, self.match.attention.latent), problem, self.kernel_device, setting)
+        back = backward.price(problem, self.kernel_device, setting) if self.match.differentiable else priced
+        return priced.time + self.training * back.time if priced and back else None
+
+    def join(self, problem: Problem) -> float:
+        """What every candidate but `PACKED` pays for the gradient of a packed buffer."""
+        buffer = self.match.packed and example(self.match.packed.buffer)
+        needed = self.training and getattr(buffer, "requires_grad", False)
+        return copies.join_gradients(problem, self.kernel_device, self.setting) if needed else 0.0
+
+    def joined(self, problem: Problem) -> float:
+        """What it costs to join several products into one."""
+        several = len(self.match.terms) > 1 and not self.match.apart
+        return (
+            several
+            * 2
+            * problem.items
+            * problem.keys
+            * problem.channels
+            * problem.itemsize
+            / self.device.bandwidth
+            / 1e6
+        )
+
+    def gather(self, hints: Hints) -> float:
+        """What a candidate pays that does not read this form's pages in place."""
+        return copies.gather(self.problem(hints), self.kernel_device, self.setting) if self.paged else 0.0
+
+    def projections(self, hints: Hints, absorbed: bool) -> float:
+        """Of an absorbed form: the products with q and with the result, or else those with all keys."""
+        match, times = self.match, []
+        assert match.absorption is not None
+        device = self.device if self.plain else self.kernel_device
+        width = extent(match.roles.value_channel)
+        for side in match.absorption[:2]:
+            own = leaves((*side.channel, *match.roles.value_channel))
+            heads = [axis for axis in side.weight.axes if axis not in own]
+            vectors = (*match.roles.batch, *match.roles.query) if absorbed else side.latent.axes
+            rows = extent(axis for axis in vectors if axis not in (*heads, *own))
+            count, *sizes = (measure(n, hints) for n in (rows, extent(heads), width, extent(side.channel)))
+            times.append((count, latent.Matrices(*sizes)))
+        if not absorbed and match.absorption.k.node is match.absorption.v.node:
+            (count, k), (_, v) = times
+            times = [(count, k._replace(outputs=k.outputs + v.outputs))]
+        total = sum(latent.project(*each, match.dtype.itemsize, device, self.setting) for each in times)
+        return total * (pytorch.TRAINING_BY_HAND if self.training else 1)
+
+    def tiles(self, kernel: str, problem: Problem) -> BlockSizes:
+        """Those of every pass, at this trace's sizes. A summary is made for them, and so pins them."""
+        kernel = ours.runs_as(kernel, self.match.attention.latent)
+        plans = [ours.price(kernel, problem, self.kernel_device, self.setting).plan]  # type: ignore[union-attr]
+        if self.match.differentiable:
+            for setting in (self.setting, replace(self.setting, two_passes=True)):
+                found = backward.price(problem, self.kernel_device, setting)
+                assert found is not None
+                plans.append(found.plan.dkv if len(plans) == 1 else found.plan.dq or found.plan.dkv)
+        return BlockSizes(*(size for plan in plans for size in (plan.block_q, plan.block_kv)))
+
+    def repeats(self, problem: Problem) -> bool:
+        masked = self.call is not None and self.call.bias is not None
+        fused = [pytorch.backend(problem, masked, grouped, self.device) != "math" for grouped in (True, False)]
+        return problem.group > 1 and fused == [False, True]
+
+    def pytorch(self, hints: Hints) -> dict[str, float]:
+        """The prices of the graph as it is, and of SDPA."""
+        match, device, setting = self.match, self.device, self.setting
+        problem, shape = replace(self.problem(hints), cached=False), self._shape(hints)
+        queries, keys = match.shape[-2:]
+        novelty = _NEW_PROMPTS if queries.free_symbols else _NEW_STEPS if keys.free_symbols else 0.0
+        source = Usage(repeats=any(x.repeated for x in (match.v, *(t.k for t in match.terms))), novelty=novelty)
+        if match.is_sdpa:
+            given = arguments(match.anchor)
+            mask = example(given.get("attn_mask", given.get("attn_bias")))
+            size = 0 if mask is None else math.prod(measure(n, hints) for n in map(symbolic, mask.shape))
+            found = {
+                LEAVE: pytorch.sdpa(problem, replace(source, causal=given["is_causal"], mask=size), device, setting)
+            }
+        else:
+            found = {LEAVE: pytorch.written_out(problem, source, device, setting)}
+        if (call := self.call) is not None:
+            mask = 0 if call.bias is None else elements(call.bias.axes, shape)
+            passes = call.scales_q + self.checked
+            usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty)
+            found["sdpa"] = pytorch.sdpa(problem, usage, device, setting) + self.joined(problem)
+        if self.training:
+            fused = pytorch.TRAINING["gpu" if device.is_gpu else "cpu"]
+            by_hand = {} if match.is_sdpa else {LEAVE: pytorch.TRAINING_BY_HAND}
+            found = {name: time * by_hand.get(name, fused) for name, time in found.items()}
+            if any(getattr(example(node), "requires_grad", False) and example(node).ndim for node in match.tensors):
+                # SDPA writes a bias's gradient out for every item.
+                dense = pytorch.written_out(problem, Usage(), device, setting)
+                found = {name: time + dense * (name not in by_hand) for name, time in found.items()}
+        return found
