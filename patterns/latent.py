@@ -4,6 +4,7 @@ Expanded, its score is two products, and the second key is one that the heads sh
 k and v from a latent act on q and on the result, and the latent itself is both k and v.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,10 +17,10 @@ from torch import fx
 
 from attnfuse.ir.attention import Attention
 from attnfuse.patterns import pieces, projections, sites
-from attnfuse.patterns.axes import Run, extent, fresh, position, used
+from attnfuse.patterns.axes import Run, extent, fresh, leaves, position, used
 from attnfuse.patterns.lift import Lifter
 from attnfuse.patterns.memory import is_dtensor, storages
-from attnfuse.patterns.nodes import AUTOCAST, Stop, aten_name, example, is_assignment, written
+from attnfuse.patterns.nodes import AUTOCAST, Stop, aten_name, example, hint, is_assignment, written
 from attnfuse.patterns.operands import Operand, Term
 from attnfuse.patterns.origins import CATS, CUTS, source_of, trail
 from attnfuse.patterns.projections import Projection
@@ -105,7 +106,8 @@ def _taken_apart(lifter: Lifter, source: Form) -> tuple[Term, ...]:
     found = pieces.joined(lifter, term.k, term.channel)
     edge = found[0].width if found else leading
     rest = extent(term.channel) - edge
-    if rest.is_nonpositive or not (found or _is_value(lifter, term.k, term.channel, source, leading=True)):
+    narrower = _width(source.v, source.value_channel) < _width(term.k, term.channel)
+    if not (found or (narrower and _is_value(lifter, term.k, term.channel, source, leading=True))):
         return (term,)
     starts, runs = (sympy.S.Zero, edge), (fresh(edge), fresh(rest))
 
@@ -117,6 +119,13 @@ def _taken_apart(lifter: Lifter, source: Form) -> tuple[Term, ...]:
         return [pieces.sliced(x, term.channel, *pair) for pair in zip(starts, runs, strict=True)]
 
     return tuple(map(Term, halves(term.q), halves(term.k), runs))
+
+
+def _width(x: Operand, channel: Run) -> int:
+    """The count of channels in this trace."""
+    return math.prod(
+        hint(n) for n, run in zip(example(x.node).shape, x.dims, strict=True) if set(leaves(run)) & set(leaves(channel))
+    )
 
 
 def _is_value(lifter: Lifter, k: Operand, channel: Run, source: Form, leading: bool = False) -> bool:

@@ -14,7 +14,8 @@ from attnfuse.patterns.memory import is_dtensor
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape, symbolic
 
 CATS = {"cat", "concat", "concatenate"}
-CUTS = {"unbind", "split", "split_with_sizes", "chunk", "tensor_split", "hsplit", "vsplit", "dsplit"}
+_AT_INDICES = {"tensor_split", "hsplit", "vsplit", "dsplit"}
+CUTS = {"unbind", "split", "split_with_sizes", "chunk", *_AT_INDICES}
 CUTS |= {"unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 
 
@@ -86,7 +87,7 @@ def _through_cut(node: fx.Node, at: Sequence[Index]) -> list[Index]:
         return result
     for dim in (dim for dim, size in enumerate(shape(node)) if size != whole[dim]):
         sizes = [symbolic(piece.shape[dim]) for piece in example(cut)]
-        if (sympy.Add(*sizes) - whole[dim]).expand() != 0:
+        if aten_name(cut) in _AT_INDICES and (sympy.Add(*sizes) - whole[dim]).expand() != 0:
             raise Stop("its pieces may overlap")
         result[dim] = combine(position(at[dim]), sympy.S.One, size_expr(sympy.Add(*sizes[:number])))
     return result
