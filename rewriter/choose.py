@@ -126,7 +126,7 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
     if options.kernel == "sdpa":
         return "SDPA cannot express its score program, its sink or its rows with no visible key"
     if options.kernel == MLA and not mla.expanded:
-        return f"it has no shared second key, and nothing to absorb: {mla.reason or forms.TOO_MANY_QUERIES}"
+        return f"it has no shared second key, and nothing to absorb: {mla.reason or forms.NO_GAIN}"
     if options.kernel == PACKED and not match.packed and not no_triton:
         return "q, k and v are not plain cuts that share out one dense tensor"
     return no_triton or "its tiles do not fit"
@@ -138,7 +138,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
     absorbed, within = None, sympy.true
     if mla.absorbed and options.kernel in ("auto", "triton", MLA, "reference"):
         gain = forms.gain(mla.absorbed, bool(device and device.is_gpu))
-        pays, within = regimes.is_positive(gain, hints, context.guard)
+        pays, within = regimes.is_positive(gain, match.shape, hints, context.guard)
         absorbed = mla.absorbed if pays else None
     if options.kernel == "reference":
         form = absorbed or mla.expanded

@@ -12,7 +12,7 @@ from attnfuse.ir.expr import QUERY, Expr, const, index, make, transform
 from attnfuse.patterns.axes import extent
 from attnfuse.patterns.match import Match, Mla
 
-TOO_MANY_QUERIES = "there are too many queries for absorbing to pay"
+NO_GAIN = "absorbing does not pay at these lengths"
 
 
 def gain(absorbed: Match, on_gpu: bool) -> sympy.Expr:
@@ -32,7 +32,7 @@ def remark(mla: Mla, form: Match | None, overruled: bool) -> str:
         return "; absorbed"
     if not mla.expanded or mla.expanded.attention.latent or (mla.absorbed and overruled):
         return ""
-    return f"; it stays expanded, as {mla.reason or TOO_MANY_QUERIES}"
+    return f"; it stays expanded, as {mla.reason or NO_GAIN}"
 
 
 def for_kernel(match: Match, paged: bool) -> Match:

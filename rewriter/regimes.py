@@ -18,13 +18,16 @@ _LONGEST = 1 << 18
 Guard = Callable[[sympy.Basic], bool]  # has Dynamo compile again once a condition fails; False if it may not
 
 
-def is_positive(gain: sympy.Expr, hints: Hints, guard: Guard | None) -> tuple[bool, sympy.Basic]:
+def is_positive(
+    gain: sympy.Expr, shape: Sequence[sympy.Expr], hints: Hints, guard: Guard | None
+) -> tuple[bool, sympy.Basic]:
     """The sign of a formula, and the guard that holds it. Without a guard, it is the sign at great lengths."""
     here = bool(gain.xreplace(hints) > 0)
     condition = gain > 0 if here else gain <= 0
     if not condition.free_symbols or (guard is not None and guard(condition)):
         return here, condition
-    return bool(gain.xreplace(dict.fromkeys(gain.free_symbols, sympy.Integer(_LONGEST))) > 0), sympy.true
+    longest = dict.fromkeys(shape[-2].free_symbols | shape[-1].free_symbols, sympy.Integer(_LONGEST))
+    return bool(gain.xreplace({**hints, **longest}) > 0), sympy.true
 
 
 def pick(

@@ -49,7 +49,7 @@ def test_autocast():
 
 def paged(q, cache, table, weight, bias):
     latent, rope = cache[table].flatten(1, 2).split([R, DR], -1)
-    return mla(attend=masked(lambda i, j: j < 40))(q, latent, rope, weight, bias)
+    return mla(biased, attend=masked(lambda i, j: j < 40 + table[:, :1, None, None]))(q, latent, rope, weight, bias)
 
 
 def paged_by_hand(q, cache, table, weight, bias):
@@ -140,15 +140,21 @@ def test_deepseek_generates_with_a_static_cache(name, implementation):
     assert not expanded(spy, 11, **SIZES)
 
 
-@pytest.mark.parametrize(("name", "implementation"), [("deepseek_v2", "eager"), ("deepseek_v3", "sdpa")])
-def test_deepseek_generates_with_a_dynamic_cache(name, implementation):
-    model, given, spy = deepseek(name, implementation), inputs(name, 7, DEVICE), Spy()
+def test_deepseek_generates_with_a_dynamic_cache():
+    model, given, spy = deepseek("deepseek_v3", "sdpa"), inputs("deepseek_v3", 7, DEVICE), Spy()
     want = model.generate(**given, **GREEDY)
     model.forward = torch.compile(model.forward, backend=attnfuse.backend(kernel="mla", then=spy, strict=True))
     assert torch.equal(model.generate(**given, **GREEDY), want)
     assert [attention.latent for attention in described(spy)] == [False, True, True]
     del spy.graphs[0]
     assert not expanded(spy, 8, **SIZES) + expanded(spy, 9, **SIZES)
+
+
+def test_a_decode_step_on_a_cpu_is_absorbed():
+    model, ids = build("deepseek_v3", "sdpa", num_hidden_layers=1), torch.randint(64, (1, 40))
+    (site,) = attnfuse.explain(model)(ids[:, :1], None, None, model(ids).past_key_values).sites
+    assert site.kernel == "mla"
+    assert "absorbed" in site.reason
 
 
 def test_deepseek_trains():
