@@ -143,6 +143,10 @@ class Shadow:
             self.module.graph.erase_node(whole)
         return self._real[node]
 
+    def carrier(self, node: fx.Node) -> fx.Node:
+        """The graph's node that has a shadow node's value, or else the one that it is a part of."""
+        return self._real.get(node) or self.origin[node]
+
     def replace(self, old: fx.Node, new: fx.Node | None, final: bool = True) -> None:
         """Makes the readers of the graph's node `old` read `new`. If `final`, a write by `old` goes too."""
         names = self._names.get(old, [old])

@@ -65,7 +65,7 @@ class Replacer:
             call = partial(call_sdpa, self.add) if choice.kernel == "sdpa" else self._operator
             new = self._as_source(match, call(match, choice, operands, tensors))
             new = shards.leave(new, self.add, self.shadow) if shards else new
-        self._spines += [*spine, *(self.shadow.origin[node] for node in spared)]
+        self._spines += [*spine, *map(self.shadow.carrier, sorted(spared))]
         self.shadow.replace(old, new)
 
     def clean_up(self) -> None:

@@ -65,7 +65,9 @@ def expanded(spy, keys=KEYS, heads=H, sizes=(DN, DV, DN + DR, DN + DV)):
     """The nodes that hold a head's channels for every head and key."""
 
     def holds(node):
-        shape = list(map(hint, getattr(example(node), "shape", ())))
+        value = example(node)
+        steps = zip(value.shape, value.stride(), strict=True) if isinstance(value, torch.Tensor) else ()
+        shape = [hint(size) for size, stride in steps if hint(stride)]
         return keys in shape and any(heads * n in shape or (heads in shape and n in shape) for n in sizes)
 
     return list(filter(holds, spy.nodes("")))

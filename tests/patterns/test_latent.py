@@ -86,6 +86,7 @@ ABSORBED = {
     "bias_in_rows_of_the_mean": mla(biased, attend=masked(lambda i, j: j < 9 * i, "min")),
     "key_bias_beside_a_sink": mla(key_bias, attend=sink),
     "rows_of_zeros": mla(attend=some_rows_empty),
+    "v_lends_its_dtype": mla(attend=lambda q, k, v: by_hand(q, k, v) + v.new_ones(())),
     "q_joined": mla(attend=lambda q, k, v: by_hand(torch.cat([q[..., :DN], q[..., DN:].sin()], -1), k, v)),
     "q_joined_elsewhere": mla(attend=lambda q, k, v: by_hand(torch.cat([q[..., :DR].sin(), q[..., DR:]], -1), k, v)),
 }

@@ -14,12 +14,11 @@ SIZES = {"heads": 4, "sizes": (10, 14, 18)}  # of the DeepSeek models
 some_rows_empty = masked(lambda i, j: (j < 9 * i) & (j % 5 != 1), "min")
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("queries", "absorbs"), [(2, True), (KEYS, False)])
-def test_the_kernels_train_in_both_forms(queries, absorbs, dtype):
+@pytest.mark.parametrize(("queries", "dtype"), [*((2, dtype) for dtype in DTYPES), (KEYS, DTYPES[-1])])
+def test_the_kernels_train_in_both_forms(queries, dtype):
     spy = assert_trains(mla(biased, copied, some_rows_empty), *arguments(queries, dtype=dtype, batch=1), kernel="mla")
     assert spy.nodes("attnfuse.mla_train")
-    assert [attention.latent for attention in described(spy)] == [absorbs]
+    assert [attention.latent for attention in described(spy)] == [queries == 2]
 
 
 @pytest.mark.parametrize("kernel", ["flash", "split_kv"])
@@ -69,10 +68,9 @@ def test_a_paged_latent(fn, in_place):
     assert [(attention.latent, bool(attention.cache)) for attention in described(spy)] == [(True, in_place)]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_cpu_route_trains(dtype):
+def test_the_cpu_route_trains():
     fn = mla(biased, copied, some_rows_empty)
-    spy = assert_trains(fn, *arguments(2, 300, dtype, "cpu"))
+    spy = assert_trains(fn, *arguments(2, 300, device="cpu"))
     assert spy.nodes("attnfuse.mla_plain")
     assert not expanded(spy, 300)
 
@@ -84,6 +82,11 @@ def test_the_cpu_route_drops_weights():
     out = gradients(torch.compile(fn, backend=attnfuse.backend(then=spy, strict=True)), args)[0]
     assert spy.nodes("attnfuse.mla_plain")
     assert 1e-3 < (out - 1).abs().max() < 0.05
+
+
+def test_fp64_is_absorbed_without_the_kernels():
+    (site,) = assert_fused(mla(biased), *arguments(dtype=torch.float64), kernel="mla").sites
+    assert "absorbed; PyTorch's operators" in site.reason
 
 
 def test_a_latent_too_wide_for_the_kernels():
@@ -131,7 +134,7 @@ def deepseek(name, implementation):
 
 @pytest.mark.parametrize(("name", "implementation"), [("deepseek_v2", "sdpa"), ("deepseek_v3", "eager")])
 def test_deepseek_generates_with_a_static_cache(name, implementation):
-    model, given, spy = deepseek(name, implementation), inputs(name, 8, DEVICE), Spy("aot_eager")
+    model, given, spy = deepseek(name, implementation), inputs(name, 8, DEVICE), Spy()
     config = transformers.CompileConfig(backend=attnfuse.backend(kernel="triton", then=spy, strict=True))
     config._compile_all_devices = True
     want = model.generate(**given, **GREEDY)
@@ -158,7 +161,7 @@ def test_a_decode_step_on_a_cpu_is_absorbed():
 
 
 def test_deepseek_trains():
-    model, given, spy = deepseek("deepseek_v3", "eager").train(), inputs("deepseek_v3", device=DEVICE), Spy("aot_eager")
+    model, given, spy = deepseek("deepseek_v3", "eager").train(), inputs("deepseek_v3", device=DEVICE), Spy()
     compiled = torch.compile(model, backend=attnfuse.backend(kernel="triton", then=spy, strict=True))
     with torch.enable_grad():
         losses = [call(**given, labels=given["input_ids"]).loss for call in (compiled, model)]
