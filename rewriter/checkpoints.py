@@ -27,7 +27,7 @@ def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
 
     def extended(policy: Callable[..., Any]) -> Callable[..., Any]:
         def decide(context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-            ours = op.namespace == "attnfuse" and "summary" not in op.name()
+            ours = op.namespace == "attnfuse" and not any(word in op.name() for word in ("summary", "bmm"))
             if not (ours or (by_hand and op in _FUSED)):
                 return policy(context, op, *args, **kwargs)
             q, k, v = packed.views(*args[:2]) if "packed_qkv" in op.name() else args[:3]

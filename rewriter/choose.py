@@ -20,6 +20,7 @@ from attnfuse.rewriter.options import BLOCKS, OptionError, Options
 from attnfuse.rewriter.pricing import LEAVE, MLA, OURS, PACKED, Context, Pricer
 from attnfuse.rewriter.spec import kernel_device
 
+_WIDEST_FP32_LATENT = 256
 _NOT_MLA = Mla(None, None, "it runs on DTensors", False)
 
 
@@ -90,6 +91,9 @@ class _Candidates:
         self.only_triton = not self.no_triton and (self.steady or self.source.reproducible)
         form, served = absorbed or self.mla.expanded, self.kernels.get(MLA)
         unserved = form and form.attention.latent and not (served and served.match.attention.latent)
+        if served and served.match.attention.latent and options.kernel == "auto" and match.dtype == torch.float32:
+            # In fp32 a wide latent overflows the kernel's registers.
+            unserved = served.problem(hints).value_channels > _WIDEST_FP32_LATENT
         if unserved and options.kernel in ("auto", MLA) and not self.only_triton:
             self.kernels[MLA] = make(form, plain=True)
             self.absorbed = self.kernels[MLA] if absorbed else None

@@ -23,11 +23,11 @@ from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Pages
 from attnfuse.patterns.parts import Part
 from attnfuse.patterns.projections import Projection
-from attnfuse.rewriter import packed, plain, sharding  # noqa: F401 (they register the operators)
+from attnfuse.rewriter import packed, plain, products, sharding  # noqa: F401 (they register the operators)
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.choose import Choice
 from attnfuse.rewriter.lowering import Shadow
-from attnfuse.rewriter.pricing import OURS, PACKED
+from attnfuse.rewriter.pricing import MLA, OURS, PACKED
 from attnfuse.rewriter.sdpa import call_sdpa
 from attnfuse.rewriter.spec import Spec
 
@@ -63,7 +63,7 @@ class Replacer:
             operands, more = (self._buffer(match, match.packed), []) if match.packed else self._operands(match, choice)
             tensors = [*(self._captured(match, at) for at in range(len(match.tensors))), *more]
             call = partial(call_sdpa, self.add) if choice.kernel == "sdpa" else self._operator
-            new = self._as_source(match, call(match, choice, operands, tensors))
+            new = self._as_source(match, choice, call(match, choice, operands, tensors))
             new = shards.leave(new, self.add, self.shadow) if shards else new
         self._spines += [*spine, *map(self.shadow.carrier, sorted(spared))]
         self.shadow.replace(old, new)
@@ -180,12 +180,16 @@ class Replacer:
             qs.append(self._project(match, q, dims, side.weight, term.channel) if side else q)
         return qs, shift
 
-    def _project(self, match: Match, node: fx.Node, dims: Sequence[Run], weight: Operand, channel: Run) -> fx.Node:
+    def _project(
+        self, match: Match, node: fx.Node, dims: Sequence[Run], weight: Operand, channel: Run, last: bool = False
+    ) -> fx.Node:
         """Maps the last of `dims` to `channel`, by one product for each head with a view of its weights."""
         heads = tuple(axis for axis in used(dims[:-1]) if axis in weight.axes)
         rows = tuple(axis for axis in used(dims[:-1]) if axis not in heads)
         vectors = self._arrange(node, dims, [heads, rows, dims[-1]], [True] * 3)
-        out = self.add(aten.bmm.default, vectors, self._read(match, weight, [heads, dims[-1], channel], [True] * 3))
+        rows_first = last and heads and rows and not match.differentiable
+        product = torch.ops.attnfuse.rows_first_bmm.default if rows_first else aten.bmm.default
+        out = self.add(product, vectors, self._read(match, weight, [heads, dims[-1], channel], [True] * 3))
         return self._arrange(out, [heads, rows, channel], [*dims[:-1], channel], [True] * len(dims))
 
     def _bias(self, match: Match, side: Projection, dims: Sequence[Run]) -> fx.Node:
@@ -236,13 +240,14 @@ class Replacer:
         out = self.add.unshared(operator, *operands, tensors, list(match.sizes), spec, *summaries)
         return self.add(getitem, out, 0) if train else out
 
-    def _as_source(self, match: Match, out: fx.Node) -> fx.Node:
+    def _as_source(self, match: Match, choice: Choice, out: fx.Node) -> fx.Node:
         """The kernel's result with the shape, dtype and strides of the node that it replaces."""
         roles, wanted = match.roles, example(match.result)
         dims = [*((axis,) for axis in roles.batch), roles.query, roles.value_channel]
         if match.absorption:
             side = match.absorption.v
-            out, dims = self._project(match, out, dims, side.weight, side.channel), [*dims[:-1], side.channel]
+            out = self._project(match, out, dims, side.weight, side.channel, choice.kernel == MLA and not choice.plain)
+            dims = [*dims[:-1], side.channel]
             out = self.add(aten.add.Tensor, out, self._bias(match, side, dims)) if side.biases else out
         order = sorted(range(wanted.ndim), key=lambda dim: -hint(wanted.stride(dim)))
         out = self.add(aten.to.dtype, out, wanted.dtype)

@@ -1,5 +1,7 @@
 """Latent attention, put together from interchangeable spellings of its three steps."""
 
+import re
+
 import torch
 import torch.nn.functional as F
 
@@ -58,7 +60,9 @@ def mla(project=linear, join=cat, attend=by_hand):
 
 def described(spy):
     """The description of each site that was fused."""
-    return [loads(node.args[5]).record for node in spy.nodes("attnfuse") if "summary" not in str(node.target)]
+    return [
+        loads(node.args[5]).record for node in spy.nodes("attnfuse") if not re.search("summary|bmm", str(node.target))
+    ]
 
 
 def expanded(spy, keys=KEYS, heads=H, sizes=(DN, DV, DN + DR, DN + DV)):

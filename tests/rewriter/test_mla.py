@@ -84,6 +84,13 @@ def test_the_cpu_route_drops_weights():
     assert 1e-3 < (out - 1).abs().max() < 0.05
 
 
+def test_the_absorbed_result_is_written_in_the_models_layout():
+    spy = Spy()
+    assert_fused(lambda *args: mla()(*args).transpose(1, 2).flatten(2), *arguments(), kernel="mla", then=spy)
+    assert spy.nodes("rows_first_bmm") and not spy.nodes("contiguous")
+    torch.library.opcheck(torch.ops.attnfuse.rows_first_bmm, (torch.randn(3, 2, 5), torch.randn(3, 4, 5).mT))
+
+
 def test_fp64_is_absorbed_without_the_kernels():
     (site,) = assert_fused(mla(biased), *arguments(dtype=torch.float64), kernel="mla").sites
     assert "absorbed; PyTorch's operators" in site.reason
@@ -117,6 +124,8 @@ def test_the_choice_on_an_h100(queries, keys, absorbs):
     assert ("absorbed" in site.reason) == absorbs
     assert site.kernel == "mla" or not absorbs
     assert site.candidates["mla"] < site.candidates["unchanged"] / 2
+    (in_fp32,) = attnfuse.explain(fn, target="h100")(*(x.float() for x in args)).sites
+    assert ("PyTorch's operators" in in_fp32.reason) == absorbs
 
 
 def test_an_update_of_the_weights_is_seen():
