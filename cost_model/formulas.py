@@ -30,6 +30,11 @@ FLOPS = 2 * items * group * PAIRS * (channels + value_channels)
 KEYS_IN_BAND = Max(Min(keys, high + queries) - Max(0, low), 0)
 KV_BYTES = items * KEYS_IN_BAND * (channels + (1 - latent) * value_channels) * itemsize
 BYTES = KV_BYTES + items * group * queries * (channels + value_channels) * itemsize
+# The least that a backward needs: the scores again, and two products over the channels of each of k and v.
+BACKWARD_FLOPS = 2 * items * group * PAIRS * (3 * channels + 2 * value_channels)
+# It reads q, k, v, the result and its gradient, and writes three gradients: those of hidden keys too.
+_KEY_GRADIENTS = items * keys * (channels + value_channels) * itemsize
+BACKWARD_BYTES = KV_BYTES + _KEY_GRADIENTS + 2 * items * group * queries * (channels + value_channels) * itemsize
 
 ROW_TILES = items * group / packed * ceiling(queries * packed / block_q)
 _OVERHANG = edges * Min(block_q, queries) / 2  # keys that a tile visits beyond those of its average row
