@@ -4,10 +4,12 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import torch
 
+from attnfuse import reports
 from attnfuse.compare import compare
 from attnfuse.models import ModelError, load
 from attnfuse.rewriter.options import KERNELS, OptionError
@@ -43,12 +45,32 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
     command.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
     command.add_argument("--kernel", choices=KERNELS, default="auto", help="the kernel option (default: auto)")
+    summary = "show where the attention time of a PyTorch profiler trace goes"
+    command = commands.add_parser("trace", help=summary, description=summary)
+    command.add_argument("file", type=Path, metavar="FILE", help="a .json or .json.gz trace, recorded with shapes")
+    command.add_argument("--target", help="the GPU to price for (default: the one in the trace)")
+    command.add_argument(
+        "--models", type=Path, action="append", default=[], metavar="FILE", help="a Python file of performance models"
+    )
     return parser
+
+
+def _trace(args: argparse.Namespace) -> int:
+    from attnfuse import traces
+
+    try:
+        print(reports.text(traces.table(args.file, args.target, args.models)))
+    except (ValueError, OSError) as error:
+        print(f"attnfuse: {error}", file=sys.stderr)
+        return 2
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    if args.command == "trace":
+        return _trace(args)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures a CPU's memory is talkative
     has_gpu = torch.cuda.is_available()
     if args.device == "cuda" and not has_gpu:

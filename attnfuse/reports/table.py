@@ -1,0 +1,48 @@
+"""What a report holds, whatever it is written as."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Value = str | int | float | None
+Row = dict[str, Value]
+
+
+class Column(NamedTuple):
+    key: str  # in the rows, in JSON and in CSV
+    heading: str  # for people
+
+
+class Roofline(NamedTuple):
+    name: str
+    peak_tflops: float
+    bandwidth_tbs: float
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows with `flops` and `bytes` (of one call) and `tflops` are plotted, labelled by the first column."""
+
+    kind: str
+    title: str
+    columns: list[Column]
+    rows: list[Row]
+    notes: list[str] = field(default_factory=list)
+    roofline: Roofline | None = None
+
+    def is_numeric(self, column: Column) -> bool:
+        return not any(isinstance(row.get(column.key), str) for row in self.rows)
+
+
+def printable(text: str) -> str:
+    """With control characters, and others that do not show as themselves, spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shown(value: Value) -> str:
+    """A value as people read it."""
+    if isinstance(value, str):
+        return printable(value)
+    if value is None or not math.isfinite(value):
+        return "-"
+    return f"{value:.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.3g}"
