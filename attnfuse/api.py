@@ -11,7 +11,7 @@ from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.options import parse
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.propagate import example_values
-from attnfuse.rewriter.report import Report
+from attnfuse.rewriter.report import Report, Site
 from attnfuse.rewriter.rewrite import Pass
 
 
@@ -50,9 +50,16 @@ def check_model(model: object, options: dict[str, Any]) -> None:
 
 
 def run_once(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: dict[str, Any]
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    options: dict[str, Any],
+    on_run: Callable[[list[Site]], None] | None = None,
 ) -> tuple[Any, Report]:
-    """The result of one call through the backend, and its report. Dynamo keeps nothing of it."""
+    """The result of one call through the backend, and its report. Dynamo keeps nothing of it.
+
+    The report has the sites of each graph once. `on_run` gets them whenever that graph runs.
+    """
     from torch._dynamo.eval_frame import remove_from_cache
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -62,7 +69,15 @@ def run_once(
 
     def recording(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         frames.add(InstructionTranslator.current_tx().f_code)
-        return inner(module, inputs)
+        before = len(report.sites)
+        compiled, sites = inner(module, inputs), report.sites[before:]
+
+        def run(*args: Any) -> Any:
+            if on_run:
+                on_run(sites)
+            return compiled(*args)
+
+        return run
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)

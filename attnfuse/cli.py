@@ -1,25 +1,34 @@
 """The `attnfuse` command."""
 
 import argparse
+import math
 import os
+import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-from attnfuse import reports
-from attnfuse.compare import compare
-from attnfuse.models import ModelError, load
+from attnfuse import dry_run, reports
+from attnfuse.compare import compare, progress
+from attnfuse.cost_model.devices import TARGETS
+from attnfuse.models import ModelError, first_line, load
 from attnfuse.rewriter.options import KERNELS, OptionError
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+class _BadInput(Exception):
+    """The message is one line."""
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\n")
+        self.exit(2, f"{self.prog}: {reports.printable(message)}\n")
 
 
 def _positive(text: str) -> int:
@@ -31,68 +40,108 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="attnfuse", description="Finds attention in PyTorch models and runs it in fused kernels.")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Any:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(run=run)
+        return added
+
+    def model(to: Any, sources: str) -> None:
+        text = f"{sources}, or module:factory, a function that returns (model, inputs); "
+        to.add_argument("model", nargs="?", metavar="MODEL", help=text + "the default is a built-in decoder")
+        to.add_argument("--batch", type=_positive, metavar="N", help="sequences in the batch (default: 2)")
+        to.add_argument("--kernel", choices=KERNELS, default="auto", help="the kernel option (default: auto)")
+
+    def output(to: Any) -> None:
+        text = "also write the report to a .json, .csv or .html file; may be repeated"
+        to.add_argument("-o", "--output", type=Path, action="append", default=[], metavar="FILE", help=text)
+
     summary = "run a model eagerly, under Inductor and under attnfuse; show the sites, values, time and memory"
-    command = commands.add_parser("compare", help=summary, description=summary)
-    command.add_argument(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help="a Hugging Face name or folder, or module:factory, a function that returns (model, inputs); "
-        "the default is a built-in decoder",
-    )
-    command.add_argument("--batch", type=_positive, default=2, help="sequences in the batch (default: 2)")
-    command.add_argument("--tokens", type=_positive, help="length of a sequence (default: suits the device)")
-    command.add_argument("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
-    command.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
-    command.add_argument("--kernel", choices=KERNELS, default="auto", help="the kernel option (default: auto)")
-    summary = "show where the attention time of a PyTorch profiler trace goes"
-    command = commands.add_parser("trace", help=summary, description=summary)
-    command.add_argument("file", type=Path, metavar="FILE", help="a .json or .json.gz trace, recorded with shapes")
-    command.add_argument("--target", help="the GPU to price for (default: the one in the trace)")
-    command.add_argument(
-        "--models", type=Path, action="append", default=[], metavar="FILE", help="a Python file of performance models"
-    )
+    to = command("compare", _compare, summary)
+    model(to, "a Hugging Face name or folder")
+    to.add_argument("--tokens", type=_positive, metavar="N", help="length of a sequence (default: suits the device)")
+    to.add_argument("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
+    to.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+
+    to = command("explain", _explain, "predict what attnfuse does with a model; needs neither a GPU nor the weights")
+    model(to, "a Hugging Face name, folder or config.json")
+    to.add_argument("--target", default="h100", help=f"the GPU to price for: {', '.join(TARGETS)} (default: h100)")
+    text = "new tokens of a sequence (default: 1024; 1 with --cache; 4096 for the built-in decoder)"
+    to.add_argument("--tokens", type=_positive, metavar="N", help=text)
+    phase = to.add_mutually_exclusive_group()
+    phase.add_argument("--cache", type=_positive, metavar="N", help="a decode step after N tokens in a static cache")
+    phase.add_argument("--train", action="store_true", help="price the forward and the backward, in training mode")
+    to.add_argument("--dtype", choices=_DTYPES, help="default: bf16; a factory's model keeps its own")
+    to.add_argument("--attention", choices=("sdpa", "eager"), help="transformers' attn_implementation")
+    to.add_argument("--cuda-graphs", action="store_true", help="price as under mode='reduce-overhead'")
+    output(to)
+
+    to = command("trace", _trace, "show where the attention time of a PyTorch profiler trace goes")
+    to.add_argument("file", type=Path, metavar="FILE", help="a .json or .json.gz trace, recorded with shapes")
+    to.add_argument("--target", help="the GPU to price for (default: the one in the trace)")
+    text = "a Python file of performance models; may be repeated"
+    to.add_argument("--models", type=Path, action="append", default=[], metavar="FILE", help=text)
+    output(to)
     return parser
 
 
-def _trace(args: argparse.Namespace) -> int:
-    from attnfuse import traces
-
-    try:
-        print(reports.text(traces.table(args.file, args.target, args.models)))
-    except (ValueError, OSError) as error:
-        print(f"attnfuse: {error}", file=sys.stderr)
-        return 2
-    return 0
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    args = parser.parse_args(argv)
-    if args.command == "trace":
-        return _trace(args)
+def _compare(args: argparse.Namespace) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures a CPU's memory is talkative
     has_gpu = torch.cuda.is_available()
     if args.device == "cuda" and not has_gpu:
-        parser.error("--device cuda: PyTorch sees no GPU")
+        raise _BadInput("--device cuda: PyTorch sees no GPU")
     device = torch.device(args.device or ("cuda" if has_gpu else "cpu"))
+    workload = load(args.model, args.batch or 2, args.tokens, device, _DTYPES.get(args.dtype))
+    if device.type == "cuda":
+        print(f"{args.model or 'The built-in decoder'} on {torch.cuda.get_device_name()}", flush=True)
+    else:
+        why = "On the CPU" if has_gpu else "No GPU was found"
+        print(f"{why}, so this is the CPU route: PyTorch's fused SDPA stands in for the Triton kernels.", flush=True)
     try:
-        workload = load(args.model, args.batch, args.tokens, device, _DTYPES.get(args.dtype))
-        if device.type == "cuda":
-            print(f"{args.model or 'The built-in decoder'} on {torch.cuda.get_device_name()}", flush=True)
-        else:
-            why = "On the CPU" if has_gpu else "No GPU was found"
-            print(
-                f"{why}, so this is the CPU route: PyTorch's fused SDPA stands in for the Triton kernels.", flush=True
-            )
         print(compare(workload, device, {"kernel": args.kernel}))
     except torch._dynamo.exc.BackendCompilerFailed as error:
         if not isinstance(error.inner_exception, OptionError):
             raise
-        print(error.inner_exception, file=sys.stderr)
-        return 2
-    except ModelError as error:
-        print(f"attnfuse: {error}", file=sys.stderr)
+        raise error.inner_exception from None
+
+
+def _explain(args: argparse.Namespace) -> None:
+    flags = {field.name: getattr(args, field.name) for field in fields(dry_run.Request)}
+    request = dry_run.Request(**flags | {"dtype": _DTYPES.get(args.dtype)})
+    _report(lambda: dry_run.table(request), args.output, [Path(args.model)] if args.model else [])
+
+
+def _trace(args: argparse.Namespace) -> None:
+    from attnfuse import traces
+
+    _report(lambda: traces.table(args.file, args.target, args.models), args.output, [args.file])
+
+
+def _report(make: Callable[[], reports.Table], outputs: list[Path], inputs: list[Path]) -> None:
+    try:
+        for path in outputs:
+            reports.check(path, inputs)
+        with progress("working") if sys.stderr.isatty() else nullcontext():
+            table = make()
+        try:
+            for path in outputs:
+                reports.write(table, path)
+        finally:  # last, as the reader of a pipe may be gone
+            shown = reports.text(table, shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf)
+            encoding = sys.stdout.encoding or "utf-8"
+            print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+    except (ValueError, OSError) as error:
+        raise _BadInput(first_line(error)) from None
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (_BadInput, ModelError, OptionError) as error:
+        print(f"attnfuse: {reports.printable(str(error).removeprefix('attnfuse: '))}", file=sys.stderr)
         return 2
     except torch.OutOfMemoryError:
         print("attnfuse: out of memory; try a smaller --batch or --tokens", file=sys.stderr)

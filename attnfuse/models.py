@@ -5,6 +5,8 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+
+GPU_TOKENS = 1024
 
 
 class ModelError(ValueError):
@@ -63,30 +67,42 @@ def load(name: str | None, batch: int, tokens: int | None, device: torch.device,
     """`dtype` defaults to bf16 on a GPU and fp32 elsewhere; what a factory returns keeps its own."""
     torch.manual_seed(0)
     on_gpu = device.type == "cuda"
-    if name is not None and re.fullmatch(r"[\w.]+:[\w.]+", name) and not Path(name).exists():
-        found = _from_factory(name)
+    if name is not None and is_factory(name):
+        found = from_factory(name, find_factory(name))
     else:
         dtype = dtype or (torch.bfloat16 if on_gpu else torch.float32)
         if name is None:
-            width = 1024 if on_gpu else 256
-            found = Workload(Decoder(width, 8), (torch.randn(batch, tokens or (4096 if on_gpu else 1024), width),), {})
+            found = built_in(batch, tokens, on_gpu)
         else:
-            found = _from_transformers(name, batch, tokens or (1024 if on_gpu else 256))
+            found = _from_transformers(name, batch, tokens or (GPU_TOKENS if on_gpu else 256))
     args, kwargs = tree_map_only(
         Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None), (found.args, found.kwargs)
     )
     return Workload(found.model.to(device, dtype).eval(), args, kwargs)
 
 
-def _from_factory(name: str) -> Workload:
+def built_in(batch: int, tokens: int | None, on_gpu: bool) -> Workload:
+    width = 1024 if on_gpu else 256
+    return Workload(Decoder(width, 8), (torch.randn(batch, tokens or (4096 if on_gpu else 1024), width),), {})
+
+
+def is_factory(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]+:[\w.]+", name)) and not Path(name).exists()
+
+
+def find_factory(name: str) -> Any:
     module, _, path = name.partition(":")
     sys.path.insert(0, os.getcwd())
     try:
         factory: Any = importlib.import_module(module)
         for part in path.split("."):
             factory = getattr(factory, part)
-    except (ImportError, AttributeError) as error:
-        raise ModelError(f"cannot load the factory {name!r}: {_line(error)}") from None
+    except Exception as error:  # importing runs the user's code
+        raise ModelError(f"cannot load the factory {name!r}: {first_line(error)}") from None
+    return factory
+
+
+def from_factory(name: str, factory: Any) -> Workload:
     made = factory() if callable(factory) and not isinstance(factory, nn.Module) else None
     if not (isinstance(made, tuple) and len(made) in (2, 3) and isinstance(made[0], nn.Module)):
         raise ModelError(f"{name} must be a function that returns (model, inputs), with inputs a tensor, tuple or dict")
@@ -96,11 +112,13 @@ def _from_factory(name: str) -> Workload:
     return Workload(model, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(*rest))
 
 
-def _line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def _from_transformers(name: str, batch: int, tokens: int) -> Workload:
+@contextmanager
+def reading(name: str) -> Iterator[Any]:
+    """Gives transformers, and turns its errors into one line."""
     try:
         import transformers
     except ImportError:
@@ -110,9 +128,19 @@ def _from_transformers(name: str, batch: int, tokens: int) -> Workload:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+        yield transformers
     except Exception as error:  # the hub, the file system and the library each have their own
-        raise ModelError(f"cannot load the model {name!r} from a folder or from Hugging Face: {_line(error)}") from None
+        raise ModelError(f"cannot load the model {name!r} from a folder or from Hugging Face: {first_line(error)}") from None
+
+
+def _from_transformers(name: str, batch: int, tokens: int) -> Workload:
+    with reading(name) as transformers:
+        model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+    return with_inputs(model, batch, tokens)
+
+
+def with_inputs(model: Any, batch: int, tokens: int) -> Workload:
+    """Random inputs for a transformers model. Text is padded on the right, and no longer than the model allows."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     text, vision = config.get_text_config(), getattr(config, "vision_config", config)
     inputs: dict[str, Any] = {}

@@ -1,11 +1,18 @@
 """What was found, what was done with it, and why."""
 
 import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import PurePath
 
 from torch import fx
+
+from attnfuse.cost_model.problem import Problem
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # of a layer, in a module's path
+_MOST_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,8 @@ class Site:
     candidates: dict[str, float] = field(default_factory=dict)  # predicted µs
     _stopped_at: tuple[str, ...] = field(default=(), repr=False)
     _suspicious: bool = field(default=False, repr=False)  # not understood, though it looks like attention
+    _problem: Problem | None = field(default=None, repr=False)  # of a site that was priced for a target
+    _backward: bool = field(default=False, repr=False)  # whether the prices cover the backward
 
 
 @dataclass
@@ -29,10 +38,8 @@ class Report:
     def __str__(self) -> str:
         if not self.sites:
             return "No softmax or SDPA call was found."
-        rows = [("module", "sites", "source", "kernel", "predicted µs", "reason")]
-        for (_, *rest), group in groupby(self.sites, _row):
-            first, *others = group
-            rows.append((_row(first)[0] if others else first.module or "-", str(1 + len(others)), *rest))  # type: ignore[arg-type]
+        rows: list[tuple[str, ...]] = [("module", "sites", "source", "kernel", "predicted µs", "reason")]
+        rows += [(label, str(len(group)), *_row(group[0])) for label, group in fold(self.sites)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         matched, fused = sum(site.matched for site in self.sites), sum(bool(site.kernel) for site in self.sites)
@@ -40,11 +47,36 @@ class Report:
 
 
 def _row(site: Site) -> tuple[str, ...]:
-    """Layers that differ only in their number give the same row."""
     prices = " ".join(f"{name} {time:.0f}" for name, time in sorted(site.candidates.items(), key=lambda item: item[1]))
-    kernel = site.kernel or ("left alone" if site.matched else "no match")
-    module = re.sub(r"(?<![^.])\d+(?![^.])", "*", site.module) or "-"
-    return module, PurePath(site.source).name or "-", kernel, prices or "-", site.reason
+    return PurePath(site.source).name or "-", outcome(site), prices or "-", site.reason
+
+
+def outcome(site: Site) -> str:
+    return site.kernel or ("left alone" if site.matched else "no match")
+
+
+def fold(sites: Iterable[Site]) -> list[tuple[str, list[Site]]]:
+    """Groups of sites that differ only in the numbers of their layers, each with a path that stands for all."""
+    groups: dict[tuple, list[Site]] = defaultdict(list)
+    for site in sites:
+        reason = re.sub(r"^stopped at \w+", "", site.reason)  # nodes are numbered too
+        groups[_NUMBER.sub("*", site.module), *_row(site)[:-1], reason, site._problem].append(site)
+    kinds = Counter(key[:2] for key in groups)
+    return [(_label(group, kinds[key[:2]] == 1), group) for key, group in groups.items()]
+
+
+def _label(group: list[Site], only_kind: bool) -> str:
+    parts = []
+    for names in map(set, zip(*(site.module.split(".") for site in group), strict=True)):
+        parts.append(names.pop() if len(names) == 1 else "*" if only_kind else _runs(sorted(map(int, names))))
+    return ".".join(parts) or "-"
+
+
+def _runs(numbers: list[int]) -> str:
+    """As in {0-4,6-10,...,60}."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return "{" + ",".join(words if len(words) <= _MOST_RUNS else [*words[:2], "...", words[-1]]) + "}"
 
 
 def module_of(node: fx.Node) -> str:

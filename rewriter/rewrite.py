@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from attnfuse.cost_model.devices import H100
 from attnfuse.patterns import sites
 from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
@@ -18,7 +19,7 @@ from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.choose import Choice, choose
 from attnfuse.rewriter.lowering import Shadow, autocast_regions
 from attnfuse.rewriter.options import OptionError, Options
-from attnfuse.rewriter.pricing import Context
+from attnfuse.rewriter.pricing import Context, Pricer
 from attnfuse.rewriter.replace import Replacer
 from attnfuse.rewriter.report import Site, module_of, source_of
 
@@ -137,10 +138,15 @@ class Pass:
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
         context = replace(self.context, needs_gradients=_needs_gradients(shadow, match.result))
-        choice = choose(shards.priced() if shards else match, self.options, matcher.hints, context)
+        priced = shards.priced() if shards else match
+        choice = choose(priced, self.options, matcher.hints, context)
         if choice.kernel is not None:
             chosen.append((match, choice))
-        return replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)
+        site = replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)
+        if not self.options.target:
+            return site
+        pricer = Pricer(choice.form or priced, self.options, H100, H100, context)  # sizes are the same on any device
+        return replace(site, _problem=pricer.problem(matcher.hints), _backward=context.needs_gradients)
 
 
 def _needs_gradients(shadow: Shadow, result: fx.Node) -> bool:

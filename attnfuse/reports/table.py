@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 Value = str | int | float | None
 Row = dict[str, Value]
+_PREFIXES = (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M")
 
 
 class Column(NamedTuple):
@@ -21,7 +22,10 @@ class Roofline(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Rows with `flops` and `bytes` (of one call) and `tflops` are plotted, labelled by the first column."""
+    """People see the columns; JSON and CSV also get any other keys of the rows.
+
+    Rows with `flops` and `bytes` (of one call) and `tflops` are plotted, labelled by the first column.
+    """
 
     kind: str
     title: str
@@ -45,4 +49,7 @@ def shown(value: Value) -> str:
         return printable(value)
     if value is None or not math.isfinite(value):
         return "-"
+    if isinstance(value, int) and abs(value) >= 10**6:
+        size, prefix = next(unit for unit in _PREFIXES if abs(value) >= unit[0] * 0.9995)
+        return f"{shown(value / size)} {prefix}"
     return f"{value:.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.3g}"
