@@ -9,8 +9,8 @@ from sympy import Max, Min, ceiling
 
 from attnfuse.cost_model.problem import Problem
 
-_SIZES = sympy.symbols("items group queries keys channels value_channels itemsize low high edges latent")
-items, group, queries, keys, channels, value_channels, itemsize, low, high, edges, latent = _SIZES
+_SIZES = sympy.symbols("items group queries keys channels value_channels itemsize low high edges latent second sharing")
+items, group, queries, keys, channels, value_channels, itemsize, low, high, edges, latent, second, sharing = _SIZES
 _sizes_of = attrgetter(*map(str, _SIZES))
 block_q, block_kv, packed = _TILE = sympy.symbols("block_q block_kv packed")  # packed: group members that are rows
 
@@ -28,13 +28,15 @@ def _at_or_under(diagonal: sympy.Expr) -> sympy.Expr:
 PAIRS = Max(_at_or_under(high) - _at_or_under(low - 1), 0)  # of one head, inside the band
 FLOPS = 2 * items * group * PAIRS * (channels + value_channels)
 KEYS_IN_BAND = Max(Min(keys, high + queries) - Max(0, low), 0)
-KV_BYTES = items * KEYS_IN_BAND * (channels + (1 - latent) * value_channels) * itemsize
+_KEY_BYTES = (channels - second + second / sharing + (1 - latent) * value_channels) * itemsize  # for each item
+KV_BYTES = items * KEYS_IN_BAND * _KEY_BYTES
 BYTES = KV_BYTES + items * group * queries * (channels + value_channels) * itemsize
 # The least that a backward needs: the scores again, and two products over the channels of each of k and v.
 BACKWARD_FLOPS = 2 * items * group * PAIRS * (3 * channels + 2 * value_channels)
 # It reads q, k, v, the result and its gradient, and writes three gradients: those of hidden keys too.
-_KEY_GRADIENTS = items * keys * (channels + value_channels) * itemsize
-BACKWARD_BYTES = KV_BYTES + _KEY_GRADIENTS + 2 * items * group * queries * (channels + value_channels) * itemsize
+BACKWARD_BYTES = (
+    KV_BYTES + items * keys * _KEY_BYTES + 2 * items * group * queries * (channels + value_channels) * itemsize
+)
 
 ROW_TILES = items * group / packed * ceiling(queries * packed / block_q)
 _OVERHANG = edges * Min(block_q, queries) / 2  # keys that a tile visits beyond those of its average row

@@ -36,6 +36,7 @@ class Problem:
     ragged: bool = False
     cached: bool = False
     second: int = 0  # the channels of the second product
+    sharing: int = 1  # the items that have one second key in common
     latent: bool = False  # one load serves as k and as v
     fill: float = 1.0  # the mean count of keys over the longest
     singles: float = 0.0  # the share of the items that have one query
@@ -167,5 +168,6 @@ def describe(
         ragged=bool(ragged),
         cached=bool(cache),
         second=total - first,
+        sharing=math.prod(batch[axis] for axis in attention.second.shared) if attention.second else 1,
         latent=attention.latent and first == channels[1],
     )

@@ -69,6 +69,7 @@ class Second:
     q: int  # the positions among the captured tensors
     k: int
     channels: Expr  # a `const` or `size` leaf
+    shared: tuple[int, ...] = ()  # the batch axes along which its key is broadcast and k is not
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,9 @@ def for_kernel(match: Match, paged: bool) -> Match:
     if match.apart and len(match.terms) == 2:
         width = extent(match.terms[1].channel)
         channels = const(int(width)) if width.is_Integer else make("size", (), torch.int64, len(sizes))
-        attention = replace(attention, second=Second(count, count + 1, channels))
+        lacks = (at for at, axis in enumerate(match.roles.batch) if axis not in match.terms[1].k.axes)
+        shared = tuple(at for at in lacks if at not in match.group)
+        attention = replace(attention, second=Second(count, count + 1, channels, shared))
         sizes = sizes if width.is_Integer else (*sizes, width)
     return replace(match, attention=attention, tensors=tensors, sizes=sizes, paged=match.paged if paged else None)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
-from attnfuse.cost_model import formulas, ours
+from attnfuse.cost_model import ours
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, summary_shape
+from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
@@ -25,20 +25,6 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     library.define(name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
-
-
-def count_flops(
-    name: str, factor: Callable[[int, int], float] = lambda d, dv: 1, shapes: Callable[..., tuple] = lambda *args: args
-) -> None:
-    """`factor` is the operator's work over the forward's. `shapes` turns its arguments into `OPERANDS`."""
-
-    def flops(*args: Any, **_: Any) -> int:
-        q, _, v, _, sizes, spec = shapes(*args)[:6]
-        if not all(isinstance(size, int) for size in (*q, *v, *sizes)):  # symbolic: count the whole rectangle
-            return 2 * math.prod(q[:-1]) * loads(spec).record.keys(v, sizes) * (q[-1] + v[-1]) * factor(1, 1)  # type: ignore[return-value]
-        return round(formulas.total(formulas.FLOPS, loads(spec).problem(q, v, 1, sizes)) * factor(q[-1], v[-1]))
-
-    register_flop_formula(getattr(torch.ops.attnfuse, name))(flops)
 
 
 def _nothing(attention: Attention, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from attnfuse.rewriter import operators, training
-from attnfuse.rewriter.operators import count_flops, define
+from attnfuse.rewriter.flops import count_flops
+from attnfuse.rewriter.operators import define
 
 _OPERANDS = "Tensor[] buffers, SymInt[] places, Tensor[] tensors, SymInt[] sizes, str spec"
 
@@ -98,6 +99,6 @@ define(
 define("packed_qkv_backward", f"({_OPERANDS}, {training.BACKWARD}", _backward, _backward_fake)
 training.differentiable("packed_qkv_train", _formula, _save)
 training.differentiable("packed_qkv_backward", training.no_second_derivative)
-count_flops("packed_qkv", shapes=_shapes)
-count_flops("packed_qkv_train", shapes=_shapes)
-count_flops("packed_qkv_backward", training.backward_factor, _shapes)
+count_flops("packed_qkv", operands=_shapes)
+count_flops("packed_qkv_train", operands=_shapes)
+count_flops("packed_qkv_backward", backward=True, operands=_shapes)

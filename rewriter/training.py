@@ -12,7 +12,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnfuse.cost_model import backward as backward_cost
 from attnfuse.ir import evaluate
-from attnfuse.rewriter.operators import FORWARDS, OPERANDS, count_flops, define, forward, forward_fake, library
+from attnfuse.rewriter.flops import count_flops
+from attnfuse.rewriter.operators import FORWARDS, OPERANDS, define, forward, forward_fake, library
 from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 
 ops = torch.ops.attnfuse
@@ -161,10 +162,6 @@ def backward(
     return launch(key, prepare, q.device, saved)
 
 
-def backward_factor(d: int, dv: int) -> float:
-    return (3 * d + 2 * dv) / (d + dv)
-
-
 _SUMMARIES = "Tensor? by_keys, Tensor? by_rows"
 TRAIN = f"Tensor? summary, {_SUMMARIES}) -> (Tensor out, Tensor lse, Tensor stats)"
 BACKWARD = f"int[] wanted, Tensor grad, Tensor? grad_lse, Tensor out, Tensor stats, {_SUMMARIES}) -> Tensor[]"
@@ -174,7 +171,7 @@ for _kernel in FORWARDS:
     count_flops(f"{_kernel}_train")
 define("backward", f"({OPERANDS}, {BACKWARD}", backward, _backward_fake)
 differentiable("backward", no_second_derivative)
-count_flops("backward", backward_factor)
+count_flops("backward", backward=True)
 
 
 # ---------------------------------------------------------------- the reference

@@ -110,7 +110,7 @@ def spec(
     cache = _cache(at, page_size, 3 if ragged else 0) if options.cached else None
     scale = (channels + rope) ** -0.5 if options.scale is None else options.scale
     logits, mask = _logits(options, scale, dtype, slope, shift), _mask(options, shift)
-    second = Second(at["q_rope"], at["k_rope"], const(rope)) if rope else None
+    second = Second(at["q_rope"], at["k_rope"], const(rope), () if options.cached else (1,)) if rope else None
     layout = ragged, cache, second, options.mla and options.cached
     attention = Attention(logits, mask, logits, logits, "zero", True, None, (0, 3, 1, 2), options.dropout, *layout)
     # Decoding is mostly run in CUDA graphs, and the plan must not change between warm-up and capture.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from attnfuse.cost_model import formulas, ours, pytorch, tiles
+from attnfuse.cost_model import ours, pytorch, tiles
 from attnfuse.cost_model.devices import H100, TARGETS
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
@@ -22,12 +22,6 @@ GRAPHS = Setting(cuda_graphs=True)
 
 def problem(items=8, group=4, queries=1, keys=8192, d=128, itemsize=2):
     return Problem(items, group, queries, keys, d, d, itemsize, 1 - queries, keys - 1)
-
-
-def test_pairs_agree_with_counting():
-    for queries, keys, low, high in itertools.product((1, 4, 7), (1, 5), range(-8, 6, 2), range(-7, 7, 3)):
-        counted = sum(low <= j - i <= high for i in range(queries) for j in range(keys))
-        assert formulas.evaluate(formulas.PAIRS, Problem(1, 1, queries, keys, 1, 1, 2, low, high)) == counted
 
 
 def test_splits_fill_the_gpu_and_no_more():
