@@ -25,6 +25,9 @@ class Fakes(FakeTensorMode):
             self.reads += 1
             with self:
                 return torch.empty(0, args[0].ndim, dtype=torch.int64)
+        if func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
+            with self:  # PyTorch's own fake takes only bf16, unlike the operator
+                return args[0].new_empty(args[0].shape[0], args[1].shape[2])
         try:
             return super().dispatch(func, types, args, kwargs or {})
         except DataDependentOutputException:

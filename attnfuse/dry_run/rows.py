@@ -1,6 +1,11 @@
 """The table of `attnfuse explain`."""
 
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,13 +26,26 @@ _CANDIDATES = (LEAVE, "sdpa", *OURS)
 _WORK = ("heads", "kv_heads", "queries", "keys", "head_dim", "value_dim", "flops", "bytes")
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs a stack for each error on fake tensors, and Dynamo warns of the model's code."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(torch|transformers)\b")
+            yield
+    finally:
+        logging.disable(before)
+
+
 def table(request: Request) -> Table:
-    options = {"target": request.target, "kernel": request.kernel}
-    options |= {"triton.cudagraphs": True} if request.cuda_graphs else {}  # type: ignore[dict-item]
+    options: dict[str, Any] = {"target": request.target, "kernel": request.kernel}
+    options |= {"triton.cudagraphs": True} if request.cuda_graphs else {}
     parse(options, pricing_only=True)
     name, fakes = request.model or "The built-in decoder", Fakes()
     try:
-        with torch.set_grad_enabled(request.train):
+        with _quiet(), torch.set_grad_enabled(request.train):
             workload = build(request, fakes)
             fakes.reads = 0
             with fakes:

@@ -14,9 +14,10 @@ from attnfuse.rewriter.report import Site
 
 def find(workload: Workload, options: dict[str, Any]) -> tuple[list[Site], int]:
     """The sites, and the count of graphs that ran. To be called under `Fakes`."""
-    if skipped := twins(again(workload)):
-        with suppress(Exception), skipping(workload.model, skipped):  # a later layer may miss what a twin left behind
-            sites, graphs = _trace(again(workload), options)
+    with suppress(Exception):  # a later layer may need what a skipped one would have left behind
+        if skipped := twins(again(workload)):
+            with skipping(workload.model, skipped):
+                sites, graphs = _trace(again(workload), options)
             return _with_twins(sites, skipped), graphs
     return _trace(workload, options)
 

@@ -14,6 +14,8 @@ from attnfuse import models
 from attnfuse.dry_run.fakes import Fakes, blank, hollow
 from attnfuse.models import ModelError, Workload
 
+_CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
+
 
 @dataclass(frozen=True)
 class Request:
@@ -51,11 +53,12 @@ def build(request: Request, fakes: Fakes) -> Workload:
 
 def again(workload: Workload) -> Workload:
     """For a call that must leave the cache's lengths as they are."""
-    if not hasattr(cache := workload.kwargs.get("past_key_values"), "layers"):
-        return workload
-    twin: Any = copy.copy(cache)
-    twin.layers = list(map(copy.copy, twin.layers))
-    return replace(workload, kwargs=workload.kwargs | {"past_key_values": twin})
+    kwargs = dict(workload.kwargs)
+    for keyword in _CACHE_KEYWORDS:
+        if isinstance(layers := getattr(kwargs.get(keyword), "layers", None), list):
+            kwargs[keyword] = copy.copy(kwargs[keyword])
+            kwargs[keyword].layers = list(map(copy.copy, layers))
+    return replace(workload, kwargs=kwargs)
 
 
 def _refuse(request: Request, what: str, *flags: str) -> None:
@@ -101,13 +104,20 @@ def _from_config(name: str, request: Request, fakes: Fakes) -> Workload:
         if length and (request.tokens or request.cache) and length < tokens + (request.cache or 0):
             raise ModelError(f"{name} takes at most {length} tokens, not {tokens + (request.cache or 0)}")
         if request.cache:
-            takes = inspect.signature(model.forward).parameters
-            decodes = "past_key_values" in takes and getattr(config, "is_decoder", True)
-            if not (length and decodes) or config.is_encoder_decoder:
-                raise ModelError(f"--cache needs a decoder-only language model, which {type(model).__name__} is not")
-            cache = transformers.StaticCache(config=model.config, max_cache_len=length)
-            inputs |= {"past_key_values": cache, "use_cache": True}
-            past, new = (torch.empty(batch, count, dtype=torch.int64) for count in (request.cache, tokens))
-            model(input_ids=past, past_key_values=cache, use_cache=True)
-            inputs["input_ids"] = new
+            inputs |= _decode_step(model, batch, request.cache, tokens)
     return Workload(model, (), inputs)
+
+
+def _decode_step(model: Any, batch: int, cached: int, tokens: int) -> dict[str, Any]:
+    """Inputs with a static cache, which is the kind that `generate` compiles for."""
+    from transformers import StaticCache
+
+    takes = inspect.signature(model.forward).parameters
+    keyword = next((name for name in _CACHE_KEYWORDS if name in takes), None)
+    if keyword and "input_ids" in takes and not model.config.is_encoder_decoder:
+        past, new = (torch.empty(batch, count, dtype=torch.int64) for count in (cached, tokens))
+        cache = StaticCache(config=model.config, max_cache_len=cached + tokens)
+        model(input_ids=past, use_cache=True, **{keyword: cache})
+        if any(getattr(layer, "is_initialized", False) for layer in cache.layers):
+            return {"input_ids": new, "use_cache": True, keyword: cache}
+    raise ModelError(f"--cache needs a decoder-only language model, which {type(model).__name__} is not")
