@@ -5,7 +5,7 @@ from html import escape
 from attnfuse.reports import plot
 from attnfuse.reports.table import Table, Value, shown
 
-_LONG = 36  # characters, from which a cell may wrap
+_LONG = 56  # characters, from which a cell may wrap
 _IN_LEGEND = 14
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1d2430; --faint: #5b6575; --rule: #dde1e8; --paper: #fff; --dot: #1763c6; }
@@ -23,7 +23,7 @@ table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabula
 th, td { padding: .35rem .55rem; border-bottom: 1px solid var(--rule); text-align: left; vertical-align: top; }
 th { vertical-align: bottom; border-bottom: 2px solid var(--faint); }
 td { white-space: nowrap; }
-td.long { white-space: normal; overflow-wrap: anywhere; min-width: 14rem; max-width: 30rem; }
+td.long { white-space: normal; overflow-wrap: anywhere; min-width: 20rem; max-width: 30rem; }
 .right { text-align: right; }
 figure { margin: 0; display: flex; flex-wrap: wrap; gap: 1rem 2rem; align-items: flex-start; }
 svg { flex: 0 1 760px; min-width: 0; font-size: 12px; }
