@@ -1,0 +1,113 @@
+"""What one call computed, as far as a trace says, and the cost model's problems for it."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+
+from attnfuse.cost_model.problem import Problem
+from attnfuse.functional import describe
+from attnfuse.ir.build import apply
+from attnfuse.ir.expr import KEY, QUERY, index, make
+from attnfuse.rewriter.spec import loads
+
+
+@dataclass(frozen=True)
+class Shape:
+    sequences: int
+    heads: int
+    kv_heads: int
+    queries: int  # of the longest sequence
+    keys: int
+    channels: int
+    value_channels: int
+    dtype: str
+    backward: bool = False
+    tokens: tuple[int, int] | None = None  # the queries and keys of all sequences, if their lengths differ
+    page: int = 0  # the slots of a page, if k and v are paged
+    left: int = -1  # the window, with -1 for no bound. Causal is a `right` of 0
+    right: int = -1
+    top_left: bool = False
+    bias: bool = False
+    dropout: bool = False
+    softcap: bool = False
+    mask_known: bool = True
+
+    @property
+    def itemsize(self) -> int:
+        return getattr(torch, self.dtype).itemsize
+
+    @property
+    def sizes(self) -> str:
+        """B x H x N x D. Where two sizes differ, the second is that of k or v."""
+        pairs = (self.heads, self.kv_heads), (self.queries, self.keys), (self.channels, self.value_channels)
+        return "x".join([str(self.sequences), *(str(a) if a == b else f"{a}/{b}" for a, b in pairs)])
+
+    @property
+    def variant(self) -> str:
+        causal = (self.left, self.right) == (-1, 0)
+        words = {
+            "causal": causal,
+            f"window {self.left},{self.right}": not causal and max(self.left, self.right) >= 0,
+            "mask unknown": not self.mask_known,
+            f"varlen {self.tokens and self.tokens[0]}": self.tokens,
+            "paged": self.page,
+            "bias": self.bias,
+            "softcap": self.softcap,
+            "dropout": self.dropout,
+        }
+        return ", ".join(word for word, applies in words.items() if applies) or "full"
+
+    @property
+    def assumptions(self) -> list[str]:
+        notes = {
+            "varlen: a trace has no offsets, so one sequence is taken to be the longest and the others equal. "
+            "For self-attention that is the least work possible.": self.tokens,
+            "paged: a trace has no cache lengths, so every sequence is taken to have the most keys. "
+            "That is the most work possible.": self.page,
+            "bias: keys that it hides are counted, and its own bytes are not.": self.bias,
+            "mask unknown: a trace does not hold the mask of attnfuse's operators, so every key is counted. "
+            "If it was causal, FLOPs and TFLOP/s are up to twice too high.": not self.mask_known,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def parts(self) -> list[Problem]:
+        """Sequences of one length each, which together do the call's work."""
+        lengths = [(self.sequences, self.queries, self.keys)]
+        if self.tokens and (others := self.sequences - 1):
+            queries, longer = divmod(self.tokens[0] - self.queries, others)
+            keys, wider = divmod(self.tokens[1] - self.keys, others)
+            runs = pairwise(sorted({0, longer, wider, others}))
+            lengths = [(1, self.queries, self.keys)]
+            lengths += [(stop - at, queries + (at < longer), keys + (at < wider)) for at, stop in runs]
+        return [self._even(*sizes) for sizes in lengths if all(sizes)]
+
+    def _even(self, sequences: int, queries: int, keys: int) -> Problem:
+        shift = 0 if self.top_left else keys - queries
+        low = 1 - queries if self.left < 0 else max(shift - self.left, 1 - queries)
+        high = keys - 1 if self.right < 0 else min(shift + self.right, keys - 1)
+        items, group = sequences * self.kv_heads, self.heads // self.kv_heads
+        return Problem(items, group, queries, keys, self.channels, self.value_channels, self.itemsize, low, high)
+
+    def problem(self) -> Problem:
+        """As `attnfuse.functional` would describe the call to the cost model."""
+        dtype = getattr(torch, self.dtype)
+        options = describe.Options(  # the price does not depend on the values of the cap and the probability
+            None, self.left, self.right, 30.0 * self.softcap, 0.1 * self.dropout, top_left=self.top_left
+        )
+        given: dict[str, int] = {}
+        batch, (queries, keys), sizes = self.sequences, (self.queries, self.keys), []
+        if self.tokens:
+            given |= {"query_offsets": 1, "key_offsets": 1}
+            batch, (queries, keys), sizes = 1, self.tokens, [self.sequences, self.queries, self.keys]
+        if self.page:
+            given, sizes, options = given | {"table": 2}, [*sizes, self.keys], options._replace(cached=True)
+        ranks = tuple(map(given.get, describe.Captured._fields))
+        spec = loads(describe.spec(options, ranks, dtype, self.channels, 0, self.page))
+        if self.bias:
+            plain = spec.record.plain
+            logits = apply("add", plain.dtype, plain, make("load", (index(QUERY), index(KEY)), plain.dtype, len(given)))
+            spec = spec._replace(record=replace(spec.record, logits=logits, shown=logits, plain=logits))
+        q = batch, self.kv_heads, self.heads // self.kv_heads, queries, self.channels
+        problem = spec.problem(q, (keys, self.value_channels), self.itemsize, sizes)
+        return replace(problem, fill=1.0) if self.page else problem

@@ -1,0 +1,146 @@
+"""Ties calls to GPU time: a launch lies inside a call on its thread, and shares a correlation with its kernels.
+
+Events come in any order, so all launches and kernels are kept until the end, as 16 bytes each.
+"""
+
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnfuse.traces.arguments import Arguments, Unreadable
+from attnfuse.traces.registry import Reader
+from attnfuse.traces.shapes import Shape
+from attnfuse.traces.stream import TraceError
+
+MOST_KINDS = 50_000  # of operator and shape, and of threads
+_MOST_STRANGERS = 8
+_OPERATORS = {"cpu_op", "operator"}
+_LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime"}
+_GPU_WORK = {"kernel", "gpu_memset", "gpu_memcpy"}
+_STRANGER = re.compile(r"(?!aten::|attnfuse::|autograd::|torch::)[\w.]+::.*(attn|attention|fmha)", re.IGNORECASE)
+
+
+class Group(NamedTuple):
+    name: str
+    shape: Shape | str  # or why it could not be read
+    calls: int
+    timed: int  # the calls that have a kernel in the trace
+    time: float  # µs, of all their kernels
+
+
+class _Thread:
+    def __init__(self) -> None:
+        self.starts, self.ends, self.kinds = array("d"), array("d"), array("q")
+        self.launches, self.correlations = array("d"), array("q")
+
+    def outermost(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The starts, ends and kinds of the calls that lie in no other, in order of time."""
+        starts, ends, kinds = map(np.asarray, (self.starts, self.ends, self.kinds))
+        order = np.lexsort((-ends, starts))
+        busy_until = np.concatenate(([-np.inf], np.maximum.accumulate(ends[order])[:-1]))
+        order = order[(starts[order] + ends[order]) / 2 > busy_until]  # by the middle, as the ends are rounded
+        return starts[order], ends[order], kinds[order]
+
+
+class Ties:
+    def __init__(self, events: Iterable[dict[str, Any]], readers: Mapping[str, Reader]) -> None:
+        self.strangers: set[str] = set()  # operators that are named like attention, and have no model
+        self.devices: set[int] = set()
+        self.replays = 0  # of CUDA graphs, whose kernels belong to no operator
+        self._readers = readers
+        self._kinds: dict[tuple[str, Shape | str], int] = {}
+        self._threads: dict[tuple[Any, Any], _Thread] = defaultdict(_Thread)
+        self._correlations, self._durations = array("q"), array("d")
+        self._has_operators = self._has_shapes = False
+        for number, event in enumerate(events, 1):
+            if event.get("ph") != "X":
+                continue
+            try:
+                self._add(event)
+            except (KeyError, TypeError, AttributeError, OverflowError):
+                raise TraceError(f"event {number} lacks a field, or has one that the profiler never writes") from None
+            if len(self._kinds) > MOST_KINDS or len(self._threads) > MOST_KINDS:
+                raise TraceError(f"it has more than {MOST_KINDS} different shapes or threads; record fewer steps")
+        if not self._has_operators:
+            if self._durations:
+                raise TraceError("it has kernels but no operators; record with ProfilerActivity.CPU too")
+            raise TraceError("not a PyTorch profiler trace, or an empty one: it has no operator events")
+        if self._kinds and not self._has_shapes:
+            raise TraceError("it was recorded without shapes; use torch.profiler.profile(record_shapes=True)")
+
+    @property
+    def gpu_time(self) -> float:
+        return float(np.sum(self._durations))
+
+    def _add(self, event: dict[str, Any]) -> None:
+        category = event.get("cat", "").lower()
+        if category in _OPERATORS:
+            self._has_operators = True
+            self._add_operator(event["name"], event)
+        elif category in _LAUNCHES and "correlation" in event.get("args", ()):
+            thread = self._threads[event["pid"], event["tid"]]
+            thread.launches.append(event["ts"])
+            thread.correlations.append(event["args"]["correlation"])
+            self.replays += "GraphLaunch" in event["name"]
+        elif category in _GPU_WORK:
+            self._correlations.append(event["args"].get("correlation", -1))
+            self._durations.append(_duration(event))
+            if (device := event["args"].get("device")) in range(1024):
+                self.devices.add(device)
+
+    def _add_operator(self, name: str, event: dict[str, Any]) -> None:
+        if name not in self._readers:
+            if len(self.strangers) < _MOST_STRANGERS and _STRANGER.match(name):
+                self.strangers.add(name[:100])
+            return
+        args = event.get("args", {})
+        self._has_shapes |= "Input Dims" in args
+        try:
+            shape: Shape | str = self._readers[name](Arguments(args))
+        except Unreadable as error:
+            shape = str(error)
+        thread = self._threads[event["pid"], event["tid"]]
+        thread.starts.append(event["ts"])
+        thread.ends.append(event["ts"] + _duration(event))
+        thread.kinds.append(self._kinds.setdefault((name, shape), len(self._kinds)))
+
+    def _refuse_merged(self) -> None:
+        """Each process numbers its launches from the start, and a kernel does not say whose it is."""
+        processes = defaultdict(list)
+        for (process, _), thread in self._threads.items():
+            processes[process].append(np.asarray(thread.correlations))
+        if len(processes) > 1:
+            used = np.concatenate([np.unique(np.concatenate(threads)) for threads in processes.values()])
+            if len(np.unique(used)) < len(used):
+                raise TraceError("it merges processes whose launches cannot be told apart; pass one process's trace")
+
+    def groups(self) -> list[Group]:
+        self._refuse_merged()
+        order = np.argsort(self._correlations)
+        correlations, durations = np.asarray(self._correlations)[order], np.asarray(self._durations)[order]
+        totals = np.zeros((3, len(self._kinds)))
+        for thread in (thread for thread in self._threads.values() if thread.kinds):
+            starts, ends, kinds = thread.outermost()
+            launches = np.asarray(thread.launches)
+            calls = np.searchsorted(starts, launches, "right") - 1
+            inside = np.flatnonzero(launches <= np.append(ends, -np.inf)[calls])
+            # A runtime call and the driver call under it may share their correlation.
+            wanted, first = np.unique(np.asarray(thread.correlations)[inside], return_index=True)
+            low, high = np.searchsorted(correlations, wanted), np.searchsorted(correlations, wanted, "right")
+            times = np.zeros(len(kinds))
+            for call, start, stop in zip(calls[inside[first]], low, high, strict=True):
+                if start < stop:
+                    times[call] += durations[start:stop].sum()
+            totals += [np.bincount(kinds, weights, len(self._kinds)) for weights in (None, times > 0, times)]
+        found = zip(self._kinds, *totals, strict=True)
+        return [Group(*kind, int(calls), int(timed), float(time)) for kind, calls, timed, time in found if calls]
+
+
+def _duration(event: dict[str, Any]) -> float:
+    if not abs(event["dur"]) < 1e18:  # NaN too
+        raise OverflowError
+    return max(event["dur"], 0)  # the profiler gives -1 to what has not ended
