@@ -39,13 +39,6 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _why(error: BaseException, fakes: Fakes) -> str:
-    while isinstance(error, torch._dynamo.exc.TorchDynamoException) and error.__context__:
-        error = error.__context__
-    hint = ", whose values it reads" if fakes.reads else ""
-    return f"{hint}: {type(error).__name__}: {first_line(error)}"
-
-
 def table(request: Request) -> Table:
     options: dict[str, Any] = {"target": request.target, "kernel": request.kernel}
     options |= {"triton.cudagraphs": True} if request.cuda_graphs else {}
@@ -60,7 +53,8 @@ def table(request: Request) -> Table:
     except (ModelError, OptionError):
         raise
     except Exception as error:  # of the model's own code
-        raise ModelError(f"cannot trace {name} on fake tensors{_why(error, fakes)}") from None
+        tensors = "fake tensors" + ", whose values it reads" * bool(fakes.reads)
+        raise ModelError(f"cannot trace {name} on {tensors}: {type(error).__name__}: {first_line(error)}") from None
 
     rows = [_row(label, group) for label, group in fold(sites)]
     priced = [name for name in _CANDIDATES if any(name in site.candidates for site in sites)]

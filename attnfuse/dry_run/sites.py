@@ -14,10 +14,15 @@ from attnfuse.rewriter.report import Site
 
 def find(workload: Workload, options: dict[str, Any]) -> tuple[list[Site], int]:
     """The sites, and the count of graphs that ran. To be called under `Fakes`."""
-    with suppress(Exception):  # a later layer may need what a skipped one would have left behind
-        if skipped := twins(again(workload)):
-            with skipping(workload.model, skipped):
-                sites, graphs = _trace(again(workload), options)
+    try:
+        skipped = twins(again(workload))
+    except Exception:
+        with suppress(Exception):  # a model may avoid under Dynamo what fails on fake tensors
+            return _trace(workload, options)
+        raise  # this error, since Dynamo's hides the cause
+    if skipped:
+        with suppress(Exception), skipping(workload.model, skipped):  # a layer may need what a twin would have stored
+            sites, graphs = _trace(again(workload), options)
             return _with_twins(sites, skipped), graphs
     return _trace(workload, options)
 

@@ -114,10 +114,10 @@ def _decode_step(model: Any, batch: int, cached: int, tokens: int) -> dict[str, 
 
     takes = inspect.signature(model.forward).parameters
     keyword = next((name for name in _CACHE_KEYWORDS if name in takes), None)
-    if keyword and "input_ids" in takes and not model.config.is_encoder_decoder:
+    decodes = getattr(model.config, "is_decoder", True) or any(getattr(m, "is_causal", False) for m in model.modules())
+    if keyword and decodes and "input_ids" in takes and not model.config.is_encoder_decoder:
         past, new = (torch.empty(batch, count, dtype=torch.int64) for count in (cached, tokens))
         cache = StaticCache(config=model.config, max_cache_len=cached + tokens)
         model(input_ids=past, use_cache=True, **{keyword: cache})
-        if any(getattr(layer, "is_initialized", False) for layer in cache.layers):
-            return {"input_ids": new, "use_cache": True, keyword: cache}
+        return {"input_ids": new, "use_cache": True, keyword: cache}
     raise ModelError(f"--cache needs a decoder-only language model, which {type(model).__name__} is not")

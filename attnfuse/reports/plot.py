@@ -24,7 +24,8 @@ def points(table: Table) -> list[Point]:
     for number, row in enumerate(table.rows if table.columns and table.roofline else (), 1):
         values = [x for key in ("flops", "bytes", "tflops") if isinstance(x := row.get(key), int | float)]
         if len(values) == 3 and all(1e-100 < x < 1e100 for x in values):
-            found.append(Point(number, shown(row.get(table.columns[0].key)), values[0] / values[1], values[2]))
+            label = ", ".join(shown(row[key]) for key in dict.fromkeys((table.columns[0].key, "shape")) if row.get(key))
+            found.append(Point(number, label, values[0] / values[1], values[2]))
     return found
 
 
@@ -40,6 +41,8 @@ class _Axis:
         return round(self.start + share * (self.end - self.start), 1)
 
     def ticks(self) -> list[float]:
+        if self.high - self.low <= 2:
+            return [n * 10.0**power for power in range(self.low, self.high) for n in (1, 2, 5)] + [10.0**self.high]
         step = math.ceil((self.high - self.low) / _MOST_TICKS)
         return [10.0**power for power in range(self.low, self.high + 1, step)]
 

@@ -24,7 +24,7 @@ class Roofline(NamedTuple):
 class Table:
     """People see the columns; JSON and CSV also get any other keys of the rows.
 
-    Rows with `flops` and `bytes` (of one call) and `tflops` are plotted, labelled by the first column.
+    Rows with `flops` and `bytes` (of one call) and `tflops` are plotted, labelled by the first column and `shape`.
     """
 
     kind: str

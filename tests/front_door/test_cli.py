@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -53,3 +54,20 @@ def test_a_bad_argument_gets_one_line(capsys, argv):
     with pytest.raises(SystemExit, match="2"):
         main(argv)
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_trace_is_printed_and_written(tmp_path, capsys):
+    args = {"Input Dims": [[1, 2, 8, 16]] * 3 + [[]] * 4, "Input type": ["c10::Half"] * 3 + ["Scalar"] * 4}
+    args["Concrete Inputs"] = ["", "", "", "0.", "False", "False", ""]
+    name = "aten::_scaled_dot_product_flash_attention"
+    event = {"ph": "X", "cat": "cpu_op", "name": name, "pid": 1, "tid": 1, "ts": 0, "dur": 9, "args": args}
+    (path := tmp_path / "trace.json").write_text(json.dumps({"traceEvents": [event]}))
+    assert main(["trace", str(path), "-o", str(tmp_path / "a.json"), "-o", str(tmp_path / "a.csv")]) == 0
+    assert name in capsys.readouterr().out and name in (tmp_path / "a.csv").read_text()
+    assert json.loads((tmp_path / "a.json").read_text())["rows"][0]["flops"] == 4 * 2 * 8 * 8 * 16
+
+
+def test_a_missing_trace_gets_one_printable_line(tmp_path, capsys):
+    assert main(["trace", str(tmp_path / "a\x1b[2J.json")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.isprintable() and "[2J.json" in line

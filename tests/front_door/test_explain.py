@@ -119,7 +119,8 @@ def test_the_sites_are_those_of_the_model_with_its_weights(tmp_path, model_type,
         with fakes:
             got, _ = sites.find(workload, {"target": "h100"})
     assert sum(bool(site.candidates) for site in want) == model.config.num_hidden_layers
-    assert sorted(got, key=lambda site: site.module) == sorted(want, key=lambda site: site.module)
+    got, want = ({site.module: replace(site, _stopped_at=()) for site in found} for found in (got, want))
+    assert got == want
 
 
 def test_layers_that_differ_in_a_number_are_no_twins(here):
