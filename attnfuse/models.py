@@ -130,7 +130,9 @@ def reading(name: str) -> Iterator[Any]:
     try:
         yield transformers
     except Exception as error:  # the hub, the file system and the library each have their own
-        raise ModelError(f"cannot load the model {name!r} from a folder or from Hugging Face: {first_line(error)}") from None
+        raise ModelError(
+            f"cannot load the model {name!r} from a folder or from Hugging Face: {first_line(error)}"
+        ) from None
 
 
 def _from_transformers(name: str, batch: int, tokens: int) -> Workload:

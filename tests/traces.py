@@ -9,16 +9,8 @@ FLASH = "aten::_scaled_dot_product_flash_attention"
 
 
 def span(category, name, start, length, thread=1, process=1, **args):
-    return {
-        "ph": "X",
-        "cat": category,
-        "name": name,
-        "pid": process,
-        "tid": thread,
-        "ts": start,
-        "dur": length,
-        "args": args,
-    }
+    where = {"pid": process, "tid": thread, "ts": start, "dur": length}
+    return {"ph": "X", "cat": category, "name": name, **where, "args": args}
 
 
 def operator(name, *arguments, start=0, length=10, dtype="c10::BFloat16", **where):

@@ -136,8 +136,8 @@ class Ties:
                 if start < stop:
                     times[call] += durations[start:stop].sum()
             totals += [np.bincount(kinds, weights, len(self._kinds)) for weights in (None, times > 0, times)]
-        found = zip(self._kinds, *totals, strict=True)
-        return [Group(*kind, int(calls), int(timed), float(time)) for kind, calls, timed, time in found if calls]
+        found = zip(self._kinds, totals.T.tolist(), strict=True)
+        return [Group(*kind, int(calls), int(timed), time) for kind, (calls, timed, time) in found if calls]
 
 
 def _duration(event: dict[str, Any]) -> float:
