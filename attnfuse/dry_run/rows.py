@@ -1,6 +1,11 @@
 """The table of `attnfuse explain`."""
 
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,13 +26,33 @@ _CANDIDATES = (LEAVE, "sdpa", *OURS)
 _WORK = ("heads", "kv_heads", "queries", "keys", "head_dim", "value_dim", "flops", "bytes")
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs a stack for each error on fake tensors, and Dynamo warns of the model's code."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(torch|transformers)\b")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _why(error: BaseException, fakes: Fakes) -> str:
+    while isinstance(error, torch._dynamo.exc.TorchDynamoException) and error.__context__:
+        error = error.__context__
+    hint = ", whose values it reads" if fakes.reads else ""
+    return f"{hint}: {type(error).__name__}: {first_line(error)}"
+
+
 def table(request: Request) -> Table:
-    options = {"target": request.target, "kernel": request.kernel}
-    options |= {"triton.cudagraphs": True} if request.cuda_graphs else {}  # type: ignore[dict-item]
+    options: dict[str, Any] = {"target": request.target, "kernel": request.kernel}
+    options |= {"triton.cudagraphs": True} if request.cuda_graphs else {}
     parse(options, pricing_only=True)
     name, fakes = request.model or "The built-in decoder", Fakes()
     try:
-        with torch.set_grad_enabled(request.train):
+        with _quiet(), torch.set_grad_enabled(request.train):
             workload = build(request, fakes)
             fakes.reads = 0
             with fakes:
@@ -35,7 +60,7 @@ def table(request: Request) -> Table:
     except (ModelError, OptionError):
         raise
     except Exception as error:  # of the model's own code
-        raise ModelError(f"cannot trace {name} on fake tensors: {type(error).__name__}: {first_line(error)}") from None
+        raise ModelError(f"cannot trace {name} on fake tensors{_why(error, fakes)}") from None
 
     rows = [_row(label, group) for label, group in fold(sites)]
     priced = [name for name in _CANDIDATES if any(name in site.candidates for site in sites)]
