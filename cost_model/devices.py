@@ -27,6 +27,7 @@ class Device:
     host_launch: float = 12.0
     host_tma: float = 15.0
     launch: float = 3.0  # the GPU's time for an empty kernel
+    bf16_gain: float = 1.0  # how many times faster a CPU multiplies large matrices in bf16 than in fp32
 
     @property
     def is_gpu(self) -> bool:
@@ -64,5 +65,7 @@ def profile(device: torch.device) -> Device | None:
     """None for a device on which we can promise nothing."""
     if device.type == "cpu":
         threads = torch.get_num_threads()
-        return Device("cpu", 0, 0.008 * min(threads, 8), 0.05 * threads, launch=2.0)
+        # AMX's figure is an estimate. AVX-512's was measured on an AMD EPYC.
+        gain = 8.0 if torch.cpu._is_amx_tile_supported() else 3.0 if torch.cpu._is_avx512_bf16_supported() else 1.0
+        return Device("cpu", 0, 0.008 * min(threads, 8), 0.05 * threads, launch=2.0, bf16_gain=gain)
     return _gpu(device.index or 0) if device.type == "cuda" else None

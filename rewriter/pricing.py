@@ -130,6 +130,8 @@ class Pricer:
         match, times = self.match, []
         assert match.absorption is not None
         device = self.device if self.plain else self.kernel_device
+        if match.dtype == torch.bfloat16:  # the plain form's own products run in fp32, and gain nothing
+            device = replace(device, speed=device.speed * device.bf16_gain)
         width = extent(match.roles.value_channel)
         for side in match.absorption[:2]:
             own = leaves((*side.channel, *match.roles.value_channel))
