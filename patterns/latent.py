@@ -17,7 +17,7 @@ from torch import fx
 
 from attnfuse.ir.attention import Attention
 from attnfuse.patterns import pieces, projections, sites
-from attnfuse.patterns.axes import Run, extent, fresh, leaves, position, used
+from attnfuse.patterns.axes import Axis, Run, extent, fresh, leaves, position, used
 from attnfuse.patterns.lift import Lifter
 from attnfuse.patterns.memory import is_dtensor, storages
 from attnfuse.patterns.nodes import AUTOCAST, Stop, aten_name, example, hint, is_assignment, written
@@ -59,18 +59,23 @@ def forms(lifter: Lifter, source: Form, dtype: torch.dtype, live: set[fx.Node]) 
     """This may split axes."""
     if is_dtensor(example(lifter.consumer)) or len(source.terms) > 2:
         return Forms(None, None, "it runs on DTensors, or adds more than two products")
-    spine, expanded, joins = set(lifter.spine), None, False
+    spine, apart, expanded, joins = set(lifter.spine), None, None, False
     lifter.flat_loads = False  # as in paging: addresses must compare equal
     try:
         with suppress(Stop):
-            expanded = _expanded(lifter, source)
-        if expanded and len(source.terms) == 1 and pieces.joined(lifter, source.terms[0].k, source.terms[0].channel):
+            apart = _apart(lifter, source)
+        if apart and (apart.latent or len(source.terms) == 2 or _is_shared(apart.terms[1], apart.terms[0])):
+            expanded = apart
+        if apart and len(source.terms) == 1 and pieces.joined(lifter, source.terms[0].k, source.terms[0].channel):
             joins = _made_from(lifter, [source.terms[0].k.node], spine, live) is not None
         if expanded and expanded.latent:
             raise Stop("it is absorbed already")
         if not expanded and extent(lifter.key) in map(extent, lifter.rows):
             raise Stop("it has as many queries as keys")
-        return Forms(expanded, _absorbed(lifter, expanded or source, dtype, spine, live), "", joins)
+        absorbed = _absorbed(lifter, apart or source, dtype, spine, live)
+        if apart and not expanded and not _spread(apart.terms[1]) <= _spread(absorbed.terms[0]):
+            raise Stop("each head has its own rope key")
+        return Forms(expanded, absorbed, "", joins)
     except Stop as stop:
         return Forms(expanded, None, str(stop), joins)
     finally:
@@ -86,7 +91,17 @@ def objection(absorption: Absorption | None, attention: Attention, captured: Seq
     return None if absorption.spared.isdisjoint(captured) else _SHARED
 
 
-def _expanded(lifter: Lifter, source: Form) -> Form | None:
+def _spread(term: Term) -> set[Axis]:
+    """The axes along which there are different keys."""
+    return set(term.k.axes) - set(used([term.channel]))
+
+
+def _is_shared(term: Term, other: Term) -> bool:
+    """Whether each key of `term` serves several of `other`."""
+    return _spread(term) < _spread(other)
+
+
+def _apart(lifter: Lifter, source: Form) -> Form | None:
     """The site with the latent's term first, or else that of the key that heads do not share."""
     terms = source.terms if len(source.terms) == 2 else _taken_apart(lifter, source)
     for order in (terms, terms[::-1]):
@@ -94,10 +109,10 @@ def _expanded(lifter: Lifter, source: Form) -> Form | None:
             return replace(source, terms=order, latent=True)
     if len(terms) == 1:
         return None
-    (first, wide), (second, narrow) = ((term, set(term.k.axes) - set(used([term.channel]))) for term in terms)
-    if wide < narrow or (wide == narrow and (extent(second.channel) - extent(first.channel)).is_positive):
-        terms = second, first
-    return replace(source, terms=terms) if len(source.terms) == 2 or wide < narrow or narrow < wide else None
+    first, second = terms
+    narrower = (extent(second.channel) - extent(first.channel)).is_positive
+    swap = _is_shared(first, second) or (_spread(first) == _spread(second) and narrower)
+    return replace(source, terms=terms[::-1] if swap else terms)
 
 
 def _taken_apart(lifter: Lifter, source: Form) -> tuple[Term, ...]:
@@ -197,5 +212,5 @@ def _made_from(
 
 
 def _carries(node: fx.Node) -> bool:
-    moves = aten_name(node) in (*CATS, *CUTS, "copy", "add", "mul", "div")
+    moves = aten_name(node) in (*CATS, *CUTS, "copy", "slice_scatter", "add", "mul", "div")
     return moves or is_assignment(node) or source_of(node) is not None

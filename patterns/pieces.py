@@ -45,7 +45,7 @@ def joined(lifter: Lifter, x: Operand, channel: Run) -> list[Piece]:
     """The two pieces that the channels are joined from, in order. Empty if they are not."""
     try:
         dim, holder = channel_dim(x, channel), lifter.memory.holder(x.node, lifter.end)
-        found = _written(lifter, x, dim) if holder is None else _concatenated(holder, dim)
+        found = _concatenated(holder, dim) or _scattered(lifter, holder, dim) if holder else _written(lifter, x, dim)
     except Stop:
         return []
     found.sort(key=lambda piece: piece.start != 0)
@@ -73,6 +73,26 @@ def _concatenated(node: fx.Node, dim: int) -> list[Piece]:
     nodes = [piece for piece in arguments(node)["tensors"] if 0 not in shape(piece)]
     widths = [shape(piece)[dim] for piece in nodes]
     return [Piece(sympy.Add(*widths[:at]), widths[at], piece, node) for at, piece in enumerate(nodes)]
+
+
+def _scattered(lifter: Lifter, node: fx.Node, dim: int) -> list[Piece]:
+    """The last two writes into slices, as a functionalised graph spells them."""
+
+    def is_intact(tensor: fx.Node, reader: fx.Node) -> bool:
+        return lifter.memory.last_write(tensor, lifter.memory.position[reader]) < 0
+
+    found: list[Piece] = []
+    sizes = shape(node)
+    while len(found) < 2 and aten_name(node) == "slice_scatter" and not lifter.cuts_gradient(node):
+        given = arguments(node)
+        value, writer, start = given["src"], node, symbolic(given["start"] or 0)
+        if given["dim"] % len(sizes) != dim or given["step"] != 1 or not is_intact(given["self"], node):
+            return []
+        if aten_name(value) == "copy" and is_intact(value, node) and example(value).dtype == example(node).dtype:
+            value, writer = arguments(value)["src"], value
+        found.append(Piece(start + sizes[dim] * bool(start.is_negative), shape(given["src"])[dim], value, writer))
+        node = given["self"]
+    return found
 
 
 def _written(lifter: Lifter, x: Operand, dim: int) -> list[Piece]:

@@ -1,5 +1,6 @@
 """Recognises k or v as a linear map of another tensor, the latent."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,13 +20,14 @@ from attnfuse.patterns.products import PRODUCTS, Labels, factors, labels
 
 
 class Projection(NamedTuple):
-    """latent . weight + bias. The weight and the bias are the same for all keys."""
+    """(latent . weight + bias) * scale. The weight and the bias are the same for all keys."""
 
     node: fx.Node
     latent: Operand
     weight: Operand
     biases: tuple[Operand, ...]
     channel: Run  # of its result
+    scale: float
 
 
 def _biased(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
@@ -38,9 +40,19 @@ def _biased(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     return (whole, bias) if shape(whole) == shape(node) != shape(bias) else None
 
 
+def _factor(node: fx.Node) -> float | None:
+    """The fixed number by which a node multiplies its first argument."""
+    if aten_name(node) not in ("mul", "div") or arguments(node).get("rounding_mode") is not None:
+        return None
+    number = arguments(node)["other"]
+    if not isinstance(number, int | float) or not number or not math.isfinite(number):
+        return None
+    return number if aten_name(node) == "mul" else 1 / number
+
+
 def is_step(node: fx.Node) -> bool:
-    """Whether a node may be a projection, or add its bias."""
-    return aten_name(node) in (*PRODUCTS, "linear") or _biased(node) is not None
+    """Whether a node may be a projection, or add its bias, or scale it."""
+    return aten_name(node) in (*PRODUCTS, "linear") or _biased(node) is not None or _factor(node) is not None
 
 
 def _way_back(lifter: Lifter, x: Operand) -> tuple[list[Step], fx.Node]:
@@ -57,7 +69,7 @@ def _way_back(lifter: Lifter, x: Operand) -> tuple[list[Step], fx.Node]:
             raise Stop(f"k and v are not provably linear in a latent: {last}")
         if lifter.cuts_gradient(node) or example(node).dtype != example(x.node).dtype:
             raise Stop("their projection is cast, or passes no gradient")
-        if (terms := _biased(node)) is None:
+        if (terms := node.all_input_nodes if _factor(node) else _biased(node)) is None:
             return steps, node
         steps.append(Step(node, terms[0], time))
         read = Read(terms[0], (), time)
@@ -79,8 +91,13 @@ def _as_product(node: fx.Node) -> tuple[list[fx.Node], tuple[Labels, Labels, Lab
 def follow(lifter: Lifter, x: Operand, channel: Run, summed: Callable[[sympy.Expr], Run]) -> Projection:
     """`summed` gives the latent's channels for their count. Raises `Stop` if `x` is none. This may split axes."""
     steps, node = _way_back(lifter, x)
-    stand_ins, dims, biases = StandIns(), x.dims, []
+    stand_ins, dims, scale = StandIns(), x.dims, 1.0
+    biases: list[Read] = []
     for step in steps:
+        if factor := _factor(step.node):
+            if biases:
+                raise Stop("their projection is scaled, and its bias is not")
+            scale *= factor
         if terms := _biased(step.node):
             biases.append(lifter.read(step.node, terms[1], broadcast(step.node, terms[1], dims)))
         dims = tuple(map(stand_ins.run, step.back(lifter, dims), shape(step.source)))
@@ -116,4 +133,6 @@ def follow(lifter: Lifter, x: Operand, channel: Run, summed: Callable[[sympy.Exp
         return Operand(read.node, tuple(part.run for part in parts), example(node).dtype, (), False, parts)
 
     source = operands.follow(lifter, latent, example(node).dtype, False)
-    return Projection(node, source, constant(weight), tuple(map(constant, biases)), channel)
+    if not set(leaves(summed(size))) <= set(source.axes):
+        raise Stop("the channels of their latent are copies of one another")
+    return Projection(node, source, constant(weight), tuple(map(constant, biases)), channel, scale)

@@ -40,7 +40,7 @@ from attnfuse.patterns.nodes import (
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors
 from attnfuse.rewriter.composites import SPELLED_OUT
 
-_MAKE_KEYS = {*origins.CATS, "copy"}
+_MAKE_KEYS = {*origins.CATS, "copy", "slice_scatter"}
 
 
 def _is_plain(value: Any) -> bool:

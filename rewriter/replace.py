@@ -171,14 +171,16 @@ class Replacer:
         for term in match.terms:
             side = match.absorption.k if match.absorption and term is match.terms[0] else None
             dims = [*rows, side.channel if side else term.channel]
-            q = self._read(match, term.q, dims, full)
-            q = q if term.weight == 1 else self.add(aten.mul.Tensor, q, term.weight)
+            q = self._scaled(self._read(match, term.q, dims, full), term.weight)
             if side and side.biases:
                 wide = torch.promote_types(match.dtype, torch.float32)
                 each = self.add(aten.mul.Tensor, self.add(aten.to.dtype, q, wide), self._bias(match, side, dims))
-                shift.append(self.add(aten.sum.dim_IntList, each, [-1]))
-            qs.append(self._project(match, q, dims, side.weight, term.channel) if side else q)
+                shift.append(self._scaled(self.add(aten.sum.dim_IntList, each, [-1]), side.scale))
+            qs.append(self._scaled(self._project(match, q, dims, side.weight, term.channel), side.scale) if side else q)
         return qs, shift
+
+    def _scaled(self, node: fx.Node, factor: float) -> fx.Node:
+        return node if factor == 1 else self.add(aten.mul.Tensor, node, factor)
 
     def _project(
         self, match: Match, node: fx.Node, dims: Sequence[Run], weight: Operand, channel: Run, last: bool = False
@@ -249,6 +251,7 @@ class Replacer:
             out = self._project(match, out, dims, side.weight, side.channel, choice.kernel == MLA and not choice.plain)
             dims = [*dims[:-1], side.channel]
             out = self.add(aten.add.Tensor, out, self._bias(match, side, dims)) if side.biases else out
+            out = self._scaled(out, side.scale)
         order = sorted(range(wanted.ndim), key=lambda dim: -hint(wanted.stride(dim)))
         out = self.add(aten.to.dtype, out, wanted.dtype)
         out = self._arrange(out, dims, [match.result_dims[dim] for dim in order], [True] * wanted.ndim)

@@ -69,7 +69,25 @@ def key_bias(latent, weight, bias):
     return heads(F.linear(latent, weight[: H * DN], bias[: H * DN])), heads(F.linear(latent, weight[H * DN :]))
 
 
+def scaled(latent, weight, bias):
+    k, v = cut(F.linear(latent, weight, bias).mul_(0.5))
+    return k * 3, v / -4
+
+
+def one_head(q, latent, rope, weight, bias):
+    k, v = F.linear(latent, weight[: DN + DV])[:, None].split([DN, DV], -1)
+    return by_hand(q, torch.cat([k, rope[:, None]], -1), v)
+
+
+def scattered(k, rope):
+    whole = k.new_zeros(*k.shape[:-1], DN + DR).slice_scatter(k, -1, 0, DN)
+    return whole.slice_scatter(rope[:, None].expand(-1, H, -1, -1), 3, -DR)
+
+
 ABSORBED = {
+    "scaled": mla(scaled, attend=attention(torch.tanh)),
+    "one_head": one_head,
+    "scattered": mla(join=scattered),
     "cat": mla(),
     "copied": mla(join=copied, attend=F.scaled_dot_product_attention),
     "assigned": mla(biased, assigned),
@@ -142,6 +160,8 @@ STAY_EXPANDED = {
     "weights_updated": (mla(updated), "weights of their projection are overwritten"),
     "other_rows": (mla(shifted_values, lambda k, rope: cat(k, rope[:, 1:])), "different tensors"),
     "bias_for_each_key": (mla(lambda latent, w, bias: cut(F.linear(latent, w) + latent[0, :, :1])), "key to key"),
+    "scaled_before_the_bias": (mla(lambda latent, w, bias: cut(F.linear(latent, w) * 2 + bias)), "its bias is not"),
+    "repeated_channels": (mla(lambda latent, w, bias: linear(latent[..., :4].repeat(1, 1, 4), w, bias)), "copies"),
     "cached": (cached, "used elsewhere"),
     "value_bias_beside_a_sink": (mla(biased, attend=sink), "do not add up to 1"),
     "value_bias_in_rows_of_zeros": (mla(biased, attend=some_rows_empty), "do not add up to 1"),
@@ -178,7 +198,13 @@ def overlapping(k, rope):
     return whole
 
 
-@pytest.mark.parametrize("join", [written_again, overlapping, lambda k, rope: torch.cat([k, k[..., :DR].sin()], -1)])
+def rope_for_each_head(k, rope):
+    return torch.cat([k, rope[:, None] * torch.arange(H)[:, None, None]], -1)
+
+
+@pytest.mark.parametrize(
+    "join", [written_again, overlapping, rope_for_each_head, lambda k, rope: torch.cat([k, k[..., :DR].sin()], -1)]
+)
 def test_other_keys_stay_whole(join):
     _, attention, _ = fused(mla(join=join))
     assert not attention.second

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnfuse
+from attnfuse.cost_model import devices
 from attnfuse.testing import assert_fused, assert_not_fused
 from tests.models import build, inputs
 from tests.patterns.latents import DN, DR, KEYS, R, arguments, biased, by_hand, copied, described, expanded, mla
@@ -126,6 +130,28 @@ def test_the_choice_on_an_h100(queries, keys, absorbs):
     assert site.candidates["mla"] < site.candidates["unchanged"] / 2
     (in_fp32,) = attnfuse.explain(fn, target="h100")(*(x.float() for x in args)).sites
     assert ("PyTorch's operators" in in_fp32.reason) == absorbs
+
+
+@pytest.mark.parametrize(("gain", "queries", "absorbs"), [(1, 48, True), (3, 48, False), (3, 8, True)])
+def test_a_cpu_with_bf16_units_expands_sooner(monkeypatch, gain, queries, absorbs):
+    def fn(q, memory, weight):
+        k, v = F.linear(memory, weight).unflatten(-1, (8, 128)).transpose(1, 2).split(64, -1)
+        return F.scaled_dot_product_attention(q, k, v)
+
+    cpu = replace(devices.profile(torch.device("cpu")), bf16_gain=gain)
+    monkeypatch.setattr(devices, "profile", lambda _: cpu)
+    args = [torch.zeros(shape, dtype=torch.bfloat16) for shape in ((1, 8, queries, 64), (1, 1000, 512), (1024, 512))]
+    (site,) = attnfuse.explain(fn)(*args).sites
+    assert ("absorbed" in site.reason) == absorbs
+
+
+def test_a_functionalised_graph_is_absorbed():
+    fn, args = mla(biased, copied), arguments(device="cpu")
+    module = make_fx(torch.func.functionalize(fn))(*args)
+    (site,) = attnfuse.rewrite(module, args, kernel="reference", strict=True).sites
+    assert "absorbed" in site.reason
+    assert "slice_scatter" not in module.code
+    torch.testing.assert_close(module(*args), fn(*args))
 
 
 def test_an_update_of_the_weights_is_seen():
