@@ -107,7 +107,8 @@ def _compare(args: argparse.Namespace) -> None:
 
 def _explain(args: argparse.Namespace) -> None:
     flags = {field.name: getattr(args, field.name) for field in fields(dry_run.Request)}
-    request = dry_run.Request(**flags | {"dtype": _DTYPES.get(args.dtype)})
+    flags["dtype"] = _DTYPES.get(args.dtype)
+    request = dry_run.Request(**flags)
     _report(lambda: dry_run.table(request), args.output, [Path(args.model)] if args.model else [])
 
 

@@ -30,7 +30,7 @@ class _Call:
     output: Any = None
 
 
-def _outline(value: Any, tensor: Callable[[Tensor], Hashable] = lambda x: (x.shape, x.dtype)) -> Hashable:
+def _outline(value: Any, tensor: Callable[[Tensor], Hashable] = lambda x: (x.shape, x.dtype)) -> Any:
     if isinstance(value, Tensor):
         return tensor(value)
     if isinstance(value, tuple | list):
@@ -81,7 +81,7 @@ def _kind(layer: nn.Module, call: _Call, before: _Call) -> tuple[Hashable, Calla
     if not places or places[0] is None or _outline(call.output) != _outline(before.output):
         return None
     shared = _outline({at: given for at, given in call.inputs.items() if at not in places}, id)
-    switches = tuple(
+    switches: Any = tuple(
         (path, type(module), *(item for item in vars(module).items() if isinstance(item[1], bool | str)))
         for path, module in layer.named_modules()
     )
