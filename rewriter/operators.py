@@ -13,6 +13,7 @@ from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, summary_shape
 from attnfuse.rewriter.flops import count_flops
+from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
@@ -62,6 +63,8 @@ def forward(
     summary: Tensor | None,
     marks: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
+    if is_profiling():
+        label(q, v, sizes, spec, backward=False)
     device = q.device
     key = kernel, spec, device, q.dtype, marks is None, *layouts((q, k, v, *tensors)), *sizes
     prepare = partial(_prepare_forward, kernel, q, k, v, tensors, sizes, spec)

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from attnfuse.cost_model import backward as backward_cost
 from attnfuse.ir import evaluate
 from attnfuse.rewriter.flops import count_flops
+from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.operators import FORWARDS, OPERANDS, define, forward, forward_fake, library
 from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 
@@ -138,6 +139,8 @@ def backward(
     """dq, dk and dv, written `into` these if given, then the gradients of the captured tensors that are `wanted`."""
     from attnfuse.kernels import prepare_backward
 
+    if is_profiling():
+        label(q, v, sizes, text, backward=True)
     grads = into or evaluate.empty_gradients(*loads(text)[:2], q, v)
     if loads(text).record.is_empty(q.shape, v.shape, sizes):
         return [x.zero_() for x in grads] + captured_gradients(tensors, wanted)

@@ -26,6 +26,10 @@ class Arguments:
     def __init__(self, args: dict[str, Any]) -> None:
         self._args = args
 
+    def __len__(self) -> int:
+        dims = self._args.get("Input Dims")
+        return len(dims) if isinstance(dims, list) else 0
+
     def _slot(self, key: str, at: int) -> Any:
         slots = self._args.get(key)
         if not isinstance(slots, list):
@@ -41,11 +45,6 @@ class Arguments:
         if not sound or math.prod(size or 1 for size in dims) > _LARGEST:
             raise Unreadable(f"argument {at} is not a tensor")
         return dims
-
-    def holds_vectors(self, at: int) -> bool:
-        """Whether a list of tensors has one of a single dimension."""
-        listed = self._slot("Input Dims", at)
-        return isinstance(listed, list) and any(isinstance(dims, list) and len(dims) == 1 for dims in listed)
 
     def dtype(self, at: int) -> str:
         """Its name in `torch`."""
@@ -74,5 +73,5 @@ class Arguments:
     def whole(self, at: int | None) -> int | None:
         return self._scalar(at, int, "an integer")
 
-    def is_positive(self, at: int | None) -> bool:
-        return (self._scalar(at, float, "a number") or 0) > 0
+    def number(self, at: int | None) -> float:
+        return self._scalar(at, float, "a number") or 0.0

@@ -1,12 +1,11 @@
 """The operators that need no registering: PyTorch's, flash-attn's and ours."""
 
-import math
 from functools import partial
 
+from attnfuse.rewriter.label import LABEL
 from attnfuse.rewriter.operators import FORWARDS
-from attnfuse.traces.arguments import Arguments, Unreadable
+from attnfuse.traces import labels
 from attnfuse.traces.registry import Model, Reader
-from attnfuse.traces.shapes import Shape
 
 _forward = partial(Model, q=0, k=1, v=2)
 _backward = partial(Model, q=1, k=2, v=3, backward=True)
@@ -23,22 +22,6 @@ def _varlen(offsets: int) -> dict:
 
 def _window(left: int) -> dict:
     return {"window_left": left, "window_right": left + 1}
-
-
-def _ours(backward: bool, args: Arguments) -> Shape:
-    """The profiler records no strings, and so not the description. Plain operands are read; layouts are not."""
-    q, k, v = map(args.dims, range(3))
-    if not (2 <= len(q) == len(k) == len(v)) or 0 in (*q, *k, *v) or (q[0] == 1 and args.holds_vectors(3)):
-        raise Unreadable("a trace does not hold the lengths of operands that may be varlen or cached")
-    batch = q[0] if len(q) > 3 else 1
-    heads = math.prod(q[:-2]) // batch
-    group = math.prod(size for size, shared in zip(q[:-2], k, strict=False) if shared == 1)
-    batch, heads = (batch, heads) if heads % group == 0 else (1, batch * heads)
-    return Shape(batch, heads, heads // group, q[-2], k[-2], q[-1], v[-1], args.dtype(0), backward, mask_known=False)
-
-
-def _packed(_: Arguments) -> Shape:
-    raise Unreadable("a trace does not hold the shapes of q, k and v inside its buffers")
 
 
 KNOWN: dict[str, Reader] = {
@@ -59,7 +42,12 @@ KNOWN: dict[str, Reader] = {
         **_varlen(3), dropout=7, causal=9, **_window(10), softcap=12, block_table=15
     ),
     f"{_FLASH_ATTN}varlen_backward": _flash_backward(**_varlen(9), dropout=13, causal=15, **_window(16), softcap=18),
-    **{f"attnfuse::{kernel}{suffix}": partial(_ours, False) for kernel in FORWARDS for suffix in ("", "_train")},
-    "attnfuse::backward": partial(_ours, True),
-    **{f"attnfuse::packed_qkv{suffix}": _packed for suffix in ("", "_train", "_backward")},
+    **{
+        f"attnfuse::{name}{suffix}": labels.unlabelled
+        for name in (*FORWARDS, "packed_qkv")
+        for suffix in ("", "_train")
+    },
+    "attnfuse::backward": labels.unlabelled,
+    "attnfuse::packed_qkv_backward": labels.unlabelled,
+    LABEL: labels.read,
 }

@@ -86,8 +86,8 @@ class Model:
             right=0 if causal else right,
             top_left=self.diagonal == "top_left",
             bias=bool(args.dims(self.bias)),
-            dropout=args.is_positive(self.dropout),
-            softcap=args.is_positive(self.softcap),
+            dropout=args.number(self.dropout) > 0,
+            softcap=args.number(self.softcap) > 0,
         )
 
 

@@ -31,7 +31,6 @@ class Shape:
     bias: bool = False
     dropout: bool = False
     softcap: bool = False
-    mask_known: bool = True
 
     @property
     def itemsize(self) -> int:
@@ -49,7 +48,6 @@ class Shape:
         words = {
             "causal": causal,
             f"window {self.left},{self.right}": not causal and max(self.left, self.right) >= 0,
-            "mask unknown": not self.mask_known,
             f"varlen {self.tokens and self.tokens[0]}": self.tokens,
             "paged": self.page,
             "bias": self.bias,
@@ -66,8 +64,6 @@ class Shape:
             "paged: a trace has no cache lengths, so every sequence is taken to have the most keys. "
             "That is the most work possible.": self.page,
             "bias: keys that it hides are counted, and its own bytes are not.": self.bias,
-            "mask unknown: a trace does not hold the mask of attnfuse's operators, so every key is counted. "
-            "If it was causal, FLOPs and TFLOP/s are up to twice too high.": not self.mask_known,
         }
         return [note for note, applies in notes.items() if applies]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from attnfuse.rewriter.label import LABEL
 from attnfuse.traces.arguments import Arguments, Unreadable
 from attnfuse.traces.registry import Reader
 from attnfuse.traces.shapes import Shape
@@ -24,6 +25,9 @@ _GPU_WORK = {"kernel", "gpu_memset", "gpu_memcpy"}
 _STRANGER = re.compile(r"(?!aten::|attnfuse::|autograd::|torch::)[\w.]+::.*(attn|attention|fmha)", re.IGNORECASE)
 
 
+_Calls = tuple[np.ndarray, np.ndarray, np.ndarray]  # starts, ends and kinds
+
+
 class Group(NamedTuple):
     name: str
     shape: Shape | str  # or why it could not be read
@@ -35,10 +39,11 @@ class Group(NamedTuple):
 class _Thread:
     def __init__(self) -> None:
         self.starts, self.ends, self.kinds = array("d"), array("d"), array("q")
+        self.labels, self.label_kinds = array("d"), array("q")
         self.launches, self.correlations = array("d"), array("q")
 
-    def outermost(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The starts, ends and kinds of the calls that lie in no other, in order of time."""
+    def outermost(self) -> _Calls:
+        """The calls that lie in no other, in order of time."""
         starts, ends, kinds = map(np.asarray, (self.starts, self.ends, self.kinds))
         order = np.lexsort((-ends, starts))
         busy_until = np.concatenate(([-np.inf], np.maximum.accumulate(ends[order])[:-1]))
@@ -104,9 +109,24 @@ class Ties:
         except Unreadable as error:
             shape = str(error)
         thread = self._threads[event["pid"], event["tid"]]
-        thread.starts.append(event["ts"])
-        thread.ends.append(event["ts"] + _duration(event))
-        thread.kinds.append(self._kinds.setdefault((name, shape), len(self._kinds)))
+        if name == LABEL:
+            thread.labels.append(event["ts"])
+            thread.label_kinds.append(self._kind(name, shape))
+        else:
+            thread.starts.append(event["ts"])
+            thread.ends.append(event["ts"] + _duration(event))
+            thread.kinds.append(self._kind(name, shape))
+
+    def _kind(self, name: str, shape: Shape | str) -> int:
+        return self._kinds.setdefault((name, shape), len(self._kinds))
+
+    def _calls(self, thread: _Thread, listed: list[tuple[str, Shape | str]]) -> _Calls:
+        """The outermost calls. One that could not be read has the shape of the label inside it."""
+        starts, ends, kinds = thread.outermost()
+        for at, call in zip(*_enclosed(thread.labels, starts, ends), strict=True):
+            if kinds[call] < len(listed) and isinstance(listed[kinds[call]][1], str):
+                kinds[call] = self._kind(listed[kinds[call]][0], listed[thread.label_kinds[at]][1])
+        return starts, ends, kinds
 
     def _refuse_merged(self) -> None:
         """Each process numbers its launches from the start, and a kernel does not say whose it is."""
@@ -122,22 +142,28 @@ class Ties:
         self._refuse_merged()
         order = np.argsort(self._correlations)
         correlations, durations = np.asarray(self._correlations)[order], np.asarray(self._durations)[order]
+        listed = list(self._kinds)
+        threads = [(thread, *self._calls(thread, listed)) for thread in self._threads.values() if thread.kinds]
         totals = np.zeros((3, len(self._kinds)))
-        for thread in (thread for thread in self._threads.values() if thread.kinds):
-            starts, ends, kinds = thread.outermost()
-            launches = np.asarray(thread.launches)
-            calls = np.searchsorted(starts, launches, "right") - 1
-            inside = np.flatnonzero(launches <= np.append(ends, -np.inf)[calls])
+        for thread, starts, ends, kinds in threads:
+            inside, calls = _enclosed(thread.launches, starts, ends)
             # A runtime call and the driver call under it may share their correlation.
             wanted, first = np.unique(np.asarray(thread.correlations)[inside], return_index=True)
             low, high = np.searchsorted(correlations, wanted), np.searchsorted(correlations, wanted, "right")
             times = np.zeros(len(kinds))
-            for call, start, stop in zip(calls[inside[first]], low, high, strict=True):
+            for call, start, stop in zip(calls[first], low, high, strict=True):
                 if start < stop:
                     times[call] += durations[start:stop].sum()
             totals += [np.bincount(kinds, weights, len(self._kinds)) for weights in (None, times > 0, times)]
         found = zip(self._kinds, totals.T.tolist(), strict=True)
         return [Group(*kind, int(calls), int(timed), time) for kind, (calls, timed, time) in found if calls]
+
+
+def _enclosed(times: array, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the times that lie inside a call, and those of their calls."""
+    calls = np.searchsorted(starts, times, "right") - 1
+    inside = np.flatnonzero(np.asarray(times) <= np.append(ends, -np.inf)[calls])
+    return inside, calls[inside]
 
 
 def _duration(event: dict[str, Any]) -> float:

@@ -191,15 +191,37 @@ def test_a_recorded_trace_of_ours(tmp_path):
     q, k = (torch.randn(1, n, heads, 16, device=device, requires_grad=True) for n, heads in ((5, 2), (9, 1)))
     offsets = torch.tensor([0, 2, 5], dtype=torch.int32, device=device)
 
+    packed = torch.randn(1, 6, 3, 1, 16, device=device, requires_grad=True)
+
     def run():
         functional.flash_attn_varlen_func(q[0], q[0], q[0], offsets, offsets, 3, 3)
+        functional.flash_attn_func(q, k, k, window_size=(2, 1))
         with torch.enable_grad():
-            functional.flash_attn_func(q, k, k).sum().backward()
+            functional.flash_attn_qkvpacked_func(packed, causal=True).sum().backward()
 
     found = traces.table(record(tmp_path / "t.json", run))
-    assert {row["operator"]: (row["shape"], row["flops"]) for row in found.rows} == {
-        "attnfuse::cheapest": (None, None),
-        "attnfuse::cheapest_train": ("1x2/1x5/9x16", 4 * 2 * 45 * 16),
-        "attnfuse::backward": ("1x2/1x5/9x16", 10 * 2 * 45 * 16),
+    assert {(row["operator"], row["shape"], row["variant"], row["calls"], row["flops"]) for row in found.rows} == {
+        ("attnfuse::cheapest", "2x2x3x16", "varlen", 1, 4 * 4 * 9 * 16),
+        ("attnfuse::cheapest", "1x2/1x5/9x16", "window 2,1", 1, 4 * 2 * pairs(5, 9, 2, 1) * 16),
+        ("attnfuse::packed_qkv_train", "1x1x6x16", "causal", 1, 4 * 21 * 16),
+        ("attnfuse::packed_qkv_backward", "1x1x6x16", "causal", 1, 10 * 21 * 16),
     }
-    assert noted(found, "mask unknown")
+    assert noted(found, "lengths are data") and all(row["attnfuse_us"] > 0 for row in found.rows)
+
+
+def test_each_call_of_ours_has_its_own_label_and_kernels(table):
+    def call(start, *fields):
+        label = operator("attnfuse::problem", [1, 1, 8, 64], False, *fields, start=start + 1, length=1)
+        return [operator("attnfuse::flash", [1], start=start), label, *launch(start, start + 3, 90.0 - start)]
+
+    full, causal, empty = (
+        vars(Problem(1, n, 8, 8, 64, 64, 2, -7, high)).values() for n, high in ((1, 7), (1, 0), (0, 7))
+    )
+    found = table([*call(0, *full), *call(20, *causal), *call(40, *empty), *call(60, *full, 1)])
+    assert [(row["variant"], row["total_us"]) for row in found.rows] == [
+        ("full", 90),
+        ("causal", 70),
+        (None, 50),
+        (None, 30),
+    ]
+    assert noted(found, "damaged") and noted(found, "another version")
