@@ -19,6 +19,8 @@ _LOAD_COST = 9  # of a tile from memory, in the units of `Op.cost`
 
 @dataclass(frozen=True)
 class Problem:
+    """Users' traces hold these fields by position (`rewriter/label.py`): a new one goes last, with a default."""
+
     items: int  # points on the batch axes along which k and v vary
     group: int  # points on those along which they are broadcast
     queries: int
