@@ -177,14 +177,14 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device, products: fl
     """
     plan = tile.plan
     shape = plan.block_q, plan.block_kv, packed
-    programs = formulas.evaluate(formulas.ROW_TILES, problem, shape) * plan.splits
-    steps = formulas.evaluate(formulas.STEPS, problem, shape) / plan.splits
     most = math.ceil(formulas.evaluate(formulas.MOST_STEPS, problem, shape) / plan.splits)
     channels = key_width(problem) + padded(problem.value_channels)
     rate = tile.rate * 1e6 * device.speed / H100.multiprocessors
     step = plan.block_q * plan.block_kv * (2 * channels / rate + problem.program * _PROGRAM_STEP) * products
     if problem.uneven:
         return _uneven_time(problem, tile, packed, device, step, most)
+    programs = formulas.evaluate(formulas.ROW_TILES, problem, shape) * plan.splits
+    steps = formulas.evaluate(formulas.STEPS, problem, shape) / plan.splits
     waves = math.ceil(programs / device.multiprocessors)
     work = waves * (steps + tile.overhead) * step
     longest = (

@@ -124,9 +124,10 @@ def cache_indices(cache: Cache, k: Tensor, evaluate: Evaluator) -> tuple[Tensor,
     return tuple(x.squeeze(-2) for x in held)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. Where b is broadcast, einsum makes rows of a's batch, and matmul would copy b."""
-    return torch.einsum("...ic,...cj->...ij", a, b)
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in at least fp32. Where b is broadcast, einsum makes rows of a's batch, and matmul would copy b."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return torch.einsum("...ic,...cj->...ij", a.to(wide), b.to(wide))
 
 
 def attend(
@@ -140,9 +141,9 @@ def attend(
     evaluate = Evaluator(shape, tensors, sizes, q.device)
     wide = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):
-        score = _product(q.to(wide), k.to(wide).mT)
+        score = product(q, k.mT)
         if second := attention.second:
-            score = score + _product(tensors[second.q].to(wide), tensors[second.k].to(wide).mT)
+            score = score + product(tensors[second.q], tensors[second.k].mT)
 
         def with_sink(logits: Tensor) -> Tensor:
             logits = logits.to(wide).expand(shape)
@@ -163,7 +164,7 @@ def attend(
             weights = torch.where(
                 dropout.kept(tensors[-1], shape, attention.dropout), weights / (1 - attention.dropout), 0.0
             )
-        return out.copy_(_product(weights, v.to(wide)))
+        return out.copy_(product(weights, v))
 
 
 def scatter(load: Expr, grad: Tensor, evaluate: Evaluator, ordered: bool) -> Tensor:

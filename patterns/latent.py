@@ -59,27 +59,25 @@ def forms(lifter: Lifter, source: Form, dtype: torch.dtype, live: set[fx.Node]) 
     """This may split axes."""
     if is_dtensor(example(lifter.consumer)) or len(source.terms) > 2:
         return Forms(None, None, "it runs on DTensors, or adds more than two products")
-    spine, apart, expanded, joins = set(lifter.spine), None, None, False
-    lifter.flat_loads = False  # as in paging: addresses must compare equal
+    apart, expanded, joins = None, None, False
     try:
-        with suppress(Stop):
-            apart = _apart(lifter, source)
-        if apart and (apart.latent or len(source.terms) == 2 or _is_shared(apart.terms[1], apart.terms[0])):
-            expanded = apart
-        if apart and len(source.terms) == 1 and pieces.joined(lifter, source.terms[0].k, source.terms[0].channel):
-            joins = _made_from(lifter, [source.terms[0].k.node], spine, live) is not None
-        if expanded and expanded.latent:
-            raise Stop("it is absorbed already")
-        if not expanded and extent(lifter.key) in map(extent, lifter.rows):
-            raise Stop("it has as many queries as keys")
-        absorbed = _absorbed(lifter, apart or source, dtype, spine, live)
-        if apart and not expanded and not _spread(apart.terms[1]) <= _spread(absorbed.terms[0]):
-            raise Stop("each head has its own rope key")
-        return Forms(expanded, absorbed, "", joins)
+        with lifter.addressing() as spine:
+            with suppress(Stop):
+                apart = _apart(lifter, source)
+            if apart and (apart.latent or len(source.terms) == 2 or _is_shared(apart.terms[1], apart.terms[0])):
+                expanded = apart
+            if apart and len(source.terms) == 1 and pieces.joined(lifter, source.terms[0].k, source.terms[0].channel):
+                joins = _made_from(lifter, [source.terms[0].k.node], spine, live) is not None
+            if expanded and expanded.latent:
+                raise Stop("it is absorbed already")
+            if not expanded and extent(lifter.key) in map(extent, lifter.rows):
+                raise Stop("it has as many queries as keys")
+            absorbed = _absorbed(lifter, apart or source, dtype, spine, live)
+            if apart and not expanded and not _spread(apart.terms[1]) <= _spread(absorbed.terms[0]):
+                raise Stop("each head has its own rope key")
+            return Forms(expanded, absorbed, "", joins)
     except Stop as stop:
         return Forms(expanded, None, str(stop), joins)
-    finally:
-        lifter.flat_loads, lifter.spine = True, spine
 
 
 def objection(absorption: Absorption | None, attention: Attention, captured: Sequence[fx.Node]) -> str | None:

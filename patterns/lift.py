@@ -12,7 +12,8 @@ expression's leaves hold axes, sympy sizes and nodes in place of positions, and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import sympy
@@ -107,7 +108,7 @@ class Lifter:
         self.rows: list[Run] = []  # dimensions of the weights that the values lack
         self.value_channel: Run = ()
         self.spine: set[fx.Node] = set()
-        self.flat_loads = True  # whether to capture a tensor where it has been flattened
+        self._flat_loads = True  # whether to capture a tensor where it has been flattened
         self.stops: list[Stop] = []
         self.done: dict[tuple, Expr] = {}
         self._summed: dict[tuple, Run] = {}
@@ -119,6 +120,18 @@ class Lifter:
 
     def inner_axes(self) -> Run:
         return leaves(axis for run in self._summed.values() for axis in run)
+
+    @contextmanager
+    def addressing(self) -> Iterator[set[fx.Node]]:
+        """For lifting the addresses of operands. Gives the site's spine, which a product behind a table must not join.
+
+        k and v may each flatten a table, so it is not captured there: their addresses must compare equal.
+        """
+        spine, self._flat_loads = set(self.spine), False
+        try:
+            yield spine
+        finally:
+            self.spine, self._flat_loads = spine, True
 
     def read(self, reader: fx.Node, node: fx.Node, at: Sequence[Index]) -> Read:
         sizes = shape(node)
@@ -236,9 +249,7 @@ class Lifter:
         return expr
 
     def _is_better_captured(self, read: Read, expr: Expr) -> bool:
-        if (
-            self.flat_loads and expr.op == "load" and aten_name(read.node) in RESHAPES
-        ):  # flat indices make for wider loads
+        if self._flat_loads and expr.op == "load" and aten_name(read.node) in RESHAPES:  # for wider loads
             source = read.node.all_input_nodes[0]
             ranks = [sum(size != 1 for size in shape(node)) for node in (read.node, source)]
             if ranks[0] < ranks[1] and storages(source) == storages(read.node):

@@ -43,22 +43,19 @@ def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
         steps.pop()
     if not steps:
         return None
-    stand_ins, spine = StandIns(), set(lifter.spine)
+    stand_ins = StandIns()
     dims = tuple(map(stand_ins.run, operand.at, shape(operand.node)))
-    lifter.flat_loads = False  # k and v may each flatten the table, and their addresses must compare equal
     try:
-        for step in steps:
-            dims = tuple(map(stand_ins.run, step.back(lifter, dims), shape(step.source)))
-        held = (set(used(map(stand_ins.value, leaves(run)))) for run in dims)
-        if sum(not axes.isdisjoint(leaves(channel)) for axes in held) > 1:
-            raise Stop("joining its channels would copy the cache")
-        places = [(axis.size, stand_ins.value(axis)) for axis in used(dims)]
-        return _pages(lifter, steps[-1].source, places, operand.axes, leaves(channel))
+        with lifter.addressing():
+            for step in steps:
+                dims = tuple(map(stand_ins.run, step.back(lifter, dims), shape(step.source)))
+            held = (set(used(map(stand_ins.value, leaves(run)))) for run in dims)
+            if sum(not axes.isdisjoint(leaves(channel)) for axes in held) > 1:
+                raise Stop("joining its channels would copy the cache")
+            places = [(axis.size, stand_ins.value(axis)) for axis in used(dims)]
+            return _pages(lifter, steps[-1].source, places, operand.axes, leaves(channel))
     except Stop:
         return None
-    finally:
-        lifter.flat_loads = True
-        lifter.spine = spine  # a product behind the table is no part of the site
 
 
 def _pages(lifter: Lifter, node: fx.Node, places: Sequence[tuple[sympy.Expr, Expr]], axes: Run, channel: Run) -> Pages:

@@ -1,7 +1,8 @@
 """The operators that have gradients: our kernels with their backward, the reference, and two guards around SDPA."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -22,6 +23,14 @@ ops = torch.ops.attnfuse
 
 def differentiable(name: str, formula: Callable[..., Any], save: Callable[..., None] | None = None) -> None:
     torch.library.register_autograd(f"attnfuse::{name}", formula, setup_context=save, lib=library)
+
+
+@contextmanager
+def autograd_on() -> Iterator[None]:
+    """Inside an operator, autograd is otherwise switched off."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
 
 
 def no_second_derivative(*_: Any) -> NoReturn:
@@ -198,9 +207,7 @@ def _reference_backward(
 
     if not grad.any():
         return grads
-    # Inside an operator, autograd is switched off.
-    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+    with autograd_on():
         leaves = [x.detach().requires_grad_() for x in (q, k, v, *(tensors[at] for at in wanted))]
         given = dict(zip(wanted, leaves[3:], strict=True))
         captured = [given.get(at, x) for at, x in enumerate(tensors)]

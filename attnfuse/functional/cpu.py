@@ -12,11 +12,11 @@ from torch import Tensor
 from attnfuse.functional import weights
 from attnfuse.ir import dropout, sdpa
 from attnfuse.ir.attention import Attention
-from attnfuse.ir.evaluate import Evaluator, cache_indices, empty_result
+from attnfuse.ir.evaluate import Evaluator, cache_indices, empty_result, product
 from attnfuse.ir.expr import KEY, QUERY, const, count, index, number
 from attnfuse.rewriter.operators import OPERANDS, define
 from attnfuse.rewriter.spec import loads
-from attnfuse.rewriter.training import differentiable, no_second_derivative
+from attnfuse.rewriter.training import autograd_on, differentiable, no_second_derivative
 
 
 def _nothing(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,7 +46,7 @@ def _dense(
         found, lse = weights.softmax(attention, q, k, evaluate)
         if kept is not None:
             found = torch.where(kept, found / (1 - attention.dropout), 0.0)
-        return weights.product(found, v).to(q.dtype), lse
+        return product(found, v).to(q.dtype), lse
     bias = None if call.bias is None else evaluate(call.bias).flatten(1, 2)
     channels, width = v.shape[-1], max(q.shape[-1], v.shape[-1])  # the fused SDPA takes one head size only
     q, k, v = ((x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))).flatten(1, 2) for x in (q, k, v))
@@ -153,9 +153,7 @@ def _backward(
     q: Tensor, k: Tensor, v: Tensor, tensors: Any, sizes: Any, spec: str, grad: Tensor, grad_lse: Tensor | None
 ) -> list[Tensor]:
     pulls = [grad] if grad_lse is None else [grad, grad_lse]
-    # Inside an operator, autograd is switched off.
-    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+    with autograd_on():
         q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
         results = attend(q, k, v, tensors, sizes, spec, grad_lse is not None)
         found = torch.autograd.grad(results[: len(pulls)], (q, k, v), pulls, materialize_grads=True)

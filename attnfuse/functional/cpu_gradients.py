@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from attnfuse.functional import cpu, weights
-from attnfuse.functional.weights import product
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.derive import by_score
-from attnfuse.ir.evaluate import Evaluator, empty_gradients
+from attnfuse.ir.evaluate import Evaluator, empty_gradients, product
 from attnfuse.ir.expr import number
 from attnfuse.rewriter.operators import OPERANDS, define
 from attnfuse.rewriter.spec import loads

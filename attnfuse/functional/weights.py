@@ -10,7 +10,7 @@ from torch import Tensor
 from attnfuse.ir import dropout
 from attnfuse.ir.attention import Attention, Mask
 from attnfuse.ir.build import apply, both, rebuild
-from attnfuse.ir.evaluate import Evaluator, visible
+from attnfuse.ir.evaluate import Evaluator, product, visible
 from attnfuse.ir.expr import KEY, QUERY, Expr, const, count, index, make, number, transform
 
 
@@ -29,12 +29,6 @@ def of_one_sequence(attention: Attention, shape: Sequence[int], sequence: int | 
     """The dense description for scores of this `shape`. With None for `sequence`, they are those of a whole batch."""
     leaves = {count(axis): const(shape[axis]) for axis in (QUERY, KEY)}
     return substituted(attention, leaves if sequence is None else leaves | {index(0): const(sequence)})
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b in at least fp32. Unlike matmul, it makes no copy of b for each head of a group."""
-    wide = torch.promote_types(a.dtype, torch.float32)
-    return torch.einsum("...ij,...jk->...ik", a.to(wide), b.to(wide))
 
 
 def logits_of(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> Tensor:
