@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import torch
-import triton
 
 from benchmarks import page
 from benchmarks.suites import SUITES
@@ -28,12 +27,10 @@ def main() -> int:
     for (suite, name), row in zip(rows, measure_all(rows, args.jobs), strict=True):
         if row is not None:
             results.setdefault(suite, {})[name] = row
-    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
-    machine += f", cuDNN {torch.backends.cudnn.version()}."
     for suite, table in results.items():
         print(f"\n{suite}\n{page.markdown(suite, table)}")
     args.out.mkdir(parents=True, exist_ok=True)
-    page.write(results, machine, args.out)
+    page.write(results, args.out)
     return int(sum(map(len, results.values())) < len(rows))
 
 

@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 from statistics import geometric_mean
 
+import torch
+import triton
+
 from benchmarks.suites import SUITES
 
 Table = dict[str, dict[str, float]]
@@ -29,18 +32,28 @@ def markdown(suite: str, table: Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def write(results: dict[str, Table], machine: str, folder: Path) -> None:
-    """Replaces the tables that were measured. The chart is drawn if all of its tables were."""
+def machine() -> str:
+    versions = f"torch {torch.__version__}, Triton {triton.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    return f"{torch.cuda.get_device_name()}, {versions}."
+
+
+def fill(tables: dict[str, str], folder: Path) -> None:
+    """Writes the page into `folder`, with these tables in place of the old ones."""
     text = PAGE.read_text()
-    for suite, table in results.items():
-        block = f"<!-- {suite} -->\n{markdown(suite, table)}\n\n{machine}\n<!-- end -->"
+    for suite, table in tables.items():
+        block = f"<!-- {suite} -->\n{table}\n\n{machine()}\n<!-- end -->"
         text = re.sub(rf"<!-- {suite} -->.*?<!-- end -->", lambda _, block=block: block, text, flags=re.DOTALL)
     (folder / PAGE.name).write_text(text)
+
+
+def write(results: dict[str, Table], folder: Path) -> None:
+    """Replaces the tables that were measured. The chart is drawn if all of its tables were."""
+    fill({suite: markdown(suite, table) for suite, table in results.items()}, folder)
     if _CHARTED.keys() <= results.keys():
-        _chart(results, machine, folder / "benchmarks.png")
+        _chart(results, folder / "benchmarks.png")
 
 
-def _chart(results: dict[str, Table], machine: str, path: Path) -> None:
+def _chart(results: dict[str, Table], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.2), layout="constrained")
@@ -54,5 +67,5 @@ def _chart(results: dict[str, Table], machine: str, path: Path) -> None:
         axes.set(title=title, xlim=(0, 1.25 * max(1, *ratios.values())))
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel(f"Speed-up. {machine}", fontsize=9)
+    figure.supxlabel(f"Speed-up. {machine()}", fontsize=9)
     figure.savefig(path, dpi=110)

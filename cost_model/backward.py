@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from attnfuse.cost_model import formulas, tiles
-from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model import corrections, formulas, tiles
+from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
-from attnfuse.cost_model.setting import Setting
+from attnfuse.cost_model.setting import ON_THE_GPU, Setting
 from attnfuse.cost_model.tiles import Tile
-from attnfuse.ir.plan import BackwardPlan
+from attnfuse.ir.plan import BackwardPlan, Plan
 
 
 class Priced(NamedTuple):
@@ -27,31 +27,44 @@ def _keys_pass(problem: Problem, tile: Tile, device: Device, products: float) ->
     return device.launch + problem.group * once
 
 
-@lru_cache(maxsize=4096)
-def price(problem: Problem, device: Device, setting: Setting) -> Priced | None:
-    """None if the pinned tiles do not fit. Deterministic plans do not depend on the batch."""
+def _best(problem: Problem, device: Device, setting: Setting) -> tuple[float, float, BackwardPlan] | None:
+    """The GPU's time, the host's, and the plan. Deterministic plans do not depend on the batch."""
     basis = replace(problem, items=1) if setting.deterministic else problem
 
-    def best(table: tiles.Table, part: str, products: float) -> tuple[float, Tile] | None:
-        def time(sizes: Problem, tile: Tile) -> float:
+    def best(table: tiles.Table, part: str, products: float) -> tuple[float, float, Plan] | None:
+        def times(sizes: Problem, tile: Tile) -> tuple[float, float]:
             if part == "_dq":
                 gpu = tiles.time(sizes, tile, 1, device, products)
             else:
                 gpu = _keys_pass(sizes, tile, device, products)
-            return setting.cost(gpu, device.host_launch + 1.5 * tile.plan.tma * device.host_tma)
+            return gpu, Host.LAUNCH + 1.5 * tile.plan.tma * Host.TMA
 
         offered = tiles.offer(table, basis, device, setting.blocks.of(part), part)
-        tile = min(offered, key=lambda tile: time(basis, tile), default=None)
-        return tile and (time(problem, tile), tile._replace(plan=tiles.in_sections(tile.plan, problem, device)))
+        tile = min(offered, key=lambda tile: setting.cost(*times(basis, tile), device), default=None)
+        return tile and (*times(problem, tile), tiles.in_sections(tile.plan, problem, device))
 
     rows = formulas.evaluate(formulas.BYTES, problem) - formulas.evaluate(formulas.KV_BYTES, problem)
     sweep = device.launch + rows / device.bandwidth / 1e6  # over q and the result, as the delta kernel's is
-    fixed = setting.cost(sweep + 2 * problem.repair * device.launch, device.host_operator + 2 * device.host_launch)
+    gpu, host = sweep + 2 * problem.repair * device.launch, Host.OPERATOR + (2 + 2 * problem.repair) * Host.LAUNCH
     options = []
     keys, queries = best(tiles.DKV, "_dkv", 2), best(tiles.DQ, "_dq", 1.5)
     if keys and queries:
-        options.append(Priced(fixed + keys[0] + queries[0], BackwardPlan(keys[1].plan, queries[1].plan)))
+        options.append((gpu + keys[0] + queries[0], host + keys[1] + queries[1], BackwardPlan(keys[2], queries[2])))
     if not setting.two_passes and not problem.second and (fused := best(tiles.FUSED, "_dkv", 2.5)):
-        around = setting.cost(2.5 * sweep, 2 * device.host_pointwise)  # dq is cleared in fp32, and then converted
-        options.append(Priced(fixed + fused[0] + around, BackwardPlan(fused[1].plan, None)))
-    return min(options, key=lambda option: option.time, default=None)
+        gpu, host = gpu + 2.5 * sweep, host + 2 * Host.POINTWISE  # dq is cleared in fp32, and then converted
+        options.append((gpu + fused[0], host + fused[1], BackwardPlan(fused[2], None)))
+    return min(options, key=lambda option: setting.cost(*option[:2], device), default=None)
+
+
+def _formula(_: str, problem: Problem, mask: int, device: Device) -> float | None:
+    found = _best(problem, device, ON_THE_GPU)
+    return found and found[0]
+
+
+@lru_cache(maxsize=4096)
+def price(problem: Problem, device: Device, setting: Setting) -> Priced | None:
+    """None if the pinned tiles do not fit."""
+    if (found := _best(problem, device, setting)) is None:
+        return None
+    gpu, host, plan = found
+    return Priced(setting.cost(gpu * corrections.factor(_formula, "backward", problem, 0, device), host, device), plan)

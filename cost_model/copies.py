@@ -1,13 +1,13 @@
 """Prices for the copies that a kernel saves by working in place."""
 
-from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 
 
 def _copy(size: int, launches: int, device: Device, setting: Setting) -> float:
     time = 2 * size / device.bandwidth / 1e6 + launches * device.launch
-    return setting.cost(time, launches * device.host_pointwise) if device.is_gpu else time
+    return setting.cost(time, launches * Host.POINTWISE, device) if device.is_gpu else time
 
 
 def _kv_bytes(problem: Problem) -> int:

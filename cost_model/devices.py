@@ -1,10 +1,42 @@
 """What a device can do. Times are µs, rates TFLOP/s and bandwidths TB/s."""
 
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
+from attnfuse.cost_model.problem import Problem
+
+# The H100 on which the rates in `tiles.py` and `pytorch.py` and the host's times below were measured.
+MULTIPROCESSORS, _MATMUL, _HOST = 132, 760.0, 12.0
+
+
+class Facts(NamedTuple):
+    """What a profile says of its GPU."""
+
+    name: str
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+    l2: int
+    sdpa: str  # what PyTorch's SDPA runs in half precision: "cudnn" or "flash"
+    bandwidth: float
+    matmul: float  # of a large product in bf16
+    host: float = _HOST  # for one small eager product
+
+
+class Timing(NamedTuple):
+    """The GPU's time for one problem. The family that it is filed under says what ran."""
+
+    problem: Problem
+    mask: int  # elements of the dense mask that SDPA was given
+    time: float
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    facts: Facts
+    timings: Mapping[str, Sequence[Timing]] = field(repr=False)
+    digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -12,60 +44,57 @@ class Device:
     name: str
     multiprocessors: int  # 0 for a CPU
     bandwidth: float
-    speed: float  # of one multiprocessor's matrix units, against an H100's, on which the tile rates were measured
-    shared_memory: int = 0  # bytes that one program may use
+    speed: float  # of one multiprocessor's matrix units, against an H100's
+    shared_memory: int = 0
     l2: int = 0
-    tma: bool = False
-    sdpa: str = "flash"  # what PyTorch's SDPA runs in half precision
-    margin: float = 1.03  # how much cheaper a rewrite must look than the graph as it is
-    # The host's time for one call, which is all that a small site costs unless CUDA graphs replay it.
-    host_pointwise: float = 8.0
-    host_matmul: float = 17.0
-    host_sdpa: float = 23.0
-    host_cudnn_plan: float = 1e5  # once, for a length that cuDNN has not seen
-    host_operator: float = 25.0  # dispatch, look-up and allocation of one of ours
-    host_launch: float = 12.0
-    host_tma: float = 15.0
+    hopper: bool = False  # it has the copy engine, and matrix instructions that PyTorch's older kernels leave unused
+    sdpa: str = "flash"
+    host: float = 1.0  # how many times slower the host is than the one that the times below are of
     launch: float = 3.0  # the GPU's time for an empty kernel
     bf16_gain: float = 1.0  # how many times faster a CPU multiplies large matrices in bf16 than in fp32
+    estimated: bool = False  # nothing was timed on this kind of GPU
+    calibration: Calibration | None = None
+
+    @staticmethod
+    def of(facts: Facts, calibration: Calibration | None = None) -> "Device":
+        """`calibration` may be that of a similar GPU."""
+        return Device(
+            facts.name,
+            facts.multiprocessors,
+            facts.bandwidth,
+            facts.matmul / facts.multiprocessors / (_MATMUL / MULTIPROCESSORS),
+            facts.shared_memory,
+            facts.l2,
+            facts.capability // 10 == 9,
+            facts.sdpa,
+            facts.host / _HOST,
+            estimated=calibration is None or calibration.facts != facts,
+            calibration=calibration,
+        )
 
     @property
     def is_gpu(self) -> bool:
         return self.multiprocessors > 0
 
-
-H100 = Device("h100", 132, 3.1, 1.0, 232448, 50 << 20, tma=True, sdpa="cudnn")
-TARGETS = {
-    "h100": H100,
-    "h200": replace(H100, name="h200", bandwidth=4.3),
-    "a100": Device("a100", 108, 1.8, 0.42, 166912, 40 << 20, margin=1.2),  # from the data sheet
-}
+    @property
+    def margin(self) -> float:
+        """How much cheaper our kernels must look than the graph as it is."""
+        return 1.2 if self.estimated else 1.03
 
 
-@cache
-def _gpu(index: int) -> Device | None:
-    properties: Any = torch.cuda.get_device_properties(index)
-    if properties.major < 8 or torch.version.hip:
-        return None
-    bandwidth = 0.92 * 2 * properties.memory_clock_rate * properties.memory_bus_width / 8e9
-    hopper = properties.major == 9
-    like = H100 if hopper else replace(TARGETS["a100"], speed=0.42 if properties.minor == 0 else 0.25)
-    return replace(
-        like,
-        name=properties.name,
-        multiprocessors=properties.multi_processor_count,
-        bandwidth=bandwidth,
-        shared_memory=properties.shared_memory_per_block_optin,
-        l2=properties.L2_cache_size,
-        sdpa="cudnn" if properties.major in (9, 10) else "flash",
-    )
+class Host:
+    """The host's time for one call, which is all that a small site costs unless CUDA graphs replay it."""
+
+    POINTWISE = 8.0
+    MATMUL = 17.0
+    SDPA = 23.0
+    CUDNN_PLAN = 1e5  # once, for a length that cuDNN has not seen
+    OPERATOR = 25.0  # dispatch, look-up and allocation of one of ours
+    LAUNCH = 12.0
+    TMA = 15.0
 
 
-def profile(device: torch.device) -> Device | None:
-    """None for a device on which we can promise nothing."""
-    if device.type == "cpu":
-        threads = torch.get_num_threads()
-        # AMX's figure is an estimate. AVX-512's was measured on an AMD EPYC.
-        gain = 8.0 if torch.cpu._is_amx_tile_supported() else 3.0 if torch.cpu._is_avx512_bf16_supported() else 1.0
-        return Device("cpu", 0, 0.008 * min(threads, 8), 0.05 * threads, launch=2.0, bf16_gain=gain)
-    return _gpu(device.index or 0) if device.type == "cuda" else None
+def matmul_estimate(capability: int, multiprocessors: int) -> float:
+    """From the data sheets of the H100, the A100 and the consumer cards."""
+    speed = 1.0 if capability // 10 in (9, 10) else 0.42 if capability == 80 else 0.25
+    return speed * multiprocessors * _MATMUL / MULTIPROCESSORS

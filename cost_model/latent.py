@@ -5,7 +5,7 @@ from typing import NamedTuple
 import sympy
 
 from attnfuse.cost_model import pytorch
-from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.setting import Setting
 
 _WIDE_HEADS = sympy.Rational(3, 2)  # on a GPU, what a multiply-add over the latent costs against one over a plain head
@@ -35,4 +35,4 @@ def project(rows: int, weights: Matrices, itemsize: int, device: Device, setting
     arithmetic = 2 * heads * rows * inputs * outputs / pytorch.matmul_rate(itemsize, device) / 1e6
     moved = heads * (inputs + rows) * outputs * itemsize / device.bandwidth / 1e6
     time = max(arithmetic, moved) + device.launch
-    return setting.cost(time, device.host_matmul) if device.is_gpu else time
+    return setting.cost(time, Host.MATMUL, device) if device.is_gpu else time

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from attnfuse.cost_model import formulas, tiles
-from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model import corrections, formulas, tiles
+from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
-from attnfuse.cost_model.setting import Setting
+from attnfuse.cost_model.setting import ON_THE_GPU, Setting
 from attnfuse.cost_model.tiles import Tile
 from attnfuse.ir.plan import Plan, padded
 
@@ -23,7 +23,6 @@ _UNEVEN = (
     (128, 8, 3, 0.60, 3.0, 1.02),  # pays by 6% for a lone chunk, and loses as much with decodes beside it
 )
 _SUMMARY_RATE = 2e6  # elements in a µs
-_LAYERS = 4  # sites that are taken to share one summary
 
 
 class Priced(NamedTuple):
@@ -71,24 +70,37 @@ def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile
             yield Tile(Plan(block_q, block_kv, 4, 3 if few else 4, splits), fastest * share, 1.5)
 
 
+def _best_tile(kernel: str, problem: Problem, device: Device, setting: Setting) -> Tile | None:
+    pins = setting.blocks.of("")
+    if kernel == "flash":
+        options = tiles.offer(tiles.FLASH, problem, device, pins, "")
+    else:
+        offered = list(_split_tiles(problem, device, min(setting.splits, _SPLITS[-1])))
+        options = tiles.resolve(offered, problem, device, pins, "")
+    return min(options, key=lambda tile: setting.cost(*_times(kernel, problem, tile, device), device), default=None)
+
+
+def _times(kernel: str, problem: Problem, tile: Tile, device: Device) -> tuple[float, float]:
+    """The GPU's and the host's."""
+    followers = (tile.plan.splits > 1) + problem.repair  # the merge and the repair
+    gpu = tiles.time(problem, tile, problem.group if kernel == "split_kv" else 1, device) + followers * device.launch
+    return gpu, Host.OPERATOR + (1 + followers) * Host.LAUNCH + tile.plan.tma * Host.TMA
+
+
+def _formula(kernel: str, problem: Problem, _: int, device: Device) -> float | None:
+    tile = None if unfit(problem) else _best_tile(kernel, problem, device, ON_THE_GPU)
+    return tile and _times(kernel, problem, tile, device)[0]
+
+
 @lru_cache(maxsize=4096)
 def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Priced | None:
     """The cheapest plan for one of `KERNELS`. None if the pinned tiles do not fit."""
-    basis = problem.alone() if setting.deterministic else problem
-    if kernel == "flash":
-        options = tiles.offer(tiles.FLASH, basis, device, setting.blocks.of(""), "")
-    else:
-        options = tiles.resolve(
-            list(_split_tiles(basis, device, min(setting.splits, _SPLITS[-1]))),
-            basis,
-            device,
-            setting.blocks.of(""),
-            "",
-        )
-    if not options:
+    tile = _best_tile(kernel, problem.alone() if setting.deterministic else problem, device, setting)
+    if tile is None:
         return None
-    tile = min(options, key=lambda tile: _time(kernel, basis, tile, device, setting))
-    return Priced(_time(kernel, problem, tile, device, setting), tiles.in_sections(tile.plan, problem, device), kernel)
+    gpu, host = _times(kernel, problem, tile, device)
+    gpu *= corrections.factor(_formula, kernel, problem, 0, device)
+    return Priced(setting.cost(gpu, host, device), tiles.in_sections(tile.plan, problem, device), kernel)
 
 
 def cheapest(kernels: Sequence[str], problem: Problem, device: Device, setting: Setting) -> Priced | None:
@@ -99,11 +111,13 @@ def cheapest(kernels: Sequence[str], problem: Problem, device: Device, setting: 
     return price(min(found, key=lambda priced: priced.time).kernel, problem, device, setting) if found else None
 
 
-def _time(kernel: str, problem: Problem, tile: Tile, device: Device, setting: Setting) -> float:
-    followers = (tile.plan.splits > 1) + problem.repair  # the merge and the repair
-    gpu = tiles.time(problem, tile, problem.group if kernel == "split_kv" else 1, device) + followers * device.launch
-    host = device.host_operator + (1 + followers) * device.host_launch + tile.plan.tma * device.host_tma
-    if problem.summary:
-        gpu += (device.launch + problem.summary / _SUMMARY_RATE) / _LAYERS
-        host += (device.host_operator + device.host_launch) / _LAYERS
-    return setting.cost(gpu, host)
+def _summary_formula(_: str, problem: Problem, mask: int, device: Device) -> float:
+    return device.launch + problem.summary / _SUMMARY_RATE
+
+
+def summary(problem: Problem, device: Device, setting: Setting) -> float:
+    """The price of one summary of the problem's mask, if it needs any."""
+    if not problem.summary:
+        return 0.0
+    gpu = _summary_formula("", problem, 0, device) * corrections.factor(_summary_formula, "summary", problem, 0, device)
+    return setting.cost(gpu, Host.OPERATOR + Host.LAUNCH, device)

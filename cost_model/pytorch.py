@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from attnfuse.cost_model import formulas, tiles
-from attnfuse.cost_model.devices import H100, Device
+from attnfuse.cost_model import corrections, formulas, tiles
+from attnfuse.cost_model.devices import MULTIPROCESSORS, Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.cost_model.tiles import Tile
@@ -11,8 +11,9 @@ from attnfuse.ir.plan import Plan, padded
 
 # TFLOP/s in the inner loop for heads of up to 64, 128 and more. They pad a head to a multiple of 64, not a power of 2.
 _RATES = {"cudnn": (540, 700, 680), "flash": (330, 350, 330), "efficient": (170, 200, 150), "fp32": (31, 46, 43)}
-TRAINING = {"gpu": 4.2, "cpu": 3.2}  # forward and backward over the forward alone, for SDPA
-TRAINING_BY_HAND = 3.0
+_AT_HOME = 1.8  # what the kernels written for sm_80 gain on ours, where ours have no better instructions than they
+WRITTEN_OUT = "written out"
+TRAINING_BY_HAND = 3.0  # forward and backward over the forward alone
 _MASKED = 2.0  # a dense mask halves the rate
 _MATMUL = {2: 700.0, 4: 50.0, 8: 50.0}
 _SCORE_PASSES = 5.5  # over the scores in memory: the products write and read them, and the softmax does both
@@ -27,6 +28,7 @@ class Usage:
     repeats: bool = False  # k and v are copied for each member of the group
     extra_passes: int = 0  # over q or the result
     novelty: float = 0.0  # the share of calls that bring lengths not seen before
+    training: bool = False
 
 
 def backend(problem: Problem, masked: bool, grouped: bool, device: Device) -> str:
@@ -44,65 +46,103 @@ def backend(problem: Problem, masked: bool, grouped: bool, device: Device) -> st
     return "math" if grouped or not aligned or problem.itemsize == 8 else "efficient"
 
 
-def _dense(problem: Problem, usage: Usage) -> Problem:
+def repeats(problem: Problem, masked: bool, device: Device) -> bool:
+    """Whether SDPA runs a fused kernel only if k and v are copied for each member of the group."""
+    fused = [backend(problem, masked, grouped, device) != "math" for grouped in (True, False)]
+    return problem.group > 1 and fused == [False, True]
+
+
+def family(kernel: str, training: bool) -> str:
+    """The name under which a profile files the times of one of SDPA's kernels, or of `WRITTEN_OUT`."""
+    return f"pytorch {kernel}" + " training" * training
+
+
+def _dense(problem: Problem, causal: bool, repeated: bool) -> Problem:
     """The problem as PyTorch sees it: no band but the causal one, and perhaps no group."""
-    problem = replace(problem, low=1 - problem.queries, high=0 if usage.causal else problem.keys - 1, program=0)
-    problem = replace(problem, second=0, latent=False)
-    return replace(problem, items=problem.items * problem.group, group=1) if usage.repeats else problem
+    items, group = (problem.items * problem.group, 1) if repeated else (problem.items, problem.group)
+    sizes = problem.queries, problem.keys, problem.channels, problem.value_channels, problem.itemsize
+    return Problem(items, group, *sizes, 1 - problem.queries, 0 if causal else problem.keys - 1)
 
 
-def _copies(problem: Problem, usage: Usage, device: Device) -> tuple[float, int]:
-    """The time and the count of the kernels around the attention itself."""
+def _copies(problem: Problem, repeated: bool, passes: int, device: Device) -> tuple[float, int]:
+    """The time and the count of the kernels that repeat k and v, and that pass over q or the result."""
     head = (problem.channels + problem.value_channels) * problem.itemsize
-    moved = usage.extra_passes * problem.items * problem.group * problem.queries * head
-    if usage.repeats:
+    moved = passes * problem.items * problem.group * problem.queries * head
+    if repeated:
         moved += 2 * problem.items * (1 + problem.group) * problem.keys * head  # at half the rate of a plain read
-    count = 2 * usage.repeats + usage.extra_passes
+    count = 2 * repeated + passes
     return moved / device.bandwidth / 1e6 + count * device.launch, count
 
 
 def matmul_rate(itemsize: int, device: Device) -> float:
-    return device.speed * (_MATMUL[itemsize] * device.multiprocessors / H100.multiprocessors if device.is_gpu else 1)
+    return device.speed * (_MATMUL[itemsize] * device.multiprocessors / MULTIPROCESSORS if device.is_gpu else 1)
 
 
-def written_out(problem: Problem, usage: Usage, device: Device, setting: Setting) -> float:
-    seen = _dense(problem, replace(usage, causal=False))
+def _written_out(problem: Problem, device: Device) -> float:
+    """A group's k and v are repeated."""
+    seen = _dense(problem, False, True)
     arithmetic = formulas.evaluate(formulas.FLOPS, seen) / matmul_rate(problem.itemsize, device) / 1e6
     operands = formulas.evaluate(formulas.BYTES, seen) / device.bandwidth / 1e6
     scores = _SCORE_PASSES * problem.scores * problem.itemsize / device.bandwidth / 1e6
-    copies, count = _copies(problem, replace(usage, extra_passes=usage.extra_passes + 1), device)
-    time = max(arithmetic, operands + scores / 2) + scores / 2 + copies + 3 * device.launch
+    around = _copies(problem, problem.group > 1, 1, device)[0] + 3 * device.launch
+    overlapped = scores / 2 * device.is_gpu
+    return max(arithmetic, operands + overlapped) + scores - overlapped + around
+
+
+def _fused(kernel: str, problem: Problem, mask: int, device: Device) -> float:
     if not device.is_gpu:
-        return max(arithmetic, operands) + scores + copies + 3 * device.launch
-    return setting.cost(time, 2 * device.host_matmul + (1 + count) * device.host_pointwise)
+        arithmetic = formulas.evaluate(formulas.FLOPS, problem) / device.speed / 1e6
+        operands = formulas.evaluate(formulas.BYTES, problem) / device.bandwidth / 1e6
+        return max(arithmetic, operands) * (1.1 if mask else 1.0) + device.launch
+    if problem.queries == 1 and kernel != "efficient":  # these pack the group and split the keys
+        stream = formulas.evaluate(formulas.BYTES, problem) / device.bandwidth / 1e6
+        return stream + 3 * device.launch + (2 * device.launch if mask else 0)
+    rates = _RATES["fp32" if problem.itemsize == 4 else kernel]
+    rate = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)] / (_MASKED if mask else 1)
+    rate *= 1 if device.hopper or kernel == "cudnn" else _AT_HOME
+    d, dv = (-(-size // 64) * 64 for size in (problem.channels, problem.value_channels))
+    problem, rate = replace(problem, channels=d, value_channels=dv), rate * (padded(d) + padded(dv)) / (d + dv)
+    side = 64 if kernel == "efficient" else 128
+    return tiles.time(problem, Tile(Plan(side, side), rate, 1.4), 1, device)
+
+
+def _training(kernel: str, device: Device) -> float:
+    """Forward and backward over the forward alone."""
+    return TRAINING_BY_HAND if kernel in (WRITTEN_OUT, "math") else 4.2 if device.is_gpu else 3.2
+
+
+def _formula(name: str, problem: Problem, mask: int, device: Device) -> float:
+    kernel = name.removeprefix("pytorch ").removesuffix(" training")
+    if kernel == "math":  # which works in fp32 or wider
+        wide = replace(problem, itemsize=max(problem.itemsize, 4))
+        time = _written_out(wide, device) + _copies(wide, False, 1, device)[0]
+    else:
+        time = _written_out(problem, device) if kernel == WRITTEN_OUT else _fused(kernel, problem, mask, device)
+    return time * (_training(kernel, device) if name.endswith(" training") else 1)
+
+
+def _time(kernel: str, problem: Problem, usage: Usage, device: Device) -> float:
+    name = family(kernel, usage.training)
+    return _formula(name, problem, usage.mask, device) * corrections.factor(_formula, name, problem, usage.mask, device)
+
+
+def written_out(problem: Problem, usage: Usage, device: Device, setting: Setting) -> float:
+    if not usage.repeats:  # the members of a group are then more rows of one product
+        problem = replace(problem, group=1, queries=problem.group * problem.queries)
+    time = _time(WRITTEN_OUT, _dense(problem, False, False), replace(usage, mask=0), device)
+    host = 2 * Host.MATMUL + (2 + 2 * usage.repeats) * Host.POINTWISE
+    return setting.cost(time, host * (TRAINING_BY_HAND if usage.training else 1), device) if device.is_gpu else time
 
 
 def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> float:
-    grouped = problem.group > 1 and not usage.repeats
-    kernel = backend(problem, usage.mask > 0, grouped, device)
-    if kernel == "math":  # which works in fp32 or wider, and repeats k and v itself
-        wide = replace(problem, itemsize=max(problem.itemsize, 4))
-        return written_out(
-            wide, replace(usage, repeats=problem.group > 1, extra_passes=usage.extra_passes + 1), device, setting
-        )
-    seen = _dense(problem, usage)
-    copies, count = _copies(problem, usage, device)
+    kernel = backend(problem, usage.mask > 0, problem.group > 1 and not usage.repeats, device)
+    time = _time(kernel, _dense(problem, usage.causal, usage.repeats), usage, device)
+    copies, count = _copies(problem, usage.repeats, usage.extra_passes, device)
+    step = _training(kernel, device) if usage.training else 1
     mask = usage.mask * problem.itemsize / device.bandwidth / 1e6
+    time = time * (1 + 0.5 * (problem.dropout and kernel != "math")) + step * (copies + mask)
     if not device.is_gpu:
-        arithmetic = formulas.evaluate(formulas.FLOPS, seen) / device.speed / 1e6
-        operands = formulas.evaluate(formulas.BYTES, seen) / device.bandwidth / 1e6
-        return max(arithmetic, operands) * (1.1 if usage.mask else 1.0) + mask + copies + device.launch
-
-    rates = _RATES["fp32" if problem.itemsize == 4 else kernel]
-    rate = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)] / (_MASKED if usage.mask else 1)
-    d, dv = (-(-size // 64) * 64 for size in (seen.channels, seen.value_channels))
-    seen, rate = replace(seen, channels=d, value_channels=dv), rate * (padded(d) + padded(dv)) / (d + dv)
-    if problem.queries == 1 and kernel != "efficient":  # these pack the group and split the keys
-        stream = formulas.evaluate(formulas.BYTES, _dense(problem, usage)) / device.bandwidth / 1e6
-        time = stream + 3 * device.launch + (2 * device.launch if usage.mask else 0)
-    else:
-        side = 64 if kernel == "efficient" else 128
-        time = tiles.time(seen, Tile(Plan(side, side), rate, 1.4), 1, device)
-    host = device.host_sdpa + count * device.host_pointwise
-    time *= 1 + 0.5 * problem.dropout
-    return setting.cost(time + mask + copies, host) + (kernel == "cudnn") * usage.novelty * device.host_cudnn_plan
+        return time
+    host = (2 * Host.MATMUL + 3 * Host.POINTWISE if kernel == "math" else Host.SDPA) + count * Host.POINTWISE
+    planning = (kernel == "cudnn") * usage.novelty * Host.CUDNN_PLAN * device.host
+    return setting.cost(time, step * host, device) + step * planning

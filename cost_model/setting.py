@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from attnfuse.cost_model.devices import Device
 from attnfuse.ir.plan import BlockSizes
 
 
@@ -13,6 +14,10 @@ class Setting:
     two_passes: bool = False  # the backward must not be the fused one
     splits: int = 0  # of the keys, if the user has pinned them
 
-    def cost(self, gpu: float, host: float) -> float:
+    def cost(self, gpu: float, host: float, device: Device) -> float:
         """The host runs ahead of the GPU, so the slower of the two sets the pace."""
+        host *= device.host
         return gpu if self.cuda_graphs else max(gpu, host) + 0.01 * min(gpu, host)
+
+
+ON_THE_GPU = Setting(cuda_graphs=True)  # prices that leave out the host

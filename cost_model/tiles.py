@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from attnfuse.cost_model import formulas
-from attnfuse.cost_model.devices import H100, Device
+from attnfuse.cost_model.devices import MULTIPROCESSORS, Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.ir.plan import Plan, padded
 
@@ -134,9 +134,9 @@ def offer(table: Table, problem: Problem, device: Device, pins: tuple[int | None
         if problem.cached:
             found += [tile._replace(plan=replace(plan, tma=False), rate=tile.rate * _GATHERED)] * (not crowded)
             continue
-        if plan.tma and device.tma:
+        if plan.tma and device.hopper:
             found.append(tile)
-        if not (crowded and plan.tma and device.tma):
+        if not (crowded and plan.tma and device.hopper):
             found.append(tile._replace(plan=replace(plan, tma=False), rate=tile.rate * _WITHOUT_TMA**plan.tma))
     return resolve(found, problem, device, pins, part)
 
@@ -179,7 +179,7 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device, products: fl
     shape = plan.block_q, plan.block_kv, packed
     most = math.ceil(formulas.evaluate(formulas.MOST_STEPS, problem, shape) / plan.splits)
     channels = key_width(problem) + padded(problem.value_channels)
-    rate = tile.rate * 1e6 * device.speed / H100.multiprocessors
+    rate = tile.rate * 1e6 * device.speed / MULTIPROCESSORS
     step = plan.block_q * plan.block_kv * (2 * channels / rate + problem.program * _PROGRAM_STEP) * products
     if problem.uneven:
         return _uneven_time(problem, tile, packed, device, step, most)

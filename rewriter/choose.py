@@ -8,7 +8,8 @@ from functools import partial
 import sympy
 import torch
 
-from attnfuse.cost_model import copies, devices, ours
+from attnfuse.cost_model import copies, ours, profiles
+from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import sdpa
@@ -38,7 +39,7 @@ class Choice:
     plain: bool = False  # whether PyTorch's operators compute `mla`
 
 
-def _why_no_triton(match: Match, options: Options, device: devices.Device) -> str | None:
+def _why_no_triton(match: Match, options: Options, device: Device) -> str | None:
     if device.is_gpu:
         return None
     if options.kernel not in ("triton", *OURS):
@@ -138,7 +139,7 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
 
 def choose(match: Match, options: Options, hints: Hints, context: Context) -> Choice:
     where, mla = example(match.result).device, match.mla or _NOT_MLA
-    device = devices.TARGETS[options.target] if options.target else devices.profile(where)
+    device = options.target or profiles.of(where)
     absorbed, within = None, sympy.true
     if mla.absorbed and options.kernel in ("auto", "triton", MLA, "reference"):
         gain = forms.gain(mla.absorbed, bool(device and device.is_gpu))

@@ -13,6 +13,7 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from attnfuse.cost_model import profiles
 from attnfuse.rewriter.spec import source_hash
 
 _MARK = "attnfuse_hidden"
@@ -51,7 +52,7 @@ class _Chain(CustomGraphPass):
 
     def uuid(self) -> Any:
         ids = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in self.theirs]
-        return None if None in ids else (source_hash(), self.hiding, *ids)
+        return None if None in ids else (source_hash(), profiles.digests(), self.hiding, *ids)
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """The options of the public interface, checked once."""
 
 import difflib
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
@@ -8,7 +9,8 @@ from typing import Any
 
 import torch
 
-from attnfuse.cost_model.devices import TARGETS
+from attnfuse.cost_model import profiles
+from attnfuse.cost_model.devices import Device
 from attnfuse.ir.plan import BlockSizes
 
 KERNELS = ("auto", "triton", "flash", "split_kv", "packed_qkv", "mla", "sdpa", "reference")
@@ -23,7 +25,7 @@ class OptionError(ValueError):
 class Options:
     kernel: str = "auto"
     then: str | Callable[..., Any] = "inductor"
-    target: str | None = None
+    target: Device | None = None
     strict: bool = False
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
@@ -63,6 +65,15 @@ def _globs(name: str, value: object) -> tuple[str, ...]:
     return globs
 
 
+def _target(value: object) -> Device:
+    if not isinstance(value, str | os.PathLike):
+        raise OptionError(f"attnfuse: target must be a GPU's name or a profile's path, not {value!r}")
+    try:
+        return profiles.target(value)
+    except profiles.ProfileError as error:
+        raise OptionError(f"attnfuse: {error}{_nearest(value, profiles.TARGETS)}") from None
+
+
 def _block_sizes(value: object) -> BlockSizes:
     if not isinstance(value, Mapping):
         raise OptionError(f"attnfuse: block_sizes must be a dict such as {{'block_q': 64}}, not {value!r}")
@@ -94,7 +105,6 @@ def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
     inductor = _inductor({key: value for key, value in given.items() if key not in _OURS})
     for name, known in (
         ("kernel", KERNELS),
-        ("target", TARGETS),
         ("strict", (False, True)),
         ("deterministic", (False, True)),
     ):
@@ -102,6 +112,8 @@ def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
             _one_of(name, ours[name], known)
     if "target" in ours and not pricing_only:
         raise OptionError("attnfuse: target is an option of explain only; a compiled model runs on its own device")
+    if "target" in ours:
+        ours["target"] = _target(ours["target"])
     ours |= {name: _globs(name, ours[name]) for name in ("include", "exclude") if name in ours}
     if "block_sizes" in ours:
         ours["block_sizes"] = _block_sizes(ours["block_sizes"])

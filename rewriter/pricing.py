@@ -37,6 +37,7 @@ class Context:
     guard: Guard | None = None
     needs_gradients: bool = False
     open_ended: bool = False  # nothing guards the grad mode, so the graph may be differentiated later all the same
+    sites: int = 1  # in the graph. They are taken to share their masks
 
 
 class Pricer:
@@ -52,7 +53,7 @@ class Pricer:
         plain: bool = False,
     ) -> None:
         self.device, self.kernel_device, self.training = device, kernel_device, context.needs_gradients
-        self.plain = plain
+        self.plain, self.sharers = plain, context.sites
         self.paged = match.paged is not None and not (self.training or plain)  # the backward would gather all the same
         self.match = for_kernel(match, self.paged)
         self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
@@ -93,13 +94,13 @@ class Pricer:
         """None if the kernel cannot serve."""
         if self.plain:  # which works in fp32 or wider
             wide = replace(problem, itemsize=max(problem.itemsize, 4))
-            time = pytorch.written_out(wide, Usage(), self.device, setting)
-            return time * (pytorch.TRAINING_BY_HAND if self.training else 1)
+            return pytorch.written_out(wide, Usage(training=self.training), self.device, setting)
         if ours.unfit(problem):
             return None
         priced = ours.price(ours.runs_as(kernel, self.match.attention.latent), problem, self.kernel_device, setting)
         back = backward.price(problem, self.kernel_device, setting) if self.match.differentiable else priced
-        return priced.time + self.training * back.time if priced and back else None
+        summaries = (1 + 2 * self.training) * ours.summary(problem, self.kernel_device, setting) / self.sharers
+        return priced.time + self.training * back.time + summaries if priced and back else None
 
     def join(self, problem: Problem) -> float:
         """What every candidate but `PACKED` pays for the gradient of a packed buffer."""
@@ -158,9 +159,7 @@ class Pricer:
         return BlockSizes(*(size for plan in plans for size in (plan.block_q, plan.block_kv)))
 
     def repeats(self, problem: Problem) -> bool:
-        masked = self.call is not None and self.call.bias is not None
-        fused = [pytorch.backend(problem, masked, grouped, self.device) != "math" for grouped in (True, False)]
-        return problem.group > 1 and fused == [False, True]
+        return pytorch.repeats(problem, self.call is not None and self.call.bias is not None, self.device)
 
     def pytorch(self, hints: Hints) -> dict[str, float]:
         """The prices of the graph as it is, and of SDPA."""
@@ -168,7 +167,8 @@ class Pricer:
         problem, shape = replace(self.problem(hints), cached=False), self._shape(hints)
         queries, keys = match.shape[-2:]
         novelty = _NEW_PROMPTS if queries.free_symbols else _NEW_STEPS if keys.free_symbols else 0.0
-        source = Usage(repeats=any(x.repeated for x in (match.v, *(t.k for t in match.terms))), novelty=novelty)
+        repeated = any(x.repeated for x in (match.v, *(term.k for term in match.terms)))
+        source = Usage(repeats=repeated, novelty=novelty, training=self.training)
         if match.is_sdpa:
             given = arguments(match.anchor)
             mask = example(given.get("attn_mask", given.get("attn_bias")))
@@ -181,14 +181,10 @@ class Pricer:
         if (call := self.call) is not None:
             mask = 0 if call.bias is None else elements(call.bias.axes, shape)
             passes = call.scales_q + self.checked
-            usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty)
+            usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty, self.training)
             found["sdpa"] = pytorch.sdpa(problem, usage, device, setting) + self.joined(problem)
-        if self.training:
-            fused = pytorch.TRAINING["gpu" if device.is_gpu else "cpu"]
-            by_hand = {} if match.is_sdpa else {LEAVE: pytorch.TRAINING_BY_HAND}
-            found = {name: time * by_hand.get(name, fused) for name, time in found.items()}
-            if any(getattr(example(node), "requires_grad", False) and example(node).ndim for node in match.tensors):
-                # SDPA writes a bias's gradient out for every item.
-                dense = pytorch.written_out(problem, Usage(), device, setting)
-                found = {name: time + dense * (name not in by_hand) for name, time in found.items()}
+        learned = any(getattr(example(node), "requires_grad", False) and example(node).ndim for node in match.tensors)
+        if self.training and learned:  # SDPA writes a bias's gradient out for every item
+            dense = pytorch.written_out(problem, Usage(), device, setting)
+            found = {name: time + dense * (match.is_sdpa or name != LEAVE) for name, time in found.items()}
         return found

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.cost_model.devices import H100
 from attnfuse.patterns import sites
 from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
@@ -137,15 +136,16 @@ class Pass:
             shards = sharding.split(match)
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
-        context = replace(self.context, needs_gradients=_needs_gradients(shadow, match.result))
+        trains = _needs_gradients(shadow, match.result)
+        context = replace(self.context, needs_gradients=trains, sites=len(matcher.anchors()))
         priced = shards.priced() if shards else match
         choice = choose(priced, self.options, matcher.hints, context)
         if choice.kernel is not None:
             chosen.append((match, choice))
         site = replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)
-        if not self.options.target:
+        if not (target := self.options.target):
             return site
-        pricer = Pricer(choice.form or priced, self.options, H100, H100, context)  # sizes are the same on any device
+        pricer = Pricer(choice.form or priced, self.options, target, target, context)
         return replace(site, _problem=pricer.problem(matcher.hints), _backward=context.needs_gradients)
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnfuse.cost_model import devices
+from attnfuse.cost_model import profiles
+from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem, describe
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import attention
@@ -51,9 +52,9 @@ def loads(text: str) -> Spec:
     return Spec(attention.loads(body), tuple(group), Setting(BlockSizes(*blocks), *flags))
 
 
-def kernel_device(device: torch.device) -> devices.Device:
+def kernel_device(device: torch.device) -> Device:
     """The profile that picks tiles. The interpreter follows an H100's, so that tests see the plans that GPUs get."""
-    return (devices.profile(device) if device.type == "cuda" else None) or devices.H100
+    return (profiles.of(device) if device.type == "cuda" else None) or profiles.target("h100")
 
 
 _prepared: dict[tuple, Callable[..., Any]] = {}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.cost_model import devices, formulas, pytorch
+from attnfuse.cost_model import formulas, profiles, pytorch
 from attnfuse.cost_model.problem import Problem
 from attnfuse.dry_run.fakes import Fakes
 from attnfuse.dry_run.sites import find
@@ -66,7 +66,7 @@ def table(request: Request) -> Table:
         notes.append(f"Graph breaks cut the model into {graphs} graphs; a mask from another graph counts as data.")
     if fakes.reads:
         notes.append("The model reads values of tensors in Python. They were taken to be zero.")
-    device = devices.TARGETS[request.target]
+    device = profiles.target(request.target)
     itemsize = min((site._problem.itemsize for site in sites if site._problem), default=2)
     roofline = Roofline(device.name, pytorch.matmul_rate(itemsize, device), device.bandwidth)
     return Table("explain", f"{name}, predicted for {device.name}", columns, rows, notes, roofline)

@@ -12,14 +12,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import attnfuse
-from attnfuse.cost_model import devices, tiles
+from attnfuse.cost_model import profiles, tiles
 from attnfuse.functional import dispatch
 from attnfuse.kernels.launch import Launch
 from attnfuse.rewriter import choose, operators, training
 from tests.support import attention, causal, gradients, grid, masked, qkv
 
 CAPABILITY = int(sys.argv[1])
-DEVICE = devices.TARGETS["h100" if CAPABILITY == 90 else "a100"]
+DEVICE = profiles.target("h100" if CAPABILITY == 90 else "a100")
 SCALARS = 2  # loads of a sequence's length
 KEEP = torch.ones(2, 1, 1, 1024, dtype=torch.bool)
 CASES = {
@@ -60,7 +60,7 @@ def compile_only(self, args, stages):
 
 triton.runtime.driver.set_active(Driver())
 Launch._start = compile_only
-devices.profile = lambda _: replace(DEVICE)
+profiles.of = lambda _: replace(DEVICE)
 operators.kernel_device = training.kernel_device = choose.kernel_device = lambda _: DEVICE
 with torch.no_grad():
     for name, dtype, d, kernel in [

@@ -1,0 +1,1 @@
+"""`attnfuse calibrate`: times the candidates on this GPU, and writes its profile."""

@@ -1,0 +1,119 @@
+"""Jobs compile side by side in several processes. Then these time them in turn, with the machine otherwise idle."""
+
+import contextlib
+import math
+import multiprocessing
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+import torch
+
+_GPU_MEMORY, _HOST_MEMORY = 4 << 30, 3 << 30  # of one process
+_ATTEMPTS = 4
+
+
+class Work(NamedTuple):
+    """All of it must pickle."""
+
+    batches: Sequence[Sequence[Any]]  # the jobs of a batch share kernels, so one process takes them all
+    warm: Callable[[Any], Any]
+    measure: Callable[[Any], Any]
+    start: Callable[[], Any] | None = None  # runs first in each process
+
+
+class Event(NamedTuple):
+    kind: str  # "warmed", "measured" or "failed"
+    job: Any
+    result: Any = None  # for a failure, its cause
+
+
+def processes() -> int:
+    """As many as the cores and the free memory allow."""
+    cores = len(os.sched_getaffinity(0))
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(1, min(cores, torch.cuda.mem_get_info()[0] // _GPU_MEMORY, memory // _HOST_MEMORY))
+
+
+def _attempt(kind: str, step: Callable[[Any], Any], job: Any) -> Event:
+    for attempt in range(_ATTEMPTS):
+        try:
+            return Event(kind, job, step(job))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            if "out of memory" not in str(error):
+                break
+        torch.cuda.empty_cache()
+        time.sleep(attempt)  # the other processes hold it, for a moment
+    return Event("failed", job, cause)
+
+
+def _serve(work: Work, taken: Any, pipe: Connection, deadlines: tuple[float, float]) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    warnings.simplefilter("ignore")
+    if work.start:
+        work.start()
+    ready = []
+    while time.time() < deadlines[0]:
+        with taken.get_lock():
+            at, taken.value = taken.value, taken.value + 1
+        if at >= len(work.batches):
+            break
+        for job in (job for job in work.batches[at] if time.time() < deadlines[0]):
+            pipe.send(event := _attempt("warmed", work.warm, job))
+            ready += [job] * (event.kind == "warmed")
+            torch.cuda.empty_cache()
+    pipe.send(None)
+    pipe.recv()
+    for job in (job for job in ready if time.time() < deadlines[1]):
+        pipe.send(_attempt("measured", work.measure, job))
+    torch.cuda.empty_cache()
+    pipe.send(None)
+    pipe.recv()  # a process that ends would disturb the next one's times
+
+
+def _listen(pipes: list[Connection], until: float) -> Iterator[Event]:
+    """Until each has said that it is done. Those that have died or are late stay in `pipes`."""
+    waiting = list(pipes)
+    while waiting and time.time() < until:
+        for pipe in wait(waiting, 1.0):
+            assert isinstance(pipe, Connection)
+            try:
+                event = pipe.recv()
+            except (EOFError, OSError):
+                waiting.remove(pipe)
+                yield Event("failed", None, "a process has died")
+                continue
+            if event is None:
+                waiting.remove(pipe)
+                pipes.remove(pipe)
+            else:
+                yield event
+
+
+def run(work: Work, count: int, deadlines: tuple[float, float] = (math.inf, math.inf)) -> Iterator[Event]:
+    """No job is begun after the first of the `deadlines`, by `time.time`, and none is timed after the second."""
+    context = multiprocessing.get_context("spawn")
+    taken, workers = context.Value("i", 0), {}
+    try:
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            workers[ours] = context.Process(target=_serve, args=(work, taken, theirs, deadlines), daemon=True)
+            workers[ours].start()
+            theirs.close()
+        lost = list(workers)
+        yield from _listen(lost, min(deadlines[0] + 30, deadlines[1]))
+        for pipe in lost:
+            workers[pipe].kill()
+        for pipe in (pipe for pipe in workers if pipe not in lost):
+            with contextlib.suppress(OSError):
+                pipe.send("go")
+            yield from _listen([pipe], deadlines[1] + 5)
+    finally:
+        for process in (started := [process for process in workers.values() if process.pid]):
+            process.kill()
+        for process in started:
+            process.join()
