@@ -1,29 +1,32 @@
-"""The `attnfuse` command."""
+"""The `attnfuse` command. Each subcommand imports what it needs, since `trace` and `--help` must not load torch."""
 
 import argparse
 import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
-from attnfuse import dry_run, reports
-from attnfuse.compare import compare, progress
+import attnfuse
+from attnfuse import reports
 from attnfuse.cost_model.devices import TARGETS
-from attnfuse.models import ModelError, first_line, load
+from attnfuse.errors import ModelError, first_line
+from attnfuse.progress import progress
 from attnfuse.rewriter.options import KERNELS, OptionError
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class _BadInput(Exception):
     """The message is one line."""
+
+
+class _OutOfMemory(Exception):
+    """Stands for torch's, which `main` cannot name."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,13 +88,37 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _with_torch() -> Iterator[None]:
+    """Decorates a subcommand that runs PyTorch. The user's model finds all that `import attnfuse` gives elsewhere."""
+    import torch
+
+    attnfuse._import_all()
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise _OutOfMemory from None
+
+
+def _dtype(flag: str | None) -> Any:
+    import torch
+
+    return flag and getattr(torch, _DTYPES[flag])
+
+
+@_with_torch()
 def _compare(args: argparse.Namespace) -> None:
+    import torch
+
+    from attnfuse.compare import compare
+    from attnfuse.models import load
+
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures a CPU's memory is talkative
     has_gpu = torch.cuda.is_available()
     if args.device == "cuda" and not has_gpu:
         raise _BadInput("--device cuda: PyTorch sees no GPU")
     device = torch.device(args.device or ("cuda" if has_gpu else "cpu"))
-    workload = load(args.model, args.batch or 2, args.tokens, device, _DTYPES.get(args.dtype))
+    workload = load(args.model, args.batch or 2, args.tokens, device, _dtype(args.dtype))
     if device.type == "cuda":
         print(f"{args.model or 'The built-in decoder'} on {torch.cuda.get_device_name()}", flush=True)
     else:
@@ -105,9 +132,12 @@ def _compare(args: argparse.Namespace) -> None:
         raise error.inner_exception from None
 
 
+@_with_torch()
 def _explain(args: argparse.Namespace) -> None:
+    from attnfuse import dry_run
+
     flags = {field.name: getattr(args, field.name) for field in fields(dry_run.Request)}
-    flags["dtype"] = _DTYPES.get(args.dtype)
+    flags["dtype"] = _dtype(args.dtype)
     request = dry_run.Request(**flags)
     _report(lambda: dry_run.table(request), args.output, [Path(args.model)] if args.model else [])
 
@@ -144,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (_BadInput, ModelError, OptionError) as error:
         print(f"attnfuse: {reports.printable(str(error).removeprefix('attnfuse: '))}", file=sys.stderr)
         return 2
-    except torch.OutOfMemoryError:
+    except _OutOfMemory:
         print("attnfuse: out of memory; try a smaller --batch or --tokens", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,11 +1,8 @@
 """Runs one model eagerly, under Inductor and under attnfuse, and prints them side by side."""
 
 import statistics
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -14,32 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from attnfuse.models import Workload
+from attnfuse.progress import progress
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.report import Report
 
 _ROUNDS, _ROUND_SECONDS = 5, 0.2
-
-
-@contextmanager
-def progress(label: str) -> Iterator[None]:
-    """Shows on stderr that a long step is under way, and how long it took."""
-    start, done, live = time.perf_counter(), threading.Event(), sys.stderr.isatty()
-
-    def tick() -> None:
-        while not done.wait(1 if live else 10):
-            print(
-                f"\r{label} {time.perf_counter() - start:.0f} s" if live else ".", end="", file=sys.stderr, flush=True
-            )
-
-    print(f"{label} ", end="", file=sys.stderr, flush=True)
-    thread = threading.Thread(target=tick, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        print((f"\r{label}" if live else "") + f" {time.perf_counter() - start:.1f} s", file=sys.stderr, flush=True)
 
 
 def _seconds(run: Callable[[], Any], calls: int, device: torch.device) -> float:

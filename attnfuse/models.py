@@ -15,11 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from attnfuse.errors import ModelError, first_line
+
 GPU_TOKENS = 1024
-
-
-class ModelError(ValueError):
-    """MODEL cannot be loaded. The message is one line."""
 
 
 @dataclass(frozen=True)
@@ -110,10 +108,6 @@ def from_factory(name: str, factory: Any) -> Workload:
     if isinstance(inputs, dict) and not rest:
         return Workload(model, (), inputs)
     return Workload(model, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(*rest))
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 @contextmanager

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ TARGETS = {
 
 @cache
 def _gpu(index: int) -> Device | None:
+    import torch
+
     properties: Any = torch.cuda.get_device_properties(index)
     if properties.major < 8 or torch.version.hip:
         return None
@@ -61,8 +64,10 @@ def _gpu(index: int) -> Device | None:
     )
 
 
-def profile(device: torch.device) -> Device | None:
+def profile(device: "torch.device") -> Device | None:
     """None for a device on which we can promise nothing."""
+    import torch
+
     if device.type == "cpu":
         threads = torch.get_num_threads()
         # AMX's figure is an estimate. AVX-512's was measured on an AMD EPYC.

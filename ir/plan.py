@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from attnfuse.ir.attention import Mask
+if TYPE_CHECKING:
+    from attnfuse.ir.attention import Mask
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask
 
 
 def summary_shape(
-    mask: Mask, shape: Sequence[Any], packed: Sequence[int], plan: Plan, by_keys: bool = False
+    mask: "Mask", shape: Sequence[Any], packed: Sequence[int], plan: Plan, by_keys: bool = False
 ) -> list[Any]:
     """A mask's summary over `shape` = (*batch, queries, keys) has a record for each item and row tile, or key tile.
 

@@ -6,9 +6,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from attnfuse.rewriter.names import LABEL
 from attnfuse.rewriter.spec import loads
 
-LABEL = "attnfuse::problem"  # its arguments are q, whether this is a backward, and the fields of the `Problem`
 is_profiling = torch._C._autograd._profiler_enabled
 
 

@@ -14,12 +14,12 @@ from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, summary_shape
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
+from attnfuse.rewriter.names import FORWARDS
 from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
 library = torch.library.Library("attnfuse", "DEF")
 OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] sizes, str spec"
-FORWARDS = (*ours.KERNELS, "mla", "cheapest")  # the last picks one of the others at run time, so it can take no summary
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:

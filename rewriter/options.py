@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
-
 from attnfuse.cost_model.devices import TARGETS
 from attnfuse.ir.plan import BlockSizes
 
@@ -76,6 +74,7 @@ def _block_sizes(value: object) -> BlockSizes:
 def _inductor(given: Mapping[str, Any]) -> dict[str, Any]:
     if not given:
         return {}
+    import torch
     from torch._inductor import config
 
     known = config.get_config_copy()
@@ -112,6 +111,8 @@ def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
             )
     then = ours.get("then", "inductor")
     if then != "inductor" and not callable(then):
+        import torch
+
         backends = [name for name in torch._dynamo.list_backends(exclude_tags=()) if name != "attnfuse"]
         if then not in backends:
             raise OptionError(f"attnfuse: then must be a backend or its name, not {then!r}{_nearest(then, backends)}")

@@ -7,8 +7,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from attnfuse.cost_model import backward, copies, latent, ours, pytorch
+from attnfuse.cost_model.describe import describe, elements
 from attnfuse.cost_model.devices import Device
-from attnfuse.cost_model.problem import Problem, describe, elements
+from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.pytorch import Usage
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import sdpa

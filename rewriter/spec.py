@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model import devices
-from attnfuse.cost_model.problem import Problem, describe
+from attnfuse.cost_model.describe import describe
+from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import attention
 from attnfuse.ir.plan import BlockSizes

@@ -15,7 +15,8 @@ from attnfuse.cost_model import backward as backward_cost
 from attnfuse.ir import evaluate
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
-from attnfuse.rewriter.operators import FORWARDS, OPERANDS, define, forward, forward_fake, library
+from attnfuse.rewriter.names import FORWARDS
+from attnfuse.rewriter.operators import OPERANDS, define, forward, forward_fake, library
 from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
 
 ops = torch.ops.attnfuse

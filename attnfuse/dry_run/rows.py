@@ -16,7 +16,8 @@ from attnfuse.cost_model.problem import Problem
 from attnfuse.dry_run.fakes import Fakes
 from attnfuse.dry_run.sites import find
 from attnfuse.dry_run.workloads import Request, build
-from attnfuse.models import ModelError, Workload, first_line
+from attnfuse.errors import ModelError, first_line
+from attnfuse.models import Workload
 from attnfuse.reports import Column, Roofline, Row, Table
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.pricing import LEAVE, OURS

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from attnfuse import models
 from attnfuse.dry_run.fakes import Fakes, blank, hollow
-from attnfuse.models import ModelError, Workload
+from attnfuse.errors import ModelError
+from attnfuse.models import Workload
 
 _CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
 

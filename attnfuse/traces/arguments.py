@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _LARGEST = 1 << 48  # elements of a tensor, and any other count
-_DTYPES = {
-    "c10::BFloat16": "bfloat16",
-    "c10::Half": "float16",
-    "float": "float32",
-    "double": "float64",
-    "c10::Float8_e4m3fn": "float8_e4m3fn",
-    "c10::Float8_e5m2": "float8_e5m2",
+_DTYPES = {  # the profiler's name: torch's, and the bytes of an element
+    "c10::BFloat16": ("bfloat16", 2),
+    "c10::Half": ("float16", 2),
+    "float": ("float32", 4),
+    "double": ("float64", 8),
+    "c10::Float8_e4m3fn": ("float8_e4m3fn", 1),
+    "c10::Float8_e5m2": ("float8_e5m2", 1),
 }
+ITEMSIZES = dict(_DTYPES.values())
 
 
 class Unreadable(Exception):
@@ -51,7 +52,7 @@ class Arguments:
         name = str(self._slot("Input type", at))
         if name not in _DTYPES:
             raise Unreadable(f"argument {at} is not a floating-point tensor, but {name!r:.40}")
-        return _DTYPES[name]
+        return _DTYPES[name][0]
 
     def _scalar(self, at: int | None, parse: Callable[[str], T], kind: str) -> T | None:
         if at is None:

@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from attnfuse.rewriter.label import LABEL
-from attnfuse.rewriter.operators import FORWARDS
+from attnfuse.rewriter.names import FORWARDS, LABEL
 from attnfuse.traces import labels
 from attnfuse.traces.registry import Model, Reader
 

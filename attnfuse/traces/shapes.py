@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import torch
+from attnfuse.cost_model.problem import DROPOUT_COST, LOAD_COST, Problem, ragged_lengths
+from attnfuse.ir.plan import leading
+from attnfuse.traces.arguments import ITEMSIZES
 
-from attnfuse.cost_model.problem import Problem
-from attnfuse.functional import describe
-from attnfuse.ir.build import apply
-from attnfuse.ir.expr import KEY, QUERY, index, make
-from attnfuse.rewriter.spec import loads
+_SOFTCAP_COST = 5  # a product and a tanh
+_BIAS_COST = 2 + LOAD_COST  # a sum, and the scale, which is free only as the last step
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Shape:
 
     @property
     def itemsize(self) -> int:
-        return getattr(torch, self.dtype).itemsize
+        return ITEMSIZES[self.dtype]
 
     @property
     def sizes(self) -> str:
@@ -86,24 +85,19 @@ class Shape:
         return Problem(items, group, queries, keys, self.channels, self.value_channels, self.itemsize, low, high)
 
     def problem(self) -> Problem:
-        """As `attnfuse.functional` would describe the call to the cost model."""
-        dtype = getattr(torch, self.dtype)
-        options = describe.Options(  # the price does not depend on the values of the cap and the probability
-            None, self.left, self.right, 30.0 * self.softcap, 0.1 * self.dropout, top_left=self.top_left
-        )
-        given: dict[str, int] = {}
-        batch, (queries, keys), sizes = self.sequences, (self.queries, self.keys), []
+        """As `attnfuse.functional` would describe the call. That takes torch, so a test keeps the two equal."""
+        queries, keys, fill, singles = self.queries, self.keys, 1.0, 0.0
         if self.tokens:
-            given |= {"query_offsets": 1, "key_offsets": 1}
-            batch, (queries, keys), sizes = 1, self.tokens, [self.sequences, self.queries, self.keys]
-        if self.page:
-            given, sizes, options = given | {"table": 2}, [*sizes, self.keys], options._replace(cached=True)
-        ranks = tuple(map(given.get, describe.Captured._fields))
-        spec = loads(describe.spec(options, ranks, dtype, self.channels, 0, self.page))
-        if self.bias:
-            plain = spec.record.plain
-            logits = apply("add", plain.dtype, plain, make("load", (index(QUERY), index(KEY)), plain.dtype, len(given)))
-            spec = spec._replace(record=replace(spec.record, logits=logits, shown=logits, plain=logits))
-        q = batch, self.kv_heads, self.heads // self.kv_heads, queries, self.channels
-        problem = spec.problem(q, (keys, self.value_channels), self.itemsize, sizes)
-        return replace(problem, fill=1.0) if self.page else problem
+            totals = self.tokens[0], keys if self.page else self.tokens[1]
+            queries, keys, fill, singles = ragged_lengths(self.sequences, totals, (queries, keys), bool(self.page))
+        return replace(
+            self._even(self.sequences, queries, keys),
+            program=_SOFTCAP_COST * self.softcap + _BIAS_COST * self.bias + DROPOUT_COST * self.dropout,
+            program_tiles=int(self.bias),
+            dropout=self.dropout,
+            ragged=bool(self.tokens),
+            cached=bool(self.page),
+            second=self.channels - leading(self.channels),
+            fill=1.0 if self.page else fill,
+            singles=singles,
+        )

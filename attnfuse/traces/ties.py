@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnfuse.rewriter.label import LABEL
+from attnfuse.rewriter.names import LABEL
 from attnfuse.traces.arguments import Arguments, Unreadable
 from attnfuse.traces.registry import Reader
 from attnfuse.traces.shapes import Shape

@@ -1,3 +1,6 @@
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +10,13 @@ from attnfuse.cost_model import backward, ours, pytorch
 from attnfuse.cost_model.devices import TARGETS
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
+from attnfuse.functional import describe
+from attnfuse.ir.build import apply
+from attnfuse.ir.expr import KEY, QUERY, index, make
+from attnfuse.rewriter.spec import loads
+from attnfuse.traces.arguments import ITEMSIZES
 from attnfuse.traces.known import KNOWN
+from attnfuse.traces.shapes import Shape
 from tests.traces import FLASH, H100, flash, launch, operator, record, span, text
 
 GRAPHS = Setting(cuda_graphs=True)
@@ -60,6 +69,46 @@ def test_rates_and_the_prediction(table, queries):
     )
     problem = Problem(4, 4, queries, 4096, 128, 128, 2, 1 - queries, 4095)
     assert row["attnfuse_us"] == ours.cheapest(ours.KERNELS, problem, device, GRAPHS).time
+
+
+def described(shape):
+    """The problem with which the functions would be priced. They take no bias, so that is added to their program."""
+    dtype, cached = getattr(torch, shape.dtype), bool(shape.page)
+    programs = 30.0 * shape.softcap, 0.1 * shape.dropout
+    options = describe.Options(None, shape.left, shape.right, *programs, cached=cached, top_left=shape.top_left)
+    given, batch, (queries, keys), sizes = {}, shape.sequences, (shape.queries, shape.keys), []
+    if shape.tokens:
+        given |= {"query_offsets": 1, "key_offsets": 1}
+        batch, (queries, keys), sizes = 1, shape.tokens, [shape.sequences, shape.queries, shape.keys]
+    if cached:
+        given, sizes = given | {"table": 2}, [*sizes, shape.keys]
+    ranks = tuple(map(given.get, describe.Captured._fields))
+    spec = loads(describe.spec(options, ranks, dtype, shape.channels, 0, shape.page))
+    if shape.bias:
+        plain = spec.record.plain
+        logits = apply("add", plain.dtype, plain, make("load", (index(QUERY), index(KEY)), plain.dtype, len(given)))
+        spec = spec._replace(record=replace(spec.record, logits=logits, shown=logits, plain=logits))
+    q = batch, shape.kv_heads, shape.heads // shape.kv_heads, queries, shape.channels
+    problem = spec.problem(q, (keys, shape.value_channels), dtype.itemsize, sizes)
+    return replace(problem, fill=1.0) if cached else problem  # a trace's caches are taken to be full
+
+
+def test_a_shape_is_the_problem_of_the_real_functions():
+    assert all(getattr(torch, name).itemsize == size for name, size in ITEMSIZES.items())
+    pick = random.Random(0).choice
+    for _ in range(500):
+        sequences, (queries, keys) = pick([1, 3, 37]), (pick([1, 7, 128, 1000, 4099]) for _ in "qk")
+        tokens = tuple(pick(range(n + sequences - 1, n * sequences + 1)) for n in (queries, keys))
+        shape = Shape(
+            *(sequences, 8, pick([1, 2, 8]), queries, keys, pick([40, 64, 192, 576]), pick([64, 128])),
+            dtype=pick(["bfloat16", "float16", "float32"]),
+            tokens=pick([None, tokens]),
+            page=pick([0, 0, 16]),
+            left=pick([-1, 0, 100]),
+            right=pick([-1, 0, 9]),
+            **{flag: pick([False, True]) for flag in ("top_left", "bias", "dropout", "softcap")},
+        )
+        assert shape.problem() == described(shape), shape
 
 
 ATEN = [name for name in KNOWN if name.startswith("aten::")]

@@ -1,0 +1,96 @@
+"""Reads a `Problem` off a description and its sizes."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from attnfuse.cost_model.problem import DROPOUT_COST, LOAD_COST, Problem, ragged_lengths
+from attnfuse.ir.attention import Attention, split_scale
+from attnfuse.ir.expr import KEY, QUERY, Expr, number
+from attnfuse.ir.ops import OPS
+from attnfuse.ir.plan import leading
+
+_CACHE_FILL = 0.55  # of all sequences of a cache but the longest. The best count of splits varies with its square root
+
+
+def elements(axes: frozenset[int], shape: Sequence[int]) -> int:
+    """The size of an expression of these axes, written out."""
+    return math.prod(shape[axis] for axis in axes)
+
+
+def _value(expr: Expr, query: int, lengths: Sequence[int], sizes: Sequence[int]) -> int | None:
+    if expr.op in ("const", "size"):
+        return number(expr, sizes)
+    if expr.op in ("count", "index"):
+        return lengths[expr.value] if expr.op == "count" else query
+    args = [_value(arg, query, lengths, sizes) for arg in expr.args]
+    return None if expr.op == "load" or None in args else OPS[expr.op].python(*args)
+
+
+def _diagonal(
+    bound: Expr | None, lengths: Sequence[int], sizes: Sequence[int], pick: Callable[..., int], default: int
+) -> int:
+    if bound is None or not bound.axes <= {QUERY}:
+        return default
+    offsets = [
+        (value - row) for row in (0, lengths[0] - 1) if (value := _value(bound, row, lengths, sizes)) is not None
+    ]
+    return pick(offsets) if offsets else default
+
+
+@lru_cache(maxsize=256)
+def _program(attention: Attention) -> tuple[int, int]:
+    wide = [n for n in split_scale(attention.plain)[0].walk() if n.has("score") or KEY in n.axes]
+    loads = [node for node in wide if node.op == "load"]
+    arithmetic = sum(OPS[node.op].cost for node in wide if node.op in OPS and node.op != "cast")
+    arithmetic += DROPOUT_COST * (attention.dropout > 0)
+    tiles = {n for e in (attention.shown, *attention.mask.parts) for n in e.find("load") if {QUERY, KEY} <= n.axes}
+    return arithmetic + sum(LOAD_COST if QUERY in load.axes else 2 for load in loads), len(tiles)
+
+
+def describe(
+    attention: Attention,
+    shape: Sequence[int],
+    group: Sequence[int],
+    channels: tuple[int, int],
+    itemsize: int,
+    sizes: Sequence[int],
+) -> Problem:
+    """`shape` is (*batch, queries, keys), and `channels` are those of q and v.
+
+    What a mask hides by data is taken to be visible. That overprices only our own kernels, which skip it.
+    """
+    *batch, queries, keys = shape
+    mask, cache, ragged = attention.mask, attention.cache, attention.ragged
+    sequences, fill, singles = 1, 1.0, 0.0
+    if ragged:
+        sequences = max(number(ragged.sequences, sizes), 1)
+        longest = number(ragged.longest_query, sizes), number(ragged.longest_key, sizes)
+        queries, keys, fill, singles = ragged_lengths(sequences, (queries, keys), longest, bool(cache))
+    if cache:
+        places = frozenset().union(*(expr.axes for expr in cache.parts.values())) - {KEY}
+        fill = _CACHE_FILL + (1 - _CACHE_FILL) / max(sequences * elements(places, shape), 1)
+    first = channels[0] if attention.second else leading(channels[0])
+    total = channels[0] + (number(attention.second.channels, sizes) if attention.second else 0)
+    return Problem(
+        sequences * math.prod(size for axis, size in enumerate(batch) if axis not in group),
+        math.prod(batch[axis] for axis in group),
+        queries,
+        keys,
+        total,
+        channels[1],
+        itemsize,
+        max(_diagonal(mask.lower, (queries, keys), sizes, min, -queries), 1 - queries),
+        min(_diagonal(mask.upper, (queries, keys), sizes, max, keys), keys - 1),
+        *_program(attention),
+        summary=0 if mask.keep is None else elements(mask.keep.axes, shape),
+        repair=attention.dead in ("mean", "redo"),
+        dropout=attention.dropout > 0,
+        fill=fill,
+        singles=singles,
+        ragged=bool(ragged),
+        cached=bool(cache),
+        second=total - first,
+        sharing=math.prod(batch[axis] for axis in attention.second.shared) if attention.second else 1,
+        latent=attention.latent and first == channels[1],
+    )
