@@ -1,29 +1,32 @@
-"""The `attnfuse` command."""
+"""The `attnfuse` command. Each subcommand imports what it needs, since `trace` and `--help` must not load torch."""
 
 import argparse
 import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
-from attnfuse import dry_run, reports
-from attnfuse.compare import compare, progress
-from attnfuse.cost_model.devices import TARGETS
-from attnfuse.models import ModelError, first_line, load
+import attnfuse
+from attnfuse import reports
+from attnfuse.cost_model.profiles import TARGETS
+from attnfuse.errors import ModelError, first_line
+from attnfuse.progress import progress
 from attnfuse.rewriter.options import KERNELS, OptionError
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class _BadInput(Exception):
     """The message is one line."""
+
+
+class _OutOfMemory(Exception):
+    """Stands for torch's, which `main` cannot name."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
 
     to = command("explain", _explain, "predict what attnfuse does with a model; needs neither a GPU nor the weights")
     model(to, "a Hugging Face name, folder or config.json")
-    to.add_argument("--target", default="h100", help=f"the GPU to price for: {', '.join(TARGETS)} (default: h100)")
+    targets = f"the GPU to price for: {', '.join(TARGETS)} or a profile's path"
+    to.add_argument("--target", default="h100", help=f"{targets} (default: h100)")
     text = "new tokens of a sequence (default: 1024; 1 with --cache; 4096 for the built-in decoder)"
     to.add_argument("--tokens", type=_positive, metavar="N", help=text)
     phase = to.add_mutually_exclusive_group()
@@ -78,20 +82,49 @@ def _parser() -> argparse.ArgumentParser:
 
     to = command("trace", _trace, "show where the attention time of a PyTorch profiler trace goes")
     to.add_argument("file", type=Path, metavar="FILE", help="a .json or .json.gz trace, recorded with shapes")
-    to.add_argument("--target", help="the GPU to price for (default: the one in the trace)")
+    to.add_argument("--target", help=f"{targets} (default: the one in the trace)")
     text = "a Python file of performance models; may be repeated"
     to.add_argument("--models", type=Path, action="append", default=[], metavar="FILE", help=text)
     output(to)
+
+    to = command("calibrate", _calibrate, "time the candidates on this GPU, and write its profile for the cost model")
+    to.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: where the backend finds it")
+    to.add_argument("--seconds", type=_positive, default=270, metavar="N", help="the time limit (default: 270)")
+    to.add_argument("--jobs", type=_positive, metavar="N", help="processes (default: what cores and memory allow)")
     return parser
 
 
+@contextmanager
+def _with_torch() -> Iterator[None]:
+    """Decorates a subcommand that runs PyTorch. The user's model finds all that `import attnfuse` gives elsewhere."""
+    import torch
+
+    attnfuse._import_all()
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise _OutOfMemory from None
+
+
+def _dtype(flag: str | None) -> Any:
+    import torch
+
+    return flag and getattr(torch, _DTYPES[flag])
+
+
+@_with_torch()
 def _compare(args: argparse.Namespace) -> None:
+    import torch
+
+    from attnfuse.compare import compare
+    from attnfuse.models import load
+
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures a CPU's memory is talkative
     has_gpu = torch.cuda.is_available()
     if args.device == "cuda" and not has_gpu:
         raise _BadInput("--device cuda: PyTorch sees no GPU")
     device = torch.device(args.device or ("cuda" if has_gpu else "cpu"))
-    workload = load(args.model, args.batch or 2, args.tokens, device, _DTYPES.get(args.dtype))
+    workload = load(args.model, args.batch or 2, args.tokens, device, _dtype(args.dtype))
     if device.type == "cuda":
         print(f"{args.model or 'The built-in decoder'} on {torch.cuda.get_device_name()}", flush=True)
     else:
@@ -105,9 +138,12 @@ def _compare(args: argparse.Namespace) -> None:
         raise error.inner_exception from None
 
 
+@_with_torch()
 def _explain(args: argparse.Namespace) -> None:
+    from attnfuse import dry_run
+
     flags = {field.name: getattr(args, field.name) for field in fields(dry_run.Request)}
-    flags["dtype"] = _DTYPES.get(args.dtype)
+    flags["dtype"] = _dtype(args.dtype)
     request = dry_run.Request(**flags)
     _report(lambda: dry_run.table(request), args.output, [Path(args.model)] if args.model else [])
 
@@ -116,6 +152,16 @@ def _trace(args: argparse.Namespace) -> None:
     from attnfuse import traces
 
     _report(lambda: traces.table(args.file, args.target, args.models), args.output, [args.file])
+
+
+@_with_torch()
+def _calibrate(args: argparse.Namespace) -> None:
+    from attnfuse.calibration.command import CannotCalibrate, calibrate
+
+    try:
+        print(calibrate(args.output, args.seconds, args.jobs))
+    except (CannotCalibrate, OSError) as error:
+        raise _BadInput(first_line(error)) from None
 
 
 def _report(make: Callable[[], reports.Table], outputs: list[Path], inputs: list[Path]) -> None:
@@ -144,8 +190,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (_BadInput, ModelError, OptionError) as error:
         print(f"attnfuse: {reports.printable(str(error).removeprefix('attnfuse: '))}", file=sys.stderr)
         return 2
-    except torch.OutOfMemoryError:
-        print("attnfuse: out of memory; try a smaller --batch or --tokens", file=sys.stderr)
+    except _OutOfMemory:
+        advice = "try a smaller --batch or --tokens" if "batch" in args else "the GPU must be otherwise idle"
+        print(f"attnfuse: out of memory; {advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -56,7 +56,9 @@ def _compiled(case: Case) -> tuple[Site, dict[str, Callable[..., torch.Tensor]]]
 
     def build(**options: str) -> tuple[Site, Callable[..., torch.Tensor], torch.Tensor]:
         report, fixed = Report(), {"strict": True, "triton.cudagraphs": True}
-        backend = Backend({"then": lambda graph, given, **_: compile_graph(graph, given, {}), **fixed, **options}, report)
+        backend = Backend(
+            {"then": lambda graph, given, **_: compile_graph(graph, given, {}), **fixed, **options}, report
+        )
         function = torch.compile(case.function(), backend=backend, dynamic=False, fullgraph=True)
         out = _step(case, function, args)()
         return report.sites[0], function, out
@@ -106,7 +108,9 @@ def plot(results: list[Result], machine: str, path: Path) -> None:
         axes.scatter(*zip(*points, strict=True), s=9, alpha=0.7, linewidths=0, label=name)
     axes.set(xscale="log", yscale="log", xlabel="measured µs", ylabel="predicted µs", aspect="equal")
     low, high = axes.get_xlim()
-    axes.fill_between([low, high], [0.9 * low, 0.9 * high], [1.1 * low, 1.1 * high], color="0.85", zorder=0, label="±10%")
+    axes.fill_between(
+        [low, high], [0.9 * low, 0.9 * high], [1.1 * low, 1.1 * high], color="0.85", zorder=0, label="±10%"
+    )
     axes.legend(frameon=False, markerscale=2)
     axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(machine, fontsize=8)

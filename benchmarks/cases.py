@@ -45,7 +45,9 @@ class Case:
             return torch.randn(shape, device=device, dtype=getattr(torch, self.dtype))
 
         def heads(count: int, length: int, channels: int) -> Tensor:
-            return normal(b, count, length, channels) if length > n else normal(b, length, count, channels).transpose(1, 2)
+            return (
+                normal(b, count, length, channels) if length > n else normal(b, length, count, channels).transpose(1, 2)
+            )
 
         if self.mask == "latent":
             return [heads(h, n, d), normal(b, m, 512), normal(b, m, 64), normal(h * 256, 512) * 512**-0.5]

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 _MEASURED = ("h100", "h200")
 _FROM_DATA_SHEETS = {"a100": Facts("NVIDIA A100", 80, 108, 166912, 40 << 20, "flash", 1.8, matmul_estimate(80, 108))}
 TARGETS = (*_MEASURED, *_FROM_DATA_SHEETS)
-in_use: dict[int, Device | None] = {}  # by the GPU's index. A process keeps to one, as compiled graphs rely on its plans
+ESTIMATED = "This GPU's profile is estimated, so close calls stay with PyTorch; `attnfuse calibrate` measures one."
+in_use: dict[
+    int, Device | None
+] = {}  # by the GPU's index. A process keeps to one, as compiled graphs rely on its plans
 
 
 def _read(path: Path) -> Device:

@@ -96,7 +96,9 @@ def _parse(data: bytes) -> Calibration:
         document = json.loads(data)
     except (ValueError, RecursionError):
         begun = FORMAT.encode() in data[:200]
-        raise ValueError("it is truncated or damaged" if begun else "it is not JSON" if data else "it is empty") from None
+        raise ValueError(
+            "it is truncated or damaged" if begun else "it is not JSON" if data else "it is empty"
+        ) from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError("it is not an attnfuse profile; `attnfuse calibrate` writes one")
     if _check("version", document.get("version"), *_SIZE) > VERSION:

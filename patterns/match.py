@@ -1,7 +1,7 @@
 """Puts a site together: its description, and where in the graph each operand of that description lies."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 
@@ -89,8 +89,9 @@ class Matcher:
         self.memory = Memory(graph)
         self.live = self.memory.live()
 
-    def anchors(self) -> Iterator[fx.Node]:
-        return filter(sites.is_anchor, self.memory.nodes)
+    @cached_property
+    def anchors(self) -> list[fx.Node]:
+        return list(filter(sites.is_anchor, self.memory.nodes))
 
     @cached_property
     def hints(self) -> dict[sympy.Symbol, sympy.Integer]:

@@ -88,7 +88,7 @@ class Pass:
         found: dict[fx.Node, Site] = {}
         chosen: list[tuple[Match, Choice]] = []
         transformed = any(name(node) in _TRANSFORMS for node in matcher.memory.nodes if node.op == "call_function")
-        for anchor in matcher.anchors():
+        for anchor in matcher.anchors:
             try:
                 found[anchor] = self._look(anchor, shadow, matcher, transformed, chosen)
             except NotUnderstood:
@@ -136,8 +136,9 @@ class Pass:
             shards = sharding.split(match)
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
-        trains = _needs_gradients(shadow, match.result)
-        context = replace(self.context, needs_gradients=trains, sites=len(matcher.anchors()))
+        context = replace(
+            self.context, needs_gradients=_needs_gradients(shadow, match.result), sites=len(matcher.anchors)
+        )
         priced = shards.priced() if shards else match
         choice = choose(priced, self.options, matcher.hints, context)
         if choice.kernel is not None:

@@ -16,7 +16,8 @@ from attnfuse.cost_model.problem import Problem
 from attnfuse.dry_run.fakes import Fakes
 from attnfuse.dry_run.sites import find
 from attnfuse.dry_run.workloads import Request, build
-from attnfuse.models import ModelError, Workload, first_line
+from attnfuse.errors import ModelError, first_line
+from attnfuse.models import Workload
 from attnfuse.reports import Column, Roofline, Row, Table
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.pricing import LEAVE, OURS
@@ -67,6 +68,7 @@ def table(request: Request) -> Table:
     if fakes.reads:
         notes.append("The model reads values of tensors in Python. They were taken to be zero.")
     device = profiles.target(request.target)
+    notes += [profiles.ESTIMATED] * device.estimated
     itemsize = min((site._problem.itemsize for site in sites if site._problem), default=2)
     roofline = Roofline(device.name, pytorch.matmul_rate(itemsize, device), device.bandwidth)
     return Table("explain", f"{name}, predicted for {device.name}", columns, rows, notes, roofline)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from attnfuse.cost_model import backward, formulas, ours, pytorch
-from attnfuse.cost_model.devices import TARGETS, Device
-from attnfuse.cost_model.setting import Setting
+from attnfuse.cost_model import backward, formulas, ours, profiles, pytorch
+from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model.setting import ON_THE_GPU
 from attnfuse.reports import Column, Roofline, Row, Table
 from attnfuse.traces.known import KNOWN
 from attnfuse.traces.registry import with_plugins
@@ -31,24 +31,24 @@ _COLUMNS = [
     Column("attnfuse_us", "attnfuse µs"),
 ]
 _DEFAULT = "h100"
-_ON_THE_GPU = Setting(cuda_graphs=True)  # kernel times leave out the host's
 
 
 def _profile_of(gpu: dict[str, Any]) -> Device | None:
-    words = re.findall(r"[a-z0-9]+", str(gpu.get("name")).lower())
-    device = next((TARGETS[word] for word in words if word in TARGETS), None)
-    return device if device and gpu.get("numSms", device.multiprocessors) == device.multiprocessors else None
+    name, count = str(gpu.get("name")), gpu.get("numSms")
+    named = (profiles.target(word) for word in re.findall(r"[a-z0-9]+", name.lower()) if word in profiles.TARGETS)
+    return profiles.timed(name, count) or next((one for one in named if count in (None, one.multiprocessors)), None)
 
 
 def _device(gpus: list[dict[str, Any]], target: Device | None) -> tuple[Device, list[str]]:
     """The GPU of the roofline and the predictions, and what the reader must know of that choice."""
     if gpus and (device := _profile_of(gpus[0])):
-        ignored = target and target.name != device.name
-        return device, [f"The trace was recorded on {device.name}, so the target is not used."] if ignored else []
+        if target and target.name != device.name:
+            return device, [f"The trace was recorded on {device.name}, so the target is not used."]
+        return target or device, []
     why = f"There is no profile for {gpus[0].get('name')!s:.80}" if gpus else "The trace names no GPU"
     if target:
         return target, [f"{why}; the roofline and the predictions are for {target.name}."]
-    return TARGETS[_DEFAULT], [f"{why}, so {_DEFAULT} is assumed. Pass --target for another."]
+    return profiles.target(_DEFAULT), [f"{why}, so {_DEFAULT} is assumed. Pass --target for another."]
 
 
 def _peak(itemsize: int, device: Device) -> float:
@@ -60,8 +60,8 @@ def _predicted(shape: Shape, device: Device) -> float | None:
     if shape.itemsize == 1 or (shape.backward and shape.page) or ours.unfit(problem := shape.problem()):
         return None
     if shape.backward:
-        return found.time if (found := backward.price(problem, device, _ON_THE_GPU)) else None
-    return best.time if (best := ours.cheapest(ours.KERNELS, problem, device, _ON_THE_GPU)) else None
+        return found.time if (found := backward.price(problem, device, ON_THE_GPU)) else None
+    return best.time if (best := ours.cheapest(ours.KERNELS, problem, device, ON_THE_GPU)) else None
 
 
 def _row(group: Group, device: Device) -> Row:
@@ -102,8 +102,7 @@ def _notes(groups: list[Group], ties: Ties) -> list[str]:
 
 def table(path: Path, target: str | None = None, plugins: Sequence[Path] = ()) -> Table:
     """A row for each operator and shape, by falling kernel time. Bad input raises `ValueError` or `OSError`."""
-    if target is not None and target not in TARGETS:
-        raise ValueError(f"the target must be one of {', '.join(TARGETS)}, not {target!r}")
+    wanted = None if target is None else profiles.target(target)
     readers, trace = KNOWN | with_plugins(plugins), Trace(path)
     try:
         ties = Ties(trace, readers)
@@ -111,7 +110,8 @@ def table(path: Path, target: str | None = None, plugins: Sequence[Path] = ()) -
     except TraceError as error:
         raise ValueError(f"{path}: {error}") from None
     used = [gpu for gpu in trace.gpus if gpu.get("id") in list(ties.devices)]
-    device, remarks = _device(used or trace.gpus, TARGETS[target] if target else None)
+    device, remarks = _device(used or trace.gpus, wanted)
+    remarks += [profiles.ESTIMATED] * device.estimated
     itemsize = next((group.shape.itemsize for group in groups if isinstance(group.shape, Shape)), 2)
     roofline = Roofline(device.name, _peak(itemsize, device), device.bandwidth)
     rows = [_row(group, device) for group in groups]
