@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks import mla
 
 KINDS = ("prefill", "decode", "chunked", "masked", "mla", "training")
-_MASKS = ("padding", "causal and padding", "window", "documents", "tensor", "bias", "alibi", "cap")
+_MASKS = ("padding", "causal and padding", "window", "documents", "tensor", "bias", "alibi", "table", "cap")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Case:
     def fits(self) -> bool:
         """In the memory of one of 16 processes, whichever candidate runs."""
         scores, training = self.batch * self.heads * self.queries * self.keys, self.kind == "training"
-        written = self.spelling == "by hand" or self.mask in ("bias", "alibi")
+        written = self.spelling == "by hand" or self.mask in ("bias", "alibi", "table")
         dense = self.mask not in ("none", "causal", "rope") and self.batch * self.queries * self.keys
         repeated = self.batch * self.heads * self.keys * self.channels
         return scores <= (1 << 28 if written else 1 << 31) >> training and max(repeated, dense) <= 1 << 28 >> training
@@ -60,6 +60,8 @@ class Case:
             return [*operands, torch.bucketize(at, (m * torch.tensor([0.1, 0.3, 0.35], device=device)).long())]
         if self.mask == "tensor":
             return [*operands, ((at[:, None] >= at) | (at < m // 2)).expand(b, 1, m, m).contiguous()]
+        if self.mask == "table":
+            return [*operands, normal(h, 129)]
         return [*operands, normal(1, h, n, m)] if self.mask == "bias" else operands
 
     def _mask(self, q: Tensor, data: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -69,6 +71,8 @@ class Case:
         if self.mask == "alibi":
             slopes = 2 ** (-8 * torch.arange(1, self.heads + 1, device=q.device) / self.heads)
             return j <= i, (slopes[None, :, None, None] * (j - i)).to(q.dtype)
+        if self.mask == "table":
+            return None, data[None, :, (j - i).clamp(-64, 64) + 64]
         if self.mask == "bias":
             return None, data
         if "padding" in self.mask:

@@ -20,6 +20,11 @@ def join_gradients(problem: Problem, device: Device, setting: Setting) -> float:
     return _copy(q + _kv_bytes(problem), 1, device, setting)
 
 
+def realign(size: int, device: Device, setting: Setting) -> float:
+    """Padding the rows of a mask or a bias of this many bytes."""
+    return _copy(size, 1, device, setting) if size else 0.0
+
+
 def join_channels(problem: Problem, device: Device, setting: Setting) -> float:
     """Building q and k from two pieces each."""
     rows = problem.items * (problem.keys + problem.group * problem.queries)

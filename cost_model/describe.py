@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from attnfuse.cost_model.problem import DROPOUT_COST, LOAD_COST, Problem, ragged_lengths
+from attnfuse.cost_model.problem import DROPOUT_COST, GATHER_COST, LOAD_COST, Problem, ragged_lengths
 from attnfuse.ir.attention import Attention, split_scale
-from attnfuse.ir.expr import KEY, QUERY, Expr, number
+from attnfuse.ir.expr import KEY, QUERY, Expr, index, number
 from attnfuse.ir.ops import OPS
 from attnfuse.ir.plan import leading
 
@@ -38,6 +38,10 @@ def _diagonal(
     return pick(offsets) if offsets else default
 
 
+def _load_cost(load: Expr) -> int:
+    return 2 if QUERY not in load.axes else LOAD_COST if index(KEY) in load.args else GATHER_COST
+
+
 @lru_cache(maxsize=256)
 def _program(attention: Attention) -> tuple[int, int]:
     wide = [n for n in split_scale(attention.plain)[0].walk() if n.has("score") or KEY in n.axes]
@@ -45,7 +49,7 @@ def _program(attention: Attention) -> tuple[int, int]:
     arithmetic = sum(OPS[node.op].cost for node in wide if node.op in OPS and node.op != "cast")
     arithmetic += DROPOUT_COST * (attention.dropout > 0)
     tiles = {n for e in (attention.shown, *attention.mask.parts) for n in e.find("load") if {QUERY, KEY} <= n.axes}
-    return arithmetic + sum(LOAD_COST if QUERY in load.axes else 2 for load in loads), len(tiles)
+    return arithmetic + sum(map(_load_cost, loads)), len(tiles)
 
 
 def describe(

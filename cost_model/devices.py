@@ -7,7 +7,7 @@ from typing import NamedTuple
 from attnfuse.cost_model.problem import Problem
 
 # The H100 on which the rates in `tiles.py` and `pytorch.py` and the host's times below were measured.
-MULTIPROCESSORS, _MATMUL, _HOST = 132, 760.0, 12.0
+MULTIPROCESSORS, _MATMUL, _HOST = 132, 800.0, 15.5
 
 
 class Facts(NamedTuple):

@@ -55,6 +55,7 @@ def leading(channels: int) -> int:
     return half if half >= 128 and channels - half <= min(half // 2, 128) else channels
 
 
+LINE = 16  # elements. Triton loads a tile of a captured tensor in vectors only if its rows are whole lines
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary
 
 

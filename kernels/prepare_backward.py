@@ -73,7 +73,7 @@ class _Passes:
         self.shape = (*example.q.shape[:-1], example.k.shape[-2])
         self.extent, self.items, _ = common.extent(self.shape, ())
         self.group = math.prod(self.shape[axis] for axis in group)
-        self.numbers, self.ranks = common.numbers(example.tensors, sizes), [x.ndim for x in example.tensors]
+        self.numbers, self.shapes = common.numbers(example.tensors, sizes), [x.shape for x in example.tensors]
         self.cut = _Cut.of(attention, example)
         self.side = common.small_tile(example.q, example.v, 8192)
         self.unit = stride_unit(*self.cut.by_keys(), *self.cut.dq, example.out)
@@ -92,7 +92,7 @@ class _Passes:
         if exact:
             static = common.unmasked(static, plan.block_q, plan.block_kv)
             shared = {"logits": attention.logits, "logits_slope": slope}
-        return static, program.write({"slope": slope, **shared, **parts}, self.ranks)
+        return static, program.write({"slope": slope, **shared, **parts}, self.shapes, self.shape[-1])
 
     def delta(self) -> Launch:
         strides = broadcast_strides(self.example.out), broadcast_strides(self.example.grad)

@@ -37,7 +37,8 @@ def summary(
     extent, items, rows = common.extent(shape, packed)
     data = [part for part in (mask.keep, mask.clear) if part is not None]
     per_row = any(not part.axes.isdisjoint((QUERY, *packed)) for part in data)
-    fixed = common.numbers(tensors, sizes), extent, program.write(common.mask_parts(mask), [x.ndim for x in tensors])
+    code = program.write(common.mask_parts(mask), [x.shape for x in tensors], shape[-1])
+    fixed = common.numbers(tensors, sizes), extent, code
     if by_keys:
         tiles = max(2, 16384 // (plan.block_q * plan.block_kv)) if per_row else 16
         launch = Launch(attnfuse_summary_by_keys, items * cdiv(shape[-1], plan.block_kv), (*fixed, tiles, static), 8, 1)
@@ -75,7 +76,7 @@ def forward(
     static = replace(static, split=split, unit=stride_unit(q, k, v, example, *second))
     layout = common.layout(attention, k, tensors, sizes)
     parts |= {"logits": attention.logits if attention.dead == "redo" else None, "sink": attention.sink}
-    code = program.write(parts, [tensor.ndim for tensor in tensors])
+    code = program.write(parts, [x.shape for x in tensors], shape[-1])
     numbers, strides = common.numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example, *second)))
 
     blocks = plan.block_q, plan.block_kv, plan.block_kv, plan.block_q, plan.block_q, plan.block_kv

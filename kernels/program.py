@@ -18,9 +18,11 @@ import torch
 import triton
 import triton.language as tl
 
-from attnfuse.ir.expr import KEY, QUERY, Expr
+from attnfuse.ir.expr import KEY, QUERY, Expr, index
+from attnfuse.ir.plan import LINE
 from attnfuse.kernels import scalar
 
+Shapes = Sequence[Sequence[int]]
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _HALVES = (torch.float16, torch.bfloat16)
 _NARROW = 1 << 29  # indices and constants under this are added in int32, which is twice as fast
@@ -70,7 +72,8 @@ def _is_power_of_two(node: Expr) -> bool:
     return isinstance(node.value, int) and node.is_const and 0 < node.value < _NARROW and node.value.bit_count() == 1
 
 
-def _load(node: Expr, indices: list[str], first_stride: int, part: str) -> str:
+def _load(node: Expr, indices: list[str], shapes: Shapes, keys: int, part: str) -> str:
+    first_stride = sum(map(len, shapes[: node.value]))
     steps = [
         (KEY in arg.axes, f" + {name}.to(tl.int64) * numbers[{first_stride + dim}]")
         for dim, (arg, name) in enumerate(zip(node.args, indices, strict=True))
@@ -80,12 +83,16 @@ def _load(node: Expr, indices: list[str], first_stride: int, part: str) -> str:
     address = f"tensors[{node.value}]" + "".join(step for _, step in sorted(steps, key=lambda step: step[0]))
     if KEY in node.axes and part in ("page", "slot") and node.dtype in (torch.int32, torch.int64) and not INTERPRETED:
         return f"peek({address})"
-    if KEY in node.axes:
+    keyed = [(arg, size) for arg, size in zip(node.args, shapes[node.value], strict=True) if KEY in arg.axes]
+    if keyed and keys % LINE and all(arg is index(KEY) and size >= keys + -keys % LINE for arg, size in keyed):
+        lines = f"tl.load({address}, key < (keys + {LINE - 1}) // {LINE} * {LINE}, 0)"  # they are there to be read
+        return f"(tl.where(key < keys, {lines}, 0) if EDGE else tl.load({address}))"
+    if keyed:
         return f"(tl.load({address}, key < keys, 0) if EDGE else tl.load({address}))"
     return f"tl.load({address})"
 
 
-def _statements(expr: Expr, ranks: Sequence[int], part: str) -> list[str]:
+def _statements(expr: Expr, shapes: Shapes, keys: int, part: str) -> list[str]:
     """Half-precision values are held in fp32, and rounded as `ir.evaluate.Evaluator` rounds them."""
     names: dict[Expr, str] = {}
     lines, round_score = [], part.startswith("logits")
@@ -98,14 +105,14 @@ def _statements(expr: Expr, ranks: Sequence[int], part: str) -> list[str]:
         elif node.op == "index":
             text = {KEY: "key", QUERY: "at[len(at) - 1]"}.get(node.value, f"at[{node.value}]")
         elif node.op == "size":
-            text = f"tl.full([], 0, tl.int32) + numbers[{sum(ranks) + node.value}]"
+            text = f"tl.full([], 0, tl.int32) + numbers[{sum(map(len, shapes)) + node.value}]"
         elif node.op == "count":
             text = f"tl.full([], 0, tl.int32) + env[{2 if node.value == KEY else 3}]"
         elif node.op in ("floordiv", "mod") and _is_power_of_two(node.args[1]) and not node.dtype.is_floating_point:
             by = node.args[1].value
             text = f"{args[0]} >> {by.bit_length() - 1}" if node.op == "floordiv" else f"{args[0]} & {by - 1}"
         elif node.op == "load":
-            text = _load(node, args, sum(ranks[: node.value]), part)
+            text = _load(node, args, shapes, keys, part)
         elif node.op == "tanh" and node.dtype in _HALVES and node.has("score") and not INTERPRETED:
             text = f"fast_tanh({args[0]})"
         elif node.op == "mul" and node.dtype == torch.int64:
@@ -124,14 +131,14 @@ def _statements(expr: Expr, ranks: Sequence[int], part: str) -> list[str]:
     return [*lines, f"result = {names[expr]}"]
 
 
-def write(parts: Mapping[str, Expr | None], ranks: Sequence[int]) -> Any:
-    """The program for these named expressions. `ranks` are those of the captured tensors."""
+def write(parts: Mapping[str, Expr | None], shapes: Shapes, keys: int) -> Any:
+    """The program for these named expressions, over at most `keys` keys. `shapes` are those of the captured tensors."""
     lines = ["tensors = env[0]", "numbers = env[1]", "keys = env[2]"]
     for name, expr in parts.items():
         if expr is not None:
             lines += [
                 f'if PART == "{name}":',
-                *(f"    {line}" for line in _statements(expr, ranks, name)),
+                *(f"    {line}" for line in _statements(expr, shapes, keys, name)),
             ]
     return _compile("".join(f"    {line}\n" for line in (*lines, "return result")))
 

@@ -9,7 +9,9 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.utils._sympy.functions import FloorDiv
 
+from attnfuse.ir.plan import LINE
 from attnfuse.patterns.memory import local
 from attnfuse.patterns.nodes import example, hint, shape, symbolic, with_example
 
@@ -85,6 +87,16 @@ class Builder:
             return node
         moved = self(aten.clone.default, self(aten.movedim.int, node, dim, -1), memory_format=torch.contiguous_format)
         return self(aten.movedim.int, moved, -1, dim)
+
+    def in_lines(self, node: fx.Node, dim: int) -> fx.Node:
+        """A copy in which `dim` is innermost, and padded to whole lines. What is broadcast stays so."""
+        sizes = list(shape(node))
+        for at in (at for at, step in enumerate(example(node).stride()) if not hint(step)):
+            node = self(aten.narrow.default, node, at, 0, 1)
+        sizes[dim], length = LINE * FloorDiv(sizes[dim] + LINE - 1, LINE), sizes[dim]
+        node = self(aten.constant_pad_nd.default, self(aten.movedim.int, node, dim, -1), [0, sizes[dim] - length])
+        node = self(aten.movedim.int, self(aten.contiguous.default, node), -1, dim)
+        return self(aten.expand.default, node, sizes)
 
     def _value(self, arg: Any) -> Any:
         return example(self._argument(arg))

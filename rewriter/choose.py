@@ -121,6 +121,7 @@ class _Candidates:
             if time := pricer.ours(name, problem, pricer.setting):
                 time += pricer.projections(hints, True) if pricer.match.absorption else expansion
                 time += (0.0 if name == PACKED else pricer.join(problem)) + pricer.joined(problem)
+                time += pricer.realign(hints)
                 found[name] = time + (0.0 if pricer.match.apart else building)
         return found
 

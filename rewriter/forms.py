@@ -8,9 +8,11 @@ import torch
 from attnfuse.cost_model import latent
 from attnfuse.ir.attention import Attention, Second
 from attnfuse.ir.build import apply, rebuild
-from attnfuse.ir.expr import QUERY, Expr, const, index, make, transform
+from attnfuse.ir.expr import KEY, QUERY, Expr, const, index, make, transform
+from attnfuse.ir.plan import LINE
 from attnfuse.patterns.axes import extent
 from attnfuse.patterns.match import Match, Mla
+from attnfuse.patterns.nodes import example, hint, symbolic
 
 NO_GAIN = "absorbing does not pay at these lengths"
 
@@ -70,3 +72,19 @@ def _shifted(attention: Attention, tensor: int, dtype: torch.dtype) -> Attention
 
     logits, shown, plain = (transform(x, visit) for x in (attention.logits, attention.shown, attention.plain))
     return replace(attention, logits=logits, shown=shown, plain=plain)
+
+
+def realigned(match: Match) -> dict[int, int]:
+    """The captured tensors whose tiles must be read from a copy with rows of whole lines, and their keys' dimension.
+
+    Read as they lie, element by element, they make a kernel ten times slower.
+    """
+    found = {}
+    for load in (load for expr in match.attention.expressions() for load in expr.find("load")):
+        if QUERY in load.axes and index(KEY) in load.args and load.value < len(match.tensors):
+            value, dim = example(match.tensors[load.value]), load.args.index(index(KEY))
+            steps = [step for at, step in enumerate(value.stride()) if at != dim and hint(value.shape[at]) > 1]
+            whole = all(symbolic(n) % LINE == 0 for n in (value.shape[dim], *steps)) and hint(value.stride(dim)) == 1
+            if hint(value.stride(dim)) and not whole and not (value.requires_grad and 0 in map(hint, steps)):
+                found[load.value] = dim
+    return found

@@ -17,7 +17,7 @@ from attnfuse.ir.plan import BlockSizes
 from attnfuse.patterns.axes import extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, arguments, example, measure, symbolic
-from attnfuse.rewriter.forms import for_kernel
+from attnfuse.rewriter.forms import for_kernel, realigned
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.regimes import Guard
 
@@ -57,6 +57,7 @@ class Pricer:
         self.plain, self.sharers = plain, context.sites
         self.paged = match.paged is not None and not (self.training or plain)  # the backward would gather all the same
         self.match = for_kernel(match, self.paged)
+        self._realigned = [] if plain else [example(self.match.tensors[at]) for at in realigned(self.match)]
         self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
         two_passes = options.deterministic or self.reproducible or any(options.block_sizes.of("_dq"))
         self.setting = Setting(options.block_sizes, context.cuda_graphs, options.deterministic, two_passes)
@@ -122,6 +123,11 @@ class Pricer:
             / self.device.bandwidth
             / 1e6
         )
+
+    def realign(self, hints: Hints) -> float:
+        """This site's share of the copies that our kernels need of its masks and biases."""
+        size = sum(x.itemsize * measure(symbolic(x.numel()), hints) for x in self._realigned)
+        return copies.realign(size, self.kernel_device, self.setting) / self.sharers
 
     def gather(self, hints: Hints) -> float:
         """What a candidate pays that does not read this form's pages in place."""

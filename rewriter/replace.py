@@ -11,7 +11,6 @@ from torch import fx
 
 from attnfuse.cost_model.ours import runs_as
 from attnfuse.cost_model.setting import Setting
-from attnfuse.ir.expr import KEY, QUERY, index
 from attnfuse.ir.plan import BlockSizes
 from attnfuse.patterns import sites
 from attnfuse.patterns.axes import Run, extent, leaves, used
@@ -26,6 +25,7 @@ from attnfuse.patterns.projections import Projection
 from attnfuse.rewriter import packed, plain, products, sharding  # noqa: F401 (they register the operators)
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.choose import Choice
+from attnfuse.rewriter.forms import realigned
 from attnfuse.rewriter.lowering import Shadow
 from attnfuse.rewriter.pricing import MLA, OURS, PACKED
 from attnfuse.rewriter.sdpa import call_sdpa
@@ -61,7 +61,8 @@ class Replacer:
             if shards:
                 match, choice = shards.enter(choice, self.add, self.shadow, partial(self._source, match=match))
             operands, more = (self._buffer(match, match.packed), []) if match.packed else self._operands(match, choice)
-            tensors = [*(self._captured(match, at) for at in range(len(match.tensors))), *more]
+            lined = realigned(match) if choice.kernel in OURS and not choice.plain else {}
+            tensors = [*(self._captured(match, at, lined.get(at)) for at in range(len(match.tensors))), *more]
             call = partial(call_sdpa, self.add) if choice.kernel == "sdpa" else self._operator
             new = self._as_source(match, choice, call(match, choice, operands, tensors))
             new = shards.leave(new, self.add, self.shadow) if shards else new
@@ -198,14 +199,13 @@ class Replacer:
         terms = (self._read(match, bias, dims, [False] * len(dims)) for bias in side.biases)
         return reduce(partial(self.add, aten.add.Tensor), terms)
 
-    def _captured(self, match: Match, at: int) -> fx.Node:
+    def _captured(self, match: Match, at: int, lined: int | None) -> fx.Node:
         node, device = self._source(match.tensors[at], match), example(match.result).device
         loads = [load for expr in match.attention.expressions() for load in expr.find("load") if load.value == at]
         if getattr(example(node), "device", None) != device:  # a number, or a scalar on the host: no copy, no sync
             dtype = loads[0].dtype
             return self.add(aten.mul.Tensor, self.add(aten.ones.default, [], dtype=dtype, device=device), node)
-        tiled = [load.args.index(index(KEY)) for load in loads if index(KEY) in load.args and QUERY in load.axes]
-        return self.add.innermost(node, tiled[0]) if tiled and hint(example(node).stride(tiled[0])) else node
+        return node if lined is None else self.add.in_lines(node, lined)
 
     def _summary(
         self, match: Match, tensors: list[fx.Node], rows: tuple[int, ...], tile: tuple, by_keys: bool

@@ -27,7 +27,7 @@ class Probe:
     itemsize: int = 2
     causal: bool = False
     window: int = 0
-    program: str = ""  # "cap", "alibi" or "bias"
+    program: str = ""  # "cap", "alibi", "bias", or a "table" by distance
     keep: str = ""  # a mask of data, over "keys" or over "pairs"
     fills: bool = False  # the mask's fill is finite, so empty rows need the repair
 
@@ -65,7 +65,7 @@ def _variant(rng: random.Random, phase: str) -> Probe:
         probe = replace(probe, group=1, channels=128, value_channels=128, rope=64)
     elif channels <= 128 and rng.random() < 0.12:
         probe = replace(probe, itemsize=4)
-    extra = rng.choices(("", "window", "cap", "alibi", "bias", "keys", "pairs"), (9, 2, 1, 1, 2, 4, 2))[0]
+    extra = rng.choices(("", "window", "cap", "alibi", "bias", "table", "keys", "pairs"), (9, 2, 1, 1, 2, 1, 4, 2))[0]
     if extra in ("keys", "pairs"):
         probe = replace(probe, keep="keys" if phase == "decode" else extra, fills=rng.random() < 0.6)
     elif extra == "window":

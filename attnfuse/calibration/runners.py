@@ -22,7 +22,7 @@ from attnfuse.functional import describe
 from attnfuse.ir.attention import Attention, Second
 from attnfuse.ir.build import apply, cast, where
 from attnfuse.ir.expr import KEY, QUERY, const, index, make
-from attnfuse.ir.plan import BlockSizes, Plan
+from attnfuse.ir.plan import LINE, BlockSizes, Plan
 from attnfuse.rewriter.inductor import compile_graph
 from attnfuse.rewriter.spec import Spec, kernel_device, loads
 
@@ -83,28 +83,33 @@ class Operands:
         """With the shape of the one that SDPA would need."""
         probe = self.probe
         banded = probe.window or (probe.causal and probe.queries != probe.keys)
-        if not (banded or probe.keep or probe.program in ("alibi", "bias")):
+        adds = probe.program in ("alibi", "bias", "table")
+        if not (banded or probe.keep or adds):
             return None
-        heads = probe.heads * probe.group if probe.program in ("alibi", "bias") else 1
+        heads = probe.heads * probe.group if adds else 1
         queries = 1 if probe.keep == "keys" and not probe.causal else probe.queries
         return self.normal(probe.batch if probe.keep else 1, heads, queries, probe.keys)
 
     def described(self) -> tuple[Attention, list[Tensor]]:
         """A mask of data hides nothing, as the cost model takes it."""
         probe, tensors = self.probe, []
+        lines = probe.keys + -probe.keys % LINE * (probe.queries > 1 and probe.keep != "keys")
         options = describe.Options(None, probe.window - 1, probe.causal - 1, 30.0 * (probe.program == "cap"))
         ranks = tuple(2 if (name, probe.program) == ("slopes", "alibi") else None for name in describe.Captured._fields)
         found = loads(describe.spec(options, ranks, self.dtype, probe.channels, 0, 0)).record
         found = replace(found, latent=probe.latent, dead="none")
         if probe.program == "alibi":
             tensors = [torch.full((probe.heads, probe.group), 0.01, device=self.device)]
-        elif probe.program == "bias":
-            tensors = [self.normal(probe.heads, probe.group, probe.queries, probe.keys)]
-            bias = make("load", tuple(map(index, (1, 2, QUERY, KEY))), self.dtype, 0)
+        elif probe.program in ("bias", "table"):
+            row, by_distance = index(QUERY) if probe.queries > 1 else const(0), probe.program == "table"
+            place = [apply("abs", torch.int64, apply("sub", torch.int64, row, index(KEY)))] if by_distance else []
+            sizes = [max(probe.queries, lines)] if by_distance else [probe.queries, lines]
+            tensors = [self.normal(probe.heads, probe.group, *sizes)]
+            bias = make("load", (index(1), index(2), *(place or (row, index(KEY)))), self.dtype, 0)
             logits = apply("add", torch.float32, found.logits, cast(bias, torch.float32))
             found = replace(found, logits=logits, shown=logits, plain=logits, dead="redo")
         elif probe.keep:
-            axes = {0: probe.batch, **({QUERY: probe.queries} if probe.keep == "pairs" else {}), KEY: probe.keys}
+            axes = {0: probe.batch, **({QUERY: probe.queries} if probe.keep == "pairs" else {}), KEY: lines}
             tensors = [torch.ones(tuple(axes.values()), dtype=torch.bool, device=self.device)]
             keep = make("load", tuple(map(index, axes)), torch.bool, 0)
             logits = where(keep, found.logits, const(-1e30 if probe.fills else -math.inf, torch.float32))
