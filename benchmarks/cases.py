@@ -1,4 +1,4 @@
-"""Seeded random attention problems, spelled as models spell them. Calibration draws from another generator."""
+"""Seeded random attention problems, spelled as models spell them."""
 
 import math
 import random
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnfuse.calibration import probes
 from benchmarks import mla
 
 KINDS = ("prefill", "decode", "chunked", "masked", "mla", "training")
@@ -134,6 +135,12 @@ def _draw(rng: random.Random, kind: str) -> Case:
 
 
 def draw(seed: int, total: int) -> list[Case]:
-    rng = random.Random(seed)
+    """None of them has the sizes of a problem that calibration times."""
+    rng, timed = random.Random(seed), (job.probe for batch in probes.batches() for job in batch)
+    seen = {(p.batch * p.heads, p.group, p.queries, p.keys, p.channels + p.rope) for p in timed}
+
+    def suits(c: Case) -> bool:
+        return c.fits() and (c.batch * c.kv_heads, c.heads // c.kv_heads, c.queries, c.keys, c.channels) not in seen
+
     kinds = (KINDS[at % len(KINDS)] for at in range(total))
-    return [next(case for _ in count() if (case := _draw(rng, kind)).fits()) for kind in kinds]
+    return [next(case for _ in count() if suits(case := _draw(rng, kind))) for kind in kinds]

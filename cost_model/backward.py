@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from attnfuse.cost_model import corrections, formulas, tiles
+from attnfuse.cost_model import formulas, tiles
+from attnfuse.cost_model.corrections import Estimate, corrected
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import ON_THE_GPU, Setting
@@ -56,9 +57,9 @@ def _best(problem: Problem, device: Device, setting: Setting) -> tuple[float, fl
     return min(options, key=lambda option: setting.cost(*option[:2], device), default=None)
 
 
-def _formula(_: str, problem: Problem, mask: int, device: Device) -> float | None:
+def _formula(_: str, problem: Problem, mask: int, device: Device) -> Estimate | None:
     found = _best(problem, device, ON_THE_GPU)
-    return found and found[0]
+    return found and Estimate(found[0], found[2].dkv)
 
 
 @lru_cache(maxsize=4096)
@@ -67,4 +68,5 @@ def price(problem: Problem, device: Device, setting: Setting) -> Priced | None:
     if (found := _best(problem, device, setting)) is None:
         return None
     gpu, host, plan = found
-    return Priced(setting.cost(gpu * corrections.factor(_formula, "backward", problem, 0, device), host, device), plan)
+    gpu = corrected(_formula, "backward", problem, 0, Estimate(gpu, plan.dkv), device)
+    return Priced(setting.cost(gpu, host, device), plan)

@@ -6,7 +6,7 @@ from attnfuse.cost_model.setting import Setting
 
 
 def _copy(size: int, launches: int, device: Device, setting: Setting) -> float:
-    time = 2 * size / device.bandwidth / 1e6 + launches * device.launch
+    time = 2 * size / device.bandwidth / 1e6 + launches * device.follow
     return setting.cost(time, launches * Host.POINTWISE, device) if device.is_gpu else time
 
 

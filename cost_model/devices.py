@@ -77,9 +77,14 @@ class Device:
         return self.multiprocessors > 0
 
     @property
+    def follow(self) -> float:
+        """The time of an empty kernel that is queued behind another."""
+        return self.launch / 2 if self.is_gpu else self.launch
+
+    @property
     def margin(self) -> float:
         """How much cheaper our kernels must look than the graph as it is."""
-        return 1.2 if self.estimated else 1.03
+        return 1.2 if self.estimated else 1.04
 
 
 class Host:

@@ -1,11 +1,13 @@
 """Plans and prices for our own forward kernels."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from attnfuse.cost_model import corrections, formulas, tiles
+from attnfuse.cost_model import formulas, tiles
+from attnfuse.cost_model.corrections import Estimate, corrected
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import ON_THE_GPU, Setting
@@ -22,7 +24,7 @@ _UNEVEN = (
     (64, 4, 3, 0.52, 3.4, 1.10),
     (128, 8, 3, 0.60, 3.0, 1.02),  # pays by 6% for a lone chunk, and loses as much with decodes beside it
 )
-_SUMMARY_RATE = 2e6  # elements in a µs
+_SUMMARY_RATE = 1e6  # elements in a µs
 
 
 class Priced(NamedTuple):
@@ -66,6 +68,7 @@ def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile
         else:
             # A fourth stage keeps more bytes in flight, and leaves a smaller last wave when there are several.
             few = row_tiles * splits <= 2 * device.multiprocessors and line >= 256 and block_q == 16
+            few |= block_q == 64 and row_tiles * splits > device.multiprocessors  # two programs then share each
             share = {16: 0.3, 32: 0.4, 64: 0.8}[block_q] if problem.itemsize == 2 else 0.8
             yield Tile(Plan(block_q, block_kv, 4, 3 if few else 4, splits), fastest * share, 1.5)
 
@@ -87,9 +90,13 @@ def _times(kernel: str, problem: Problem, tile: Tile, device: Device) -> tuple[f
     return gpu, Host.OPERATOR + (1 + followers) * Host.LAUNCH + tile.plan.tma * Host.TMA
 
 
-def _formula(kernel: str, problem: Problem, _: int, device: Device) -> float | None:
+def _estimate(kernel: str, problem: Problem, tile: Tile, device: Device) -> Estimate:
+    return Estimate(_times(kernel, problem, tile, device)[0], tile.plan, problem.group if kernel == "split_kv" else 1)
+
+
+def _formula(kernel: str, problem: Problem, _: int, device: Device) -> Estimate | None:
     tile = None if unfit(problem) else _best_tile(kernel, problem, device, ON_THE_GPU)
-    return tile and _times(kernel, problem, tile, device)[0]
+    return tile and _estimate(kernel, problem, tile, device)
 
 
 @lru_cache(maxsize=4096)
@@ -98,8 +105,8 @@ def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Pr
     tile = _best_tile(kernel, problem.alone() if setting.deterministic else problem, device, setting)
     if tile is None:
         return None
-    gpu, host = _times(kernel, problem, tile, device)
-    gpu *= corrections.factor(_formula, kernel, problem, 0, device)
+    gpu = corrected(_formula, kernel, problem, 0, _estimate(kernel, problem, tile, device), device)
+    host = _times(kernel, problem, tile, device)[1]
     return Priced(setting.cost(gpu, host, device), tiles.in_sections(tile.plan, problem, device), kernel)
 
 
@@ -111,13 +118,15 @@ def cheapest(kernels: Sequence[str], problem: Problem, device: Device, setting: 
     return price(min(found, key=lambda priced: priced.time).kernel, problem, device, setting) if found else None
 
 
-def _summary_formula(_: str, problem: Problem, mask: int, device: Device) -> float:
-    return device.launch + problem.summary / _SUMMARY_RATE
+def _summary_formula(_: str, problem: Problem, mask: int, device: Device) -> Estimate:
+    """A program walks along the keys, a few rows at a time if the mask differs between them."""
+    walk = 0.85 * math.ceil(problem.keys / 1024) * min(problem.queries, 64) / 8 * problem.program_tiles
+    return Estimate(device.launch + max(walk, problem.keys / 1100, problem.summary / _SUMMARY_RATE))
 
 
 def summary(problem: Problem, device: Device, setting: Setting) -> float:
     """The price of one summary of the problem's mask, if it needs any."""
     if not problem.summary:
         return 0.0
-    gpu = _summary_formula("", problem, 0, device) * corrections.factor(_summary_formula, "summary", problem, 0, device)
-    return setting.cost(gpu, Host.OPERATOR + Host.LAUNCH, device)
+    alone = corrected(_summary_formula, "summary", problem, 0, _summary_formula("", problem, 0, device), device)
+    return setting.cost(max(alone - device.launch + device.follow, 0), Host.OPERATOR + Host.LAUNCH, device)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from attnfuse.cost_model import corrections, formulas, tiles
+from attnfuse.cost_model import formulas, tiles
+from attnfuse.cost_model.corrections import Estimate, corrected
 from attnfuse.cost_model.devices import MULTIPROCESSORS, Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
@@ -14,9 +15,10 @@ _RATES = {"cudnn": (540, 700, 680), "flash": (330, 350, 330), "efficient": (170,
 _AT_HOME = 1.8  # what the kernels written for sm_80 gain on ours, where ours have no better instructions than they
 WRITTEN_OUT = "written out"
 TRAINING_BY_HAND = 3.0  # forward and backward over the forward alone
-_MASKED = 2.0  # a dense mask halves the rate
+_MASKED = 2.0, 3.0  # by which a dense mask divides the rate, if its rows are aligned and if not
+_REPEATING = 2.0, 1.2  # a copy's time over a plain read's, on a CPU and on a GPU
 _MATMUL = {2: 700.0, 4: 50.0, 8: 50.0}
-_SCORE_PASSES = 5.5  # over the scores in memory: the products write and read them, and the softmax does both
+_SCORE_PASSES = 5.5, 10.0  # likewise: the products write and read the scores, and the softmax does both
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Usage:
     extra_passes: int = 0  # over q or the result
     novelty: float = 0.0  # the share of calls that bring lengths not seen before
     training: bool = False
+    building: float = 0.0  # the share of writing the mask that falls to this call
 
 
 def backend(problem: Problem, masked: bool, grouped: bool, device: Device) -> str:
@@ -67,11 +70,11 @@ def _dense(problem: Problem, causal: bool, repeated: bool) -> Problem:
 def _copies(problem: Problem, repeated: bool, passes: int, device: Device) -> tuple[float, int]:
     """The time and the count of the kernels that repeat k and v, and that pass over q or the result."""
     head = (problem.channels + problem.value_channels) * problem.itemsize
-    moved = passes * problem.items * problem.group * problem.queries * head
+    moved: float = passes * problem.items * problem.group * problem.queries * head
     if repeated:
-        moved += 2 * problem.items * (1 + problem.group) * problem.keys * head  # at half the rate of a plain read
+        moved += _REPEATING[device.is_gpu] * problem.items * (1 + problem.group) * problem.keys * head
     count = 2 * repeated + passes
-    return moved / device.bandwidth / 1e6 + count * device.launch, count
+    return moved / device.bandwidth / 1e6 + count * device.follow, count
 
 
 def matmul_rate(itemsize: int, device: Device) -> float:
@@ -83,7 +86,8 @@ def _written_out(problem: Problem, device: Device) -> float:
     seen = _dense(problem, False, True)
     arithmetic = formulas.evaluate(formulas.FLOPS, seen) / matmul_rate(problem.itemsize, device) / 1e6
     operands = formulas.evaluate(formulas.BYTES, seen) / device.bandwidth / 1e6
-    scores = _SCORE_PASSES * problem.scores * problem.itemsize / device.bandwidth / 1e6
+    passes = _SCORE_PASSES[device.is_gpu and problem.keys % 8 != 0]
+    scores = passes * problem.scores * problem.itemsize / device.bandwidth / 1e6
     around = _copies(problem, problem.group > 1, 1, device)[0] + 3 * device.launch
     overlapped = scores / 2 * device.is_gpu
     return max(arithmetic, operands + overlapped) + scores - overlapped + around
@@ -98,7 +102,9 @@ def _fused(kernel: str, problem: Problem, mask: int, device: Device) -> float:
         stream = formulas.evaluate(formulas.BYTES, problem) / device.bandwidth / 1e6
         return stream + 3 * device.launch + (2 * device.launch if mask else 0)
     rates = _RATES["fp32" if problem.itemsize == 4 else kernel]
-    rate = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)] / (_MASKED if mask else 1)
+    rate = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)] / (
+        _MASKED[problem.keys % 8 != 0] if mask else 1
+    )
     rate *= 1 if device.hopper or kernel == "cudnn" else _AT_HOME
     d, dv = (-(-size // 64) * 64 for size in (problem.channels, problem.value_channels))
     problem, rate = replace(problem, channels=d, value_channels=dv), rate * (padded(d) + padded(dv)) / (d + dv)
@@ -111,19 +117,20 @@ def _training(kernel: str, device: Device) -> float:
     return TRAINING_BY_HAND if kernel in (WRITTEN_OUT, "math") else 4.2 if device.is_gpu else 3.2
 
 
-def _formula(name: str, problem: Problem, mask: int, device: Device) -> float:
+def _formula(name: str, problem: Problem, mask: int, device: Device) -> Estimate:
     kernel = name.removeprefix("pytorch ").removesuffix(" training")
     if kernel == "math":  # which works in fp32 or wider
         wide = replace(problem, itemsize=max(problem.itemsize, 4))
         time = _written_out(wide, device) + _copies(wide, False, 1, device)[0]
     else:
         time = _written_out(problem, device) if kernel == WRITTEN_OUT else _fused(kernel, problem, mask, device)
-    return time * (_training(kernel, device) if name.endswith(" training") else 1)
+    time *= _training(kernel, device) if name.endswith(" training") else 1
+    return Estimate(time, packed=problem.group if problem.queries == 1 else 1)
 
 
 def _time(kernel: str, problem: Problem, usage: Usage, device: Device) -> float:
     name = family(kernel, usage.training)
-    return _formula(name, problem, usage.mask, device) * corrections.factor(_formula, name, problem, usage.mask, device)
+    return corrected(_formula, name, problem, usage.mask, _formula(name, problem, usage.mask, device), device)
 
 
 def written_out(problem: Problem, usage: Usage, device: Device, setting: Setting) -> float:
@@ -139,8 +146,8 @@ def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> fl
     time = _time(kernel, _dense(problem, usage.causal, usage.repeats), usage, device)
     copies, count = _copies(problem, usage.repeats, usage.extra_passes, device)
     step = _training(kernel, device) if usage.training else 1
-    mask = usage.mask * problem.itemsize / device.bandwidth / 1e6
-    time = time * (1 + 0.5 * (problem.dropout and kernel != "math")) + step * (copies + mask)
+    mask = usage.building * (usage.mask * problem.itemsize / device.bandwidth / 1e6 + device.follow)
+    time = time * (1 + 0.5 * (problem.dropout and kernel != "math")) + step * copies + mask
     if not device.is_gpu:
         return time
     host = (2 * Host.MATMUL + 3 * Host.POINTWISE if kernel == "math" else Host.SDPA) + count * Host.POINTWISE

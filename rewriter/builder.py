@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._sympy.functions import FloorDiv
 
 from attnfuse.ir.plan import LINE
@@ -69,7 +70,7 @@ class Builder:
     def unshared(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         assert self._like is not None
         values, named = fx.node.map_aggregate((args, kwargs), self._value)  # type: ignore[misc]
-        with torch.no_grad(), local(example(self._like)).fake_mode:
+        with torch.no_grad(), local(example(self._like)).fake_mode, enable_python_dispatcher():
             value = target(*values, **named)
         if target in _IDLE_IF_NOTHING_CHANGES or target is aten.permute.default:
             same = value.dtype == values[0].dtype and tuple(map(symbolic, value.shape)) == shape(args[0])

@@ -22,6 +22,7 @@ from attnfuse.rewriter.pricing import LEAVE, MLA, OURS, PACKED, Context, Pricer
 from attnfuse.rewriter.spec import kernel_device
 
 _WIDEST_FP32_LATENT = 256
+_DOUBT = 0.7  # µs by which a price may be off, however small the site
 _NOT_MLA = Mla(None, None, "it runs on DTensors", False)
 
 
@@ -168,8 +169,8 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
 
     def merit(sizes: Hints) -> dict[str, float]:
         found = prices if sizes is hints and not candidates.steady else candidates.prices(sizes, candidates.steady)
-        margins = {LEAVE: 1.0, "sdpa": 1.03}
-        return {name: found.get(name, math.inf) * margins.get(name, device.margin) for name in allowed}
+        margins, doubt = {LEAVE: 1.0, "sdpa": 1.03}, dict.fromkeys(OURS, _DOUBT)
+        return {n: found.get(n, math.inf) * margins.get(n, device.margin) + doubt.get(n, 0) for n in allowed}
 
     guard = context.guard if device.is_gpu or options.kernel == "auto" else None
     best = regimes.pick(merit, match.shape, hints, guard, within)

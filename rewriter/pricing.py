@@ -28,6 +28,7 @@ OURS = (PACKED, MLA, *ours.KERNELS)  # the earlier one wins a tie
 # Under symbolic sizes, the share of calls that bring a new length. A model has about 25 layers; decoding over a
 # dynamic cache brings one with every step, and a prompt's length is taken to come 20 times.
 _NEW_STEPS, _NEW_PROMPTS = 1 / 25, 1 / 500
+_SETTLING = 3  # passes over a mask of data, to give its empty rows what the source gives
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,11 @@ class Pricer:
     def repeats(self, problem: Problem) -> bool:
         return pytorch.repeats(problem, self.call is not None and self.call.bias is not None, self.device)
 
+    def _building(self, mask: int, hints: Hints) -> float:
+        """This site's share of writing out an additive mask of this size, unless our kernels would read that too."""
+        held = (x for x in map(example, self.match.tensors) if isinstance(x, torch.Tensor) and x.is_floating_point())
+        return 1 / self.sharers if mask and all(measure(symbolic(x.numel()), hints) < mask for x in held) else 0.0
+
     def pytorch(self, hints: Hints) -> dict[str, float]:
         """The prices of the graph as it is, and of SDPA."""
         match, device, setting = self.match, self.device, self.setting
@@ -180,15 +186,15 @@ class Pricer:
             given = arguments(match.anchor)
             mask = example(given.get("attn_mask", given.get("attn_bias")))
             size = 0 if mask is None else math.prod(measure(n, hints) for n in map(symbolic, mask.shape))
-            found = {
-                LEAVE: pytorch.sdpa(problem, replace(source, causal=given["is_causal"], mask=size), device, setting)
-            }
+            usage = replace(source, causal=given["is_causal"], mask=size, building=self._building(size, hints))
+            found = {LEAVE: pytorch.sdpa(problem, usage, device, setting)}
         else:
             found = {LEAVE: pytorch.written_out(problem, source, device, setting)}
         if (call := self.call) is not None:
             mask = 0 if call.bias is None else elements(call.bias.axes, shape)
-            passes = call.scales_q + self.checked
-            usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty, self.training)
+            passes, settles = call.scales_q + self.checked, call.sinks_rows and not (match.is_sdpa or self.training)
+            building = max(self._building(mask, hints), _SETTLING * settles * bool(mask) / self.sharers)
+            usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty, self.training, building)
             found["sdpa"] = pytorch.sdpa(problem, usage, device, setting) + self.joined(problem)
         learned = any(getattr(example(node), "requires_grad", False) and example(node).ndim for node in match.tensors)
         if self.training and learned:  # SDPA writes a bias's gradient out for every item

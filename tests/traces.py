@@ -38,7 +38,7 @@ def text(events, **header):
 
 
 def record(path, run):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profiler:
+    with torch.profiler.profile(record_shapes=True) as profiler:
         run()
     profiler.export_chrome_trace(str(path))
     return path

@@ -4,6 +4,7 @@ import contextlib
 import math
 import multiprocessing
 import os
+import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -53,6 +54,7 @@ def _attempt(kind: str, step: Callable[[Any], Any], job: Any) -> Event:
 
 def _serve(work: Work, taken: Any, pipe: Connection, deadlines: tuple[float, float]) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     warnings.simplefilter("ignore")
     if work.start:
         work.start()
@@ -94,6 +96,11 @@ def _listen(pipes: list[Connection], until: float) -> Iterator[Event]:
                 yield event
 
 
+def _wake(pipe: Connection) -> None:
+    with contextlib.suppress(OSError):
+        pipe.send("go")
+
+
 def run(work: Work, count: int, deadlines: tuple[float, float] = (math.inf, math.inf)) -> Iterator[Event]:
     """No job is begun after the first of the `deadlines`, by `time.time`, and none is timed after the second."""
     context = multiprocessing.get_context("spawn")
@@ -109,9 +116,13 @@ def run(work: Work, count: int, deadlines: tuple[float, float] = (math.inf, math
         for pipe in lost:
             workers[pipe].kill()
         for pipe in (pipe for pipe in workers if pipe not in lost):
-            with contextlib.suppress(OSError):
-                pipe.send("go")
+            _wake(pipe)
             yield from _listen([pipe], deadlines[1] + 5)
+        for pipe in workers:
+            _wake(pipe)
+        patience = time.time() + 10
+        for process in workers.values():
+            process.join(max(patience - time.time(), 0))
     finally:
         for process in (started := [process for process in workers.values() if process.pid]):
             process.kill()

@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import NamedTuple
 
 OPERAND = 1 << 29  # the most bytes of one tensor
-_SEED, _ROUNDS, _SERIES = 7, 9, 7
+_SEED, _ROUNDS, _SERIES = 7, 9, 10
 _WRITTEN = 1 << 27  # the most scores that are written out
 _FLOPS = {2: 1.2e12, 4: 6e10}
 
@@ -59,7 +59,7 @@ def _variant(rng: random.Random, phase: str) -> Probe:
     if phase == "latent":
         keep = rng.choice(("", "keys"))
         return Probe(group=16, channels=512, value_channels=512, rope=64, latent=True, keep=keep, fills=bool(keep))
-    channels = rng.choices((32, 48, 64, 80, 96, 128, 160, 192, 256), (2, 1, 9, 2, 2, 11, 1, 2, 3))[0]
+    channels = rng.choices((32, 48, 64, 80, 96, 128, 160, 192, 256, 512), (2, 1, 10, 2, 2, 12, 1, 2, 3, 1.5))[0]
     probe = Probe(group=rng.choice((1, 4)), channels=channels, value_channels=channels)
     if channels == 192:
         probe = replace(probe, group=1, channels=128, value_channels=128, rope=64)

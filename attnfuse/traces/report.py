@@ -48,7 +48,8 @@ def _device(gpus: list[dict[str, Any]], target: Device | None) -> tuple[Device, 
     why = f"There is no profile for {gpus[0].get('name')!s:.80}" if gpus else "The trace names no GPU"
     if target:
         return target, [f"{why}; the roofline and the predictions are for {target.name}."]
-    return profiles.target(_DEFAULT), [f"{why}, so {_DEFAULT} is assumed. Pass --target for another."]
+    device = profiles.target(_DEFAULT)
+    return device, [f"{why}, so {device.name} is assumed. Pass --target for another."]
 
 
 def _peak(itemsize: int, device: Device) -> float:

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from attnfuse.cost_model import ours, pytorch, tiles
-from attnfuse.cost_model.devices import H100, TARGETS
+from attnfuse.cost_model import ours, profiles, pytorch, tiles
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.plan import BlockSizes
@@ -17,7 +16,7 @@ from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.rewrite import Pass
 from tests.support import attention, causal, masked, repeat_kv
 
-GRAPHS = Setting(cuda_graphs=True)
+GRAPHS, H100 = Setting(cuda_graphs=True), profiles.target("h100")
 
 
 def problem(items=8, group=4, queries=1, keys=8192, d=128, itemsize=2):
@@ -59,7 +58,7 @@ def test_deterministic_plans_ignore_the_batch():
 @pytest.mark.parametrize("kernel", ours.KERNELS)
 @pytest.mark.parametrize("blocks", [BlockSizes(), BlockSizes(block_q=32), BlockSizes(block_kv=16)])
 def test_every_head_has_a_plan_that_fits(kernel, blocks):
-    for device, d, itemsize in itertools.product(TARGETS.values(), (1, 40, 96, 256, 512), (2, 4)):
+    for device, d, itemsize in itertools.product(map(profiles.target, profiles.TARGETS), (1, 40, 96, 256, 512), (2, 4)):
         sizes = problem(queries=100, d=d, itemsize=itemsize)
         plan = ours.price(kernel, sizes, device, Setting(blocks)).plan
         assert tiles.shared_memory(sizes, plan) <= device.shared_memory
@@ -77,7 +76,7 @@ def choice(fn, b, h, kv_heads, queries, keys, d, cuda_graphs=False):
     with FakeTensorMode():
         args = [torch.empty(b, *sizes, d, dtype=torch.bfloat16) for sizes in ((h, queries), *[(kv_heads, keys)] * 2)]
         graph = make_fx(lambda q, k, v: fn(q, k, v), pre_dispatch=True)(*args)
-    (site,) = Pass(Options(target="h100"), Context(cuda_graphs)).run(graph)
+    (site,) = Pass(Options(target=H100), Context(cuda_graphs)).run(graph)
     return site.kernel
 
 

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from attnfuse import functional, traces
-from attnfuse.cost_model import backward, ours, pytorch
-from attnfuse.cost_model.devices import TARGETS
+from attnfuse.cost_model import backward, ours, profiles, pytorch
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.functional import describe
@@ -61,7 +60,7 @@ def test_a_call_gets_the_kernels_launched_inside_it_on_its_thread(table):
 @pytest.mark.parametrize("queries", [1, 4096])  # bound by memory, and by arithmetic
 def test_rates_and_the_prediction(table, queries):
     (row,) = table([flash((2, 8, queries, 128), (2, 2, 4096, 128)), *launch(1, 1, 500.0)]).rows
-    flops, moved, device = 4 * 16 * queries * 4096 * 128, 4 * 128 * (16 * queries + 4 * 4096), TARGETS["h100"]
+    flops, moved, device = 4 * 16 * queries * 4096 * 128, 4 * 128 * (16 * queries + 4 * 4096), profiles.target("h100")
     least = moved / device.bandwidth if queries == 1 else flops / pytorch.matmul_rate(2, device)
     assert (row["flops"], row["bytes"]) == (flops, moved)
     assert [row["tflops"], row["tbs"], row["roofline_percent"]] == pytest.approx(
@@ -162,7 +161,8 @@ def test_a_backward_is_priced_as_one(table):
     (row,) = table([flash_attn("backward", q=x, k=x, v=x, causal=True)]).rows
     assert row["bytes"] == 8 * 2 * 512 * 4 * 64 * 2
     assert (
-        row["attnfuse_us"] == backward.price(Problem(8, 1, 512, 512, 64, 64, 2, -511, 0), TARGETS["h100"], GRAPHS).time
+        row["attnfuse_us"]
+        == backward.price(Problem(8, 1, 512, 512, 64, 64, 2, -511, 0), profiles.target("h100"), GRAPHS).time
     )
 
 
@@ -204,12 +204,12 @@ def test_unreadable_calls_keep_their_time(table, call, cause):
         ([H100 | {"id": 1}, H100 | {"name": "NVIDIA H200"}], None, "h200", "Attention takes"),
         ([H100], "a100", "h100", "target is not used"),
         ([H100 | {"name": "NVIDIA H100 PCIe", "numSms": 114}], "a100", "a100", "no profile for NVIDIA H100 PCIe"),
-        ([], None, "h100", "h100 is assumed"),
+        ([], None, "h100", "H100 80GB HBM3 is assumed"),
     ],
 )
 def test_the_device(table, gpus, target, expected, note):
     found = table([flash(), *launch(1, 1, 7.0)], target, deviceProperties=gpus)
-    assert found.roofline.bandwidth_tbs == TARGETS[expected].bandwidth and noted(found, note)
+    assert found.roofline.bandwidth_tbs == profiles.target(expected).bandwidth and noted(found, note)
 
 
 def test_an_unknown_target(table):
@@ -256,6 +256,7 @@ def test_a_recorded_trace_of_ours(tmp_path):
         ("attnfuse::packed_qkv_backward", "1x1x6x16", "causal", 1, 10 * 21 * 16),
     }
     assert noted(found, "lengths are data") and all(row["attnfuse_us"] > 0 for row in found.rows)
+    assert all(bool(row["kernel_us"]) == (device == "cuda") for row in found.rows)
 
 
 def test_each_call_of_ours_has_its_own_label_and_kernels(table):

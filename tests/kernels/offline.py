@@ -75,6 +75,9 @@ with torch.no_grad():
             *(x[..., :queries, :] if x.ndim > 1 else x for x in extras),
         )
         attnfuse.explain(fn, kernel=kernel, strict=True, **{"triton.cudagraphs": True})(*args)
+    label = "unaligned bias"
+    bias = torch.zeros(8, 1123, 1123, dtype=torch.bfloat16)
+    attnfuse.explain(attention(torch.add), kernel="flash")(*qkv(1, 8, 1123, 1123, 64, dtype=torch.bfloat16), bias)
 
 dispatch.uses_kernels = lambda _: True
 table, lengths, offsets = (torch.zeros(shape, dtype=torch.int32) for shape in ((2, 8), 2, 3))

@@ -24,6 +24,7 @@ def form(request, monkeypatch):
     for itemsize, widths in table.items():
         monkeypatch.setitem(table, itemsize, {w: [t._replace(rate=1e-6) for t in ts] for w, ts in widths.items()})
     monkeypatch.setattr(spec, "_prepared", {})
+    monkeypatch.setattr(backward, "corrected", lambda *args: args[4].time)  # or the fit would keep these rates
     backward.price.cache_clear()
     yield request.param
     backward.price.cache_clear()

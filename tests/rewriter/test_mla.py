@@ -7,7 +7,7 @@ import transformers
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnfuse
-from attnfuse.cost_model import devices
+from attnfuse.cost_model import profiles
 from attnfuse.testing import assert_fused, assert_not_fused
 from tests.models import build, inputs
 from tests.patterns.latents import DN, DR, KEYS, R, arguments, biased, by_hand, copied, described, expanded, mla
@@ -138,8 +138,8 @@ def test_a_cpu_with_bf16_units_expands_sooner(monkeypatch, gain, queries, absorb
         k, v = F.linear(memory, weight).unflatten(-1, (8, 128)).transpose(1, 2).split(64, -1)
         return F.scaled_dot_product_attention(q, k, v)
 
-    cpu = replace(devices.profile(torch.device("cpu")), bf16_gain=gain)
-    monkeypatch.setattr(devices, "profile", lambda _: cpu)
+    cpu = replace(profiles.of(torch.device("cpu")), bf16_gain=gain)
+    monkeypatch.setattr(profiles, "of", lambda _: cpu)
     args = [torch.zeros(shape, dtype=torch.bfloat16) for shape in ((1, 8, queries, 64), (1, 1000, 512), (1024, 512))]
     (site,) = attnfuse.explain(fn)(*args).sites
     assert ("absorbed" in site.reason) == absorbs
