@@ -89,7 +89,7 @@ def _timing(columns: list[str], row: Any) -> Timing:
     return Timing(problem, mask, time)
 
 
-def _parse(data: bytes) -> Calibration:
+def parse(data: bytes) -> Calibration:
     if len(data) > _LARGEST_FILE:
         raise ValueError(f"it is not an attnfuse profile: it is larger than {_LARGEST_FILE >> 20} MiB")
     try:
@@ -119,6 +119,6 @@ def read(path: Path) -> Calibration:
         if path.exists() and not path.is_file():  # a pipe could keep a compile waiting
             raise ValueError("it is a folder" if path.is_dir() else "it is not a plain file")
         with path.open("rb") as file:
-            return _parse(file.read(_LARGEST_FILE + 1))
+            return parse(file.read(_LARGEST_FILE + 1))
     except (ValueError, OSError) as error:
         raise ProfileError(f"cannot read the profile {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -67,6 +67,16 @@ def _time_all(facts: Facts, end: float, jobs: int | None) -> tuple[dict[str, lis
     return timings, failures
 
 
+def _readable(calibration: Calibration, software: dict[str, str]) -> str:
+    """The text of the file, unless the backend would refuse it."""
+    text = stored.dumps(calibration, software)
+    try:
+        stored.parse(text.encode())
+    except ValueError as error:
+        raise CannotCalibrate(f"a measurement is implausible, so nothing was written: {error}") from None
+    return text
+
+
 def calibrate(output: Path | None, seconds: float, jobs: int | None) -> str:
     """Calibrates the first visible GPU, and says what was written."""
     end = time.time() + seconds
@@ -79,6 +89,7 @@ def calibrate(output: Path | None, seconds: float, jobs: int | None) -> str:
         path.parent.mkdir(parents=True, exist_ok=True)
     files.check(path)
     facts = _measured(estimate)
+    _readable(Calibration(facts, {}), {})
     torch.cuda.empty_cache()
     timings, failures = _time_all(facts, end, jobs)
     trouble = [f"{count} failed with {cause}" for cause, count in failures.most_common(3)]
@@ -86,7 +97,7 @@ def calibrate(output: Path | None, seconds: float, jobs: int | None) -> str:
         advice = "; ".join(trouble) or "give it more --seconds"
         raise CannotCalibrate(f"too few problems were timed, so nothing was written: {advice}")
     software = {"attnfuse": version("attnfuse"), "torch": torch.__version__, "triton": version("triton")}
-    files.write(stored.dumps(Calibration(facts, timings), software), path)
+    files.write(_readable(Calibration(facts, timings), software), path)
     count = sum(map(len, timings.values()))
     summary = f"{facts.name}: {facts.matmul:.0f} TFLOP/s, {facts.bandwidth:.2f} TB/s, {count:,} timings."
     return "\n".join([summary, *trouble, f"Wrote {path}"])

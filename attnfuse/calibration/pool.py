@@ -4,11 +4,13 @@ import contextlib
 import math
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +35,7 @@ class Event(NamedTuple):
 
 
 def processes() -> int:
-    """As many as the cores and the free memory allow."""
+    """As many as the cores, the host's memory and the GPU's free memory allow."""
     cores = len(os.sched_getaffinity(0))
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return max(1, min(cores, torch.cuda.mem_get_info()[0] // _GPU_MEMORY, memory // _HOST_MEMORY))
@@ -52,10 +54,10 @@ def _attempt(kind: str, step: Callable[[Any], Any], job: Any) -> Event:
     return Event("failed", job, cause)
 
 
-def _serve(work: Work, taken: Any, pipe: Connection, deadlines: tuple[float, float]) -> None:
+def _serve(pickled: Any, taken: Any, pipe: Connection, deadlines: tuple[float, float]) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     warnings.simplefilter("ignore")
+    work: Work = pickle.loads(pickled.raw)
     if work.start:
         work.start()
     ready = []
@@ -101,15 +103,26 @@ def _wake(pipe: Connection) -> None:
         pipe.send("go")
 
 
+def _launch(process: BaseProcess) -> None:
+    """The process inherits the mask, so it is deaf to Ctrl-C even while it imports. The parent ends it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def run(work: Work, count: int, deadlines: tuple[float, float] = (math.inf, math.inf)) -> Iterator[Event]:
     """No job is begun after the first of the `deadlines`, by `time.time`, and none is timed after the second."""
     context = multiprocessing.get_context("spawn")
     taken, workers = context.Value("i", 0), {}
+    # As an argument the work would overfill a pipe, and each start would wait for its process to import torch.
+    pickled = context.RawArray("c", pickle.dumps(work))
     try:
         for _ in range(count):
             ours, theirs = context.Pipe()
-            workers[ours] = context.Process(target=_serve, args=(work, taken, theirs, deadlines), daemon=True)
-            workers[ours].start()
+            workers[ours] = context.Process(target=_serve, args=(pickled, taken, theirs, deadlines), daemon=True)
+            _launch(workers[ours])
             theirs.close()
         lost = list(workers)
         yield from _listen(lost, min(deadlines[0] + 30, deadlines[1]))

@@ -1,6 +1,8 @@
 """`attnfuse calibrate`. Only its clock needs a GPU."""
 
 import math
+import os
+import signal
 import time
 from dataclasses import replace
 from itertools import chain
@@ -47,6 +49,22 @@ def test_a_job_that_fails_costs_no_other():
     assert [event.job for event in events if event.kind == "failed"] == [-1]
 
 
+def test_a_start_does_not_wait_and_a_process_is_deaf_to_ctrl_c_from_it_on(monkeypatch):
+    waits, launch = [], pool._launch
+
+    def interrupted(process):
+        start = time.time()
+        launch(process)
+        waits.append(time.time() - start)
+        os.kill(process.pid, signal.SIGINT)
+
+    monkeypatch.setattr(pool, "_launch", interrupted)
+    start = time.time()
+    events = list(pool.run(pool.Work([[bytes(1 << 18)]], len, len), 1))
+    assert [event.kind for event in events] == ["warmed", "measured"]
+    assert waits[0] < (time.time() - start) / 4
+
+
 @pytest.fixture
 def calibrate(monkeypatch, tmp_path):
     """Runs the command, with these timings in place of the GPU's."""
@@ -88,6 +106,12 @@ def test_a_failed_or_interrupted_run_leaves_the_old_profile(calibrate, capsys):
     assert (calibrate(2), calibrate(20, then=interrupt)) == (2, 130)
     assert "too few problems" in capsys.readouterr().err
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_no_profile_is_written_that_the_backend_would_refuse(calibrate, monkeypatch, capsys):
+    monkeypatch.setattr(command, "_measured", lambda facts: facts._replace(bandwidth=-0.4))  # as on a busy GPU
+    assert calibrate(12, then=pytest.fail) == 2
+    assert "gpu.bandwidth" in capsys.readouterr().err and not profiles.path_for(H100.facts.name).exists()
 
 
 def test_it_fails_before_the_slow_work(calibrate, monkeypatch, tmp_path, capsys):
