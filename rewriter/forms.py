@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from attnfuse.cost_model import latent
 from attnfuse.ir.attention import Attention, Second
@@ -85,6 +86,9 @@ def realigned(match: Match) -> dict[int, int]:
             value, dim = example(match.tensors[load.value]), load.args.index(index(KEY))
             steps = [step for at, step in enumerate(value.stride()) if at != dim and hint(value.shape[at]) > 1]
             whole = all(symbolic(n) % LINE == 0 for n in (value.shape[dim], *steps)) and hint(value.stride(dim)) == 1
-            if hint(value.stride(dim)) and not whole and not (value.requires_grad and 0 in map(hint, steps)):
+            spread = [size for size, step in zip(value.shape, value.stride(), strict=True) if not hint(step)]
+            # The copy takes the first entry along these: it may not exist, and would get the gradient of all.
+            stays = free_unbacked_symbols(spread) or (value.requires_grad and 0 in map(hint, steps))
+            if hint(value.stride(dim)) and not whole and not stays:
                 found[load.value] = dim
     return found

@@ -60,3 +60,17 @@ def test_one_graph_serves_whole_and_broken_lines():
         args = *qkv(nk=keys, device=DEVICE), normal(3, 5, keys)
         torch.testing.assert_close(fused(*args), biased(*args))
     assert len(spy.graphs) == 1
+
+
+def test_a_broadcast_dimension_of_unknown_size_may_be_empty():
+    def checked(q, k, v, bias):
+        for x in (k, v, bias):
+            torch._check(x.shape[0] == q.shape[0])
+        return biased(q, k, v, bias)
+
+    args = *(normal(0, 3, length, 16) for length in (5, 37, 37)), normal(5, 37).expand(0, 3, 5, 37)
+    for x in args:
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+    spy = Spy("aot_eager")
+    fused = torch.compile(checked, backend=attnfuse.backend(kernel="flash", then=spy))
+    assert fused(*args).shape == (0, 3, 5, 16) and spy.nodes("flash")
