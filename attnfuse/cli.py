@@ -145,13 +145,13 @@ def _explain(args: argparse.Namespace) -> None:
     flags = {field.name: getattr(args, field.name) for field in fields(dry_run.Request)}
     flags["dtype"] = _dtype(args.dtype)
     request = dry_run.Request(**flags)
-    _report(lambda: dry_run.table(request), args.output, [Path(args.model)] if args.model else [])
+    _report(lambda: dry_run.table(request), args, args.model)
 
 
 def _trace(args: argparse.Namespace) -> None:
     from attnfuse import traces
 
-    _report(lambda: traces.table(args.file, args.target, args.models), args.output, [args.file])
+    _report(lambda: traces.table(args.file, args.target, args.models), args, args.file)
 
 
 @_with_torch()
@@ -164,7 +164,8 @@ def _calibrate(args: argparse.Namespace) -> None:
         raise _BadInput(first_line(error)) from None
 
 
-def _report(make: Callable[[], reports.Table], outputs: list[Path], inputs: list[Path]) -> None:
+def _report(make: Callable[[], reports.Table], args: argparse.Namespace, source: str | Path | None) -> None:
+    outputs, inputs = args.output, [Path(os.path.expanduser(name)) for name in (source, args.target) if name]
     try:
         for path in outputs:
             reports.check(path, inputs)

@@ -171,3 +171,10 @@ def test_the_compile_cache_keys_on_the_profile(gpu):
     assert key() == shipped
     write(profiles.path_for(FACTS.name))
     assert key() != shipped
+
+
+@pytest.mark.parametrize("command", [["explain"], ["trace", "trace.json"]])
+def test_a_report_does_not_replace_its_target(command, tmp_path, capsys):
+    path = str(write(tmp_path / "gpu.json"))
+    assert main([*command, "--target", path, "-o", path]) == 2
+    assert "it is the input" in capsys.readouterr().err
