@@ -30,7 +30,7 @@ def _measured(estimate: Facts) -> Facts:
     small = torch.randn(2, 64, 64, dtype=torch.bfloat16, device="cuda")
     long = torch.randn(1 << 28, device="cuda")
     quarter, whole = (gpu_time(x.sum, 9) for x in (long[: len(long) // 4], long))
-    is_cudnn = SDPBackend(torch._fused_sdp_choice(*[small[None]] * 3)) == SDPBackend.CUDNN_ATTENTION
+    is_cudnn = SDPBackend(torch._fused_sdp_choice(small[None], small[None], small[None])) == SDPBackend.CUDNN_ATTENTION
     return estimate._replace(
         sdpa="cudnn" if is_cudnn else "flash",
         bandwidth=round(0.75 * long.nbytes / (whole - quarter) / 1e6, 3),
