@@ -78,7 +78,7 @@ def warm(case: Case) -> None:
 
 def measure(case: Case) -> Result:
     (site, functions), args = _compiled(case), case.inputs("cuda")
-    rounds = [{name: gpu_time(_step(case, fn, args), 3) for name, fn in functions.items()} for _ in range(3)]
+    rounds = [{name: gpu_time(_step(case, fn, args)) for name, fn in functions.items()} for _ in range(3)]
     measured = {name: statistics.median(times[name] for times in rounds) for name in functions}
     return Result(case, site.kernel or LEAVE, site.candidates, measured)
 
@@ -120,7 +120,7 @@ def plot(results: list[Result], machine: str, path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--problems", type=int, default=156)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--out", type=Path, default=page.PAGE.parent, help="the folder to write to (default: docs)")
     parser.add_argument("--times", type=Path, help="a JSON file for every price and time")
     args = parser.parse_args()

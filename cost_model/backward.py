@@ -54,7 +54,7 @@ def _best(problem: Problem, device: Device, setting: Setting) -> tuple[float, fl
     if not setting.two_passes and not problem.second and (fused := best(tiles.FUSED, "_dkv", 2.5)):
         gpu, host = gpu + 2.5 * sweep, host + 2 * Host.POINTWISE  # dq is cleared in fp32, and then converted
         options.append((gpu + fused[0], host + fused[1], BackwardPlan(fused[2], None)))
-    return min(options, key=lambda option: setting.cost(*option[:2], device), default=None)
+    return min(options, key=lambda option: setting.cost(option[0], option[1], device), default=None)
 
 
 def _formula(_: str, problem: Problem, mask: int, device: Device) -> Estimate | None:

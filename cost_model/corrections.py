@@ -33,33 +33,35 @@ Formula = Callable[[str, Problem, int, Device], Estimate | None]  # of a family,
 
 
 def _features(problem: Problem, mask: int, estimate: Estimate, device: Device) -> list[float]:
-    """Each is scaled by how much it matters. The scales are those under which an H100's timings are the likeliest."""
+    """Each is scaled by how much it matters, as found by maximum likelihood on an H100's timings."""
     time, plan, packed = estimate
     tile, rows, width = (plan.block_q, plan.block_kv, packed), problem.queries * packed, tiles.width(problem)
     load = formulas.evaluate(formulas.ROW_TILES, problem, tile) * plan.splits / device.multiprocessors
     waves, row_tiles, unaligned = math.ceil(load), math.ceil(rows / plan.block_q), problem.keys % 8 != 0
     return [
         0.06 * math.log(time),
-        3.5 / time,
+        5.0 / time,
         0.8 * formulas.evaluate(formulas.BYTES, problem) / device.bandwidth / 1e6 / time,
         0.5 * (problem.queries == 1),
         0.07 * math.log(problem.keys),
         0.15 * math.tanh(math.log(problem.keys / problem.queries)),
         0.1 * math.log(problem.group),
-        0.7 * math.log(width),
-        0.9 * problem.channels / width,
+        0.5 * math.log(width),
+        0.6 * problem.channels / width,
         0.4 * problem.itemsize,
         0.25 * problem.edges,
         0.25 * math.log1p(problem.program),
         0.5 * problem.program_tiles,
         0.15 * (problem.summary > 0),
-        0.07 * problem.repair,
+        0.15 * problem.repair,
         0.4 * (problem.second > 0),
         1.0 * problem.latent,
-        0.15 * unaligned,
+        0.2 * unaligned,
+        0.2 * (problem.keys % 2),
         0.05 * (problem.keys % plan.block_kv != 0),
         0.3 * (mask > 0),
         0.3 * (mask > 0 and unaligned),
+        0.4 * (mask > 0) * (problem.keys % 2),
         0.3 * (mask >= problem.queries * problem.keys and problem.queries > 1),
         0.15 * math.sqrt(mask / problem.scores),
         0.1 * math.tanh(math.log(load) / 2),
@@ -70,11 +72,11 @@ def _features(problem: Problem, mask: int, estimate: Estimate, device: Device) -
         *(scale * waves / math.ceil(waves / at_once) / at_once for at_once, scale in ((2, 0.5), (3, 0.3), (4, 0.2))),
         0.15 * rows / row_tiles / plan.block_q,
         0.4 / row_tiles,
-        0.8 / math.sqrt(formulas.evaluate(formulas.STEPS, problem, tile) / plan.splits),
+        0.8 / math.sqrt(formulas.mean_steps(problem, tile) / plan.splits),
         1.0 * math.log(plan.block_q),
         0.4 * math.log(plan.block_kv),
         0.5 * plan.stages,
-        0.2 * (plan.splits > 1),
+        0.35 * (plan.splits > 1),
     ]
 
 

@@ -54,6 +54,18 @@ def evaluate(formula: sympy.Expr, problem: Problem, tile: tuple[int, int, int] =
     return _compiled(formula)(*_sizes_of(problem), *tile)
 
 
+def mean_steps(problem: Problem, tile: tuple[int, int, int]) -> float:
+    """`STEPS`, but counted where there are so few row tiles that rounding to whole key tiles matters."""
+    rows, columns, packed = tile
+    if not problem.edges or packed > 1 or not rows < problem.queries <= 32 * rows:
+        return evaluate(STEPS, problem, tile)
+    firsts, total = range(0, problem.queries, rows), 0
+    for first in firsts:
+        stop = min(min(first + rows, problem.queries) + problem.high, problem.keys)
+        total += max(-(-stop // columns) - max(first + problem.low, 0) // columns, 1)
+    return total / len(firsts)
+
+
 def total(formula: sympy.Expr, problem: Problem, tile: tuple[int, int, int] = (1, 1, 1)) -> float:
     """For a formula that grows with the items, over a problem that may be uneven."""
     return sum(evaluate(formula, part, tile) for part in problem.parts())

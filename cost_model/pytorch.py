@@ -1,5 +1,6 @@
 """Prices for what PyTorch does without us: SDPA, and the products and softmax written out."""
 
+import math
 from dataclasses import dataclass, replace
 
 from attnfuse.cost_model import formulas, tiles
@@ -15,10 +16,12 @@ _RATES = {"cudnn": (540, 700, 680), "flash": (330, 350, 330), "efficient": (170,
 _AT_HOME = 1.8  # what the kernels written for sm_80 gain on ours, where ours have no better instructions than they
 WRITTEN_OUT = "written out"
 TRAINING_BY_HAND = 3.0  # forward and backward over the forward alone
-_MASKED = 2.0, 3.0  # by which a dense mask divides the rate, if its rows are aligned and if not
+_TRAINING = 3.2  # likewise, for SDPA on a CPU, and for the host's time and the copies around SDPA
+_MASKING = 1.0, 2.0  # what reading a dense mask adds to a forward step, if its rows are aligned and if not
+_DECODE_STEP = 0.85, 1.1, 2.0  # µs for 128 keys: with no mask, with an aligned one, with another
 _REPEATING = 2.0, 1.2  # a copy's time over a plain read's, on a CPU and on a GPU
 _MATMUL = {2: 700.0, 4: 50.0, 8: 50.0}
-_SCORE_PASSES = 5.5, 10.0  # likewise: the products write and read the scores, and the softmax does both
+_SCORE_PASSES = 5.5, 10.0  # aligned and not: the products write and read the scores, and the softmax does both
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,11 @@ def family(kernel: str, training: bool) -> str:
     return f"pytorch {kernel}" + " training" * training
 
 
+def _unaligned(problem: Problem) -> bool:
+    """Whether rows of scores start off the 16 bytes that PyTorch's fastest kernels need."""
+    return problem.keys % 8 != 0
+
+
 def _dense(problem: Problem, causal: bool, repeated: bool) -> Problem:
     """The problem as PyTorch sees it: no band but the causal one, and perhaps no group."""
     items, group = (problem.items * problem.group, 1) if repeated else (problem.items, problem.group)
@@ -86,46 +94,61 @@ def _written_out(problem: Problem, device: Device) -> float:
     seen = _dense(problem, False, True)
     arithmetic = formulas.evaluate(formulas.FLOPS, seen) / matmul_rate(problem.itemsize, device) / 1e6
     operands = formulas.evaluate(formulas.BYTES, seen) / device.bandwidth / 1e6
-    passes = _SCORE_PASSES[device.is_gpu and problem.keys % 8 != 0]
+    passes = _SCORE_PASSES[device.is_gpu and _unaligned(problem)]
     scores = passes * problem.scores * problem.itemsize / device.bandwidth / 1e6
     around = _copies(problem, problem.group > 1, 1, device)[0] + 3 * device.launch
     overlapped = scores / 2 * device.is_gpu
     return max(arithmetic, operands + overlapped) + scores - overlapped + around
 
 
-def _fused(kernel: str, problem: Problem, mask: int, device: Device) -> float:
-    if not device.is_gpu:
-        arithmetic = formulas.evaluate(formulas.FLOPS, problem) / device.speed / 1e6
-        operands = formulas.evaluate(formulas.BYTES, problem) / device.bandwidth / 1e6
-        return max(arithmetic, operands) * (1.1 if mask else 1.0) + device.launch
-    if problem.queries == 1 and kernel != "efficient":  # these pack the group and split the keys
-        stream = formulas.evaluate(formulas.BYTES, problem) / device.bandwidth / 1e6
-        return stream + 3 * device.launch + (2 * device.launch if mask else 0)
+def _on_cpu(problem: Problem, mask: int, device: Device) -> float:
+    arithmetic = formulas.evaluate(formulas.FLOPS, problem) / device.speed / 1e6
+    operands = formulas.evaluate(formulas.BYTES, problem) / device.bandwidth / 1e6
+    return max(arithmetic, operands) * (1.1 if mask else 1.0) + device.launch
+
+
+def _decode(problem: Problem, mask: int, device: Device) -> Estimate:
+    """These kernels pack the group, and split the keys while whole splits find idle multiprocessors."""
+    steps = math.ceil(problem.keys / 128)
+    splits = max(min(device.multiprocessors // problem.items, steps // 2), 1)
+    step = _DECODE_STEP[bool(mask) * (1 + _unaligned(problem))] * max(tiles.width(problem) / 128, 1) ** 0.7
+    walk = math.ceil(problem.items / device.multiprocessors) * math.ceil(steps / splits) * step
+    stream = formulas.evaluate(formulas.BYTES, problem) / device.bandwidth / 1e6
+    time = (walk**4 + stream**4) ** 0.25 + device.launch * (1.7 + (splits > 1) + (mask > 0) / 2)
+    return Estimate(time, Plan(16, 128, splits=splits), problem.group)
+
+
+def _tiled(kernel: str, problem: Problem, mask: int, device: Device, products: float = 1) -> float:
     rates = _RATES["fp32" if problem.itemsize == 4 else kernel]
-    rate = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)] / (
-        _MASKED[problem.keys % 8 != 0] if mask else 1
-    )
+    rate: float = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)]
     rate *= 1 if device.hopper or kernel == "cudnn" else _AT_HOME
+    rate /= 1 + bool(mask) * _MASKING[_unaligned(problem)] / products
     d, dv = (-(-size // 64) * 64 for size in (problem.channels, problem.value_channels))
     problem, rate = replace(problem, channels=d, value_channels=dv), rate * (padded(d) + padded(dv)) / (d + dv)
     side = 64 if kernel == "efficient" else 128
-    return tiles.time(problem, Tile(Plan(side, side), rate, 1.4), 1, device)
+    return tiles.time(problem, Tile(Plan(side, side), rate, 1.4), 1, device, products)
 
 
-def _training(kernel: str, device: Device) -> float:
-    """Forward and backward over the forward alone."""
-    return TRAINING_BY_HAND if kernel in (WRITTEN_OUT, "math") else 4.2 if device.is_gpu else 3.2
+def _backward(kernel: str, problem: Problem, mask: int, device: Device) -> float:
+    """Each head's programs hold keys, and add to dq in fp32."""
+    flipped = _dense(problem, False, True)
+    flipped = replace(flipped, queries=problem.keys, keys=problem.queries, low=-problem.high, high=-problem.low)
+    rows = flipped.items * (7 * problem.queries + (problem.group > 1) * 4 * problem.keys)
+    sweeps = rows * problem.channels * problem.itemsize / device.bandwidth / 1e6
+    return _tiled(kernel, flipped, mask, device, 3) + sweeps + (3 + (problem.group > 1)) * device.launch
 
 
 def _formula(name: str, problem: Problem, mask: int, device: Device) -> Estimate:
-    kernel = name.removeprefix("pytorch ").removesuffix(" training")
-    if kernel == "math":  # which works in fp32 or wider
-        wide = replace(problem, itemsize=max(problem.itemsize, 4))
-        time = _written_out(wide, device) + _copies(wide, False, 1, device)[0]
-    else:
-        time = _written_out(problem, device) if kernel == WRITTEN_OUT else _fused(kernel, problem, mask, device)
-    time *= _training(kernel, device) if name.endswith(" training") else 1
-    return Estimate(time, packed=problem.group if problem.queries == 1 else 1)
+    kernel, training = name.removeprefix("pytorch ").removesuffix(" training"), name.endswith(" training")
+    if kernel in (WRITTEN_OUT, "math"):
+        wide = replace(problem, itemsize=max(problem.itemsize, 4)) if kernel == "math" else problem
+        time = _written_out(wide, device) + (kernel == "math") * _copies(wide, False, 1, device)[0]
+        return Estimate(time * (TRAINING_BY_HAND if training else 1))
+    if not device.is_gpu:
+        return Estimate(_on_cpu(problem, mask, device) * (_TRAINING if training else 1))
+    decodes = problem.queries == 1 and kernel != "efficient"
+    forward = _decode(problem, mask, device) if decodes else Estimate(_tiled(kernel, problem, mask, device))
+    return forward._replace(time=forward.time + _backward(kernel, problem, mask, device)) if training else forward
 
 
 def _time(kernel: str, problem: Problem, usage: Usage, device: Device) -> float:
@@ -145,7 +168,7 @@ def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> fl
     kernel = backend(problem, usage.mask > 0, problem.group > 1 and not usage.repeats, device)
     time = _time(kernel, _dense(problem, usage.causal, usage.repeats), usage, device)
     copies, count = _copies(problem, usage.repeats, usage.extra_passes, device)
-    step = _training(kernel, device) if usage.training else 1
+    step = _TRAINING if usage.training else 1
     mask = usage.building * (usage.mask * problem.itemsize / device.bandwidth / 1e6 + device.follow)
     time = time * (1 + 0.5 * (problem.dropout and kernel != "math")) + step * copies + mask
     if not device.is_gpu:

@@ -53,7 +53,7 @@ DKV: Table = {
         64: [_tile(32, 64, 4, 3, 470, 3.0), _tile(64, 64, 4, 3, 480, 3.0)],
         128: [_tile(64, 64, 4, 2, 608, 0.7), _tile(32, 64, 4, 3, 547, 1.6)],
         192: [_tile(32, 64, 4, 3, 565, 1.6), _tile(32, 32, 4, 2, 195, 1.0)],
-        256: [_tile(64, 64, 8, 2, 384, 0.7), _tile(32, 32, 4, 2, 195, 1.0)],
+        256: [_tile(64, 64, 8, 2, 384, 0.7), _tile(32, 32, 4, 2, 40, 1.0)],  # the second spills
         512: [_tile(16, 32, 8, 2, 80, 1.0), _tile(16, 16, 4, 2, 50, 1.0)],
     },
     4: _FP32_BACKWARD,
@@ -184,7 +184,7 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device, products: fl
     if problem.uneven:
         return _uneven_time(problem, tile, packed, device, step, most)
     programs = formulas.evaluate(formulas.ROW_TILES, problem, shape) * plan.splits
-    steps = formulas.evaluate(formulas.STEPS, problem, shape) / plan.splits
+    steps = formulas.mean_steps(problem, shape) / plan.splits
     waves = math.ceil(programs / device.multiprocessors)
     work = waves * (steps + tile.overhead) * step
     longest = (

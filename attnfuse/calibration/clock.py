@@ -1,6 +1,5 @@
 """Times work on the GPU alone."""
 
-import statistics
 import time
 from collections.abc import Callable
 from functools import cache
@@ -28,8 +27,11 @@ def host_time(run: Callable[[], Any], repeats: int = 1) -> float:
     return min(times) * 1e6
 
 
-def gpu_time(run: Callable[[], Any], repeats: int = 5) -> float:
-    """Median µs from a cold L2. The GPU waits until the host has queued the whole call, as a CUDA graph would have."""
+def gpu_time(run: Callable[[], Any], repeats: int = 3) -> float:
+    """µs from a cold L2. The GPU waits until the host has queued the whole call, as a CUDA graph would have.
+
+    It is the least of the repeats, since a host that is late only adds.
+    """
     pause, times = 1.5 * host_time(run, 2) + 150, []
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -40,4 +42,4 @@ def gpu_time(run: Callable[[], Any], repeats: int = 5) -> float:
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3)
-    return statistics.median(times)
+    return min(times)

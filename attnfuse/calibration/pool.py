@@ -43,6 +43,7 @@ def processes() -> int:
 
 def _attempt(kind: str, step: Callable[[Any], Any], job: Any) -> Event:
     for attempt in range(_ATTEMPTS):
+        time.sleep(attempt)  # the other processes hold the memory, for a moment
         try:
             return Event(kind, job, step(job))
         except Exception as error:
@@ -50,7 +51,6 @@ def _attempt(kind: str, step: Callable[[Any], Any], job: Any) -> Event:
             if "out of memory" not in str(error):
                 break
         torch.cuda.empty_cache()
-        time.sleep(attempt)  # the other processes hold it, for a moment
     return Event("failed", job, cause)
 
 
@@ -89,7 +89,6 @@ def _listen(pipes: list[Connection], until: float) -> Iterator[Event]:
                 event = pipe.recv()
             except (EOFError, OSError):
                 waiting.remove(pipe)
-                yield Event("failed", None, "a process has died")
                 continue
             if event is None:
                 waiting.remove(pipe)
@@ -128,9 +127,13 @@ def run(work: Work, count: int, deadlines: tuple[float, float] = (math.inf, math
         yield from _listen(lost, min(deadlines[0] + 30, deadlines[1]))
         for pipe in lost:
             workers[pipe].kill()
+            yield Event("failed", None, "a process died, or was still compiling when the time was up")
         for pipe in (pipe for pipe in workers if pipe not in lost):
             _wake(pipe)
-            yield from _listen([pipe], deadlines[1] + 5)
+            yield from _listen(unfinished := [pipe], deadlines[1] + 5)
+            if unfinished:
+                workers[pipe].kill()
+                yield Event("failed", None, "a process died or hung while it was timing")
         for pipe in workers:
             _wake(pipe)
         patience = time.time() + 10

@@ -121,9 +121,23 @@ def _jobs(rng: random.Random, probe: Probe, training: bool) -> Iterator[Job]:
             yield Job(probe, "sdpa without cudnn", training)
 
 
+def _pytorch_only(rng: random.Random) -> Iterator[list[Job]]:
+    """PyTorch's kernels need no series, so these vary in everything, the alignment of their lengths too."""
+
+    def probe(phase: str, scores: float) -> Probe:
+        found = next(one for _ in count() if (one := next(_series(rng, phase, scores))).itemsize == 2)
+        unit = rng.choice((1, 2, 2, 4, 8))
+        keys = max(found.keys // unit * unit, found.queries * (found.causal and found.queries < found.keys))
+        return replace(found, keys=keys, queries=keys if found.queries == found.keys else found.queries)
+
+    for phase, training in (("decode", False), ("prefill", False), ("prefill", True), ("chunk", False)):
+        yield [Job(probe(phase, 1 << 30), "sdpa", training) for _ in range(10 if phase == "chunk" else 30)]
+        yield [Job(probe(phase, 1 << 23), "written out", training)]
+
+
 def batches() -> list[list[Job]]:
     """Any first part of them is a fair sample, as a slow machine does not get to the end."""
-    rng, found = random.Random(_SEED), []
+    rng, other, found = random.Random(_SEED), random.Random(_SEED + 1), []
     forward = ("prefill", "decode", "chunk", "few", "prefill", "latent", "decode", "prefill", "chunk", "decode")
     steps = [*((phase, False) for phase in forward), *[("prefill", True)] * 3, ("chunk", True)]
     for _ in range(_ROUNDS):
@@ -132,4 +146,5 @@ def batches() -> list[list[Job]]:
             found.append([job for probe in probes for job in _jobs(rng, probe, training)])
             if phase != "latent":
                 found.append([Job(next(_series(rng, phase, _WRITTEN)), "written out", training)])
+        found += _pytorch_only(other)
     return found

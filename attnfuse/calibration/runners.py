@@ -143,7 +143,8 @@ def _ours(job: Job, given: Operands) -> Runnable | None:
 
     if job.runner == "summary":
         return Runnable("summary", problem, partial(summary, priced.plan))
-    args, listed = (q, k, v, tensors, [], spec.dumps()), summary(priced.plan)
+    args: tuple = q, k, v, tensors, [], spec.dumps()
+    listed = summary(priced.plan)
     if job.runner != "backward" or back is None:
         return Runnable(kernel, problem, partial(getattr(ops, kernel), *args, listed))
     out, _, stats = ops.flash_train(*args, listed, None, None)
@@ -181,9 +182,9 @@ def _sdpa(job: Job, given: Operands) -> Runnable | None:
     if kernel == "math" and problem.scores > _MOST_FOR_MATH:
         return None
 
-    def attend(*operands: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with nullcontext() if job.runner == "sdpa" else sdpa_kernel(_BACKENDS[kernel]):
-            return F.scaled_dot_product_attention(*operands, mask, is_causal=causal, enable_gqa=problem.group > 1)
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=problem.group > 1)
 
     run = _step(attend, given, [q, k, v], job.training)
     return Runnable(pytorch.family(kernel, job.training), problem, run, 0 if mask is None else mask.numel())
@@ -231,4 +232,4 @@ def warm(job: Job) -> None:
 
 def measure(job: Job) -> tuple[str, Timing] | None:
     found = build(job, _here())
-    return found and (found.family, Timing(found.problem, found.mask, gpu_time(found.run, 3)))
+    return found and (found.family, Timing(found.problem, found.mask, gpu_time(found.run)))
