@@ -26,9 +26,8 @@ def realign(size: int, device: Device, setting: Setting) -> float:
 
 
 def join_channels(problem: Problem, device: Device, setting: Setting) -> float:
-    """Building q and k from two pieces each."""
-    rows = problem.items * (problem.keys + problem.group * problem.queries)
-    return _copy(rows * problem.channels * problem.itemsize, 2, device, setting)
+    """Building k from two pieces. The source may build q so too, but that is not known."""
+    return _copy(problem.items * problem.keys * problem.channels * problem.itemsize, 1, device, setting)
 
 
 def gather(problem: Problem, device: Device, setting: Setting) -> float:

@@ -24,6 +24,8 @@ _UNEVEN = (
     (64, 4, 3, 0.52, 3.4, 1.10),
     (128, 8, 3, 0.60, 3.0, 1.02),  # pays by 6% for a lone chunk, and loses as much with decodes beside it
 )
+# A decode step under a mask of data reads a static cache, of which our kernels skip at least this share on average.
+_DECODING, _UNFILLED = 8, 0.12
 _SUMMARY_RATE = 1e6  # elements in a µs
 
 
@@ -31,6 +33,8 @@ class Priced(NamedTuple):
     time: float
     plan: Plan
     kernel: str
+    gpu: float  # the parts of `time`
+    host: float
 
 
 def runs_as(kernel: str, latent: bool) -> str:
@@ -107,7 +111,13 @@ def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Pr
         return None
     gpu = corrected(_formula, kernel, problem, 0, _estimate(kernel, problem, tile, device), device)
     host = _times(kernel, problem, tile, device)[1]
-    return Priced(setting.cost(gpu, host, device), tiles.in_sections(tile.plan, problem, device), kernel)
+    # Unsplit and over many queries, it is `flash` without the copy engine and without the slowest tiles first.
+    like_flash = kernel == "split_kv" and tile.plan.splits == 1 and problem.queries > 4 * tile.plan.block_q
+    if like_flash and not (problem.uneven or problem.latent) and (flash := price("flash", problem, device, ON_THE_GPU)):
+        gpu = max(gpu, 1.03 * flash.time)
+    if problem.summary and problem.queries <= _DECODING and not problem.uneven:
+        gpu -= _UNFILLED * max(gpu - 3 * device.launch, 0)
+    return Priced(setting.cost(gpu, host, device), tiles.in_sections(tile.plan, problem, device), kernel, gpu, host)
 
 
 def cheapest(kernels: Sequence[str], problem: Problem, device: Device, setting: Setting) -> Priced | None:
@@ -124,9 +134,10 @@ def _summary_formula(_: str, problem: Problem, mask: int, device: Device) -> Est
     return Estimate(device.launch + max(walk, problem.keys / 1100, problem.summary / _SUMMARY_RATE))
 
 
-def summary(problem: Problem, device: Device, setting: Setting) -> float:
-    """The price of one summary of the problem's mask, if it needs any."""
+def with_summaries(priced: Priced, count: float, problem: Problem, device: Device, setting: Setting) -> float:
+    """The price of a kernel and of its share of summaries, if its mask needs any."""
     if not problem.summary:
-        return 0.0
+        return priced.time
     alone = corrected(_summary_formula, "summary", problem, 0, _summary_formula("", problem, 0, device), device)
-    return setting.cost(max(alone - device.launch + device.follow, 0), Host.OPERATOR + Host.LAUNCH, device)
+    gpu, host = max(alone - device.launch + device.follow, 0), Host.OPERATOR + Host.LAUNCH
+    return setting.cost(priced.gpu + count * gpu, priced.host + count * host, device)

@@ -102,8 +102,12 @@ class Pricer:
             return None
         priced = ours.price(ours.runs_as(kernel, self.match.attention.latent), problem, self.kernel_device, setting)
         back = backward.price(problem, self.kernel_device, setting) if self.match.differentiable else priced
-        summaries = (1 + 2 * self.training) * ours.summary(problem, self.kernel_device, setting) / self.sharers
-        return priced.time + self.training * back.time + summaries if priced and back else None
+        if not priced or not back:
+            return None
+        forward = ours.with_summaries(
+            priced, (1 + 2 * self.training) / self.sharers, problem, self.kernel_device, setting
+        )
+        return forward + self.training * back.time
 
     def join(self, problem: Problem) -> float:
         """What every candidate but `PACKED` pays for the gradient of a packed buffer."""

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from attnfuse.cost_model import ours, profiles, pytorch, tiles
+from attnfuse.cost_model import formulas, ours, profiles, pytorch, tiles
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.plan import BlockSizes
@@ -26,6 +26,18 @@ def problem(items=8, group=4, queries=1, keys=8192, d=128, itemsize=2):
 def test_splits_fill_the_gpu_and_no_more():
     splits = [ours.price("split_kv", problem(items), H100, GRAPHS).plan.splits for items in (8, 32, 128, 512)]
     assert splits == [16, 4, 1, 1]
+
+
+def test_long_prefill_is_not_left_to_split_kv():
+    for length in range(1500, 1600, 20):
+        sizes = replace(problem(queries=length, keys=length, d=64), high=0)
+        assert ours.cheapest(ours.KERNELS, sizes, H100, GRAPHS).kernel == "flash"
+
+
+def test_row_tiles_are_counted_whole():
+    causal_rows = replace(problem(queries=274, keys=274), high=0)
+    assert formulas.mean_steps(causal_rows, (128, 128, 1)) == (1 + 2 + 3) / 3
+    assert formulas.mean_steps(replace(causal_rows, low=-10), (64, 32, 1)) == (2 + 3 + 3 + 3 + 2) / 5
 
 
 def test_splits_and_tiles_follow_the_phase():
@@ -72,10 +84,11 @@ def test_sdpa_is_priced_as_the_kernel_that_will_run():
     assert found == ["cudnn", "math", "math"]
 
 
-def choice(fn, b, h, kv_heads, queries, keys, d, cuda_graphs=False):
+def choice(fn, b, h, kv_heads, queries, keys, d, cuda_graphs=False, masks=()):
     with FakeTensorMode():
         args = [torch.empty(b, *sizes, d, dtype=torch.bfloat16) for sizes in ((h, queries), *[(kv_heads, keys)] * 2)]
-        graph = make_fx(lambda q, k, v: fn(q, k, v), pre_dispatch=True)(*args)
+        args += [torch.empty(shape, dtype=torch.bool) for shape in masks]
+        graph = make_fx(lambda given: fn(*given), pre_dispatch=True)(args)
     (site,) = Pass(Options(target=H100), Context(cuda_graphs)).run(graph)
     return site.kernel
 
@@ -111,6 +124,14 @@ def test_masks_and_wide_heads_go_to_flash():
 
 def test_masked_decoding_goes_to_split_kv():
     assert choice(sdpa_with(lambda i, j: j < i + 2048), 16, 32, 8, 1, 8192, 128) == "split_kv"
+
+
+@pytest.mark.parametrize(("batch", "kv_heads", "keys"), [(16, 8, 8192), (16, 8, 32768), (64, 8, 2048), (8, 32, 4096)])
+def test_a_static_cache_goes_to_the_kernels_that_skip_its_empty_part(batch, kv_heads, keys):
+    def fn(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, *(repeat_kv(x, 32 // kv_heads) for x in (k, v)), keep)
+
+    assert choice(fn, batch, 32, kv_heads, 1, keys, 128, masks=[(batch, 1, 1, keys)]) in ours.KERNELS
 
 
 def test_a_small_site_stays_with_pytorch_unless_cuda_graphs_hide_the_host():
