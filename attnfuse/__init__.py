@@ -6,13 +6,35 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attnfuse import functional, paddle, testing
+    from attnfuse import functional, mlir, paddle, testing
     from attnfuse.api import backend, explain, rewrite
+    from attnfuse.hf import register_transformers
+    from attnfuse.patching import patch, unpatch
     from attnfuse.traces.registry import register_perf_model
 
-__all__ = ["backend", "explain", "functional", "paddle", "register_perf_model", "rewrite", "testing"]
+__all__ = [
+    "backend",
+    "explain",
+    "functional",
+    "mlir",
+    "paddle",
+    "patch",
+    "register_perf_model",
+    "register_transformers",
+    "rewrite",
+    "testing",
+    "unpatch",
+]
 # The module that defines each public name. Those not listed are modules themselves.
-_HOMES = {"backend": "api", "explain": "api", "rewrite": "api", "register_perf_model": "traces.registry"}
+_HOMES = {
+    "backend": "api",
+    "explain": "api",
+    "rewrite": "api",
+    "patch": "patching",
+    "unpatch": "patching",
+    "register_transformers": "hf",
+    "register_perf_model": "traces.registry",
+}
 
 
 def _resolve(name: str) -> Any:

@@ -1,0 +1,5 @@
+"""The transformers interface."""
+
+from typing import Any
+
+register_transformers: Any = None
