@@ -62,12 +62,20 @@ def fold(sites: Iterable[Site]) -> list[tuple[str, list[Site]]]:
         reason = re.sub(r"^stopped at \w+", "", site.reason)  # nodes are numbered too
         groups[_NUMBER.sub("*", site.module), *_row(site)[:-1], reason, site._problem].append(site)
     kinds = Counter(key[:2] for key in groups)
-    return [(_label(group, kinds[key[:2]] == 1), group) for key, group in groups.items()]
+    return [(_label([s.module for s in group], kinds[key[:2]] == 1), group) for key, group in groups.items()]
 
 
-def _label(group: list[Site], only_kind: bool) -> str:
+def fold_paths(paths: Iterable[str]) -> list[str]:
+    """Paths that differ only in the numbers of their layers become one, as in layers.{0-11}.attn."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for path in paths:
+        groups[_NUMBER.sub("*", path)].append(path)
+    return [_label(group, False) for group in groups.values()]
+
+
+def _label(paths: list[str], only_kind: bool) -> str:
     parts = []
-    for names in map(set, zip(*(site.module.split(".") for site in group), strict=True)):
+    for names in map(set, zip(*(path.split(".") for path in paths), strict=True)):
         parts.append(names.pop() if len(names) == 1 else "*" if only_kind else _runs(sorted(map(int, names))))
     return ".".join(parts) or "-"
 
