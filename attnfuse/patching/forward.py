@@ -1,0 +1,154 @@
+"""What stands in for a module's `forward`."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback  # type: ignore[attr-defined]
+from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
+
+from attnfuse.patching.checkpoints import Switch, in_backward
+from attnfuse.patching.compiled import Compiled, Settings
+from attnfuse.patching.watch import Watcher
+
+if TYPE_CHECKING:
+    from attnfuse.patching.record import Patch
+
+_thread = threading.local()
+
+
+class Stage(Enum):
+    OFF = "off"
+    WATCHED = "watched"
+    COMPILED = "compiled"
+
+
+def _is_traced() -> bool:
+    """Whether something that must see every operator is at work."""
+    return (
+        is_in_any_mode_without_ignore_compile_internals()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._is_tracing()
+        or is_fx_symbolic_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+class Forward:
+    """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy."""
+
+    # With no `__dict__`, `functools.wraps` copies none of this.
+    __slots__ = ("__weakref__", "compiled", "module", "patch", "path", "previous", "settings", "stage", "switch")
+    __name__ = "forward"
+
+    def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
+        self.module, self.path, self.settings, self.stage = module, path, settings, Stage.OFF
+        self.previous: Callable[..., Any] | None = None  # the instance's own `forward`, if it had one
+        self.patch: weakref.ref[Patch] | None = None  # weak, so that copying one layer does not copy the model
+        self.compiled: Compiled | None = None
+        self.switch = Switch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("module", "path", "previous", "settings", "stage")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+        self.compiled, self.switch, self.patch = None, Switch(), getattr(self, "patch", None)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The original, which is where `inspect.signature` looks."""
+        return self.previous or type(self.module).forward.__get__(self.module)
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Forward | None":
+        """The one that a module calls, also from inside wrappers that were put around it."""
+        forward: Any = vars(module).get("forward")
+        while forward is not None and not isinstance(forward, cls):
+            forward = getattr(forward, "__wrapped__", None)
+        return forward
+
+    def turn(self, stage: Stage) -> None:
+        """One that somebody has wrapped cannot be taken out. It stays, and passes calls on."""
+        own = vars(self.module)
+        if stage is not Stage.OFF and self.stage is Stage.OFF and Forward.of(self.module) is not self:
+            self.previous, own["forward"] = own.get("forward"), self
+        elif stage is Stage.OFF and own.get("forward") is self:
+            if self.previous is None:
+                del own["forward"]
+            else:
+                own["forward"] = self.previous
+        if stage is Stage.COMPILED and self.stage is not stage:
+            self.switch.happen()
+        if stage is not Stage.COMPILED and self.compiled is not None:
+            self.compiled.release()
+            self.compiled = None
+        self.stage = stage
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Under a `torch.compile` of the user's, this frame is inlined or skipped, and that backend gets the original.
+        if torch.compiler.is_compiling() or get_eval_frame_callback():
+            if self.previous is not None:
+                return self.previous(*args, **kwargs)
+            return type(self.module).forward(self.module, *args, **kwargs)
+        if self.stage is Stage.OFF or _is_traced():
+            return self.__wrapped__(*args, **kwargs)
+        watcher = getattr(_thread, "watcher", None)
+        if self.stage is Stage.COMPILED:
+            return watcher.ignore(partial(self._run, args, kwargs)) if watcher else self._run(args, kwargs)
+        original = partial(self.__wrapped__, *args, **kwargs)
+        if watcher:
+            return watcher.call(self, original)
+        return original() if in_backward() else self._watch(original)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.switch.is_earlier():
+            return self.__wrapped__(*args, **kwargs)
+        if self.compiled is None:
+            self.compiled = Compiled(self.module, self.path, self.settings)
+        return self.compiled.run(self.module, self.previous, args, kwargs)
+
+    def _watch(self, original: Callable[[], Any]) -> Any:
+        watcher: Watcher[Forward] = Watcher()
+        _thread.watcher = watcher
+        try:
+            with watcher:
+                result = watcher.call(self, original)
+        finally:
+            _thread.watcher = None
+        escaped = _settle(watcher)
+        if record := self.patch and self.patch():
+            record.looked_at(self, escaped)
+        return result
+
+
+def _settle(watcher: Watcher[Forward]) -> bool:
+    """Compiles the holders and lets go of the rest. True if some probabilities left the outermost module."""
+    holders: dict[Forward, list[Forward]] = {}  # each with the modules around it
+    escaped = False
+    for attention in watcher.attentions():
+        site = attention.site.owner
+        if not site.settings.parsed.allows(site.path):
+            continue
+        if (call := attention.holder()) is None:
+            escaped = True
+            continue
+        *outer, holder = (each.owner for each in attention.calls[: attention.calls.index(call) + 1])
+        # Without gradients, this layer's fast path computes the attention itself, and never calls the child.
+        if outer and type(outer[-1].module).forward is nn.TransformerEncoderLayer.forward:
+            holder = outer.pop()
+        holders[holder] = outer
+    for forward in watcher.ran:
+        holds = forward in holders and not any(other in holders and other is not forward for other in holders[forward])
+        if forward.stage is Stage.WATCHED:
+            forward.turn(Stage.COMPILED if holds else Stage.OFF)
+    return escaped

@@ -1,0 +1,132 @@
+"""The record of one `patch`, which the model carries."""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnfuse.patching.compiled import Settings, join
+from attnfuse.patching.forward import Forward, Stage
+from attnfuse.rewriter.report import Report, Site, fold_paths
+
+ATTRIBUTE = "attnfuse_patch"
+
+
+def is_compiled(module: nn.Module) -> bool:
+    wrapped = isinstance(module, torch._dynamo.OptimizedModule | torch.jit.ScriptModule)
+    return wrapped or module._compiled_call_impl is not None
+
+
+def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that could hold an attention: not containers, torch.nn's own leaves, or what is compiled."""
+    if id(module) in seen or is_compiled(module):
+        return
+    seen.add(id(module))
+    children, forward = list(module.named_children()), vars(module).get("forward", type(module).forward)
+    leaf = not children and str(getattr(forward, "__module__", "")).startswith("torch.nn.")
+    if not path or not (leaf or forward is nn.Module.forward):
+        yield path, module
+    for name, child in children:
+        yield from _walk(child, join(path, name), seen)
+
+
+def _is_inside(path: str, outer: str) -> bool:
+    return path != outer and (not outer or path.startswith(outer + "."))
+
+
+class Patch:
+    """`modules` and `sites` are public, and so is that it prints."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._settings = Settings(options)
+        self._forwards: dict[str, Forward] = {}
+        self._warned = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for forward in self._forwards.values():
+            forward.patch = weakref.ref(self)
+
+    @property
+    def modules(self) -> list[str]:
+        """The paths of the patched modules."""
+        return self._at(Stage.COMPILED)
+
+    @property
+    def sites(self) -> list[Site]:
+        """An entry for each softmax or SDPA call in each graph that has been compiled."""
+        return [site for forward in self._forwards.values() if forward.compiled for site in forward.compiled.sites]
+
+    def __repr__(self) -> str:
+        def listed(paths: list[str]) -> str:
+            return ", ".join(fold_paths(paths)) if paths != [""] else "the model itself"
+
+        count, waiting = len(self.modules), self._at(Stage.WATCHED)
+        lines = [
+            f"Patched {count} module{'s' * (count != 1)}: {listed(self.modules)}" if count else "Nothing is patched."
+        ]
+        if waiting := [path for path in waiting if not any(_is_inside(path, outer) for outer in waiting)]:
+            lines.append(f"Not called yet: {listed(waiting)}")
+        if idle := [path for path in self.modules if not self._forwards[path].compiled]:
+            lines.append(f"To be compiled at the next call: {listed(idle)}")
+        return "\n".join([*lines, str(Report(self.sites))] if self.sites else lines)
+
+    def serves(self, model: nn.Module, options: dict[str, Any]) -> bool:
+        """Whether it has these options, and still describes the model."""
+        now = dict(_walk(model, "", set()))
+        ours = {id(forward) for forward in self._forwards.values()}
+        in_place = all(now.get(path) is forward.module for path, forward in self._forwards.items())
+        alone = all(id(found) in ours for found in map(Forward.of, now.values()) if found and found.stage != Stage.OFF)
+        return options == self._settings.options and in_place and alone
+
+    def watch(self, model: nn.Module) -> None:
+        from torch._dynamo.eval_frame import skip_code
+
+        skip_code(Forward.__call__.__code__)  # as a frame of its own, all models would share its recompile limit
+        for path, module in _walk(model, "", set()):
+            if path not in self._forwards:
+                self._forwards[path] = Forward(module, path, self._settings)
+                self._forwards[path].patch = weakref.ref(self)
+            if self._forwards[path].stage is Stage.OFF:
+                self._forwards[path].turn(Stage.WATCHED)
+        self._warned = False
+        self._release_the_enclosed()
+
+    def looked_at(self, top: Forward, escaped: bool) -> None:
+        """After a watched call of `top`."""
+        self._release_the_enclosed()
+        around = [forward for path, forward in self._forwards.items() if _is_inside(top.path, path)]
+        if escaped and around and all(forward.stage is not Stage.COMPILED for forward in around):
+            for forward in [*around, top]:  # one of them may drop the probabilities
+                forward.turn(Stage.WATCHED)
+            return
+        hope = top.path and any(not _is_inside(top.path, path) for path in self._at(Stage.WATCHED))
+        if self.modules or hope or self._warned:
+            return
+        self._warned = True
+        why = "the call computed no attention"
+        if escaped:
+            why = "it returns its attention probabilities, as with need_weights=True or output_attentions=True"
+        elif self._settings.parsed.include is not None or self._settings.parsed.exclude:
+            why += " in a module that include and exclude allow"
+        warnings.warn(f"attnfuse: nothing in {type(top.module).__name__} was patched: {why}", stacklevel=6)
+
+    @staticmethod
+    def remove(module: nn.Module) -> None:
+        record = vars(module).pop(ATTRIBUTE, None)
+        for forward in [*(record._forwards.values() if record else ()), Forward.of(module)]:
+            if forward is not None:
+                forward.turn(Stage.OFF)
+
+    def _at(self, stage: Stage) -> list[str]:
+        return [path for path, forward in self._forwards.items() if forward.stage is stage]
+
+    def _release_the_enclosed(self) -> None:
+        """What lies in a compiled module is traced with it."""
+        compiled = self.modules
+        for path in self._at(Stage.WATCHED):
+            if any(_is_inside(path, outer) for outer in compiled):
+                self._forwards[path].turn(Stage.OFF)

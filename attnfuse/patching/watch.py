@@ -1,0 +1,162 @@
+"""Watches the operators of one eager call, to learn which modules compute attention.
+
+It only locates: whether a site is attention that can be fused is for the matcher to prove. Module hooks or a function
+mode would turn torch.nn's fast paths off; a dispatch mode leaves the call as it is.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from attnfuse.patterns.core import SOFTMAXES
+from attnfuse.patterns.products import PRODUCTS, SDPA
+
+Owner = TypeVar("Owner")
+_WHOLE = SDPA | {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+_WHOLE |= {"_scaled_dot_product_attention_math_for_mps", "_scaled_dot_product_fused_attention_overrideable"}
+_UNBATCHED = {"mm", "addmm"}
+_ENDS = {"linear", "topk", "sort", "argmax", "convolution", "embedding"}  # what comes out is neither of the two
+
+
+@dataclass(eq=False)
+class Call(Generic[Owner]):
+    owner: Owner
+    returned: set["Attention"] = field(default_factory=set)  # those whose probabilities are in its result
+
+
+@dataclass(eq=False)
+class Attention:
+    calls: tuple[Call, ...]  # those that enclose every step so far, outermost first
+    site: Call  # the innermost at the softmax
+    by_hand: bool = False
+    complete: bool = False
+
+    def holder(self) -> Call | None:
+        return next((call for call in reversed(self.calls) if self not in call.returned), None)
+
+
+@dataclass(frozen=True)
+class _Role:
+    """What the values in a storage come from."""
+
+    weight: bool = False  # parameters alone
+    scores: tuple[Call, ...] = ()  # a product inside these calls
+    when: int = 0  # the number of that product
+    probabilities: frozenset[Attention] = frozenset()
+
+
+_PLAIN, _WEIGHT = _Role(), _Role(weight=True)
+
+
+def tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors(item)
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from tensors([getattr(value, item.name, None) for item in fields(value)])
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def _shared(one: tuple[Call, ...], other: tuple[Call, ...]) -> tuple[Call, ...]:
+    return tuple(call for call, same in zip(one, other, strict=False) if call is same)
+
+
+class Watcher(TorchDispatchMode, Generic[Owner]):
+    """Attention is a product, a softmax of it, and a product with that; or one operator that does all three.
+
+    A router's scores come from a weight matrix, so it is none.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ran: dict[Owner, None] = {}
+        self._found: list[Attention] = []
+        self._calls: tuple[Call, ...] = ()
+        self._roles: WeakKeyDictionary[Any, _Role] = WeakKeyDictionary()
+        self._products, self._blind = 0, False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would give up on what is compiled inside
+
+    def attentions(self) -> list[Attention]:
+        return [attention for attention in self._found if attention.complete]
+
+    def call(self, owner: Owner, run: Callable[[], Any]) -> Any:
+        call, outer = Call(owner), self._calls
+        self._calls, self.ran[owner] = (*outer, call), None
+        try:
+            result = run()
+        finally:
+            self._calls = outer
+        call.returned.update(*(self._role(tensor).probabilities for tensor in tensors(result)))
+        return result
+
+    def ignore(self, run: Callable[[], Any]) -> Any:
+        before, self._blind = self._blind, True
+        try:
+            return run()
+        finally:
+            self._blind = before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self._blind and isinstance(func, torch._ops.OpOverload):
+            name, outputs = func.overloadpacket.__name__.removesuffix("_"), list(tensors(result))
+            if name in _WHOLE:
+                self._whole(outputs[1:] if name == "_native_multi_head_attention" else [])
+            else:
+                inputs = list(tensors((args, kwargs)))
+                self._mark(outputs, self._step(name, [self._role(tensor) for tensor in inputs], inputs))
+        return result
+
+    def _whole(self, probabilities: list[Tensor]) -> None:
+        self._found.append(Attention(self._calls, self._calls[-1], complete=True))
+        self._mark(probabilities, _Role(probabilities=frozenset(self._found[-1:])))
+
+    def _step(self, name: str, roles: list[_Role], inputs: list[Tensor]) -> _Role:
+        held = frozenset().union(*(role.probabilities for role in roles))
+        if name in PRODUCTS:
+            return self._product(name, roles, inputs, held)
+        if not roles or name in _ENDS or name.endswith("_like") or name.startswith("new_"):
+            return _PLAIN
+        latest = max(roles, key=lambda role: role.when)
+        if latest.scores and (name in SOFTMAXES or name == "exp"):
+            self._found.append(Attention(_shared(latest.scores, self._calls), self._calls[-1], name == "exp"))
+            return _Role(probabilities=frozenset(self._found[-1:]))
+        if name == "sum":  # a denominator, which may divide after the second product
+            held = frozenset(attention for attention in held if not attention.by_hand)
+        return _Role(all(role.weight for role in roles), latest.scores, latest.when, held)
+
+    def _product(self, name: str, roles: list[_Role], inputs: list[Tensor], held: frozenset[Attention]) -> _Role:
+        factors = list(zip(roles, inputs, strict=True))[-2:]
+        if any(role.weight and (name in _UNBATCHED or tensor.ndim < 3) for role, tensor in factors):
+            return _PLAIN
+        waiting = [attention for attention in held if not attention.complete]
+        for attention in held:
+            attention.calls, attention.complete = _shared(attention.calls, self._calls), True
+        self._products += 1
+        return _PLAIN if waiting else _Role(scores=self._calls, when=self._products)
+
+    def _role(self, tensor: Tensor) -> _Role:
+        if isinstance(tensor, nn.Parameter):
+            return _WEIGHT
+        storage = _storage(tensor)
+        return _PLAIN if storage is None else self._roles.get(storage, _PLAIN)
+
+    def _mark(self, outputs: list[Tensor], role: _Role) -> None:
+        for storage in map(_storage, outputs):
+            if storage is not None:
+                self._roles[storage] = role
