@@ -1,5 +1,6 @@
-"""Whole transformers models with random weights, in bf16, beside Inductor."""
+"""Whole transformers models with random weights, in bf16, beside Inductor or eager PyTorch."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 import transformers as tf
 from torch import Tensor, nn
 
+import attnfuse
 from benchmarks.timing import Measure, alone, check, error, kernel_time, peak_mib, wall_clock
 
 _BACKENDS = "attnfuse", "Inductor"
@@ -54,6 +56,7 @@ TRAINING = {
     "gemma2-train": Step("gemma2", "eager", 2, 4096),
     "t5-train": Step("t5", "eager", 16, 1024, padded=True),
 }
+PATCHED = {name: MODELS[name] for name in ("llama-prefill, eager", "mistral-window", "llama-decode")}
 SMALL_SITES = {
     f"gpt2 {label}, {spelling}": Step("gpt2", spelling, 1, 128, cache=cache)
     for label, cache in (("128 tokens", 0), ("decode", 1024))
@@ -61,19 +64,19 @@ SMALL_SITES = {
 }
 
 
-def build(step: Step) -> tuple[nn.Module, dict[str, Any]]:
+def build(step: Step, device: str = "cuda") -> tuple[nn.Module, dict[str, Any]]:
     tf.logging.set_verbosity_error()
     torch.manual_seed(0)
     config = CONFIGS[step.family]()
     make = tf.T5EncoderModel._from_config if step.family == "t5" else tf.AutoModel.from_config
-    with torch.device("cuda"):
+    with torch.device(device):
         model = make(config, attn_implementation=step.spelling).bfloat16().eval()
         ids = torch.randint(1, 1024, (step.batch, step.tokens))
         lengths = torch.linspace(step.tokens, step.tokens // (4 if step.padded else 1), step.batch).long()
         keep = (torch.arange(step.tokens) >= step.tokens - lengths[:, None]).long()
     if step.packed:
         positions = torch.cat([torch.arange(n) for n in torch.randint(100, 3000, (64,)).tolist()])[None, : step.tokens]
-        return model, {"input_ids": ids, "position_ids": positions.cuda(), "use_cache": False}
+        return model, {"input_ids": ids, "position_ids": positions.to(device), "use_cache": False}
     if step.cache:
         cache = tf.StaticCache(config=config, max_cache_len=step.cache)
         model(input_ids=ids, past_key_values=cache)
@@ -81,16 +84,18 @@ def build(step: Step) -> tuple[nn.Module, dict[str, Any]]:
     return model, {"input_ids": ids, "attention_mask": keep} | ({} if step.family == "t5" else {"use_cache": False})
 
 
+def _hidden(step: Step, inputs: dict[str, Any], module: Callable[..., Any]) -> Tensor:
+    """The result on the tokens that are no padding, from the cache as it was at first."""
+    for layer in inputs["past_key_values"].layers if step.cache else ():
+        layer.cumulative_length.fill_(step.tokens)
+    out = module(**inputs).last_hidden_state
+    return out if step.cache else out * inputs["attention_mask"][..., None]
+
+
 def _checked(step: Step) -> dict[str, Callable[[], Any]]:
     """Both compiled steps. Ours may be twice as far from eager as Inductor's is, on the tokens that are no padding."""
     model, inputs = build(step)
-
-    def hidden(module: Callable[..., Any]) -> Tensor:
-        for layer in inputs["past_key_values"].layers if step.cache else ():
-            layer.cumulative_length.fill_(step.tokens)
-        out = module(**inputs).last_hidden_state
-        return out if step.cache else out * inputs["attention_mask"][..., None]
-
+    hidden = partial(_hidden, step, inputs)
     compiled = {name: torch.compile(model, backend=name.lower(), dynamic=False) for name in _BACKENDS}
     with alone():
         want = hidden(model)
@@ -106,6 +111,32 @@ def _time_and_memory(runs: dict[str, Callable[[], Any]], repeats: int = 5) -> di
 def models(name: str) -> Measure:
     runs = _checked(MODELS[name])
     return partial(_time_and_memory, runs)
+
+
+def patched_runs(step: Step, device: str = "cuda", **options: Any) -> dict[str, Callable[[], Any]]:
+    """The patched step and the eager one. Ours may be twice as far from eager as Inductor's is."""
+    model, inputs = build(step, device)
+    hidden = partial(_hidden, step, inputs)
+    ours = attnfuse.patch(copy.deepcopy(model), **options)
+    with alone():
+        want = hidden(model)
+        hidden(ours)  # the first call is eager too
+    allowed = 2 * error(hidden(torch.compile(model, dynamic=False)), want) + 1e-3
+    check("patched", hidden(ours), want, allowed)
+    print(ours.attnfuse_patch, file=sys.stderr)
+    if sum(site.matched for site in ours.attnfuse_patch.sites) < model.config.num_hidden_layers:
+        raise AssertionError("a layer's attention was not matched")
+    return {"patched": partial(ours, **inputs), "eager": partial(model, **inputs)}
+
+
+def patched(name: str) -> Measure:
+    runs = patched_runs(PATCHED[name])
+
+    def measure() -> dict[str, float]:
+        clock = {f"{label}, wall clock": time for label, time in wall_clock(runs, 3, 3).items()}
+        return _time_and_memory(runs) | clock
+
+    return measure
 
 
 def training(name: str) -> Measure:

@@ -30,6 +30,7 @@ SUITES = {  # in this order, the rows that compile together fit in 80 GB
     "masks-training": Suite(kernels.masks_training, kernels.MASKS, "auto", "Flex"),
     "small-sites": Suite(models.small_sites, models.SMALL_SITES, "attnfuse", "Inductor"),
     "models": Suite(models.models, models.MODELS, "attnfuse", "Inductor"),
+    "patched": Suite(models.patched, models.PATCHED, "patched", "eager"),
     "long-context": Suite(models.long_context, models.LONG, "attnfuse", None),
     "cold-compile": Suite(lambda name: partial(models.cold_compile, name), ["sdpa", "eager"], "attnfuse", "Inductor"),
 }

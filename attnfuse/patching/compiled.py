@@ -45,12 +45,12 @@ def join(*paths: str) -> str:
     return ".".join(filter(None, paths))
 
 
-def _call(self: nn.Module, function: Callable[..., Any], bound: bool, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs) if bound else function(self, *args, **kwargs)
+def _call(self: nn.Module, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    return type(self).forward(self, *args, **kwargs) if own is None else own(*args, **kwargs)
 
 
-def _clone(function: FunctionType) -> FunctionType:
-    """Dynamo keeps graphs and their count by code object, and which sizes vary by its name."""
+def own_frame(function: Any = _call) -> FunctionType:
+    """A clone, as Dynamo keeps graphs and their count by code object, and which sizes vary by its name."""
     code = function.__code__.replace(co_name=f"{function.__code__.co_name}_{next(_numbers)}")
     clone = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     clone.__kwdefaults__ = function.__kwdefaults__
@@ -83,17 +83,13 @@ class Compiled:
         self._warned = False
 
     def run(self, module: nn.Module, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
-        function = type(module).forward
         if any(isinstance(arg, Tensor) and arg.is_nested for arg in (*args, *kwargs.values())):
             self._warn("it gets nested tensors, as nn.TransformerEncoder makes unless enable_nested_tensor=False")
-            return own(*args, **kwargs) if own else function(module, *args, **kwargs)
-        key = None if own else function, saves_through_hooks() and self._sizes_changed((args, kwargs))
+            return _call(module, own, *args, **kwargs)
+        key = None if own else type(module).forward, saves_through_hooks() and self._sizes_changed((args, kwargs))
         _, compiled, direct = self._entries.get(key) or self._enter(key)
         try:
-            if direct:
-                result = compiled(module, *args, **kwargs)
-            else:
-                result = compiled(module, own or function, own is not None, *args, **kwargs)
+            result = compiled(module, *args, **kwargs) if direct else compiled(module, own, *args, **kwargs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         if not self.sites:
@@ -118,7 +114,7 @@ class Compiled:
         # A clone of `forward` itself also keeps what follows a graph break apart from other instances.
         direct = isinstance(function, FunctionType) and not torch._dynamo.trace_rules.check(function.__code__)
         direct = direct and not hasattr(function, "_torchdynamo_orig_callable")
-        clone = _clone(function if direct else _call)
+        clone = own_frame(function if direct else _call)
         self._entries[key] = clone, _compile(clone, self._backend, dynamic or None), direct
         return self._entries[key]
 

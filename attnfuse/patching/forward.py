@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,12 +16,13 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
 
 from attnfuse.patching.checkpoints import Switch, in_backward
-from attnfuse.patching.compiled import Compiled, Settings
+from attnfuse.patching.compiled import Compiled, Settings, own_frame
 from attnfuse.patching.watch import Watcher
 
 if TYPE_CHECKING:
     from attnfuse.patching.record import Patch
 
+_KEPT = "module", "path", "previous", "settings", "stage"  # in a copy or a pickle
 _thread = threading.local()
 
 
@@ -46,7 +48,7 @@ class Forward:
     """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy."""
 
     # With no `__dict__`, `functools.wraps` copies none of this.
-    __slots__ = ("__weakref__", "compiled", "module", "patch", "path", "previous", "settings", "stage", "switch")
+    __slots__ = ("__weakref__", *_KEPT, "compiled", "frame", "patch", "switch")
     __name__ = "forward"
 
     def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
@@ -54,20 +56,26 @@ class Forward:
         self.previous: Callable[..., Any] | None = None  # the instance's own `forward`, if it had one
         self.patch: weakref.ref[Patch] | None = None  # weak, so that copying one layer does not copy the model
         self.compiled: Compiled | None = None
-        self.switch = Switch()
+        self.frame, self.switch = own_frame(), Switch()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("module", "path", "previous", "settings", "stage")}
+        return {name: getattr(self, name) for name in _KEPT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
-        self.compiled, self.switch, self.patch = None, Switch(), getattr(self, "patch", None)
+        self.frame, self.switch = own_frame(), Switch()
+        self.compiled, self.patch = None, getattr(self, "patch", None)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The original, which is where `inspect.signature` looks."""
         return self.previous or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return self.__wrapped__.__code__
 
     @classmethod
     def of(cls, module: nn.Module) -> "Forward | None":
@@ -95,11 +103,13 @@ class Forward:
         self.stage = stage
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Under a `torch.compile` of the user's, this frame is inlined or skipped, and that backend gets the original.
-        if torch.compiler.is_compiling() or get_eval_frame_callback():
+        # A `torch.compile` of the user's gets the original: either it inlines this frame, or it starts at `frame`.
+        if torch.compiler.is_compiling():
             if self.previous is not None:
                 return self.previous(*args, **kwargs)
             return type(self.module).forward(self.module, *args, **kwargs)
+        if get_eval_frame_callback():
+            return self.frame(self.module, self.previous, *args, **kwargs)
         if self.stage is Stage.OFF or _is_traced():
             return self.__wrapped__(*args, **kwargs)
         watcher = getattr(_thread, "watcher", None)

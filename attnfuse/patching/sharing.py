@@ -58,7 +58,7 @@ class Shared:
         for entry in self._entries.get(key, ()):
             if entry.state.check() and (not entry.guards or env.evaluate_guards_expression(entry.guards, hints)):
                 if entry.guards:
-                    env.evaluate_guards_expression(entry.guards, sizes)  # on symbols, this adds them to the frame's
+                    bool(env.evaluate_guards_expression(entry.guards, sizes))  # deciding them adds them to this frame
                 return entry.built
         built = build()
         guards = env.produce_guards_expression(sizes, guards=env.get_pruned_guards(sizes), ignore_static=False)

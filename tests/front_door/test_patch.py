@@ -1,0 +1,413 @@
+"""`attnfuse.patch` on plain modules. A patched model's first call is eager, so results are checked on later ones."""
+
+import copy
+import functools
+import gc
+import inspect
+import io
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import attnfuse
+from attnfuse.patching import compiled
+from tests.support import DEVICE, GPU, Spy
+
+QUICK = {"kernel": "reference", "then": "eager"}
+
+
+class Attention(nn.Module):
+    def __init__(self, spelling="softmax", returns_weights=False, dropout=0.0):
+        super().__init__()
+        self.qkv, self.drop = nn.Linear(8, 24), nn.Dropout(dropout)
+        self.spelling, self.returns_weights = spelling, returns_weights
+
+    def forward(self, x, scale=0.5):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        if self.spelling == "sdpa":
+            return F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None])[:, 0]
+        scores = torch.einsum("...ic,...jc->...ij", q, k) * scale
+        if self.spelling == "by hand":
+            weights = (scores - scores.amax(-1, keepdim=True)).exp()
+            return weights @ v / weights.sum(-1, keepdim=True)
+        weights = scores.softmax(-1)
+        out = self.drop(weights @ v)
+        return {"out": out, "weights": [weights.mean(0)]} if self.returns_weights else out
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(8, 3), nn.Linear(8, 24)
+
+    def forward(self, x):
+        return (self.gate(x).softmax(-1)[..., None, :] @ self.experts(x).unflatten(-1, (3, 8)))[..., 0, :]
+
+
+class Block(nn.Module):
+    def __init__(self, **kind):
+        super().__init__()
+        self.attn, self.mlp = Attention(**kind), Router()
+
+    def forward(self, x):
+        out = self.attn(x)
+        return self.mlp(x + (out["out"] if isinstance(out, dict) else out))
+
+
+def stack(layers=2, **kind):
+    return nn.Sequential(*(Block(**kind) for _ in range(layers))).to(DEVICE)
+
+
+def sample(length=5):
+    return torch.randn(2, length, 8, device=DEVICE)
+
+
+def ready(model, *args, **options):
+    """The patched model after its first call, and a copy from before."""
+    original = copy.deepcopy(model)
+    assert attnfuse.patch(model, **QUICK | options) is model
+    model(*args or [sample()])
+    return model, original
+
+
+def fused(model):
+    return {site.module for site in model.attnfuse_patch.sites if site.kernel}
+
+
+def attributes(model):
+    return [(path, type(module), dict(vars(module))) for path, module in model.named_modules()]
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("kind", "holder"),
+    [
+        ({}, "0.attn"),
+        ({"spelling": "sdpa"}, "0.attn"),
+        ({"spelling": "by hand"}, "0.attn"),
+        ({"returns_weights": True}, "0"),
+    ],
+)
+def test_the_smallest_module_that_keeps_the_probabilities_is_patched(kind, holder, context):
+    model, x = stack(1, **kind), sample()
+    with context():
+        model, original = ready(model)
+        assert_close(model(x), original(x))
+    assert model.attnfuse_patch.modules == [holder]
+    assert [path for path, module in model.named_modules() if "forward" in vars(module)] == [holder]
+    assert fused(model) == {"0.attn"}
+
+
+def test_the_model_itself_may_be_the_attention():
+    (model, original), x = ready(Attention().to(DEVICE)), sample()
+    assert_close(model(x, scale=2.0), original(x, scale=2.0))
+    assert fused(model) == {""}
+    assert inspect.signature(model.forward) == inspect.signature(original.forward)
+    assert "the model itself" in str(model.attnfuse_patch)
+
+
+def test_the_first_call_is_exactly_one_call():
+    model, x, calls = stack(dropout=0.5), sample(), []
+    model.append(nn.BatchNorm1d(5, device=DEVICE))
+    original = copy.deepcopy(model)
+    model[0].attn.qkv.register_forward_hook(lambda *_: calls.append(1))
+    results = []
+    for each in (attnfuse.patch(model, **QUICK), original):
+        torch.manual_seed(1)
+        results.append((each(x), torch.rand(3, device=DEVICE), each.state_dict()))
+    assert_close(*results, rtol=0, atol=0)
+    assert calls == [1]
+
+
+def test_a_first_call_that_fails_does_not_count():
+    model = attnfuse.patch(stack(), **QUICK)
+    with pytest.raises(RuntimeError):
+        model(sample()[..., :3])
+    model(sample())
+    assert model.attnfuse_patch.modules == ["0.attn", "1.attn"]
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.late, self.leaky = Attention(), Block(), Attention(returns_weights=True)
+
+    def forward(self, x, more=0):
+        x = self.always(x)
+        return x if not more else self.late(x) if more == 1 else self.leaky(x)["out"]
+
+
+def test_modules_that_first_run_later_are_patched_then():
+    (model, original), x = ready(Branches().to(DEVICE)), sample()
+    assert "Not called yet: late, leaky" in str(model.attnfuse_patch)
+    for more, modules in ((1, ["always", "late.attn"]), (2, ["always", "late.attn"]), (2, ["", "always", "late.attn"])):
+        assert_close(model(x, more), original(x, more))
+        assert model.attnfuse_patch.modules == modules
+    assert_close(model(x, 2), original(x, 2))
+    assert "leaky" in fused(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "why"),
+    [
+        (Router, {}, "computed no attention"),
+        (lambda: nn.Linear(8, 8), {}, "computed no attention"),
+        (lambda: Attention(returns_weights=True), {}, "returns its attention probabilities"),
+        (stack, {"include": "decoder"}, "include and exclude"),
+    ],
+)
+def test_a_warning_says_why_nothing_was_patched(make, options, why):
+    model = attnfuse.patch(make().to(DEVICE), **options)
+    with pytest.warns(UserWarning, match=why):
+        model(sample())
+    model(sample())
+    assert str(model.attnfuse_patch) == "Nothing is patched."
+
+
+def test_globs_are_on_the_paths_of_the_whole_model():
+    model, _ = ready(stack(3, returns_weights=True), include=["1.attn", "2"], exclude="2.attn")
+    model(sample())
+    assert (model.attnfuse_patch.modules, fused(model)) == (["1"], {"1.attn"})
+
+
+def test_bad_arguments_fail_at_once_and_change_nothing():
+    model = stack()
+    before = attributes(model)
+    for options, words in (({"kernal": "flash"}, "did you mean 'kernel'"), ({"target": "h100"}, "explain only")):
+        with pytest.raises(ValueError, match=words):
+            attnfuse.patch(model, **options)
+    with pytest.raises(TypeError, match="compiled already"):
+        attnfuse.patch(torch.compile(stack(), backend="eager"))
+    for function in (attnfuse.patch, attnfuse.unpatch):
+        with pytest.raises(TypeError, match="not function"):
+            function(lambda x: x)
+    assert attributes(model) == before
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+def test_unpatch_restores_exactly(calls):
+    model, other = stack(), stack()
+    model[0].attn.forward = functools.partial(Attention.forward, model[0].attn, scale=3.0)
+    x, config = sample(), torch._dynamo.config.get_config_copy()
+    before, want = (attributes(model), attributes(other), dict(vars(Attention))), model(x)
+    attnfuse.patch(model, **QUICK)
+    for _ in range(calls):
+        assert_close(model(x), want)
+    assert len(fused(model)) == calls
+    assert torch._dynamo.config.get_config_copy() == config
+    assert attributes(other) == before[1]
+    assert attnfuse.unpatch(attnfuse.unpatch(model)) is model
+    assert (attributes(model), attributes(other), dict(vars(Attention))) == before
+
+
+def test_a_wrapper_put_around_a_patched_forward_outlives_unpatch():
+    spy, x = Spy(), sample()
+    model, original = ready(Attention().to(DEVICE), then=spy)
+    inner = model.forward
+    model.forward = functools.wraps(inner)(lambda x: 2 * inner(x))
+    assert_close(model(x), 2 * original(x))
+    assert_close(attnfuse.unpatch(model)(x[:1]), 2 * original(x[:1]))
+    assert len(spy.graphs) == 1
+
+
+def test_patching_twice():
+    spy, x = Spy(), sample()
+    model, original = ready(stack(), then=spy)
+    for _ in range(2):
+        assert_close(model(x), original(x))
+        attnfuse.patch(model, **QUICK | {"then": spy})
+    assert len(spy.graphs) == 2
+    attnfuse.patch(model, kernel="sdpa", then="eager")
+    for _ in range(2):
+        assert_close(model(x), original(x))
+    assert [site.kernel for site in model.attnfuse_patch.sites] == ["sdpa", "sdpa"]
+    assert attributes(attnfuse.unpatch(model))[2][2].keys() == attributes(original)[2][2].keys()
+
+
+def pickled(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("calls", [0, 2])
+def test_a_copy_is_patched_and_uses_its_own_weights(duplicate, calls):
+    model, other, x = attnfuse.patch(stack(), **QUICK), stack(), sample()
+    results = [model(x) for _ in range(calls)]
+    twin = duplicate(model)
+    twin.load_state_dict(other.state_dict())
+    for _ in range(2):
+        assert_close(twin(x), other(x))
+    assert fused(twin) == {"0.attn", "1.attn"}
+    attnfuse.unpatch(twin)
+    assert_close([model(x) for _ in range(calls)], results)
+    assert len(model.attnfuse_patch.modules) == calls
+
+
+def test_a_patched_model_can_be_freed():
+    model, _ = ready(stack(1), then="aot_eager")
+    model(sample())
+    weight = weakref.ref(model[0].attn.qkv.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_hooks_and_casts_that_come_later_take_effect():
+    (model, original), x = ready(stack(1)), sample()
+    model(x)
+    for each in (model, original):
+        each[0].attn.qkv.register_forward_hook(lambda module, args, out: 3 * out)
+        each[0].attn.register_forward_pre_hook(lambda module, args: (args[0] + 1,))
+    assert_close(model(x), original(x))
+    assert_close(model.double()(x.double()), original.double()(x.double()))
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+def test_a_later_compile_or_export_sees_the_whole_model(calls):
+    model, x, spy = stack(), sample(), Spy()
+    want = model(x)
+    attnfuse.patch(model, **QUICK)
+    for _ in range(calls):
+        model(x)
+    assert_close(torch.compile(model, backend=attnfuse.backend(**QUICK | {"then": spy}), fullgraph=True)(x), want)
+    assert (len(spy.graphs), len(spy.nodes("attnfuse.reference"))) == (1, 2)
+    assert_close(torch.export.export(model, (x,)).module()(x), want)
+
+
+def test_transforms_and_counters_see_the_original():
+    (model, original), x = ready(stack(1)), sample()
+    assert_close(torch.vmap(model)(x[None]), original(x)[None])
+    counts = []
+    for each in (model, original):
+        with FlopCounterMode(display=False) as counter:
+            each(x)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
+    model(x)
+    assert fused(model) == {"0.attn"}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("lengths", [[5], [5, 5, 7]])
+def test_a_checkpoint_recomputes_each_call_the_way_it_ran(reentrant, lengths):
+    """Inductor draws other dropout masks than eager, and this backend stands for that."""
+
+    def other_draws(graph, inputs):
+        inner = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *args: (torch.rand(1, device=DEVICE), inner(*args))[1]
+
+    def gradients(run):
+        model = attnfuse.patch(copy.deepcopy(original), kernel="reference", then=other_draws)
+        torch.manual_seed(1)
+        with torch.enable_grad():
+            inputs = [sample(length).requires_grad_() for length in lengths]
+            sum(run(lambda x: model(x).sin(), x).sum() for x in inputs).backward()
+        assert len(fused(model)) == (len(lengths) > 1)
+        return [x.grad for x in (*inputs, *model.parameters())]
+
+    original = Attention(dropout=0.5).to(DEVICE)
+    assert_close(gradients(functools.partial(checkpoint, use_reentrant=reentrant)), gradients(lambda f, x: f(x)))
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    graphs, backend = [], compiled.Backend
+    monkeypatch.setattr(compiled, "Backend", lambda *args: graphs.append(1) or backend(*args))
+    return graphs
+
+
+def test_equal_layers_compile_once_and_others_do_not_share(compiles):
+    model = stack(3)
+    model[2].attn.forward = functools.partial(Attention.forward, model[2].attn, scale=3.0)
+    model, original = ready(model, kernel="auto", then="inductor" if GPU else "aot_eager")
+    x, results = sample(), []
+    with torch.enable_grad():
+        for each in (model, original):
+            results.append(torch.autograd.grad(each(x.requires_grad_()).sum(), [x, *each.parameters()]))
+    assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert (len(compiles), len(model.attnfuse_patch.sites)) == (2, 3)
+
+
+def test_a_shared_graph_brings_its_guards(compiles, monkeypatch):
+    backend = compiled.Backend
+
+    def guarding(*args):
+        def compile_graph(graph, inputs):
+            sizes = [size for size in inputs if isinstance(size, torch.SymInt)]
+            short, inner = bool(sizes and sizes[0] < 10), backend(*args)(graph, inputs)
+            return lambda *given: (seen.append(short), inner(*given))[1]
+
+        return compile_graph
+
+    monkeypatch.setattr(compiled, "Backend", guarding)
+    (model, _), seen = ready(stack()), []
+    for length in (5, 6, 7, 12):
+        model(sample(length))
+    assert (seen[2:], len(compiles)) == ([True] * 4 + [False] * 2, 3)
+
+
+def test_a_graph_break_loses_no_layer():
+    class Breaks(Attention):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x, self.number)
+
+    model, x = nn.Sequential(*(Breaks() for _ in range(10))).to(DEVICE), sample()
+    for number, layer in enumerate(model):
+        layer.number = number
+    model, original = ready(model)
+    assert_close(model(x), original(x))
+    assert len(fused(model)) == 10
+
+
+def test_a_module_that_cannot_be_traced_is_warned_of():
+    class Opaque(Attention):
+        forward = torch.compiler.disable(Attention.forward)
+
+    (model, original), x = ready(Opaque().to(DEVICE)), sample()
+    with pytest.warns(UserWarning, match="runs its attention uncompiled"):
+        assert_close(model(x), original(x))
+
+
+@pytest.mark.parametrize("training_first", [False, True])
+def test_an_encoder_layer_is_fused_on_its_fast_path_and_off_it(training_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True, device=DEVICE)
+    (model, original), x = ready(layer.train(training_first)), sample()
+    for count, training in enumerate((False, True), 1):
+        assert_close(model.train(training)(x), original.train(training)(x), rtol=1e-4, atol=1e-5)
+        assert [site.kernel for site in model.attnfuse_patch.sites] == ["reference"] * count
+
+
+def test_nested_tensors_keep_pytorchs_path():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, device=DEVICE)
+    x, padding = sample(), torch.arange(5, device=DEVICE) >= torch.tensor([[5], [3]], device=DEVICE)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The PyTorch API of nested")
+        model, original = ready(nn.TransformerEncoder(layer, 1).eval(), x, None, padding)
+        with pytest.warns(UserWarning, match="enable_nested_tensor=False"):
+            assert_close(model(x, None, padding), original(x, None, padding))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(("need_weights", "holder"), [(False, "attn"), (True, "")])
+def test_multihead_attention(training, need_weights, holder):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attn = nn.MultiheadAttention(8, 2, batch_first=True, device=DEVICE)
+
+        def forward(self, x):
+            return self.attn(x, x, x, need_weights=need_weights)[0]
+
+    (model, original), x = ready(Model().train(training)), sample()
+    assert_close(model(x), original(x))
+    assert (model.attnfuse_patch.modules, fused(model)) == ([holder], {"attn"})
