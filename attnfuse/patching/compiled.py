@@ -23,6 +23,7 @@ _WHILE_TRACING = {
     "accumulated_recompile_limit": 4096,  # after a graph break, all layers meet in one function
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
     "optimize_ddp": False,  # gradients are ready layer by layer as it is
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # or a checkpoint inside that has one would run eagerly
 }
 _numbers = itertools.count()
 
