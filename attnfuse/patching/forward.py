@@ -16,7 +16,8 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
 
 from attnfuse.patching.checkpoints import Switch, in_backward
-from attnfuse.patching.compiled import Compiled, Settings, own_frame
+from attnfuse.patching.compiled import Compiled
+from attnfuse.patching.frames import Settings, call_original, clone
 from attnfuse.patching.watch import Watcher
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Forward:
     """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy."""
 
     # With no `__dict__`, `functools.wraps` copies none of this.
-    __slots__ = ("__weakref__", *_KEPT, "compiled", "frame", "patch", "switch")
+    __slots__ = ("__weakref__", *_KEPT, "compiled", "start", "patch", "switch")
     __name__ = "forward"
 
     def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
@@ -56,7 +57,7 @@ class Forward:
         self.previous: Callable[..., Any] | None = None  # the instance's own `forward`, if it had one
         self.patch: weakref.ref[Patch] | None = None  # weak, so that copying one layer does not copy the model
         self.compiled: Compiled | None = None
-        self.frame, self.switch = own_frame(), Switch()
+        self.start, self.switch = clone(call_original), Switch()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _KEPT}
@@ -64,7 +65,7 @@ class Forward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
-        self.frame, self.switch = own_frame(), Switch()
+        self.start, self.switch = clone(call_original), Switch()
         self.compiled, self.patch = None, getattr(self, "patch", None)
 
     @property
@@ -103,13 +104,11 @@ class Forward:
         self.stage = stage
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # A `torch.compile` of the user's gets the original: either it inlines this frame, or it starts at `frame`.
+        # A `torch.compile` of the user's gets the original: either it inlines this frame, or it begins at `start`.
         if torch.compiler.is_compiling():
-            if self.previous is not None:
-                return self.previous(*args, **kwargs)
-            return type(self.module).forward(self.module, *args, **kwargs)
+            return call_original(self.module, self.previous, *args, **kwargs)
         if get_eval_frame_callback():
-            return self.frame(self.module, self.previous, *args, **kwargs)
+            return self.start(self.module, self.previous, *args, **kwargs)
         if self.stage is Stage.OFF or _is_traced():
             return self.__wrapped__(*args, **kwargs)
         watcher = getattr(_thread, "watcher", None)
@@ -125,7 +124,7 @@ class Forward:
             return self.__wrapped__(*args, **kwargs)
         if self.compiled is None:
             self.compiled = Compiled(self.module, self.path, self.settings)
-        return self.compiled.run(self.module, self.previous, args, kwargs)
+        return self.compiled.run(self.previous, args, kwargs)
 
     def _watch(self, original: Callable[[], Any]) -> Any:
         watcher: Watcher[Forward] = Watcher()

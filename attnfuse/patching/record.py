@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnfuse.patching.compiled import Settings, join
 from attnfuse.patching.forward import Forward, Stage
+from attnfuse.patching.frames import Settings, join
 from attnfuse.rewriter.report import Report, Site, fold_paths
 
 ATTRIBUTE = "attnfuse_patch"

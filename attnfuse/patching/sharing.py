@@ -19,7 +19,6 @@ from attnfuse.rewriter.report import Site
 
 Built = tuple[Callable[..., Any], list[Site]]
 _KEEP_NO_INPUTS = ("inductor", "aot_eager", "eager")  # another backend may build the weights into its result
-_TIED_TO_INPUTS = ("freezing", "triton.cudagraphs")
 _LITERALS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -36,15 +35,15 @@ class _Entry:
 
 class Shared:
     def __init__(self, options: Options) -> None:
-        self._options = options
+        from torch._inductor import config
+
+        tied = {"freezing": config.freezing, "triton.cudagraphs": config.triton.cudagraphs}  # to their inputs
+        self.is_allowed = options.then in _KEEP_NO_INPUTS and not any(options.inductor.get(*x) for x in tied.items())
         self._entries: dict[Hashable, list[_Entry]] = {}
 
     def get(self, graph: fx.GraphModule, extra: Hashable, build: Callable[[], Built]) -> Built:
         """What `build` gave for an equal graph and an equal `extra`, if there was one."""
-        from torch._inductor import config
-
-        inductor = config.get_config_copy() | dict(self._options.inductor)
-        if self._options.then not in _KEEP_NO_INPUTS or any(map(inductor.get, _TIED_TO_INPUTS)):
+        if not self.is_allowed:
             return build()
         try:
             key = _describe(graph), _modes(), extra

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnfuse
-from attnfuse.patching import compiled
+from attnfuse.patching import frames
 from tests.support import DEVICE, GPU, Spy
 
 QUICK = {"kernel": "reference", "then": "eager"}
@@ -320,8 +320,8 @@ def test_a_checkpoint_recomputes_each_call_the_way_it_ran(reentrant, lengths):
 
 @pytest.fixture
 def compiles(monkeypatch):
-    graphs, backend = [], compiled.Backend
-    monkeypatch.setattr(compiled, "Backend", lambda *args: graphs.append(1) or backend(*args))
+    graphs, backend = [], frames.Backend
+    monkeypatch.setattr(frames, "Backend", lambda *args: graphs.append(1) or backend(*args))
     return graphs
 
 
@@ -337,8 +337,18 @@ def test_equal_layers_compile_once_and_others_do_not_share(compiles):
     assert (len(compiles), len(model.attnfuse_patch.sites)) == (2, 3)
 
 
+def test_equal_layers_are_traced_once_until_they_differ():
+    (model, original), x, counts = ready(stack(3)), sample(), []
+    for _ in range(2):
+        before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        assert_close(model(x), original(x))
+        counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"] - before)
+        model[2].attn.spelling = original[2].attn.spelling = "sdpa"
+    assert (counts, len(fused(model))) == ([1, 1], 3)
+
+
 def test_a_shared_graph_brings_its_guards(compiles, monkeypatch):
-    backend = compiled.Backend
+    backend = frames.Backend
 
     def guarding(*args):
         def compile_graph(graph, inputs):
@@ -348,8 +358,8 @@ def test_a_shared_graph_brings_its_guards(compiles, monkeypatch):
 
         return compile_graph
 
-    monkeypatch.setattr(compiled, "Backend", guarding)
-    (model, _), seen = ready(stack()), []
+    monkeypatch.setattr(frames, "Backend", guarding)
+    (model, _), seen = ready(stack(), include="*"), []  # with globs, each layer is traced
     for length in (5, 6, 7, 12):
         model(sample(length))
     assert (seen[2:], len(compiles)) == ([True] * 4 + [False] * 2, 3)
