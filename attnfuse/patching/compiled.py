@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from attnfuse.patching.checkpoints import saves_through_hooks
 from attnfuse.patching.frames import Frame, Kind, Miss, Settings, call_original, join
+from attnfuse.patching.payoff import Payoff, is_weighed
 from attnfuse.patching.watch import tensors
 from attnfuse.rewriter.report import Site
 
@@ -22,6 +24,7 @@ class Compiled:
         self._used: dict[Frame, int] = {}  # with the count of its sites when it last ran this module
         self._checkpointed_sizes: list[torch.Size] | None = None
         self._warned = False
+        self.payoff = Payoff() if is_weighed(settings.parsed) else None
 
     @property
     def sites(self) -> list[Site]:
@@ -29,9 +32,19 @@ class Compiled:
         return [replace(site, module=join(self._path, site.module)) for site in sites]
 
     def run(self, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(arg, Tensor) and arg.is_nested for arg in (*args, *kwargs.values())):
+        values = *args, *kwargs.values()
+        eager = partial(call_original, self._module, own, *args, **kwargs)
+        if any(isinstance(value, Tensor) and value.is_nested for value in values):
             self._warn("it gets nested tensors, as nn.TransformerEncoder makes unless enable_nested_tensor=False")
-            return call_original(self._module, own, *args, **kwargs)
+            return eager()
+        compiled = partial(self._compiled, own, args, kwargs)
+        return self.payoff.run(self._module, values, compiled, eager) if self.payoff else compiled()
+
+    def release(self) -> None:
+        for frame in self._own.values():
+            frame.release()
+
+    def _compiled(self, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
         function = type(self._module).forward if own is None else None
         kind = function, saves_through_hooks() and self._sizes_changed((args, kwargs))
         try:
@@ -42,10 +55,6 @@ class Compiled:
         if not self._last.sites:
             self._warn("Dynamo traced no attention in it; TORCH_LOGS=graph_breaks may show why")
         return result
-
-    def release(self) -> None:
-        for frame in self._own.values():
-            frame.release()
 
     def _run(self, kind: Kind, call: tuple[Any, ...]) -> tuple[Frame, Any]:
         for frame in self._candidates(kind):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from attnfuse.patching.payoff import is_weighed, metered
 from attnfuse.patching.sharing import Shared
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.options import parse
@@ -140,7 +141,7 @@ class Frame:
         places = tuple((path, self._settings.parsed.allows(join(self._path, path))) for path in paths)
         compiled, sites = self._settings.shared.get(graph, places, build)
         self.sites += sites
-        return compiled
+        return metered(compiled, graph, sites) if is_weighed(self._settings.parsed) else compiled
 
     def _locate(self, graph: fx.GraphModule, traced: object) -> list[str]:
         """Gives each node its path in the whole model, for the report and the globs. Returns those in the module."""

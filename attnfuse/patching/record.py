@@ -70,8 +70,11 @@ class Patch:
         ]
         if waiting := [path for path in waiting if not any(_is_inside(path, outer) for outer in waiting)]:
             lines.append(f"Not called yet: {listed(waiting)}")
-        if idle := [path for path in self.modules if not self._forwards[path].compiled]:
+        compiled = {path: self._forwards[path].compiled for path in self.modules}
+        if idle := [path for path, one in compiled.items() if not one]:
             lines.append(f"To be compiled at the next call: {listed(idle)}")
+        if small := [path for path, one in compiled.items() if one and one.payoff and one.payoff.declines_some]:
+            lines.append(f"Run uncompiled at sizes where that is predicted to be faster: {listed(small)}")
         return "\n".join([*lines, str(Report(self.sites))] if self.sites else lines)
 
     def serves(self, model: nn.Module, options: dict[str, Any]) -> bool:

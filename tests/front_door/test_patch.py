@@ -365,6 +365,21 @@ def test_a_shared_graph_brings_its_guards(compiles, monkeypatch):
     assert (seen[2:], len(compiles)) == ([True] * 4 + [False] * 2, 3)
 
 
+def test_only_calls_that_gain_run_compiled(monkeypatch):
+    lengths, long = [], 8192 if GPU else 1024
+
+    def compile_graph(graph, inputs, settings):
+        return lambda *args: (out := graph(*args), lengths.append(out[0].shape[1]))[0]
+
+    monkeypatch.setattr("attnfuse.rewriter.inductor.compile_graph", compile_graph)
+    model, original = ready(Attention().to(DEVICE).eval(), kernel="auto", then="inductor")
+    for length in (5, 5, long, long, 5):
+        x = sample(length)
+        assert_close(model(x), original(x), rtol=1e-4, atol=1e-4)
+    assert lengths == [5, long, long]
+    assert "Run uncompiled at sizes" in str(model.attnfuse_patch)
+
+
 def test_a_graph_break_loses_no_layer():
     class Breaks(Attention):
         def forward(self, x):

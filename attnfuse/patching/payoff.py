@@ -1,0 +1,66 @@
+"""Never slower: entering compiled code takes time, so a call whose attention gains less than that runs uncompiled."""
+
+import math
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from attnfuse.patching.checkpoints import in_backward, saves_through_hooks
+from attnfuse.rewriter.options import Options
+from attnfuse.rewriter.pricing import LEAVE
+from attnfuse.rewriter.report import Site
+
+_ENTRY = 120.0  # µs for the guards and wrappers: 100 to 115 for a ViT's and a Llama's attention, on one CPU core
+_PATIENCE = 64  # calls until the next look, where a cache may be growing out of sight
+_PLAIN = (Tensor, tuple, bool, int, float, str, type(None))
+_thread = threading.local()
+
+
+def is_weighed(options: Options) -> bool:
+    """Whether the user has left the choice to us."""
+    return options.kernel == "auto" and options.then == "inductor" and not options.deterministic
+
+
+def metered(compiled: Callable[..., Any], graph: fx.GraphModule, sites: Sequence[Site]) -> Callable[..., Any]:
+    """`compiled`, which now also adds up what it is predicted to gain at the sizes of each call."""
+    prices = [(site.candidates.get(LEAVE, math.inf), site.candidates[site.kernel]) for site in sites if site.kernel]
+    gain = sum(before - after for before, after in prices)
+    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    hints = [(at, v.node.hint) for at, v in enumerate(values) if isinstance(v, torch.SymInt) and v.node.hint]
+
+    def run(*args: Any) -> Any:
+        growth = max([args[at] / hint for at, hint in hints], default=1.0)
+        _thread.gain = getattr(_thread, "gain", 0.0) + gain * growth * max(growth, 1.0)
+        return compiled(*args)
+
+    return run
+
+
+class Payoff:
+    """One module's verdicts, each on calls of about one size, from the last of them that ran compiled."""
+
+    def __init__(self) -> None:
+        self._skips: dict[Hashable, float] = {}
+
+    @property
+    def declines_some(self) -> bool:
+        return any(self._skips.values())
+
+    def run(
+        self, module: nn.Module, values: Sequence[Any], compiled: Callable[[], Any], eager: Callable[[], Any]
+    ) -> Any:
+        grad = torch.is_grad_enabled()
+        if (module.training and not grad) or in_backward() or saves_through_hooks():
+            return compiled()  # it may be in a checkpoint, whose two runs must be alike
+        key = grad, *[(x.numel().bit_length(), x.dtype, x.device) for x in values if isinstance(x, Tensor)]
+        if self._skips.get(key):
+            self._skips[key] -= 1
+            return eager()
+        _thread.gain = 0.0
+        result = compiled()
+        if _thread.gain < _ENTRY:
+            self._skips[key] = math.inf if all(isinstance(value, _PLAIN) for value in values) else _PATIENCE
+        return result
