@@ -1,5 +1,38 @@
-"""The transformers interface."""
+"""`attn_implementation="attnfuse"`, through transformers' attention and mask interfaces."""
 
-from typing import Any
+from attnfuse.hf import dispatch  # noqa: F401 (it registers an operator)
 
-register_transformers: Any = None
+_NAME = "attnfuse"
+
+
+def register_transformers() -> None:
+    """Lets transformers models take `attn_implementation="attnfuse"`.
+
+    Attention then runs in the fused kernels with no `torch.compile`, or in PyTorch's SDPA where that is predicted to
+    be faster. Padding, windows, soft caps, sinks, biases and packed documents are all served, with gradients. A query
+    that sees no key gives zeros.
+
+    Call it before the model is loaded, or before `model.set_attn_implementation("attnfuse")`. It changes no model that
+    does not ask for it, and calling it again is harmless.
+
+    Raises:
+        ImportError: If transformers 5.17 or later is not installed.
+    """
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(_needs("which cannot be imported")) from error
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
+        raise ImportError(_needs(f"and found {transformers.__version__}"))
+    from attnfuse.hf.interface import attention
+    from attnfuse.hf.masks import make_mask
+
+    transformers.AttentionInterface.register(_NAME, attention)
+    transformers.AttentionMaskInterface.register(_NAME, make_mask)
+
+
+def _needs(problem: str) -> str:
+    return (
+        f"attnfuse.register_transformers needs transformers 5.17 or later, {problem}: "
+        'pip install "attnfuse[transformers]"'
+    )

@@ -1,0 +1,101 @@
+"""Prices our kernels against PyTorch's operators, once for each kind and size of call."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from attnfuse.cost_model import backward, ours, pytorch
+from attnfuse.cost_model.describe import describe, elements
+from attnfuse.cost_model.devices import Device, Host
+from attnfuse.cost_model.problem import Problem
+from attnfuse.cost_model.setting import Setting
+from attnfuse.hf.describe import GROUP, Form, attention
+from attnfuse.ir.attention import Attention
+from attnfuse.ir.evaluate import visible
+from attnfuse.ir.plan import BlockSizes
+from attnfuse.rewriter.spec import Spec
+
+_LAYERS = 25  # of a typical model. They share a mask's summaries, and cuDNN's plan for a new length
+_BUILDING = 8  # operators that write out a mask
+_SDPA_MARGIN = 1.03
+
+
+class Summary(NamedTuple):
+    spec: str
+    axes: tuple[bool, ...]  # the batch axes that it covers
+    by_keys: bool
+
+
+class Choice(NamedTuple):
+    operator: Any = None  # None for PyTorch's operators
+    spec: str = ""
+    summaries: tuple[Summary | None, ...] = ()  # the operator's last arguments
+    repeats: bool = False  # whether SDPA's fused kernels need k and v copied for each head
+
+
+class Site(NamedTuple):
+    shape: tuple[int, ...]  # (batch, kv heads, group, queries, keys)
+    channels: tuple[int, int]
+    band: tuple[int, ...]
+    trains: bool
+    learns_bias: bool
+    traced: bool
+
+
+def _pytorch(form: Form, site: Site, problem: Problem, device: Device, setting: Setting) -> tuple[float, bool]:
+    """Its price, and whether it repeats k and v."""
+    numbers, found = form.numbers, attention(form)
+    written = pytorch.written_out(problem, pytorch.Usage(repeats=True, training=site.trains), device, setting)
+    if form.sink or numbers.softcap or numbers.scale <= 0:
+        steps = 3 * bool(form.sink) + 3 * bool(numbers.softcap) + _BUILDING * bool(found.mask.parts)
+        return written + steps * Host.POINTWISE * device.host * (not site.traced), False
+    plain = not any((form.low, form.first, form.present, form.dense, form.bias)) and not any(site.band)
+    mask = 0 if plain else elements(visible(found.mask).axes | found.shown.axes, site.shape)
+    repeats = pytorch.repeats(problem, mask > 0, device)
+    building = 1.0 if form.bias or site.traced else 3 / _LAYERS
+    usage = pytorch.Usage(plain and form.high, mask, repeats, 0, numbers.growing / _LAYERS, site.trains, building)
+    return pytorch.sdpa(problem, usage, device, setting) + written * site.learns_bias, repeats
+
+
+def _launches(
+    found: Attention, priced: ours.Priced, problem: Problem, site: Site, device: Device, setting: Setting
+) -> Choice:
+    """A summary is made for tiles of one size, and so pins them."""
+    mask, plans, pins = found.mask, {"": priced.plan}, {}
+    if site.trains:
+        either, apart = (backward.price(problem, device, replace(setting, two_passes=two)) for two in (False, True))
+        assert either is not None
+        plans |= {"_dkv": either.plan.dkv, "_dq": (apart and apart.plan.dq) or either.plan.dkv}
+    summaries: list[Summary | None] = []
+    for part, plan in plans.items():
+        if mask.is_diagonal if part == "_dkv" else mask.keep is None:
+            summaries.append(None)
+            continue
+        pins |= {f"block_q{part}": plan.block_q, f"block_kv{part}": plan.block_kv}
+        packed = GROUP if priced.kernel == "split_kv" and not part else ()
+        text = Spec(mask, packed, Setting(BlockSizes(plan.block_q, plan.block_kv))).dumps()
+        summaries.append(Summary(text, tuple(at in mask.axes or at in packed for at in range(3)), part == "_dkv"))
+    kernel = "cheapest" if site.traced and mask.keep is None else priced.kernel  # a graph may meet other sizes
+    operator = getattr(torch.ops.attnfuse, kernel + "_train" * site.trains).default
+    return Choice(operator, Spec(found, GROUP, replace(setting, blocks=BlockSizes(**pins))).dumps(), tuple(summaries))
+
+
+@lru_cache(maxsize=2048)
+def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
+    """With `only_ours`, PyTorch gets just what our kernels cannot serve."""
+    found = attention(form)
+    problem = describe(found, site.shape, GROUP, site.channels, form.dtype.itemsize, site.band)
+    # transformers replays its compiled steps over a static cache in CUDA graphs.
+    setting = Setting(cuda_graphs=site.traced and problem.queries == 1 and not form.numbers.growing)
+    theirs, repeats = _pytorch(form, site, problem, device, setting)
+    priced = None if ours.unfit(problem) else ours.cheapest(ours.KERNELS, problem, device, setting)
+    back = backward.price(problem, device, setting) if priced and site.trains else None
+    if priced is None or (site.trains and back is None):
+        return Choice(repeats=repeats)
+    summaries = (1 + 2 * site.trains) * ours.summary(problem, device, setting) / (1 if site.traced else _LAYERS)
+    time = priced.time + (back.time if back else 0.0) + summaries
+    if not only_ours and time * device.margin >= theirs * _SDPA_MARGIN:
+        return Choice(repeats=repeats)
+    return _launches(found, priced, problem, site, device, setting)

@@ -1,0 +1,23 @@
+"""Tells whether the graph that is being traced is better served by PyTorch's operators than by ours."""
+
+import torch
+
+from attnfuse.rewriter.backend import Backend, default_backend
+
+_WRAPPED = "_torchdynamo_orig_backend", "compiler_fn"
+
+
+@torch.compiler.assume_constant_result
+def _goes_to_our_backend() -> bool:
+    """Dynamo has no public way to ask. If its private one changes the answer is no, which gives the same values."""
+    from torch._dynamo.symbolic_convert import tls
+
+    backend = getattr(getattr(getattr(tls, "current_tx", None), "output", None), "compiler_fn", None)
+    while inner := next((vars(backend)[name] for name in _WRAPPED if name in getattr(backend, "__dict__", ())), None):
+        backend = inner
+    return backend is default_backend or isinstance(backend, Backend)
+
+
+def wants_pytorch() -> bool:
+    """Our backend reads them by meaning, under the user's options; and an exported program should run anywhere."""
+    return torch.compiler.is_compiling() and (torch.compiler.is_exporting() or _goes_to_our_backend())

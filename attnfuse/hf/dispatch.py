@@ -1,0 +1,140 @@
+"""Takes a call to our kernels or to PyTorch's operators, eagerly or in a graph."""
+
+import hashlib
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnfuse.cost_model import profiles
+from attnfuse.cost_model.devices import Device
+from attnfuse.functional.dispatch import uses_kernels
+from attnfuse.hf import plain
+from attnfuse.hf.call import Call, Numbers
+from attnfuse.hf.choose import Choice, Site, Summary, choose
+from attnfuse.hf.describe import form_of
+from attnfuse.hf.sharing import Shared, once
+from attnfuse.hf.visible import Visible, in_lines
+from attnfuse.rewriter.operators import library
+from attnfuse.rewriter.spec import kernel_device, source_hash
+
+ops = torch.ops.attnfuse
+_SOURCE = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = source_hash() + hashlib.sha256(_SOURCE).hexdigest()[:12]
+
+
+def attend(call: Call, shared: Shared) -> Tensor:
+    """The result as [batch, queries, heads, channels]. `shared` belongs to the call's mask."""
+    q, k, v, visible, bias, sink, numbers = call
+    kernels = uses_kernels(q)
+    if torch.compiler.is_compiling():
+        return ops.attend_layer(q, k, v, list(visible.tensors), *visible[:2], bias, sink, kernels, _VERSION, *numbers)
+    # Our operators have no rule for a `torch.func` transform, and would drop a tangent.
+    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return _attend(call, shared, kernels and not transformed, q.is_meta or type(q) is not Tensor)
+
+
+@cache
+def _without_cudnn(device: Device) -> Device:
+    return replace(device, sdpa="flash")
+
+
+def _profile(where: torch.device) -> tuple[Device | None, bool]:
+    """What prices the call, and whether our kernels are to run at any price, as in the interpreter."""
+    if where.type != "cuda":
+        return kernel_device(where) if where.type == "cpu" else None, True
+    device = profiles.of(where)
+    return device if device is None or torch.backends.cuda.cudnn_sdp_enabled() else _without_cudnn(device), False
+
+
+def _example(size: Any) -> int:
+    """A symbolic size is priced at this trace's value, with no guard: every choice is right at every size."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def _choice(call: Call, traced: bool) -> Choice:
+    device, only_ours = _profile(call.q.device)
+    if device is None or not call.q.numel() or not call.v.numel():
+        return Choice()
+    (batch, heads, queries, channels), (_, kv_heads, keys, width) = call.q.shape, call.v.shape
+    sizes = [batch, kv_heads, heads // kv_heads, queries, keys, channels, width]
+    sizes += [side for side in call.visible[:2] if side is not None]
+    if traced:
+        sizes = list(map(_example, sizes))
+    if call.numbers.growing:  # nearby lengths share a choice, so that a step seldom pays for pricing
+        more = -sizes[4] % (1 << max(sizes[4].bit_length() - 3, 6))
+        sizes[4], sizes[7:] = sizes[4] + more, [side + more for side in sizes[7:]]
+    trains = call.trains
+    learns_bias = trains and call.bias is not None and call.bias.requires_grad
+    site = Site(tuple(sizes[:5]), (sizes[5], sizes[6]), tuple(sizes[7:]), trains, learns_bias, traced)
+    return choose(form_of(call), site, device, only_ours)
+
+
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    return x.unsqueeze(2) if x.shape[1] in (1, kv_heads) else x.unflatten(1, (kv_heads, -1))
+
+
+def _attend(call: Call, shared: Shared, kernels: bool, traced: bool) -> Tensor:
+    """If `traced`, the tensors may hold no data."""
+    choice = _choice(call, traced) if kernels else Choice()
+    if choice.operator is None:
+        return plain.attend(call, shared, traced, choice.repeats)
+    return _launch(call, choice, shared, traced)
+
+
+def _launch(call: Call, choice: Choice, shared: Shared, traced: bool) -> Tensor:
+    kv_heads, visible = call.k.shape[1], call.visible
+    q, k, v = (_grouped(x if x.stride(3) == 1 else x.contiguous(), kv_heads) for x in call[:3])
+    band = [side for side in visible[:2] if side is not None]
+
+    def summarise(summary: Summary, masks: list[Tensor]) -> Tensor:
+        shape = [*(n if covered else 1 for n, covered in zip(q.shape, summary.axes, strict=False)), *sizes[3:]]
+        return ops.summary.default(masks, band, summary.spec, shape, summary.by_keys, q.device)
+
+    def prepare() -> tuple[list[Tensor], list[Tensor | None]]:
+        masks = [_grouped(x, kv_heads) for x in visible.tensors[:-1] if x is not None]
+        if visible.dense is not None:
+            masks.append(_grouped(in_lines(visible.dense), kv_heads))
+        made = {summary: summarise(summary, masks) for summary in dict.fromkeys(choice.summaries) if summary}
+        return masks, [summary and made[summary] for summary in choice.summaries]
+
+    sizes = (*q.shape[:4], k.shape[3])
+    masks, summaries = prepare() if traced else once(shared, (choice.summaries, sizes), prepare)
+    tensors = list(masks)
+    if call.bias is not None:
+        tensors.append(_grouped(in_lines(call.bias), kv_heads))
+    if call.sink is not None:
+        tensors.append(_grouped(call.sink, kv_heads))
+    if call.numbers.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs
+        tensors.append(torch.randint(1 << 62, (1,), device=q.device)[0])
+    out = choice.operator(q, k, v, tensors, band, choice.spec, *summaries)
+    return (out[0] if isinstance(out, tuple) else out).permute(0, 3, 1, 2, 4).flatten(2, 3)
+
+
+def _composite(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    masks: list[Tensor | None],
+    low: int | None,
+    high: int | None,
+    bias: Tensor | None,
+    sink: Tensor | None,
+    kernels: bool,
+    _: str,
+    *numbers: Any,
+) -> Tensor:
+    return _attend(Call(q, k, v, Visible(low, high, *masks), bias, sink, Numbers(*numbers)), {}, kernels, True)
+
+
+# Like `attnfuse::attend`, it hides the pricing from Dynamo and dissolves when the graph is traced further.
+library.define(
+    "attend_layer(Tensor q, Tensor k, Tensor v, Tensor?[] masks, SymInt? low, SymInt? high, Tensor? bias, "
+    "Tensor? sink, bool kernels, str version, float scale, float softcap, float dropout, bool growing) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+library.impl("attend_layer", _composite, "CompositeImplicitAutograd")

@@ -1,0 +1,213 @@
+"""The attention interface: reads transformers' arguments as a `Call`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.utils.output_capturing import _active_collector
+
+from attnfuse.hf import compilers, dispatch, documents, keywords, plain, sharing
+from attnfuse.hf.call import Call, Numbers
+from attnfuse.hf.lazy import LazyMask, may_have_changed, written_out
+from attnfuse.hf.masks import can_read
+from attnfuse.hf.sharing import Shared, once
+from attnfuse.hf.visible import Visible, compact
+from attnfuse.ir.attention import HIDDEN
+from attnfuse.patterns.memory import is_dtensor
+
+Shape = tuple[int, int, int, int]  # of the scores
+
+
+def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With one dtype and one batch size."""
+    if (
+        not q.ndim == k.ndim == v.ndim == 4
+        or q.shape[1] % k.shape[1]
+        or k.shape[1:3] != v.shape[1:3]
+        or q.shape[3] != k.shape[3]
+    ):
+        raise ValueError(
+            "attnfuse: query, key and value must be [batch, heads, length, size], with key's heads dividing query's; "
+            f"got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+        )
+    device = q.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and q.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    elif not q.dtype == k.dtype == v.dtype:
+        q, k = q.to(v.dtype), k.to(v.dtype)
+    if not q.shape[0] == k.shape[0] == v.shape[0]:
+        batch = max(q.shape[0], k.shape[0], v.shape[0])
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+    return q, k, v
+
+
+def _broadcast(name: str, x: Tensor, shape: Shape) -> Tensor:
+    """`x` at rank 4."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"attnfuse: {name} must be a tensor, not {type(x).__name__}")
+    if x.ndim > 4 or any(n != 1 and n != size for n, size in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"attnfuse: {name} has the shape {tuple(x.shape)}, which does not broadcast to {tuple(shape)}")
+    return compact(x if x.ndim == 4 else x[(None,) * (4 - x.ndim)])
+
+
+def _implied(shape: Shape, causal: bool, window: int | None) -> Visible:
+    """With no mask the diagonal starts at the top left, as under "sdpa", but a lone query comes after all keys."""
+    _, _, queries, keys = shape
+    shift, reach = keys - 1 if queries == 1 else 0, None if window is None else window - 1
+    low = None if reach is None else shift - reach
+    return Visible().banded(low, shift if causal else None if reach is None else shift + reach, queries, keys)
+
+
+def _given(mask: Tensor, shape: Shape) -> tuple[Visible, Tensor | None]:
+    """A mask that is written out, and the bias that it holds if it is learned."""
+    mask = _broadcast("attention_mask", mask, shape)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attnfuse: a 4-D attention_mask must be boolean or additive, not {mask.dtype}")
+    mask = mask if mask.shape[3] == shape[3] else mask.expand(-1, -1, -1, shape[3])
+    if mask.requires_grad and torch.is_grad_enabled():
+        seen = mask > HIDDEN
+        return Visible(dense=seen), torch.where(seen, mask, 0.0)
+    return Visible(dense=mask.detach()), None
+
+
+def _by_offsets(
+    visible: Visible, of_queries: Tensor | None, of_keys: Tensor | None, shape: Shape, q: Tensor
+) -> Visible:
+    batch, _, queries, keys = shape
+    if of_queries is None or of_keys is None:
+        raise ValueError("attnfuse: cu_seq_lens_q and cu_seq_lens_k must be given together")
+    if of_queries.ndim != 1 or of_queries.shape != of_keys.shape or len(of_keys) < 2 or of_keys.is_floating_point():
+        raise ValueError(
+            "attnfuse: cu_seq_lens_q and cu_seq_lens_k must each hold documents + 1 whole numbers; "
+            f"got the shapes {tuple(of_queries.shape)} and {tuple(of_keys.shape)}"
+        )
+    banded, readable = visible.low is not None or visible.high is not None, can_read(of_queries)
+    if readable:
+        documents.check_offsets("cu_seq_lens_q", of_queries, batch * queries)
+        documents.check_offsets("cu_seq_lens_k", of_keys, batch * keys)
+    if banded and (queries != keys or (readable and of_queries.tolist() != of_keys.tolist())):
+        raise ValueError("attnfuse: under a causal or sliding mask, cu_seq_lens_q and cu_seq_lens_k must be equal")
+    if batch == 1 and len(of_keys) == 2:
+        return visible
+    return visible.within(*documents.from_offsets(of_queries.to(q.device), of_keys.to(q.device), batch, queries, keys))
+
+
+def _by_positions(visible: Visible, positions: Tensor, shape: Shape) -> Visible:
+    """transformers looks for documents only where there is no cache, yet a model makes one by default."""
+    if positions.ndim != 2 or positions.shape[0] not in (1, shape[0]) or positions.shape[1] != shape[2]:
+        return visible
+    starts = positions == 0
+    if can_read(positions) and not starts[:, 1:].any():
+        return visible
+    return visible.within(*documents.from_labels(starts.cumsum(1)))
+
+
+def _selected(visible: Visible, indices: Tensor, shape: Shape) -> Visible:
+    """Sparse attention lists the keys of each query, as [batch, queries, count]. One out of range stands for none."""
+    batch, _, queries, keys = shape
+    if indices.ndim != 3 or indices.shape[:2] != (batch, queries):
+        raise ValueError(f"attnfuse: indices must be [{batch}, {queries}, count], not {list(indices.shape)}")
+    places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    chosen = places.new_zeros((batch, queries, keys + 1), dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
+    if visible.dense is None:
+        return visible.with_dense(chosen)
+    dense = visible.dense[..., :keys]
+    return visible.with_dense(torch.where(chosen, dense, HIDDEN * 2) if dense.is_floating_point() else dense & chosen)
+
+
+@torch.compiler.assume_constant_result
+def _sdpa_is_hooked() -> bool:
+    return (getattr(F.scaled_dot_product_attention, "__module__", None) or "").startswith("torch.distributed")
+
+
+def _across_ranks(call: Call, weighted: bool) -> Tensor:
+    if weighted or not (call.suits_sdpa and call.visible.is_plain and call.bias is None):
+        raise NotImplementedError(
+            "attnfuse: under context parallelism, or on DTensors, only PyTorch's SDPA sees the other ranks' keys, and "
+            "it takes no padding, window, documents, bias, soft cap, sinks or output_attentions there"
+        )
+    return plain.sdpa(call, {})
+
+
+def _wants_weights(asked: bool | None) -> bool:
+    """Not every model hands the keyword on; then only the hooks that collect the weights know."""
+    if torch.compiler.is_compiling() and not _active_collector.compiling:  # a layer that is compiled alone cannot ask
+        return bool(asked)
+    return bool(asked) or any(name.endswith("attentions") for name in _active_collector.get() or ())
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    indices: Tensor | None = None,
+    output_attentions: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """A mask says all about causality and windows, as in eager attention. Their keywords count where there is none."""
+    if others and (why := keywords.refusal(type(module), tuple(name for name, x in others.items() if x is not None))):
+        raise NotImplementedError(why)
+    if not 0 <= dropout < 1:
+        raise ValueError(f"attnfuse: dropout must be at least 0 and below 1, not {dropout}")
+    q, k, v = _operands(query, key, value)
+    shape, mask, compiling = (*q.shape[:3], k.shape[2]), attention_mask, torch.compiler.is_compiling()
+
+    shared: Shared = {}
+    bias, growing, unsplit = None, False, False
+    if isinstance(mask, LazyMask):
+        growing, unsplit = mask.growing, mask.unsplit
+        if may_have_changed(mask) or mask.shape != (shape[0], 1, *shape[2:]):
+            mask = written_out(mask)
+    if isinstance(mask, LazyMask):
+        visible, shared = mask.visible, {} if compiling else mask.shared
+    elif mask is not None:
+        (visible, bias), shared = _given(mask, shape), sharing.of(mask, module)
+    else:
+        causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+        visible = _implied(shape, causal, sliding_window)
+        if cu_seq_lens_q is not None:
+            shared = once(sharing.of(cu_seq_lens_q, module), None if compiling else visible, dict)
+    if not compiling:
+        shared = once(shared, shape, dict)
+
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        name = None if compiling else (id(cu_seq_lens_q), id(cu_seq_lens_k))
+        visible, shared = once(shared, name, lambda: (_by_offsets(visible, cu_seq_lens_q, cu_seq_lens_k, shape, q), {}))
+    elif unsplit and position_ids is not None:
+        visible, shared = once(shared, "positions", lambda: (_by_positions(visible, position_ids, shape), {}))
+    if indices is not None:
+        visible, shared = _selected(visible, indices, shape), {}
+
+    if position_bias is not None:
+        position_bias = _broadcast("position_bias", position_bias, shape)
+        bias = position_bias if bias is None else bias + position_bias
+    sink = sinks if s_aux is None else s_aux
+    if sink is not None:
+        sink = _broadcast("sinks", sink[:, None, None] if sink.ndim == 1 else sink, (*shape[:3], 1))
+    scale = q.shape[3] ** -0.5 if scaling is None else scaling
+    if isinstance(scale, Tensor):
+        q, scale = (q * scale).to(q.dtype), 1.0
+    call = Call(q, k, v, visible, bias, sink, Numbers(float(scale), float(softcap or 0), float(dropout), growing))
+
+    weighted = _wants_weights(output_attentions)
+    if _sdpa_is_hooked() or is_dtensor(q):
+        return _across_ranks(call, weighted), None
+    if weighted:
+        return plain.written_out(call)
+    return plain.attend(call, {}, True) if compilers.wants_pytorch() else dispatch.attend(call, shared), None

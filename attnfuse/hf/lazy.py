@@ -1,0 +1,91 @@
+"""What a model holds in place of its mask."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.hf.visible import Visible
+
+_PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_cuda", "is_meta", "_base"
+_METHODS = "size", "dim", "numel", "is_floating_point", "is_complex", "stride", "storage_offset", "get_device"
+_NO_VALUES = (
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(Tensor, name) for name in _METHODS),
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    torch.is_floating_point,
+)
+
+
+class LazyMask(Tensor):
+    """Stands for the additive [batch, 1, queries, keys] mask of eager attention, and holds only its parts.
+
+    Some models slice their mask, join it to another, or add it to scores of their own. It is written out for those.
+    """
+
+    visible: Visible
+    growing: bool  # the keys come from a cache that is longer at each step
+    unsplit: bool  # transformers has not looked for documents in the positions, and they may hold some
+    written: Tensor | None
+    shared: dict[Any, Any]  # what the layers of this forward pass work out from it
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and isinstance(args[0], LazyMask) and args[0].written is None:
+            mask = args[0]
+            if func is Tensor.contiguous or func is Tensor.detach:
+                return mask
+            if func is Tensor.to:  # as between the devices of one model, or in FSDP's mixed precision
+                like = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*_values(args[1:]), **kwargs)
+                if like.is_floating_point():
+                    return _converted(mask, like.dtype, like.device)
+        return func(*_values(args), **{name: _values(value) for name, value in kwargs.items()})
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"LazyMask(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def lazy_mask(
+    visible: Visible, shape: Any, dtype: torch.dtype, device: torch.device | str, growing: bool, unsplit: bool
+) -> LazyMask:
+    # NaN shows any read that gets past `__torch_function__`.
+    mask = torch.full((), math.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
+    mask.visible, mask.growing, mask.unsplit, mask.written, mask.shared = visible, growing, unsplit, None, {}
+    return mask
+
+
+def _converted(mask: LazyMask, dtype: torch.dtype, device: torch.device) -> LazyMask:
+    if (dtype, device) == (mask.dtype, mask.device):
+        return mask
+    if (key := (dtype, device)) not in mask.shared:
+        mask.shared[key] = lazy_mask(mask.visible.moved(device), mask.shape, dtype, device, mask.growing, mask.unsplit)
+    return mask.shared[key]
+
+
+def written_out(mask: LazyMask) -> Tensor:
+    if mask.written is None:
+        values = torch.zeros(mask.shape, dtype=mask.dtype, device=mask.device)
+        seen = mask.visible.written_out(slice(0, mask.shape[2]), slice(0, mask.shape[3]), mask.device)
+        mask.written = values if seen is None else values.masked_fill(~seen, torch.finfo(mask.dtype).min)
+    return mask.written
+
+
+def may_have_changed(mask: LazyMask) -> bool:
+    """Whether the model may have written to it, so that its parts no longer hold."""
+    if mask.written is None:
+        return False
+    return torch.compiler.is_compiling() or mask.written.is_inference() or mask.written._version > 0
+
+
+def _values(item: Any) -> Any:
+    if type(item) in (list, tuple):
+        return type(item)([_values(each) for each in item])
+    return written_out(item) if isinstance(item, LazyMask) else item

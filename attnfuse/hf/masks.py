@@ -1,0 +1,131 @@
+"""The mask interface: reads transformers' mask functions as bands, documents and padding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils as library
+from transformers.utils.import_utils import is_tracing
+
+from attnfuse.hf import documents
+from attnfuse.hf.lazy import lazy_mask
+from attnfuse.hf.visible import Visible, compact, in_lines
+
+Term = tuple[str, Any]
+
+# A closure is known by its code, which all that one factory makes have in common.
+_FACTORIES = {
+    "and": ("and_masks", ()),
+    "window": ("sliding_window_overlay", (1,)),
+    "two-sided": ("sliding_window_bidirectional_overlay", (1,)),
+    "chunks": ("chunked_overlay", (1, None)),
+    "documents": ("packed_sequence_mask_function", (None,)),
+    "positions": ("remap_positions_for_packed_sequence", (None, None)),
+}
+_CODES = [
+    (kind, getattr(library, name)(*args).__code__)
+    for kind, (name, args) in _FACTORIES.items()
+    if hasattr(library, name)
+]
+
+
+def _terms(function: Callable[..., Any], positions: Tensor | None = None) -> list[Term]:
+    """What `function` joins by `and`. `positions` stand in for the indices, from which they differ by document."""
+    if function is library.bidirectional_mask_function:
+        return []
+    if function is library.causal_mask_function:
+        return [("causal", None)]
+    code = getattr(function, "__code__", None)
+    kinds = [kind for kind, known in _CODES if code is known]
+    if not kinds or (positions is not None and kinds[0] in ("documents", "positions")):
+        return [("unknown", None)]
+    held = {name: function.__closure__[at].cell_contents for at, name in enumerate(code.co_freevars)}  # type: ignore[index, union-attr]
+    if kinds[0] == "and":
+        return [term for part in held["mask_functions"] for term in _terms(part, positions)]
+    if kinds[0] == "positions":
+        return [("positions", None), *_terms(held["mask_function"], held["position_ids"])]
+    if kinds[0] == "chunks":
+        return [("chunks", (held["chunk_size"], held["left_padding"], positions))]
+    if kinds[0] == "documents":
+        return [("documents", held["packed_sequence_mask"])]
+    window = held["sliding_window"]
+    return [(kinds[0] if isinstance(window, int) else "unknown", window)]
+
+
+def _is_understood(kinds: list[str], overlaid: bool, cached: bool) -> bool:
+    if "documents" in kinds:  # a model's own labels need not lie in runs
+        return "unknown" not in kinds and not overlaid and not cached
+    return "unknown" not in kinds and "positions" not in kinds
+
+
+def _structure(terms: list[Term], queries: int, keys: int, q_offset: int, kv_offset: int) -> Visible:
+    visible, shift, lows, highs = Visible(), q_offset - kv_offset, [], []
+    for kind, value in terms:
+        if kind == "causal":
+            highs.append(0)
+        elif kind == "window":
+            lows.append(1 - value)
+        elif kind == "two-sided":
+            lows.append(-value)
+            highs.append(value)
+        elif kind == "documents":
+            visible = visible.within(*documents.from_labels(value))
+        elif kind == "chunks":
+            size, padding, positions = value
+            rows = torch.arange(queries, device=padding.device)
+            first = rows + shift - ((rows + q_offset if positions is None else positions) - padding[:, None]) % size
+            visible = visible.within(first, first + size - 1)
+    return visible.banded(max(lows) + shift if lows else None, min(highs) + shift if highs else None, queries, keys)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: Any = 0,
+    mask_function: Callable[..., Any] = library.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> Tensor | None:
+    """Has the values of `eager_mask`, which every model can take. It waits for the device as `sdpa_mask` does."""
+    given = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "device": device}
+    given |= {"q_offset": q_offset, "kv_offset": kv_offset, "attention_mask": attention_mask}
+    given |= {"mask_function": mask_function, "use_vmap": use_vmap}
+    # A step over a static cache: the mask is one row, and goes into a compiled graph as an input.
+    if torch.compiler.is_exporting() or (q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)):
+        return library.eager_mask(**given, dtype=dtype)
+
+    terms, shape = _terms(mask_function), (batch_size, 1, q_length, kv_length)
+    kinds = [kind for kind, _ in terms]
+    if isinstance(q_offset, Tensor) and can_read(q_offset):
+        q_offset = int(q_offset)
+    known = not isinstance(q_offset, Tensor) and not isinstance(kv_offset, Tensor)
+    fresh = known and q_offset == 0 and kv_offset == 0
+    unsplit = fresh and attention_mask is None and "causal" in kinds and "documents" not in kinds
+    flat = attention_mask is None or (attention_mask.ndim == 2 and attention_mask.shape[0] in (1, batch_size))
+    if not (known and flat and _is_understood(kinds, use_vmap, not fresh or q_length != kv_length)):
+        dense = library.sdpa_mask(**given, allow_is_causal_skip=False)
+        return lazy_mask(Visible(dense=in_lines(compact(dense.bool()))), shape, dtype, device, False, unsplit)
+
+    visible = _structure(terms, q_length, kv_length, q_offset, kv_offset)
+    if attention_mask is not None:
+        present = library.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        present = present[:, kv_offset : kv_offset + kv_length].bool()
+        reached = present if visible.high is None else present[:, : max(visible.high + q_length, 0)]
+        if not (can_read(present) and reached.all()):
+            present = present[:, None, None].clone(memory_format=torch.contiguous_format)
+            visible = Visible(visible.low, visible.high, visible.first, visible.last, present)
+    if allow_is_bidirectional_skip and visible.is_plain and visible.high is None and "causal" not in kinds:
+        return None
+    return lazy_mask(visible, shape, dtype, device, "causal" in kinds and not fresh, unsplit)
+
+
+def can_read(x: Tensor) -> bool:
+    return not (is_tracing(x) or x.is_meta)
