@@ -59,7 +59,7 @@ def _example(size: Any) -> int:
 def _choice(call: Call, traced: bool) -> Choice:
     device, only_ours = _profile(call.q.device)
     if device is None or not call.q.numel() or not call.v.numel():
-        return Choice()
+        return Choice(repeats=True)
     (batch, heads, queries, channels), (_, kv_heads, keys, width) = call.q.shape, call.v.shape
     sizes = [batch, kv_heads, heads // kv_heads, queries, keys, channels, width]
     sizes += [side for side in call.visible[:2] if side is not None]

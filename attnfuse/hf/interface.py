@@ -118,8 +118,13 @@ def _selected(visible: Visible, indices: Tensor, shape: Shape) -> Visible:
 
 
 @torch.compiler.assume_constant_result
-def _sdpa_is_hooked() -> bool:
+def _sdpa_is_distributed() -> bool:
     return (getattr(F.scaled_dot_product_attention, "__module__", None) or "").startswith("torch.distributed")
+
+
+def _sdpa_is_hooked() -> bool:
+    """The comparison leaves a guard, so that a graph compiled outside `context_parallel` does not serve inside."""
+    return F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention and _sdpa_is_distributed()
 
 
 def _across_ranks(call: Call, weighted: bool) -> Tensor:

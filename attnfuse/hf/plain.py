@@ -31,6 +31,11 @@ def _additive(visible: Visible, rows: slice, columns: slice, like: Tensor) -> Te
     return torch.where(seen, addend, -math.inf)
 
 
+def _can_steady(out: Tensor) -> bool:
+    """What Dynamo sees must be PyTorch's own call."""
+    return not (torch.compiler.is_dynamo_compiling() or is_dtensor(out) or torch._C._are_functorch_transforms_active())
+
+
 def sdpa(call: Call, shared: Shared, repeats: bool = False, part: tuple[slice, slice] | None = None) -> Tensor:
     """With `repeats`, k and v are copied for each head. `part` holds some rows, and all the keys that they see."""
     q, k, v, visible, bias, _, numbers = call
@@ -42,7 +47,7 @@ def sdpa(call: Call, shared: Shared, repeats: bool = False, part: tuple[slice, s
         mask = once(shared, key, lambda: _additive(visible, rows, columns, q))
     if bias is not None:
         bias = block(bias, rows, columns).to(q.dtype)
-        mask = (bias if mask is None else bias + mask).contiguous()
+        mask = (bias if mask is None else bias + mask).expand(-1, -1, -1, columns.stop - columns.start).contiguous()
     if part:
         q, k, v = q[:, :, rows], k[:, :, columns], v[:, :, columns]
     elif causal and k.shape[2] > q.shape[2]:  # a static cache. The flash kernel takes only a square
@@ -53,7 +58,7 @@ def sdpa(call: Call, shared: Shared, repeats: bool = False, part: tuple[slice, s
     out = F.scaled_dot_product_attention(
         q, k, v, mask, numbers.dropout, is_causal=causal, scale=numbers.scale, enable_gqa=grouped
     )
-    if out.is_cuda and out.requires_grad and not torch.compiler.is_dynamo_compiling() and not is_dtensor(out):
+    if out.is_cuda and out.requires_grad and _can_steady(out):
         out = torch.ops.attnfuse.steady_gradient.default(out)
     return out.transpose(1, 2).contiguous()
 

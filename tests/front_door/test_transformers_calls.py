@@ -1,0 +1,293 @@
+"""The two functions that transformers calls, one call at a time."""
+
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from transformers import masking_utils as library
+
+from attnfuse.cost_model import profiles
+from attnfuse.hf import dispatch, plain
+from attnfuse.hf.interface import attention
+from attnfuse.hf.lazy import LazyMask
+from attnfuse.hf.masks import make_mask
+from tests.front_door.hf_support import Calls, assert_close, take
+from tests.support import DEVICE, DTYPES, Spy, gradients, qkv, repeat_kv
+
+LAYER = torch.nn.Identity()
+CAUSAL, EVERY = library.causal_mask_function, library.bidirectional_mask_function
+
+
+@pytest.fixture(params=["kernels", "pytorch"])
+def route(request, monkeypatch):
+    monkeypatch.setattr(plain, "_ROWS", 16)
+    return take(request.param, monkeypatch)
+
+
+def operands(nq, nk, b=2, **more):
+    return qkv(b, 2, nq, nk, kv_heads=1, device=DEVICE, **more)
+
+
+def reference(seen, q, k, v, bias=0.0, sink=None, cap=None):
+    k, v = (repeat_kv(x, q.shape[1] // x.shape[1]) for x in (k, v))
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    scores = (((scores / cap).tanh() * cap if cap else scores) + bias).masked_fill(~seen, torch.finfo(q.dtype).min)
+    if sink is not None:
+        scores = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
+    return ((scores.softmax(-1)[..., : k.shape[2]] * seen) @ v).transpose(1, 2)
+
+
+def assert_trains_like(ours, theirs, args):
+    for got, want in zip(gradients(ours, args), gradients(theirs, args), strict=True):
+        assert_close(got, want)
+
+
+def tensor(values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def padding(keys, *spans):
+    return tensor([[start <= key < stop for key in range(keys)] for start, stop in spans])
+
+
+def labelled(*rows):
+    return library.packed_sequence_mask_function(tensor(rows))
+
+
+# Queries, keys, whether it must be written out, and the rest of the arguments.
+MASKS = {
+    "all padding": lambda: (20, 20, False, {"attention_mask": padding(20, (0, 0), (17, 20))}),
+    "one key": lambda: (3, 1, False, {"mask_function": EVERY, "attention_mask": padding(1, (0, 0), (0, 1))}),
+    "static cache": lambda: (18, 40, False, {"q_offset": tensor(3), "attention_mask": padding(21, (0, 21), (5, 21))}),
+    "sliding cache": lambda: (
+        *(18, 22, False),
+        {"mask_function": library.sliding_window_causal_mask_function(5), "q_offset": 30, "kv_offset": 26},
+    ),
+    "chunks in a cache": lambda: (
+        *(18, 22, False),
+        {"mask_function": library.chunked_causal_mask_function(5, tensor([0, 2])), "q_offset": 7, "kv_offset": 3},
+    ),
+    "two-sided documents": lambda: (
+        *(20, 20, False),
+        {"mask_function": library.and_masks(EVERY, labelled([0] * 17 + [1] * 3, [0] + [1] * 19))},
+    ),
+    "labels that recur": lambda: (
+        *(4, 4, True),
+        {"mask_function": library.and_masks(CAUSAL, labelled([0, 1, 0, 1], [1, 0, 0, 1])), "use_vmap": True},
+    ),
+    "a prefix": lambda: (
+        *(20, 20, True),
+        {"mask_function": library.or_masks(CAUSAL, lambda b, h, i, j: j < 6 + b), "use_vmap": True},
+    ),
+    "an overlay on padding": lambda: (
+        *(20, 20, True),
+        {
+            "mask_function": library.and_masks(CAUSAL, lambda b, h, i, j: (i - j) % 3 == 0),
+            "attention_mask": padding(20, (0, 20), (4, 18)),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks(name, route):
+    queries, keys, dense, given = MASKS[name]()
+    mask = make_mask(2, queries, keys, **given, device=DEVICE)
+    seen = library.sdpa_mask(2, queries, keys, **given, allow_is_causal_skip=False, device=DEVICE)
+    args = operands(queries, keys, dv=4)
+    assert_trains_like(lambda *x: attention(LAYER, *x, mask)[0], lambda *x: reference(seen, *x), args)
+    assert (mask.visible.dense is not None, mask.written) == (dense, None)
+    assert torch.equal(mask == 0, seen)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_part_at_once_over_several_tiles(dtype, route):
+    n, cap = 140, 2.0
+    given = {"mask_function": library.sliding_window_causal_mask_function(70), "device": DEVICE}
+    given["attention_mask"] = padding(n, (9, n))
+    mask, seen = make_mask(1, n, n, **given, dtype=dtype), library.sdpa_mask(1, n, n, **given)
+    offsets, document = tensor([0, 100, 100, n]), torch.arange(n, device=DEVICE) >= 100
+    seen = seen & (document[:, None] == document)
+    extras = (torch.randn(shape).to(DEVICE, dtype) for shape in ((1, 1, n, n), (1, 2, n, 1)))
+    args = *operands(n, n, 1, dtype=dtype), *extras
+
+    def ours(q, k, v, bias, sinks):
+        more = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "softcap": cap}
+        return attention(LAYER, q, k, v, mask, position_bias=bias, sinks=sinks, **more)[0]
+
+    found = gradients(ours, args)
+    eager, exact = (gradients(lambda *x: reference(seen, *x, cap), xs) for xs in (args, [x.double() for x in args]))
+    for at, (got, theirs, true) in enumerate(zip(found, eager, exact, strict=True)):
+        assert (got - true).abs().max() <= (3 if at else 2) * (theirs - true).abs().max() + 1e-5 * true.abs().max(), at
+
+
+@pytest.mark.parametrize("kind", ["boolean", "additive", "learned"])
+def test_a_mask_for_each_head_with_empty_rows(kind, route):
+    seen, bias = torch.rand(2, 2, 5, 7, device=DEVICE) < 0.6, torch.randn(2, 2, 5, 7, device=DEVICE)
+    seen[0, 1, 2] = seen[1, 0, 0] = False
+    fills = torch.full_like(bias, -math.inf).index_fill(0, tensor([1]), torch.finfo().min)
+    args = operands(5, 7) + (bias,) * (kind == "learned")
+    bias = 0.0 if kind == "boolean" else bias
+
+    def ours(q, k, v, bias=bias):
+        return attention(LAYER, q, k, v, seen if kind == "boolean" else torch.where(seen, bias, fills))[0]
+
+    assert_trains_like(ours, lambda q, k, v, bias=bias: reference(seen, q, k, v, bias), args)
+
+
+def test_offsets_in_cross_attention_run_through_the_batch(route):
+    given = {"cu_seq_lens_q": tensor([0, 1, 3, 5, 6]), "cu_seq_lens_k": tensor([0, 3, 4, 8, 8])}
+    seen = tensor([[0, 1, 1], [2, 2, 3]])[:, None, :, None] == tensor([[0, 0, 0, 1], [2, 2, 2, 2]])[:, None, None]
+    assert_trains_like(
+        lambda *x: attention(LAYER, *x, None, **given)[0], lambda *x: reference(seen, *x), operands(3, 4)
+    )
+
+
+def test_keywords_stand_in_for_a_missing_mask(route):
+    args, band = operands(6, 6), torch.ones(6, 6, dtype=torch.bool, device=DEVICE).tril().triu(-2)
+    assert_close(attention(LAYER, *args, None, is_causal=True, sliding_window=3)[0], reference(band, *args))
+    assert_close(attention(LAYER, *args, None, sliding_window=3)[0], reference(band | band.mT, *args))
+
+
+def test_selected_keys(route):
+    args, indices = operands(3, 3, 1), tensor([[[0, 2], [1, -1], [0, 2]]])
+    got = attention(LAYER, *args, make_mask(1, 3, 3, device=DEVICE), indices=indices)[0]
+    assert_close(got, reference(tensor([[1, 0, 0], [0, 1, 0], [1, 0, 1]]).bool(), *args))
+
+
+def test_dropout(route):
+    q, k, _ = operands(32, 32, 1)
+    v, mask = torch.eye(32, device=DEVICE)[None, None], make_mask(1, 32, 32, device=DEVICE)
+    whole = attention(LAYER, q, k, v, mask)[0]
+    with torch.enable_grad():
+        dropped = checkpoint(attention, LAYER, q, k, v.requires_grad_(), mask, 0.25, use_reentrant=False)[0]
+        dropped.sum().backward()
+    kept = dropped != 0
+    assert abs(kept.sum() / (whole != 0).sum() - 0.75) < 0.06
+    assert_close(dropped, whole * kept / 0.75)
+    assert_close(v.grad[0, 0, :, 0], dropped.sum((0, 1, 2)))
+    assert not torch.equal(attention(LAYER, q, k, v, mask, 0.25)[0] != 0, kept)
+
+
+def test_autocast(route):
+    (q, k, v), seen = operands(5, 5), torch.ones(5, 5, dtype=torch.bool, device=DEVICE)
+    with torch.autocast(DEVICE, torch.float16):
+        got = attention(LAYER, q, k, v.half(), None)[0]
+    assert torch.equal(got, attention(LAYER, q.half(), k.half(), v.half(), None)[0])
+    assert (got - reference(seen, q, k, v)).abs().max() < 1e-2
+
+
+def test_a_model_may_move_read_or_write_its_mask(route):
+    args, mask = operands(5, 5), make_mask(2, 5, 5, device=DEVICE)
+    assert isinstance(mask.to(torch.float16).contiguous().detach(), LazyMask) and mask.written is None
+    seen = torch.cat([mask, mask], -1)[..., 5:] == 0
+    assert torch.equal(seen[0, 0], torch.ones_like(seen[0, 0]).tril())
+    mask[..., 4] = 0
+    seen[..., 4] = True
+    assert_close(attention(LAYER, *args, mask)[0], reference(seen, *args))
+
+
+def test_a_mask_is_not_kept_alive(route):
+    mask = torch.ones(1, 1, 16, 16, dtype=torch.bool, device=DEVICE)
+    attention(LAYER, *operands(16, 16), mask)
+    held = weakref.ref(mask)
+    del mask
+    gc.collect()
+    assert held() is None
+
+
+def test_a_checkpointed_region_compiles(route):
+    def layer(q, k, v, sinks):
+        mask = make_mask(2, 5, 5, attention_mask=keep, device=DEVICE)
+        return checkpoint(lambda *x: attention(LAYER, *x, mask, s_aux=sinks)[0], q, k, v, use_reentrant=False)
+
+    keep, args = padding(5, (0, 5), (2, 5)), (*operands(5, 5), torch.randn(2, device=DEVICE))
+    assert_trains_like(torch.compile(layer, backend="aot_eager", fullgraph=True), layer, args)
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "given", "more", "expected"),
+    [
+        (4, 4096, 4096, {}, {}, "scaled_dot_product"),
+        (1, 16, 16, {}, {}, "scaled_dot_product"),
+        (1, 8192, 8192, {"mask_function": library.sliding_window_causal_mask_function(1024)}, {}, "attnfuse."),
+        (4, 4096, 4096, {"attention_mask": torch.ones(4, 4096, device="meta")}, {}, "attnfuse."),
+        (4, 4096, 4096, {}, {"softcap": 30.0}, "attnfuse."),
+        (8, 1, 4097, {"q_offset": 4096}, {}, "attnfuse."),  # cuDNN would make a plan at every step
+    ],
+)
+def test_what_an_h100_runs(batch, queries, keys, given, more, expected, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(dispatch, "uses_kernels", lambda q: True)
+    monkeypatch.setattr(dispatch, "_profile", lambda where: (profiles.target("h100"), False))
+    monkeypatch.setattr(dispatch, "_launch", lambda call, choice, *_: chosen.append(str(choice.operator)))
+    monkeypatch.setattr(plain, "sdpa", lambda *_: chosen.append("scaled_dot_product"))
+    q, k = (torch.empty(batch, h, n, 128, dtype=torch.bfloat16, device="meta") for h, n in ((32, queries), (8, keys)))
+    attention(LAYER, q, k, k, make_mask(batch, queries, keys, **given, device="meta"), **more)
+    assert expected in chosen[0]
+
+
+def test_context_parallelism_keeps_sdpa_or_raises(monkeypatch):
+    def hooked(*args, **kwargs):  # as PyTorch's does, it replaces the function
+        return 2 * original(*args, **kwargs)
+
+    def layer(*args):
+        return attention(LAYER, *args, None, is_causal=True)[0]
+
+    take("kernels", monkeypatch)
+    original, args, compiled = F.scaled_dot_product_attention, operands(5, 5), torch.compile(layer, backend=Spy())
+    alone = compiled(*args)
+    hooked.__module__ = "torch.distributed.tensor.experimental._attention"
+    monkeypatch.setattr(F, "scaled_dot_product_attention", hooked)
+    with Calls() as calls:
+        assert_close(layer(*args), 2 * alone)
+    assert not calls.count("attnfuse")
+    assert_close(compiled(*args), 2 * alone)
+    window = make_mask(2, 5, 5, mask_function=library.sliding_window_causal_mask_function(2), device=DEVICE)
+    for mask, more in ((window, {}), (None, {"softcap": 1.0}), (None, {"output_attentions": True})):
+        with pytest.raises(NotImplementedError, match="context parallelism"):
+            attention(LAYER, *args, mask, **more)
+
+
+def test_unknown_keywords():
+    from transformers.models.t5 import modeling_t5
+
+    def eager_attention_forward(module, query, key, value, attention_mask, temperature=1.0, **kwargs):
+        return kwargs.get("decay")
+
+    class Layer(modeling_t5.T5LayerNorm):
+        pass
+
+    layer, args = Layer(1), (*operands(2, 2), None)
+    attention(layer, *args, use_cache=True, output_router_logits=True, anything=None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modeling_t5, "eager_attention_forward", eager_attention_forward)
+        for name in ("temperature", "decay", "block_indices"):
+            with pytest.raises(NotImplementedError, match=f"Layer passes {name}"):
+                attention(layer, *args, **{name: 2.0})
+    with pytest.warns(UserWarning, match="ignoring mystery"):
+        attention(layer, *args, mystery=2.0)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"attention_mask": torch.ones(2, 4, dtype=torch.bool)}, r"attention_mask has the shape \(2, 4\)"),
+        ({"attention_mask": torch.ones(2, 1, 2, 2, dtype=torch.long)}, "boolean or additive"),
+        ({"position_bias": torch.ones(3, 2, 2)}, "position_bias has the shape"),
+        ({"cu_seq_lens_q": torch.tensor([0, 4])}, "given together"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3]), "cu_seq_lens_k": torch.tensor([0, 4])}, "cu_seq_lens_q must rise"),
+        (
+            {"cu_seq_lens_q": torch.tensor([0, 1, 4]), "cu_seq_lens_k": torch.tensor([0, 2, 4]), "is_causal": True},
+            "must be equal",
+        ),
+        ({"dropout": 1.5}, "dropout must be"),
+    ],
+)
+def test_bad_input(given, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        attention(LAYER, *operands(2, 2), **given)
