@@ -63,7 +63,8 @@ def _launches(
     found: Attention, priced: ours.Priced, problem: Problem, site: Site, device: Device, setting: Setting
 ) -> Choice:
     """A summary is made for tiles of one size, and so pins them."""
-    mask, plans, pins = found.mask, {"": priced.plan}, {}
+    mask, plans = found.mask, {"": priced.plan}
+    pins: dict[str, int] = {}
     if site.trains:
         either, apart = (backward.price(problem, device, replace(setting, two_passes=two)) for two in (False, True))
         assert either is not None

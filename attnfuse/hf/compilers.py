@@ -18,6 +18,12 @@ def _goes_to_our_backend() -> bool:
     return backend is default_backend or isinstance(backend, Backend)
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Traced by Dynamo, PyTorch's own function is always true on torch 2.11."""
+    return torch.compiler.is_exporting()
+
+
 def wants_pytorch() -> bool:
     """Our backend reads them by meaning, under the user's options; and an exported program should run anywhere."""
-    return torch.compiler.is_compiling() and (torch.compiler.is_exporting() or _goes_to_our_backend())
+    return torch.compiler.is_compiling() and (is_exporting() or _goes_to_our_backend())

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from attnfuse.hf import plain
 from attnfuse.hf.call import Call, Numbers
 from attnfuse.hf.choose import Choice, Site, Summary, choose
 from attnfuse.hf.describe import form_of
-from attnfuse.hf.sharing import Shared, once
+from attnfuse.hf.sharing import Shared
 from attnfuse.hf.visible import Visible, in_lines
 from attnfuse.rewriter.operators import library
 from attnfuse.rewriter.spec import kernel_device, source_hash
@@ -25,6 +25,15 @@ from attnfuse.rewriter.spec import kernel_device, source_hash
 ops = torch.ops.attnfuse
 _SOURCE = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = source_hash() + hashlib.sha256(_SOURCE).hexdigest()[:12]
+
+
+class _Prepared(NamedTuple):
+    """What the layers that share a mask have in common."""
+
+    choice: Choice
+    masks: list[Tensor]
+    band: list[int]
+    summaries: list[Tensor | None]
 
 
 def attend(call: Call, shared: Shared) -> Tensor:
@@ -75,43 +84,60 @@ def _choice(call: Call, traced: bool) -> Choice:
 
 
 def _grouped(x: Tensor, kv_heads: int) -> Tensor:
-    return x.unsqueeze(2) if x.shape[1] in (1, kv_heads) else x.unflatten(1, (kv_heads, -1))
+    batch, heads, rows, columns = x.shape
+    return x.unsqueeze(2) if heads == 1 else x.view(batch, kv_heads, heads // kv_heads, rows, columns)
+
+
+def _summaries(call: Call, choice: Choice, masks: list[Tensor], band: list[int]) -> list[Tensor | None]:
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
+
+    def summarise(summary: Summary) -> Tensor:
+        items = [
+            n if covered else 1 for n, covered in zip((batch, kv_heads, heads // kv_heads), summary.axes, strict=True)
+        ]
+        return ops.summary.default(masks, band, summary.spec, [*items, queries, keys], summary.by_keys, call.q.device)
+
+    made = {summary: summarise(summary) for summary in dict.fromkeys(choice.summaries) if summary}
+    return [None if summary is None else made[summary] for summary in choice.summaries]
+
+
+def _prepare(call: Call, traced: bool) -> _Prepared:
+    choice, visible, kv_heads = _choice(call, traced), call.visible, call.k.shape[1]
+    if choice.operator is None:
+        return _Prepared(choice, [], [], [])
+    masks = [_grouped(x, kv_heads) for x in visible.tensors[:-1] if x is not None]
+    if visible.dense is not None:
+        masks.append(_grouped(in_lines(visible.dense), kv_heads))
+    band = [side for side in visible[:2] if side is not None]
+    return _Prepared(choice, masks, band, _summaries(call, choice, masks, band))
 
 
 def _attend(call: Call, shared: Shared, kernels: bool, traced: bool) -> Tensor:
     """If `traced`, the tensors may hold no data."""
-    choice = _choice(call, traced) if kernels else Choice()
-    if choice.operator is None:
-        return plain.attend(call, shared, traced, choice.repeats)
-    return _launch(call, choice, shared, traced)
+    if not kernels:
+        return plain.attend(call, shared, traced)
+    q, _, v, _, bias, sink, numbers = call
+    if traced:
+        prepared = _prepare(call, True)
+    else:
+        added = [None if x is None else (x.shape, x.dtype, x.requires_grad) for x in (bias, sink)]
+        key = q.shape, v.shape, q.dtype, numbers, call.trains, *added
+        prepared = shared.get(key) or shared.setdefault(key, _prepare(call, False))
+    if prepared.choice.operator is None:
+        return plain.attend(call, shared, traced, prepared.choice.repeats)
+    return _launch(call, prepared)
 
 
-def _launch(call: Call, choice: Choice, shared: Shared, traced: bool) -> Tensor:
-    kv_heads, visible = call.k.shape[1], call.visible
-    q, k, v = (_grouped(x if x.stride(3) == 1 else x.contiguous(), kv_heads) for x in call[:3])
-    band = [side for side in visible[:2] if side is not None]
-
-    def summarise(summary: Summary, masks: list[Tensor]) -> Tensor:
-        shape = [*(n if covered else 1 for n, covered in zip(q.shape, summary.axes, strict=False)), *sizes[3:]]
-        return ops.summary.default(masks, band, summary.spec, shape, summary.by_keys, q.device)
-
-    def prepare() -> tuple[list[Tensor], list[Tensor | None]]:
-        masks = [_grouped(x, kv_heads) for x in visible.tensors[:-1] if x is not None]
-        if visible.dense is not None:
-            masks.append(_grouped(in_lines(visible.dense), kv_heads))
-        made = {summary: summarise(summary, masks) for summary in dict.fromkeys(choice.summaries) if summary}
-        return masks, [summary and made[summary] for summary in choice.summaries]
-
-    sizes = (*q.shape[:4], k.shape[3])
-    masks, summaries = prepare() if traced else once(shared, (choice.summaries, sizes), prepare)
-    tensors = list(masks)
+def _launch(call: Call, prepared: _Prepared) -> Tensor:
+    (choice, tensors, band, summaries), kv_heads = prepared, call.k.shape[1]
+    q, k, v = [x if x.stride(3) == 1 else x.contiguous() for x in call[:3]]
     if call.bias is not None:
-        tensors.append(_grouped(in_lines(call.bias), kv_heads))
+        tensors = [*tensors, _grouped(in_lines(call.bias), kv_heads)]
     if call.sink is not None:
-        tensors.append(_grouped(call.sink, kv_heads))
+        tensors = [*tensors, _grouped(call.sink, kv_heads)]
     if call.numbers.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs
-        tensors.append(torch.randint(1 << 62, (1,), device=q.device)[0])
-    out = choice.operator(q, k, v, tensors, band, choice.spec, *summaries)
+        tensors = [*tensors, torch.randint(1 << 62, (1,), device=q.device)[0]]
+    out = choice.operator(_grouped(q, kv_heads), k.unsqueeze(2), v.unsqueeze(2), tensors, band, choice.spec, *summaries)
     return (out[0] if isinstance(out, tuple) else out).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 

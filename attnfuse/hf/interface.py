@@ -16,7 +16,7 @@ from attnfuse.hf.visible import Visible, compact
 from attnfuse.ir.attention import HIDDEN
 from attnfuse.patterns.memory import is_dtensor
 
-Shape = tuple[int, int, int, int]  # of the scores
+Shape = tuple[int, ...]  # of the scores: batch, heads, queries, keys
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,16 +60,25 @@ def _implied(shape: Shape, causal: bool, window: int | None) -> Visible:
     return Visible().banded(low, shift if causal else None if reach is None else shift + reach, queries, keys)
 
 
-def _given(mask: Tensor, shape: Shape) -> tuple[Visible, Tensor | None]:
-    """A mask that is written out, and the bias that it holds if it is learned."""
+def _fitted(mask: Tensor, shape: Shape) -> Tensor:
     mask = _broadcast("attention_mask", mask, shape)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attnfuse: a 4-D attention_mask must be boolean or additive, not {mask.dtype}")
-    mask = mask if mask.shape[3] == shape[3] else mask.expand(-1, -1, -1, shape[3])
+    return mask if mask.shape[3] == shape[3] else mask.expand(-1, -1, -1, shape[3])
+
+
+def _given(mask: Tensor, shape: Shape, layer: Any) -> tuple[Visible, Tensor | None, Shared]:
+    """A mask that is written out, and the bias that it holds if it is learned."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attnfuse: attention_mask must be a tensor, not {type(mask).__name__}")
     if mask.requires_grad and torch.is_grad_enabled():
+        mask = _fitted(mask, shape)
         seen = mask > HIDDEN
-        return Visible(dense=seen), torch.where(seen, mask, 0.0)
-    return Visible(dense=mask.detach()), None
+        return Visible(dense=seen), torch.where(seen, mask, 0.0), {}
+    shared = sharing.of(mask, layer)
+    name = None if torch.compiler.is_compiling() else shape
+    visible, shared = once(shared, name, lambda: (Visible(dense=_fitted(mask, shape).detach()), {}))
+    return visible, None, shared
 
 
 def _by_offsets(
@@ -177,19 +186,17 @@ def attention(
     bias, growing, unsplit = None, False, False
     if isinstance(mask, LazyMask):
         growing, unsplit = mask.growing, mask.unsplit
-        if may_have_changed(mask) or mask.shape != (shape[0], 1, *shape[2:]):
+        if may_have_changed(mask) or mask.extent != (shape[0], 1, *shape[2:]):
             mask = written_out(mask)
     if isinstance(mask, LazyMask):
         visible, shared = mask.visible, {} if compiling else mask.shared
     elif mask is not None:
-        (visible, bias), shared = _given(mask, shape), sharing.of(mask, module)
+        visible, bias, shared = _given(mask, shape, module)
     else:
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         visible = _implied(shape, causal, sliding_window)
         if cu_seq_lens_q is not None:
-            shared = once(sharing.of(cu_seq_lens_q, module), None if compiling else visible, dict)
-    if not compiling:
-        shared = once(shared, shape, dict)
+            shared = once(sharing.of(cu_seq_lens_q, module), None if compiling else (visible, shape), dict)
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         name = None if compiling else (id(cu_seq_lens_q), id(cu_seq_lens_k))

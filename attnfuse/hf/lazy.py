@@ -26,6 +26,7 @@ class LazyMask(Tensor):
     """
 
     visible: Visible
+    extent: tuple[int, ...]  # its shape, which is slow to ask for through `__torch_function__`
     growing: bool  # the keys come from a cache that is longer at each step
     unsplit: bool  # transformers has not looked for documents in the positions, and they may hold some
     written: Tensor | None
@@ -54,11 +55,17 @@ class LazyMask(Tensor):
 
 
 def lazy_mask(
-    visible: Visible, shape: Any, dtype: torch.dtype, device: torch.device | str, growing: bool, unsplit: bool
+    visible: Visible,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device | str,
+    growing: bool,
+    unsplit: bool,
 ) -> LazyMask:
     # NaN shows any read that gets past `__torch_function__`.
     mask = torch.full((), math.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
-    mask.visible, mask.growing, mask.unsplit, mask.written, mask.shared = visible, growing, unsplit, None, {}
+    mask.visible, mask.extent, mask.growing, mask.unsplit = visible, shape, growing, unsplit
+    mask.written, mask.shared = None, {}
     return mask
 
 
@@ -66,7 +73,7 @@ def _converted(mask: LazyMask, dtype: torch.dtype, device: torch.device) -> Lazy
     if (dtype, device) == (mask.dtype, mask.device):
         return mask
     if (key := (dtype, device)) not in mask.shared:
-        mask.shared[key] = lazy_mask(mask.visible.moved(device), mask.shape, dtype, device, mask.growing, mask.unsplit)
+        mask.shared[key] = lazy_mask(mask.visible.moved(device), mask.extent, dtype, device, mask.growing, mask.unsplit)
     return mask.shared[key]
 
 

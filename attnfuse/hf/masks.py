@@ -8,11 +8,12 @@ from torch import Tensor
 from transformers import masking_utils as library
 from transformers.utils.import_utils import is_tracing
 
-from attnfuse.hf import documents
+from attnfuse.hf import compilers, documents
 from attnfuse.hf.lazy import lazy_mask
 from attnfuse.hf.visible import Visible, compact, in_lines
 
 Term = tuple[str, Any]
+_DYNAMO_READS_CLOSURES = torch.__version__ >= "2.14"  # it compares as a version
 
 # A closure is known by its code, which all that one factory makes have in common.
 _FACTORIES = {
@@ -36,6 +37,8 @@ def _terms(function: Callable[..., Any], positions: Tensor | None = None) -> lis
         return []
     if function is library.causal_mask_function:
         return [("causal", None)]
+    if torch.compiler.is_dynamo_compiling() and not _DYNAMO_READS_CLOSURES:
+        return [("unknown", None)]
     code = getattr(function, "__code__", None)
     kinds = [kind for kind, known in _CODES if code is known]
     if not kinds or (positions is not None and kinds[0] in ("documents", "positions")):
@@ -95,11 +98,11 @@ def make_mask(
     **_: Any,
 ) -> Tensor | None:
     """Has the values of `eager_mask`, which every model can take. It waits for the device as `sdpa_mask` does."""
-    given = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "device": device}
+    given: dict[str, Any] = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "device": device}
     given |= {"q_offset": q_offset, "kv_offset": kv_offset, "attention_mask": attention_mask}
     given |= {"mask_function": mask_function, "use_vmap": use_vmap}
     # A step over a static cache: the mask is one row, and goes into a compiled graph as an input.
-    if torch.compiler.is_exporting() or (q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)):
+    if compilers.is_exporting() or (q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)):
         return library.eager_mask(**given, dtype=dtype)
 
     terms, shape = _terms(mask_function), (batch_size, 1, q_length, kv_length)
@@ -108,11 +111,14 @@ def make_mask(
         q_offset = int(q_offset)
     known = not isinstance(q_offset, Tensor) and not isinstance(kv_offset, Tensor)
     fresh = known and q_offset == 0 and kv_offset == 0
-    unsplit = fresh and attention_mask is None and "causal" in kinds and "documents" not in kinds
+    causal = "causal" in kinds or (allow_is_causal_skip and "unknown" in kinds)
+    unsplit = fresh and causal and attention_mask is None and "documents" not in kinds
+    growing = known and causal and not fresh
     flat = attention_mask is None or (attention_mask.ndim == 2 and attention_mask.shape[0] in (1, batch_size))
     if not (known and flat and _is_understood(kinds, use_vmap, not fresh or q_length != kv_length)):
-        dense = library.sdpa_mask(**given, allow_is_causal_skip=False)
-        return lazy_mask(Visible(dense=in_lines(compact(dense.bool()))), shape, dtype, device, False, unsplit)
+        dense = library.sdpa_mask(**given, allow_is_causal_skip=False).bool()
+        dense = dense if compilers.wants_pytorch() else in_lines(compact(dense))  # once, for all layers of a graph too
+        return lazy_mask(Visible(dense=dense), shape, dtype, device, growing, unsplit)
 
     visible = _structure(terms, q_length, kv_length, q_offset, kv_offset)
     if attention_mask is not None:
@@ -122,9 +128,9 @@ def make_mask(
         if not (can_read(present) and reached.all()):
             present = present[:, None, None].clone(memory_format=torch.contiguous_format)
             visible = Visible(visible.low, visible.high, visible.first, visible.last, present)
-    if allow_is_bidirectional_skip and visible.is_plain and visible.high is None and "causal" not in kinds:
+    if allow_is_bidirectional_skip and visible.is_plain and visible.high is None and not causal:
         return None
-    return lazy_mask(visible, shape, dtype, device, "causal" in kinds and not fresh, unsplit)
+    return lazy_mask(visible, shape, dtype, device, growing, unsplit)
 
 
 def can_read(x: Tensor) -> bool:

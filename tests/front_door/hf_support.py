@@ -28,6 +28,7 @@ _MORE = {
 
 
 def _build(name, implementation, changes):
+    """The `changes` apply only to the shared models. The others need a layer of each kind."""
     if name not in _MORE:
         return models.build(name, implementation, **changes)
     cls = getattr(transformers, _MORE[name][0])

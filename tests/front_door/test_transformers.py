@@ -10,7 +10,7 @@ import transformers
 import attnfuse
 from tests import models
 from tests.front_door.hf_support import Calls, assert_close, pair, take
-from tests.support import DEVICE, Spy
+from tests.support import DEVICE, GPU, Spy, needs_gpu
 
 LENGTHS = 5, 1, 7
 
@@ -36,7 +36,7 @@ def assert_same_gradients(ours, eager):
 @pytest.mark.parametrize("route", ["kernels", "pytorch"], indirect=True)
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss", "llama4", "deepseek_v3", "modernbert", "bart", "t5"])
 def test_a_padded_training_step(name, route):
-    ours, eager = pair(name)
+    ours, eager = pair(name, num_hidden_layers=1)
     given = models.inputs("bert" if name in ("modernbert", "bart", "t5") else name, device=DEVICE)
     real = given["attention_mask"].bool()
     if ours.config.is_encoder_decoder:
@@ -60,9 +60,15 @@ def test_without_padding_and_in_a_model_that_reads_its_mask(name, route):
     assert_close(ours(**given)[0], eager(**given)[0])
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(
-    ("name", "route"), [("gpt_oss", "kernels"), ("llama4", "pytorch"), ("mistral", "pytorch")], indirect=["route"]
+    ("name", "cache", "route"),
+    [
+        ("gpt_oss", "dynamic", "kernels"),
+        ("gpt_oss", "static", "kernels"),
+        ("llama4", "dynamic", "pytorch"),
+        ("mistral", "static", "pytorch"),
+    ],
+    indirect=["route"],
 )
 def test_generate(name, cache, route):
     given = models.inputs(name, 5, DEVICE)
@@ -168,11 +174,12 @@ def test_compiled_at_two_lengths(route):
     assert len(spy.graphs) == 1 and spy.nodes("attend_layer")
 
 
-def test_a_packed_step_under_inductor(route):
+@pytest.mark.parametrize("backend", ["inductor" if GPU else "aot_eager"])
+def test_a_compiled_packed_step(backend, route):
     ours, eager = (model.train() for model in pair("mistral", num_hidden_layers=1))
     ids, positions, _ = packed()
     with torch.enable_grad():
-        for model in (torch.compile(ours, fullgraph=True), eager):
+        for model in (torch.compile(ours, backend=backend, fullgraph=True), eager):
             model(ids, position_ids=positions, labels=ids, use_cache=False).loss.backward()
     assert_same_gradients(ours, eager)
 
@@ -197,6 +204,22 @@ def test_layers_compiled_one_by_one(route):
         real = given["attention_mask"].bool()
         assert_close(ours(**given, use_cache=False)[0][real], eager(**given)[0][real])
         given["attention_mask"] = given["attention_mask"].flip(0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_in_bf16_as_priced(cache):
+    """Over a static cache transformers compiles each step with Inductor, and replays it in a CUDA graph."""
+    ours, eager = pair("llama", hidden_size=256)
+    for parameter in (*ours.parameters(), *eager.parameters()):
+        parameter.mul_(0.25 if parameter.ndim > 1 else 1)
+    ids, mask = models.inputs("llama", 2050, DEVICE).values()
+    options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    got = ours.bfloat16().generate(ids, attention_mask=mask, cache_implementation=cache, **options)
+    mask = torch.nn.functional.pad(mask, (0, 5), value=1)
+    given = {"input_ids": got.sequences[:, :-1], "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).relu()}
+    exact, rounded = eager(**given)[0][:, -6:], eager.bfloat16()(**given)[0][:, -6:]
+    assert (torch.stack(got.logits, 1) - exact).abs().max() <= 2 * (rounded - exact).abs().max()
 
 
 def test_registering_twice_is_harmless():

@@ -125,6 +125,14 @@ def test_every_part_at_once_over_several_tiles(dtype, route):
         assert (got - true).abs().max() <= (3 if at else 2) * (theirs - true).abs().max() + 1e-5 * true.abs().max(), at
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_left_padding_gives_zeros_and_no_gradient(dtype, route):
+    mask = make_mask(1, 32, 32, attention_mask=padding(32, (9, 32)), dtype=dtype, device=DEVICE)
+    out, *grads = gradients(lambda *x: attention(LAYER, *x, mask)[0], operands(32, 32, 1, d=64, dtype=dtype))
+    for x in (out.transpose(1, 2), *grads):
+        assert x.isfinite().all() and not x[:, :, :9].any() and x[:, :, 10:].any(-1).all()
+
+
 @pytest.mark.parametrize("kind", ["boolean", "additive", "learned"])
 def test_a_mask_for_each_head_with_empty_rows(kind, route):
     seen, bias = torch.rand(2, 2, 5, 7, device=DEVICE) < 0.6, torch.randn(2, 2, 5, 7, device=DEVICE)
@@ -200,13 +208,14 @@ def test_a_mask_is_not_kept_alive(route):
     assert held() is None
 
 
-def test_a_checkpointed_region_compiles(route):
+@pytest.mark.parametrize(("route", "backend"), [("kernels", "inductor"), ("pytorch", "aot_eager")], indirect=["route"])
+def test_a_checkpointed_region_compiles(route, backend):
     def layer(q, k, v, sinks):
         mask = make_mask(2, 5, 5, attention_mask=keep, device=DEVICE)
         return checkpoint(lambda *x: attention(LAYER, *x, mask, s_aux=sinks)[0], q, k, v, use_reentrant=False)
 
     keep, args = padding(5, (0, 5), (2, 5)), (*operands(5, 5), torch.randn(2, device=DEVICE))
-    assert_trains_like(torch.compile(layer, backend="aot_eager", fullgraph=True), layer, args)
+    assert_trains_like(torch.compile(layer, backend=backend, fullgraph=True), layer, args)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +233,7 @@ def test_what_an_h100_runs(batch, queries, keys, given, more, expected, monkeypa
     chosen = []
     monkeypatch.setattr(dispatch, "uses_kernels", lambda q: True)
     monkeypatch.setattr(dispatch, "_profile", lambda where: (profiles.target("h100"), False))
-    monkeypatch.setattr(dispatch, "_launch", lambda call, choice, *_: chosen.append(str(choice.operator)))
+    monkeypatch.setattr(dispatch, "_launch", lambda call, prepared: chosen.append(str(prepared.choice.operator)))
     monkeypatch.setattr(plain, "sdpa", lambda *_: chosen.append("scaled_dot_product"))
     q, k = (torch.empty(batch, h, n, 128, dtype=torch.bfloat16, device="meta") for h, n in ((32, queries), (8, keys)))
     attention(LAYER, q, k, k, make_mask(batch, queries, keys, **given, device="meta"), **more)
