@@ -136,8 +136,8 @@ def _sdpa_is_hooked() -> bool:
     return F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention and _sdpa_is_distributed()
 
 
-def _across_ranks(call: Call, weighted: bool) -> Tensor:
-    if weighted or not (call.suits_sdpa and call.visible.is_plain and call.bias is None):
+def _across_ranks(call: Call, asks_more: bool) -> Tensor:
+    if asks_more or not (call.suits_sdpa and call.visible.is_plain and call.bias is None):
         raise NotImplementedError(
             "attnfuse: under context parallelism, or on DTensors, only PyTorch's SDPA sees the other ranks' keys, and "
             "it takes no padding, window, documents, bias, soft cap, sinks or output_attentions there"
@@ -219,7 +219,8 @@ def attention(
 
     weighted = _wants_weights(output_attentions)
     if _sdpa_is_hooked() or is_dtensor(q):
-        return _across_ranks(call, weighted), None
+        # A window that cuts nothing from this rank's keys may still cut the others'.
+        return _across_ranks(call, weighted or sliding_window is not None or cu_seq_lens_q is not None), None
     if weighted:
         return plain.written_out(call)
     return plain.attend(call, {}, True) if compilers.wants_pytorch() else dispatch.attend(call, shared), None

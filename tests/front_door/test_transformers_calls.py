@@ -257,7 +257,7 @@ def test_context_parallelism_keeps_sdpa_or_raises(monkeypatch):
     assert not calls.count("attnfuse")
     assert_close(compiled(*args), 2 * alone)
     window = make_mask(2, 5, 5, mask_function=library.sliding_window_causal_mask_function(2), device=DEVICE)
-    for mask, more in ((window, {}), (None, {"softcap": 1.0}), (None, {"output_attentions": True})):
+    for mask, more in ((window, {}), (None, {"softcap": 1.0}), (None, {"sliding_window": 8})):
         with pytest.raises(NotImplementedError, match="context parallelism"):
             attention(LAYER, *args, mask, **more)
 
