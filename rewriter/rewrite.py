@@ -61,6 +61,10 @@ def _failed(error: Exception, options: Options) -> str:
 class Pass:
     """With `options.target`, sites are priced and the graph stays as it is."""
 
+    # A subclass may put something other than our kernels in the place of a site.
+    choose = staticmethod(choose)
+    replacer = Replacer
+
     def __init__(self, options: Options, context: Context) -> None:
         self.options, self.context = options, context
 
@@ -96,7 +100,7 @@ class Pass:
             except Exception as error:
                 found[anchor] = replace(_site(anchor, False, None, _failed(error, self.options)), _suspicious=True)
         if chosen and not self.options.target:
-            replacer = Replacer(shadow, matcher.memory)
+            replacer = self.replacer(shadow, matcher.memory)
             for match, choice in sorted(chosen, key=lambda pair: matcher.memory.position[pair[0].result]):
                 try:
                     replacer.replace(match, choice)
@@ -140,7 +144,7 @@ class Pass:
             self.context, needs_gradients=_needs_gradients(shadow, match.result), sites=len(matcher.anchors)
         )
         priced = shards.priced() if shards else match
-        choice = choose(priced, self.options, matcher.hints, context)
+        choice = self.choose(priced, self.options, matcher.hints, context)
         if choice.kernel is not None:
             chosen.append((match, choice))
         site = replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)
