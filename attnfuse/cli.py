@@ -6,13 +6,13 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 import attnfuse
-from attnfuse import reports
+from attnfuse import files, reports
 from attnfuse.cost_model.profiles import TARGETS
 from attnfuse.errors import ModelError, first_line
 from attnfuse.progress import progress
@@ -53,6 +53,8 @@ def _parser() -> argparse.ArgumentParser:
         text = f"{sources}, or module:factory, a function that returns (model, inputs); "
         to.add_argument("model", nargs="?", metavar="MODEL", help=text + "the default is a built-in decoder")
         to.add_argument("--batch", type=_positive, metavar="N", help="sequences in the batch (default: 2)")
+
+    def kernel(to: Any) -> None:
         to.add_argument("--kernel", choices=KERNELS, default="auto", help="the kernel option (default: auto)")
 
     def output(to: Any) -> None:
@@ -62,12 +64,14 @@ def _parser() -> argparse.ArgumentParser:
     summary = "run a model eagerly, under Inductor and under attnfuse; show the sites, values, time and memory"
     to = command("compare", _compare, summary)
     model(to, "a Hugging Face name or folder")
+    kernel(to)
     to.add_argument("--tokens", type=_positive, metavar="N", help="length of a sequence (default: suits the device)")
     to.add_argument("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
     to.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
 
     to = command("explain", _explain, "predict what attnfuse does with a model; needs neither a GPU nor the weights")
     model(to, "a Hugging Face name, folder or config.json")
+    kernel(to)
     targets = f"the GPU to price for: {', '.join(TARGETS)} or a profile's path"
     to.add_argument("--target", default="h100", help=f"{targets} (default: h100)")
     text = "new tokens of a sequence (default: 1024; 1 with --cache; 4096 for the built-in decoder)"
@@ -86,6 +90,16 @@ def _parser() -> argparse.ArgumentParser:
     text = "a Python file of performance models; may be repeated"
     to.add_argument("--models", type=Path, action="append", default=[], metavar="FILE", help=text)
     output(to)
+
+    to = command("export", _export, "write a model as MLIR, with its attention as tm_tensor.attention")
+    model(to, "a Hugging Face name or folder")
+    to.add_argument("--tokens", type=_positive, metavar="N", help="default: 256; 1024 for the built-in decoder")
+    to.add_argument("--dtype", choices=_DTYPES, help="default: fp32; a factory's model keeps its own")
+    to.add_argument("--dynamic", action="store_true", help="let batch and length, the first two dimensions, vary")
+    dialects, text = ("linalg-on-tensors", "torch"), "the dialect (default: %(default)s)"
+    to.add_argument("--output-type", choices=dialects, default=dialects[0], help=text)
+    text = "default: standard output, with the report on standard error"
+    to.add_argument("-o", "--output", type=Path, metavar="FILE", help=text)
 
     to = command("calibrate", _calibrate, "time the candidates on this GPU, and write its profile for the cost model")
     to.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: where the backend finds it")
@@ -155,6 +169,34 @@ def _trace(args: argparse.Namespace) -> None:
 
 
 @_with_torch()
+def _export(args: argparse.Namespace) -> None:
+    import torch
+
+    from attnfuse.mlir import command, lowering
+    from attnfuse.models import load
+
+    if args.dynamic and 1 in (args.batch, args.tokens):
+        raise _BadInput("--dynamic needs --batch and --tokens of 2 or more, since torch.export fixes a size of 1")
+    try:
+        lowering.require()
+        if args.output:
+            files.check(args.output)
+        with redirect_stdout(sys.stderr):  # whatever the model prints is no part of the MLIR
+            workload = load(args.model, args.batch or 2, args.tokens, torch.device("cpu"), _dtype(args.dtype))
+            with progress("exporting") if sys.stderr.isatty() else nullcontext():
+                text, report = command.run(workload, args.output_type, args.dynamic)
+        if args.output:
+            files.write(text, args.output)
+        else:
+            print(text, end="", flush=True)
+        print(report, file=sys.stdout if args.output else sys.stderr, flush=True)
+    except BrokenPipeError:
+        _drop_stdout()
+    except (ImportError, OSError) as error:
+        raise _BadInput(first_line(error)) from None
+
+
+@_with_torch()
 def _calibrate(args: argparse.Namespace) -> None:
     from attnfuse.calibration.command import CannotCalibrate, calibrate
 
@@ -179,9 +221,14 @@ def _report(make: Callable[[], reports.Table], args: argparse.Namespace, source:
             encoding = sys.stdout.encoding or "utf-8"
             print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        _drop_stdout()
     except (ValueError, OSError) as error:
         raise _BadInput(first_line(error)) from None
+
+
+def _drop_stdout() -> None:
+    """After a broken pipe, or Python's last flush fails too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

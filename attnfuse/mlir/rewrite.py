@@ -1,0 +1,116 @@
+"""Replaces each attention that `tm_tensor.attention` can express. The others stay as the source wrote them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from attnfuse.ir.build import apply
+from attnfuse.ir.evaluate import Evaluator
+from attnfuse.ir.expr import const
+from attnfuse.mlir.express import Affine, Inexpressible, express
+from attnfuse.mlir.stand_in import ATTENTION
+from attnfuse.patterns.axes import extent
+from attnfuse.patterns.match import Match
+from attnfuse.patterns.nodes import Hints, example, shape
+from attnfuse.rewriter.builder import Builder
+from attnfuse.rewriter.choose import Choice
+from attnfuse.rewriter.options import Options
+from attnfuse.rewriter.pricing import Context
+from attnfuse.rewriter.propagate import example_values
+from attnfuse.rewriter.replace import Replacer
+from attnfuse.rewriter.report import Site
+from attnfuse.rewriter.rewrite import Pass
+
+aten = torch.ops.aten
+OPERATOR = "tm_tensor.attention"
+
+
+def rewrite(program: ExportedProgram) -> list[Site]:
+    """In place."""
+    module = program.graph_module
+    inputs = [example(node) for node in module.graph.find_nodes(op="placeholder")]
+    # The signature names the graph's outputs, and a site may be one.
+    with module._set_replace_hook(program.graph_signature.get_replace_hook()), example_values(module, inputs):
+        return _Pass(Options(), Context()).run(module)
+
+
+class _Replacer(Replacer):
+    def _operator(self, match: Match, choice: Choice, operands: Sequence[Any], tensors: list[fx.Node]) -> fx.Node:
+        add, (q, k, v), form = self.add, operands, express(match.attention)
+        evaluate = Evaluator(match.shape, tensors, match.sizes, example(q).device, add)
+        q, mask, empty = _scaled(add, q, form, evaluate), None, None
+        if form.bias is not None:
+            mask = evaluate.to(evaluate(form.bias), torch.promote_types(form.bias.dtype, torch.float32))
+            if match.attention.dead != "none":
+                q, mask, empty = _settled(add, q, mask, form.absorbs, evaluate)
+            mask = evaluate.to(mask, match.dtype)
+        out = _call(add, match, q, k, v, mask, form.causal)
+        if empty is None or match.attention.dead == "mean":
+            return out
+        fill = evaluate.full(0.0 if match.attention.zero_if_empty else math.nan, match.dtype)
+        return add(aten.where.self, empty, fill, out)
+
+
+class _Pass(Pass):
+    replacer = _Replacer
+
+    @staticmethod
+    def choose(match: Match, options: Options, hints: Hints, context: Context) -> Choice:
+        if not all(extent(term.channel).is_Integer for term in match.terms):
+            return Choice(None, "its head size is dynamic")
+        try:
+            express(match.attention)
+        except Inexpressible as why:
+            return Choice(None, str(why))
+        return Choice(OPERATOR, "its scores are only scaled, biased and masked")
+
+
+def _scaled(add: Builder, q: fx.Node, form: Affine, evaluate: Evaluator) -> fx.Node:
+    """q for the operator's default scale. IREE cannot read any other from the text that torch-mlir writes."""
+    wide = form.scale.dtype
+    factor = apply("mul", wide, form.scale, const(math.sqrt(shape(q)[-1]), wide))
+    if factor.is_const and abs(factor.value - 1) <= 2 * torch.finfo(wide).eps:
+        return q
+    return evaluate.to(add(aten.mul.Tensor, evaluate.to(q, wide), evaluate(factor)), example(q).dtype)
+
+
+def _settled(
+    add: Builder, q: fx.Node, bias: fx.Node, absorbs: float, evaluate: Evaluator
+) -> tuple[fx.Node, fx.Node, fx.Node]:
+    """q and a bias with a 0 in every row, and the rows whose bias was all -inf. Those now give the mean of v.
+
+    The operator gives NaN for a row of -inf, and so does IREE for a row of finfo.min. So each row is shifted by its
+    best bias. Where that would have absorbed the scores, q is set to zero in its stead.
+    """
+    dtype = example(bias).dtype
+    top = add(aten.amax.default, bias, [-1], True)
+    empty = add(aten.eq.Tensor, top, evaluate.full(-math.inf, dtype))
+    bias = add(aten.where.self, empty, evaluate.full(0.0, dtype), add(aten.sub.Tensor, bias, top))
+    absorbed = add(aten.ge.Tensor, add(aten.abs.default, top), evaluate.full(absorbs, dtype))
+    return add(aten.where.self, absorbed, evaluate.full(0.0, example(q).dtype), q), bias, empty
+
+
+def _call(
+    add: Builder, match: Match, q: fx.Node, k: fx.Node, v: fx.Node, mask: fx.Node | None, causal: bool
+) -> fx.Node:
+    """The operator, with the batch axes folded into SDPA's batch and heads. A group's axes are the last of them."""
+    *batch, queries, keys = match.shape
+    cut = min(1, len(batch) - len(match.group))
+
+    def folded(node: fx.Node, sizes: Sequence[sympy.Expr], last: Sequence[sympy.Expr]) -> fx.Node:
+        node = add(aten.expand.default, node, [*sizes, *last])
+        return add(aten.reshape.default, node, [sympy.prod(sizes[:cut]), sympy.prod(sizes[cut:]), *last])
+
+    grouped = bool(match.group) and all(size.is_Integer for size in batch[cut:])  # torch-mlir must know the heads
+    shared = [1 if grouped and at in match.group else size for at, size in enumerate(batch)]
+    operands = [folded(x, sizes, shape(x)[-2:]) for x, sizes in ((q, batch), (k, shared), (v, shared))]
+    if mask is not None:
+        varies = [any(size != 1 for size in sizes) for sizes in (shape(mask)[:cut], shape(mask)[cut:-2])]
+        mask = folded(mask, [size if varies[at >= cut] else 1 for at, size in enumerate(batch)], (queries, keys))
+    out = add.unshared(ATTENTION, *operands, mask, causal, grouped)
+    return add(aten.reshape.default, out, [*batch, queries, shape(v)[-1]])
