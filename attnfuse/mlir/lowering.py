@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
@@ -36,7 +37,8 @@ def require() -> None:
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
-    return dict(get_decomposition_table())
+    # torch-mlir's own tanh GELU has 0.79772 for sqrt(2 / pi), which is 0.79788.
+    return get_decomposition_table() | get_decompositions([aten.gelu.default])
 
 
 def lower(program: ExportedProgram, output_type: str) -> Any:

@@ -24,7 +24,10 @@ def capture(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dyn
     """Calls of attnfuse's own operators are written out, to be matched like any other attention."""
     program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     if _ours(program):
-        program = program.run_decompositions({})  # some dissolve into others
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd  # these dissolve into others
+        program = program.run_decompositions(
+            {op: op.decompose for op in _ours(program) if op.has_kernel_for_dispatch_key(composite)}
+        )
         described = (op for op in _ours(program) if [a.name for a in op._schema.arguments[:6]] == _OPERANDS)
         program = program.run_decompositions({op: partial(_written_out, op) for op in described})
     if left := _ours(program):
