@@ -1,6 +1,7 @@
 """Hands a decomposed program to torch-mlir. No other file imports it."""
 
 import importlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -64,9 +65,19 @@ def lower(program: ExportedProgram, output_type: str) -> Any:
     try:
         PassManager.parse(f"builtin.module({','.join(PIPELINES[output_type])})", module.context).run(module.operation)
     except MLIRError as error:
-        cause = next((found.message for found in error.error_diagnostics), error.message)
+        cause = _cause(error, module)
         raise RuntimeError(f"attnfuse: torch-mlir cannot lower the model to {output_type}: {cause}") from error
     return module
+
+
+def _cause(error: Any, module: Any) -> str:
+    """The diagnostic often names only a constant. The operator that uses it is one of those that are left."""
+    message = next((found.message for found in error.error_diagnostics), error.message)
+    if "torch.constant" not in message and "torch.prim" not in message:
+        return message
+    text = module.operation.get_asm(large_elements_limit=1, large_resource_limit=1)
+    left = sorted(set(re.findall(r"(?<=torch\.)(?:aten|prims)\.[\w.]+", text)))
+    return f"it has no lowering for this use of {', '.join(left)}" if left else message
 
 
 def _keep_only_tensors(program: ExportedProgram) -> None:

@@ -1,5 +1,6 @@
 """Captures a model as a graph of PyTorch's own operators, and decomposes that."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +11,9 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from attnfuse.ir.evaluate import Evaluator
+from attnfuse.ir.build import where
+from attnfuse.ir.evaluate import Evaluator, visible
+from attnfuse.ir.expr import const
 from attnfuse.rewriter.spec import loads
 
 _OPERANDS = ["q", "k", "v", "tensors", "sizes", "spec"]
@@ -26,7 +29,7 @@ def capture(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dyn
     if _ours(program):
         composite = torch._C.DispatchKey.CompositeImplicitAutograd  # these dissolve into others
         program = program.run_decompositions(
-            {op: op.decompose for op in _ours(program) if op.has_kernel_for_dispatch_key(composite)}
+            {op: partial(op._op_dk, composite) for op in _ours(program) if op.has_kernel_for_dispatch_key(composite)}
         )
         described = (op for op in _ours(program) if [a.name for a in op._schema.arguments[:6]] == _OPERANDS)
         program = program.run_decompositions({op: partial(_written_out, op) for op in described})
@@ -50,7 +53,8 @@ def _written_out(
     score = q @ k.mT
     if second := attention.second:
         score = score + tensors[second.q] @ tensors[second.k].mT
-    logits = evaluate(attention.logits, score)
+    masked = where(visible(attention.mask), attention.shown, const(-math.inf, attention.shown.dtype))
+    logits = evaluate(attention.logits if attention.dead in ("mean", "redo") else masked, score)
     if attention.sink is not None:
         logits = torch.cat([logits, evaluate(attention.sink).to(logits.dtype).expand(*score.shape[:-1], 1)], -1)
     weights = torch.ops.aten._safe_softmax(logits, -1) if attention.zero_if_empty else logits.softmax(-1)

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from attnfuse.ir.build import apply
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import const
+from attnfuse.ir.sdpa import fills
 from attnfuse.mlir.express import Affine, Inexpressible, express
 from attnfuse.mlir.stand_in import ATTENTION
 from attnfuse.patterns.axes import extent
@@ -46,6 +47,8 @@ class _Replacer(Replacer):
         q, mask, empty = _scaled(add, q, form, evaluate), None, None
         if form.bias is not None:
             mask = evaluate.to(evaluate(form.bias), torch.promote_types(form.bias.dtype, torch.float32))
+            if fills(match.attention) and not match.is_sdpa:
+                k = _without_unseen(add, k, mask, form.absorbs, evaluate)
             if match.attention.dead != "none":
                 q, mask, empty = _settled(add, q, mask, form.absorbs, evaluate)
             mask = evaluate.to(mask, match.dtype)
@@ -79,6 +82,14 @@ def _scaled(add: Builder, q: fx.Node, form: Affine, evaluate: Evaluator) -> fx.N
     return evaluate.to(add(aten.mul.Tensor, evaluate.to(q, wide), evaluate(factor)), example(q).dtype)
 
 
+def _without_unseen(add: Builder, k: fx.Node, bias: fx.Node, absorbs: float, evaluate: Evaluator) -> fx.Node:
+    """k with zeros for the keys that no row sees. A cache may hold NaN there, which a fill removes and a bias keeps."""
+    rows = [at for at, size in enumerate([*shape(k)[:-2], 1]) if size == 1]
+    best = add(aten.transpose.int, add(aten.amax.default, bias, rows, True), -1, -2)
+    unseen = add(aten.le.Tensor, best, evaluate.full(-absorbs, example(bias).dtype))
+    return add(aten.where.self, unseen, evaluate.full(0.0, example(k).dtype), k)
+
+
 def _settled(
     add: Builder, q: fx.Node, bias: fx.Node, absorbs: float, evaluate: Evaluator
 ) -> tuple[fx.Node, fx.Node, fx.Node]:
@@ -100,13 +111,15 @@ def _call(
 ) -> fx.Node:
     """The operator, with the batch axes folded into SDPA's batch and heads. A group's axes are the last of them."""
     *batch, queries, keys = match.shape
-    cut = min(1, len(batch) - len(match.group))
+    ungrouped = len(batch) - len(match.group)
+    # torch-mlir must know the number of heads, so all dynamic axes go to the batch.
+    cut = max([min(1, ungrouped), *(at + 1 for at, size in enumerate(batch) if not size.is_Integer)])
 
     def folded(node: fx.Node, sizes: Sequence[sympy.Expr], last: Sequence[sympy.Expr]) -> fx.Node:
         node = add(aten.expand.default, node, [*sizes, *last])
         return add(aten.reshape.default, node, [sympy.prod(sizes[:cut]), sympy.prod(sizes[cut:]), *last])
 
-    grouped = bool(match.group) and all(size.is_Integer for size in batch[cut:])  # torch-mlir must know the heads
+    grouped = bool(match.group) and cut <= ungrouped
     shared = [1 if grouped and at in match.group else size for at, size in enumerate(batch)]
     operands = [folded(x, sizes, shape(x)[-2:]) for x, sizes in ((q, batch), (k, shared), (v, shared))]
     if mask is not None:

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import fx
 
-from attnfuse.patterns.nodes import shape
+from attnfuse.patterns.nodes import example, shape
 from attnfuse.rewriter.builder import Builder
 
 aten = torch.ops.aten
@@ -21,9 +21,12 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 def spell_out(graph: fx.Graph) -> None:
     add = Builder(graph)
     for node in [node for node in graph.nodes if node.target in _VIEWS]:
-        if not all(size.is_Integer for size in shape(node)) and 0 not in shape(node):
-            with add.before(node):
-                node.replace_all_uses_with(_reshaped(add, node.all_input_nodes[0], shape(node)))
+        sizes, value = shape(node), example(node)
+        with add.before(node):
+            if 0 in sizes:  # torch-mlir would divide by that size
+                node.replace_all_uses_with(add(aten.zeros.default, list(sizes), dtype=value.dtype))
+            elif not all(size.is_Integer for size in sizes):
+                node.replace_all_uses_with(_reshaped(add, node.all_input_nodes[0], sizes))
 
 
 def _reshaped(add: Builder, node: fx.Node, sizes: tuple[sympy.Expr, ...]) -> fx.Node:

@@ -175,6 +175,16 @@ def test_rows_with_no_visible_key():
     check_together(cases, *qkv(), keep, torch.randn(3, 5, 7), operators=len(cases))
 
 
+def test_garbage_in_unused_keys():
+    (q, k, v), lengths = qkv(h=4, kv_heads=2), torch.tensor([3, 6])
+    k[0, :, 3:], k[1, :, 6:] = math.nan, INF
+    check_together([masked(lambda i, j, lengths: j < lengths[:, None, None, None])], q, k, v, lengths, operators=1)
+
+
+def test_no_keys_do_not_crash_torch_mlir():
+    assert_operators(export(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *qkv(nk=0)), 0)
+
+
 def test_the_others_are_decomposed_and_reported():
     def sink(q, k, v, keep, bias):
         scores = torch.cat([q @ k.mT, bias[..., :1].expand(2, -1, -1, -1)], -1)
