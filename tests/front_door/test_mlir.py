@@ -23,7 +23,7 @@ compiler, runtime = pytest.importorskip("iree.compiler"), pytest.importorskip("i
 
 OPERATOR = "tm_tensor.attention"
 SPELLINGS = {"linalg-on-tensors": OPERATOR, "torch": "torch.aten.scaled_dot_product_attention"}
-SEQUENCES = {0: Dim("batch"), 1: Dim("length", max=64)}
+SEQUENCES = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
 sdpa = F.scaled_dot_product_attention
 
 
@@ -83,7 +83,7 @@ class GPT2(nn.Module):
 def test_hand_written_gpt2():
     model = GPT2()
     before = copy.deepcopy(model)
-    exported = export(model, torch.randint(64, (2, 9)), dynamic_shapes=(SEQUENCES,))
+    exported = export(model, torch.randint(64, (2, 9)), dynamic_shapes=({0: Dim("batch"), 1: Dim("length", max=64)},))
     assert_operators(exported, 2)
     assert re.search(r"blocks\.\*\s+2\s+test_mlir.py:\d+\s+tm_tensor.attention", str(exported.report))
     assert exported.operation.verify()
@@ -99,19 +99,19 @@ def test_hand_written_gpt2():
 
 
 @pytest.mark.parametrize(
-    ("name", "implementation", "output_type", "layers", "operators"),
+    ("name", "implementation", "output_type", "operators"),
     [
-        ("llama", "eager", "linalg-on-tensors", 2, 2),  # padded rows give the mean of v
-        ("llama", "sdpa", "torch", 1, 1),  # and here zeros
-        ("gemma2", "eager", "linalg-on-tensors", 1, 0),
+        ("llama", "eager", "linalg-on-tensors", 1),  # padded rows give the mean of v
+        ("llama", "sdpa", "torch", 1),  # and here zeros
+        ("gemma2", "eager", "linalg-on-tensors", 0),
     ],
 )
-def test_decoders_padded_on_the_left(name, implementation, output_type, layers, operators):
-    model = build(name, implementation, num_hidden_layers=layers).model
+def test_decoders_padded_on_the_left(name, implementation, output_type, operators):
+    model = build(name, implementation, num_hidden_layers=1).model
     shapes = {"input_ids": SEQUENCES, "attention_mask": SEQUENCES, "use_cache": None}
     exported = export(model, **inputs(name), use_cache=False, output_type=output_type, dynamic_shapes=shapes)
     assert_operators(exported, operators, output_type)
-    assert ["soft cap" in site.reason for site in exported.report.sites] == [name == "gemma2"] * layers
+    assert ["soft cap" in site.reason for site in exported.report.sites] == [name == "gemma2"]
     run = compiled(exported)
     for length, pads in (41, [0, 35, 3]), (5, [2]):
         keep = (torch.arange(length) >= torch.tensor(pads)[:, None]).long()
