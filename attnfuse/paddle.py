@@ -1,7 +1,8 @@
 """Paddle's two packed attention functions, on torch tensors.
 
-qkv is [..., G + 2, kv heads, size], with k at -2 and v at -1. The query at [g, j] is head h = g * kv heads + j of the
-result, and reads the keys of head h // G.
+qkv is `[..., G + 2, kv heads, size]`, with k at -2 and v at -1. The query at `[g, j]` is head `h = g * kv heads + j` of
+the result, and reads the keys of head `h // G`. Both functions return `(out, weights)`, where the weights are `None`
+unless `return_softmax` is set.
 """
 
 from collections.abc import Sequence
@@ -74,7 +75,11 @@ def flash_attn_qkvpacked(
     training: bool = True,
     name: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """For qkv [batch, tokens, G + 2, kv heads, size]: the output [batch, tokens, heads, size], and weights or None."""
+    """Attention over qkv `[batch, tokens, G + 2, kv heads, size]`, with the output `[batch, tokens, heads, size]`.
+
+    `causal` lets query i see the keys up to i. `dropout` acts only if `training`, and `fixed_seed_offset`, a tensor of
+    two integers, fixes its draws. A named generator (`rng_name`) is refused, and `name` is ignored.
+    """
     operands, options = _operands(qkv, batches.DENSE), _options(None, dropout, causal, training)
     captured = Captured(seed=_seed(qkv, options, fixed_seed_offset, rng_name))
     found = dispatch.attend(operands, options, captured, [], dispatch.WEIGHTS if return_softmax else dispatch.OUT)
@@ -97,10 +102,10 @@ def flash_attn_varlen_qkvpacked(
     training: bool = True,
     name: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """For qkv [tokens, G + 2, kv heads, size]: the output [tokens, heads, size], and weights or None.
+    """`flash_attn_qkvpacked` on sequences that lie end to end, between int32 offsets `[batch + 1]`.
 
-    If `varlen_padded`, sequence b starts at b * max_seqlen, the offsets still sum the true lengths, and padding gets
-    zeros. `causal` lets query i see the keys up to i.
+    qkv is `[tokens, G + 2, kv heads, size]`, and the output `[tokens, heads, size]`. If `varlen_padded`, sequence b
+    starts at `b * max_seqlen`, the offsets still sum the true lengths, and padding gets zeros.
     """
     operands, options = _operands(qkv, batches.RAGGED), _options(scale, dropout, causal, training)
     sizes = batches.check_sequences(qkv, qkv, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))

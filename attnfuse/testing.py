@@ -18,8 +18,9 @@ __all__ = ["assert_fused", "assert_not_fused"]
 def assert_fused(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
     """Fails unless all the attention in `fn(*args)` is rewritten, and the results and inputs end up as eager's do.
 
-    `kernel` defaults to "triton" for CUDA tensors and to "reference" for others, so that no cost decides the test.
-    Gradients are off unless an argument requires one.
+    `fn` is a module or a function, and `options` are the backend's. `kernel` defaults to `"triton"` for CUDA tensors
+    and to `"reference"` for others, so that no cost decides the test. Gradients are off unless an argument requires
+    one. Returns the report. The `AssertionError` gives each site's reason, and the nodes at which matching stopped.
     """
     report = _run_and_compare(fn, args, options)
     missed = [site for site in report.sites if site.kernel is None and (site.matched or site._suspicious)]
@@ -31,7 +32,10 @@ def assert_fused(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
 
 
 def assert_not_fused(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
-    """Fails if anything in `fn(*args)` is rewritten, or if the results differ from eager's."""
+    """Fails if anything in `fn(*args)` is rewritten, or if the results differ from eager's.
+
+    It takes and returns what `assert_fused` does.
+    """
     report = _run_and_compare(fn, args, options)
     if fused := [site for site in report.sites if site.kernel is not None]:
         raise AssertionError("\n".join(["attention was fused", *map(_describe, fused)]))

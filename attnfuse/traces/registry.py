@@ -134,10 +134,11 @@ def register_perf_model(
 
     Each integer is the position of an argument in the operator's schema, from 0. Leave out what the operator lacks.
 
-    `layout` orders q's batch, heads, tokens and channels, as in "BNHD"; a tensor of three dimensions has no B.
-    `kv_layout` is that of k and v, if it differs. `causal` may also be True, for an operator that always is.
+    `layout` orders q's batch, heads, tokens and channels, as in `"BNHD"`; a tensor of three dimensions has no B.
+    `kv_layout` is that of k and v, if it differs. `causal` may also be `True`, for an operator that always is.
     `diagonal` is the corner of the scores to which a causal mask or a window is aligned.
     A call that passes `cu_seqlens_q` is varlen. With `block_table`, B and N of k and v are pages and slots.
+    `backward` is `True` for an operator that computes the gradients of q, k and v.
     """
     fields = dict(locals())
     if not isinstance(fields.pop("name"), str) or not name:

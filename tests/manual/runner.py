@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 # Processes are forked from one that has these, since importing them takes longer than most scripts do.
-_PRELOADED = ["torch._dynamo", "torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
+_PRELOADED = ["attnfuse", "torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
 _SECONDS = 900
 
 
