@@ -4,6 +4,7 @@ use_directory_urls: false  # so that site/index.html can be read without a serve
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [style.css]
 
 validation:
   omitted_files: warn
