@@ -1,5 +1,6 @@
 """The code of the README, the docs and examples/ runs."""
 
+import ast
 import os
 import re
 import shlex
@@ -43,6 +44,20 @@ def parse_commands(text):
     return len(ours)
 
 
+def escaped(text):
+    """The lines of code that would be neither run nor parsed, as it is indented, or fenced as `py` or `bash`."""
+
+    def is_code(block):
+        if language(block):
+            return language(block) not in ("python", "sh", "text", "json", "mermaid", "mlir")
+        try:
+            return bool(ast.parse(block.content).body)
+        except SyntaxError:
+            return bool(re.search(r"^(\./run )?attnfuse [a-z]", block.content, re.MULTILINE))
+
+    return [block.map[0] + 1 for block in tokens(text, "fence", "code_block") if is_code(block)]
+
+
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if script(text)])
 def test_python_blocks(page, tmp_path):
     if page in EXTRAS:
@@ -64,10 +79,16 @@ def test_a_broken_block_fails_at_its_line(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_no_block_escapes(page):
-    """Code that is indented, or fenced as `py` or `bash`, would be neither run nor parsed."""
-    for block in tokens(PAGES[page], "fence", "code_block"):
-        assert language(block) in ("python", "sh", "text", "json", "mermaid", "mlir"), f"line {block.map[0] + 1}"
+def test_no_code_escapes(page):
+    assert escaped(PAGES[page]) == []
+
+
+def test_code_that_escapes_is_noticed():
+    assert escaped("    f(x)\n\n```py\nx = 1\n```\n\n    attnfuse trace x\n\nIt prints:\n\n    1 looked at") == [
+        1,
+        3,
+        7,
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES)
