@@ -20,12 +20,12 @@ def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def main() -> None:
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
     batch = len(PROMPTS)
-    q, k, v = (torch.randn(batch, PAGE * PAGES_EACH, heads, SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS))
-    caches = torch.empty(2, batch * PAGES_EACH, PAGE, KV_HEADS, SIZE)  # unused slots may hold anything
-    table = torch.randperm(batch * PAGES_EACH, dtype=torch.int32).view(batch, PAGES_EACH)
+    q, k, v = (torch.randn(batch, PAGE * PAGES_EACH, heads, SIZE).to(device) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    caches = torch.empty(2, batch * PAGES_EACH, PAGE, KV_HEADS, SIZE, device=device)  # unused slots may hold anything
+    table = torch.randperm(batch * PAGES_EACH, dtype=torch.int32, device=device).view(batch, PAGES_EACH)
 
     for row, length in enumerate(PROMPTS):
         q_new, k_new, v_new = (x[row, None, :length] for x in (q, k, v))
@@ -33,9 +33,9 @@ def main() -> None:
             q_new, *caches, k_new, v_new, cache_seqlens=0, block_table=table[row, None], causal=True
         )
 
-    lengths = torch.tensor(PROMPTS, dtype=torch.int32)
+    lengths = torch.tensor(PROMPTS, dtype=torch.int32, device=device)
     for step in range(STEPS):
-        q_new, k_new, v_new = (x[torch.arange(batch), lengths, None] for x in (q, k, v))
+        q_new, k_new, v_new = (x[torch.arange(batch, device=device), lengths, None] for x in (q, k, v))
         out = flash_attn_with_kvcache(q_new, *caches, k_new, v_new, cache_seqlens=lengths, block_table=table)
         lengths += 1
         want = torch.stack([plain(q[row, :n], k[row, :n], v[row, :n]) for row, n in enumerate(lengths.tolist())])
