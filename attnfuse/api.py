@@ -1,6 +1,6 @@
 """The public functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -55,6 +55,7 @@ def run_once(
     kwargs: dict[str, Any],
     options: dict[str, Any],
     on_run: Callable[[list[Site]], None] | None = None,
+    untraced: Mapping[str, int] | None = None,
 ) -> tuple[Any, Report]:
     """The result of one call through the backend, and its report. Dynamo keeps nothing of it.
 
@@ -64,7 +65,7 @@ def run_once(
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     report = Report()
-    inner = Backend({"then": lambda module, *_, **__: module.forward, **options}, report)
+    inner = Backend({"then": lambda module, *_, **__: module.forward, **options}, report, untraced)
     frames: set[CodeType] = set()
 
     def recording(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

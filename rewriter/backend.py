@@ -35,8 +35,10 @@ class Backend:
 
     __name__ = "attnfuse"
 
-    def __init__(self, options: Mapping[str, Any], report: Report | None = None) -> None:
-        self.options, self.report = dict(options), report
+    def __init__(
+        self, options: Mapping[str, Any], report: Report | None = None, untraced: Mapping[str, int] | None = None
+    ) -> None:
+        self.options, self.report, self.untraced = dict(options), report, untraced or {}
         parse(self.options, pricing_only=report is not None)  # bad options fail here, not at the first call
 
     def __eq__(self, other: object) -> bool:
@@ -60,7 +62,7 @@ class Backend:
         except RuntimeError as error:
             raise OptionError(f"attnfuse: {error}") from None
         graphs = bool(settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
-        sites = Pass(given, Context(graphs or given.then == "cudagraphs", _guard)).run(module)
+        sites = Pass(given, Context(graphs or given.then == "cudagraphs", _guard, untraced=self.untraced)).run(module)
         if given.then == "inductor":
             from attnfuse.rewriter.inductor import compile_graph
 

@@ -1,7 +1,8 @@
 """Prices one form of a matched site, at any values of its size symbols."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -40,6 +41,11 @@ class Context:
     needs_gradients: bool = False
     open_ended: bool = False  # nothing guards the grad mode, so the graph may be differentiated later all the same
     sites: int = 1  # in the graph. They are taken to share their masks
+    untraced: Mapping[str, int] = field(default_factory=dict)  # by path: equal layers that a dry run has left out
+
+    def stands_for(self, module: str) -> int:
+        """The count of the model's sites for which one in this module was traced."""
+        return math.prod(1 + count for path, count in self.untraced.items() if f"{module}.".startswith(f"{path}."))
 
 
 class Pricer:

@@ -140,9 +140,8 @@ class Pass:
             shards = sharding.split(match)
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
-        context = replace(
-            self.context, needs_gradients=_needs_gradients(shadow, match.result), sites=len(matcher.anchors)
-        )
+        count = sum(self.context.stands_for(module_of(other)) for other in matcher.anchors)
+        context = replace(self.context, needs_gradients=_needs_gradients(shadow, match.result), sites=count)
         priced = shards.priced() if shards else match
         choice = self.choose(priced, self.options, matcher.hints, context)
         if choice.kernel is not None:

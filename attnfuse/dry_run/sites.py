@@ -1,6 +1,7 @@
 """Runs a fake workload through the backend, and lists the sites of all its layers."""
 
 import inspect
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,12 +23,12 @@ def find(workload: Workload, options: dict[str, Any]) -> tuple[list[Site], int]:
         raise  # this error, since Dynamo's hides the cause
     if skipped:
         with suppress(Exception), skipping(workload.model, skipped):  # a layer may need what a twin would have stored
-            sites, graphs = _trace(again(workload), options)
+            sites, graphs = _trace(again(workload), options, Counter(twin.original for twin in skipped.values()))
             return _with_twins(sites, skipped), graphs
     return _trace(workload, options)
 
 
-def _trace(workload: Workload, options: dict[str, Any]) -> tuple[list[Site], int]:
+def _trace(workload: Workload, options: dict[str, Any], untraced: Counter[str] | None = None) -> tuple[list[Site], int]:
     paths = {id(module): path for path, module in workload.model.named_modules()}
     runs: list[list[Site]] = []
 
@@ -39,7 +40,7 @@ def _trace(workload: Workload, options: dict[str, Any]) -> tuple[list[Site], int
         outer = paths[id(frame.f_locals["self"])] if frame else ""
         runs.append([replace(site, module=f"{outer}.{site.module}".strip(".")) for site in sites])
 
-    run_once(workload.model, workload.args, workload.kwargs, options, on_run)
+    run_once(workload.model, workload.args, workload.kwargs, options, on_run, untraced)
     return [site for run in runs for site in run], len(runs)
 
 

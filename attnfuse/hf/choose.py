@@ -95,8 +95,8 @@ def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
     back = backward.price(problem, device, setting) if priced and site.trains else None
     if priced is None or (site.trains and back is None):
         return Choice(repeats=repeats)
-    summaries = (1 + 2 * site.trains) * ours.summary(problem, device, setting) / (1 if site.traced else _LAYERS)
-    time = priced.time + (back.time if back else 0.0) + summaries
+    summaries = (1 + 2 * site.trains) / (1 if site.traced else _LAYERS)
+    time = ours.with_summaries(priced, summaries, problem, device, setting) + (back.time if back else 0.0)
     if not only_ours and time * device.margin >= theirs * _SDPA_MARGIN:
         return Choice(repeats=repeats)
     return _launches(found, priced, problem, site, device, setting)

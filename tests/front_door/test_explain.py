@@ -65,6 +65,10 @@ def needs_data():
     return Stack([Layer(int(torch.arange(5).numpy().sum()))]), torch.randn(2, 4, 256, 64)
 
 
+def long():
+    return Layer(), torch.randn(2, 16, 4096, 64)
+
+
 def broken():
     return nn.Linear(3, 2), torch.ones(5, 4)
 
@@ -148,7 +152,9 @@ def test_the_flags_reach_the_prices(here):
 
     plain, replayed = row(kernel="flash"), row(cuda_graphs=True)
     assert plain["kernel"] == "flash" and "window 19" in plain["shape"]
-    assert row(cuda_graphs=True, target="a100")["flash_us"] > replayed["flash_us"] < plain["flash_us"]
+    assert replayed["flash_us"] < plain["flash_us"]
+    a100, h100 = (table(Request(f"{here}:long", dtype=torch.bfloat16, target=gpu)).rows[0] for gpu in ("a100", "h100"))
+    assert a100["flash_us"] > 1.5 * h100["flash_us"]
 
 
 def test_a_model_without_attention(here, capsys):
