@@ -90,11 +90,7 @@ class Patch:
 
         skip_code(Forward.__call__.__code__)  # as a frame of its own, all models would share its recompile limit
         for path, module in _walk(model, "", set()):
-            if path not in self._forwards:
-                self._forwards[path] = Forward(module, path, self._settings)
-                self._forwards[path].patch = weakref.ref(self)
-            if self._forwards[path].stage is Stage.OFF:
-                self._forwards[path].turn(Stage.WATCHED)
+            self._watch_one(path, module)
         self._warned = False
         self._release_the_enclosed()
 
@@ -104,7 +100,7 @@ class Patch:
         around = [forward for path, forward in self._forwards.items() if _is_inside(top.path, path)]
         if escaped and around and all(forward.stage is not Stage.COMPILED for forward in around):
             for forward in [*around, top]:  # one of them may drop the probabilities
-                forward.turn(Stage.WATCHED)
+                self._watch_one(forward.path, forward.module)
             return
         hope = top.path and any(not _is_inside(top.path, path) for path in self._at(Stage.WATCHED))
         if self.modules or hope or self._warned:
@@ -123,6 +119,15 @@ class Patch:
         for forward in [*(record._forwards.values() if record else ()), Forward.of(module)]:
             if forward is not None:
                 forward.turn(Stage.OFF)
+
+    def _watch_one(self, path: str, module: nn.Module) -> None:
+        forward = self._forwards.get(path)
+        # One that is off may live on in a wrapper that we cannot see into. Put around that, it would call itself.
+        if forward is None or (forward.stage is Stage.OFF and Forward.of(module) is not forward):
+            forward = self._forwards[path] = Forward(module, path, self._settings)
+            forward.patch = weakref.ref(self)
+        if forward.stage is Stage.OFF:
+            forward.turn(Stage.WATCHED)
 
     def _at(self, stage: Stage) -> list[str]:
         return [path for path, forward in self._forwards.items() if forward.stage is stage]

@@ -217,6 +217,15 @@ def test_a_wrapper_put_around_a_patched_forward_outlives_unpatch():
     assert len(spy.graphs) == 1
 
 
+def test_patching_again_around_a_closure_over_the_patched_forward():
+    model, x = stack(1), sample()
+    want, inner = 2 * model(x), attnfuse.patch(model, **QUICK).forward
+    model.forward = lambda x: 2 * inner(x)
+    for _ in range(2):
+        assert_close(model(x), want)
+        attnfuse.patch(model, **QUICK)
+
+
 def test_patching_twice():
     spy, x = Spy(), sample()
     model, original = ready(stack(), then=spy)
