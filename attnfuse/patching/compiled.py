@@ -16,6 +16,12 @@ from attnfuse.patching.watch import tensors
 from attnfuse.rewriter.report import Site
 
 
+def _has_global_hooks() -> bool:
+    hooks = nn.modules.module
+    forward = hooks._global_forward_pre_hooks or hooks._global_forward_hooks
+    return bool(forward or hooks._global_backward_pre_hooks or hooks._global_backward_hooks)
+
+
 class Compiled:
     def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
         self._module, self._path, self._settings = module, path, settings
@@ -36,6 +42,9 @@ class Compiled:
         eager = partial(call_original, self._module, own, *args, **kwargs)
         if any(isinstance(value, Tensor) and value.is_nested for value in values):
             self._warn("it gets nested tensors, as nn.TransformerEncoder makes unless enable_nested_tensor=False")
+            return eager()
+        if _has_global_hooks():
+            self._warn("there are hooks on all modules, which a graph that was traced without them would skip")
             return eager()
         compiled = partial(self._compiled, own, args, kwargs)
         return self.payoff.run(self._module, values, compiled, eager) if self.payoff else compiled()

@@ -280,6 +280,14 @@ def test_hooks_and_casts_that_come_later_take_effect():
     assert_close(model.double()(x.double()), original.double()(x.double()))
 
 
+def test_a_hook_on_all_modules_takes_effect():
+    (model, original), x = ready(stack(1)), sample()
+    model(x)
+    hook = nn.modules.module.register_module_forward_hook(lambda module, args, out: 2 * out)
+    with hook, pytest.warns(UserWarning, match="hooks on all modules"):
+        assert_close(model(x), original(x))
+
+
 @pytest.mark.parametrize("calls", [0, 2])
 def test_a_later_compile_or_export_sees_the_whole_model(calls):
     model, x, spy = stack(), sample(), Spy()
