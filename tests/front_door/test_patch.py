@@ -7,6 +7,7 @@ import inspect
 import io
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -314,25 +315,46 @@ def test_transforms_and_counters_see_the_original():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("lengths", [[5], [5, 5, 7]])
-def test_a_checkpoint_recomputes_each_call_the_way_it_ran(reentrant, lengths):
+@pytest.mark.parametrize(
+    ("lengths", "way"), [([5], "once"), ([5, 5, 7], "once"), ([5, 5], "twice in a region"), ([5, 5], "in a thread")]
+)
+def test_a_checkpoint_recomputes_each_call_the_way_it_ran(reentrant, lengths, way):
     """Inductor draws other dropout masks than eager, and this backend stands for that."""
 
     def other_draws(graph, inputs):
         inner = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         return lambda *args: (torch.rand(1, device=DEVICE), inner(*args))[1]
 
+    def plain(function, x):
+        return function(x)
+
     def gradients(run):
         model = attnfuse.patch(copy.deepcopy(original), kernel="reference", then=other_draws)
         torch.manual_seed(1)
-        with torch.enable_grad():
-            inputs = [sample(length).requires_grad_() for length in lengths]
-            sum(run(lambda x: model(x).sin(), x).sum() for x in inputs).backward()
+        inputs = [sample(length).requires_grad_() for length in lengths]
+
+        def region(x):
+            if way != "twice in a region":
+                return model(x).sin()
+            if run is plain and x is inputs[0]:  # the first checkpoint runs uncompiled to its end
+                return Attention.forward(model, model(x)).sin()
+            return model(model(x)).sin()
+
+        @torch.enable_grad()
+        def step(batches):
+            sum(run(region, x).sum() for x in batches).backward()
+
+        if way == "in a thread":
+            step(inputs[:1])
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(step, inputs[1:]).result()
+        else:
+            step(inputs)
         assert len(fused(model)) == (len(lengths) > 1)
         return [x.grad for x in (*inputs, *model.parameters())]
 
     original = Attention(dropout=0.5).to(DEVICE)
-    assert_close(gradients(functools.partial(checkpoint, use_reentrant=reentrant)), gradients(lambda f, x: f(x)))
+    assert_close(gradients(functools.partial(checkpoint, use_reentrant=reentrant)), gradients(plain))
 
 
 @pytest.fixture
