@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from attnfuse.patterns.core import SOFTMAXES
 from attnfuse.patterns.products import PRODUCTS, SDPA
@@ -90,6 +90,14 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or Dynamo would give up on what is compiled inside
+
+    def __enter__(self) -> "Watcher[Owner]":
+        """The base class also saves and restores global flags, which calls that overlap in threads leave set."""
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _pop_mode()
 
     def attentions(self) -> list[Attention]:
         return [attention for attention in self._found if attention.complete]

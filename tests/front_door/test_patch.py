@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import io
+import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -133,6 +134,28 @@ def test_a_first_call_that_fails_does_not_count():
         model(sample()[..., :3])
     model(sample())
     assert model.attnfuse_patch.modules == ["0.attn", "1.attn"]
+
+
+def test_first_calls_that_overlap_in_threads():
+    model, x = attnfuse.patch(stack(1), **QUICK), sample()
+    entered, gates = threading.Semaphore(0), [threading.Event(), threading.Event()]
+    waits = iter(gates)
+
+    def pause(*_):
+        gate = next(waits)
+        entered.release()
+        gate.wait(30)
+
+    with model[0].register_forward_pre_hook(pause), ThreadPoolExecutor(2) as pool:
+        calls = []
+        for _ in gates:
+            calls.append(pool.submit(model, x))
+            assert entered.acquire(timeout=30)
+        for gate, call in zip(gates, calls, strict=True):
+            gate.set()
+            call.result()
+    assert model.attnfuse_patch.modules == ["0.attn"]
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
 class Branches(nn.Module):
