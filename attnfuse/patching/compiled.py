@@ -47,7 +47,7 @@ class Compiled:
             self._warn("there are hooks on all modules, which a graph that was traced without them would skip")
             return eager()
         compiled = partial(self._compiled, own, args, kwargs)
-        return self.payoff.run(self._module, values, compiled, eager) if self.payoff else compiled()
+        return self.payoff.run(values, compiled, eager) if self.payoff else compiled()
 
     def release(self) -> None:
         for frame in self._own.values():

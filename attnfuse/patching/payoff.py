@@ -6,16 +6,15 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from attnfuse.patching.checkpoints import in_backward, saves_through_hooks
+from attnfuse.patching.checkpoints import in_backward, in_function, saves_through_hooks
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.pricing import LEAVE
 from attnfuse.rewriter.report import Site
 
 _ENTRY = 120.0  # µs for the guards and wrappers: 100 to 115 for a ViT's and a Llama's attention, on one CPU core
-_PATIENCE = 64  # calls until the next look, where a cache may be growing out of sight
-_PLAIN = (Tensor, tuple, bool, int, float, str, type(None))
+_PATIENCE = 64  # calls until the next look, as a cache in an argument or in the module may be growing
 _thread = threading.local()
 
 
@@ -43,24 +42,22 @@ class Payoff:
     """One module's verdicts, each on calls of about one size, from the last of them that ran compiled."""
 
     def __init__(self) -> None:
-        self._skips: dict[Hashable, float] = {}
+        self._skips: dict[Hashable, int] = {}
 
     @property
     def declines_some(self) -> bool:
         return any(self._skips.values())
 
-    def run(
-        self, module: nn.Module, values: Sequence[Any], compiled: Callable[[], Any], eager: Callable[[], Any]
-    ) -> Any:
-        grad = torch.is_grad_enabled()
-        if (module.training and not grad) or in_backward() or saves_through_hooks():
+    def run(self, values: Sequence[Any], compiled: Callable[[], Any], eager: Callable[[], Any]) -> Any:
+        if in_function() or in_backward() or saves_through_hooks():
             return compiled()  # it may be in a checkpoint, whose two runs must be alike
-        key = grad, *[(x.numel().bit_length(), x.dtype, x.device) for x in values if isinstance(x, Tensor)]
+        sizes = [(x.numel().bit_length(), x.dtype, x.device) for x in values if isinstance(x, Tensor)]
+        key = torch.is_grad_enabled(), *sizes
         if self._skips.get(key):
             self._skips[key] -= 1
             return eager()
         _thread.gain = 0.0
         result = compiled()
         if _thread.gain < _ENTRY:
-            self._skips[key] = math.inf if all(isinstance(value, _PLAIN) for value in values) else _PATIENCE
+            self._skips[key] = _PATIENCE
         return result

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnfuse
-from attnfuse.patching import frames
+from attnfuse.patching import frames, payoff
 from tests.support import DEVICE, GPU, Spy
 
 QUICK = {"kernel": "reference", "then": "eager"}
@@ -427,19 +427,50 @@ def test_a_shared_graph_brings_its_guards(compiles, monkeypatch):
     assert (seen[2:], len(compiles)) == ([True] * 4 + [False] * 2, 3)
 
 
-def test_only_calls_that_gain_run_compiled(monkeypatch):
-    lengths, long = [], 8192 if GPU else 1024
+@pytest.fixture
+def lengths(monkeypatch):
+    """Those of the calls that ran compiled, where Inductor would have got the graph."""
+    lengths = []
 
     def compile_graph(graph, inputs, settings):
         return lambda *args: (out := graph(*args), lengths.append(out[0].shape[1]))[0]
 
     monkeypatch.setattr("attnfuse.rewriter.inductor.compile_graph", compile_graph)
-    model, original = ready(Attention().to(DEVICE).eval(), kernel="auto", then="inductor")
+    return lengths
+
+
+def test_only_calls_that_gain_run_compiled(lengths):
+    long = 8192 if GPU else 1024
+    model, original = ready(Attention().to(DEVICE), kernel="auto", then="inductor")
     for length in (5, 5, long, long, 5):
         x = sample(length)
         assert_close(model(x), original(x), rtol=1e-4, atol=1e-4)
     assert lengths == [5, long, long]
     assert "Run uncompiled at sizes" in str(model.attnfuse_patch)
+
+
+def test_a_cache_that_grows_out_of_sight_is_noticed(lengths):
+    class Remembers(Attention):
+        def forward(self, x):
+            return super().forward(torch.cat([self.past, x], 1))
+
+    model, long = Remembers().to(DEVICE).eval(), 8192 if GPU else 1024
+    model.past = sample(4)
+    model, _ = ready(model, kernel="auto", then="inductor")
+    for _ in range(payoff._PATIENCE + 1):
+        model(sample(1))
+    model.past = sample(long - 1)
+    for _ in range(2):
+        model(sample(1))
+    assert lengths == [5, long, long]
+
+
+def test_a_checkpoint_is_never_weighed(lengths):
+    model, _ = ready(Attention().to(DEVICE).eval(), kernel="auto", then="inductor")
+    with torch.enable_grad():
+        for _ in range(2):
+            checkpoint(model, sample().requires_grad_(), use_reentrant=True).sum().backward()
+    assert lengths == [5] * 4
 
 
 def test_a_graph_break_loses_no_layer():
