@@ -114,12 +114,14 @@ class Frame:
         from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 
         code, thread = self._function.__code__, self._thread
+        # An integer of the module that changes, as a position in its cache does, becomes symbolic like a size.
+        counters = {"allow_unspec_int_on_nn_module": not dynamic}
 
         class Configured(CatchErrorsWrapper):
             def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
                 if frame.f_code is code and not getattr(thread, "may_trace", False):
                     raise Miss
-                with compile_lock, torch._dynamo.config.patch(_WHILE_TRACING):
+                with compile_lock, torch._dynamo.config.patch(_WHILE_TRACING | counters):
                     return super().__call__(frame, *args, **kwargs)
 
         context: Any = torch._dynamo.optimize(self._backend, dynamic=dynamic)

@@ -409,6 +409,24 @@ def test_equal_layers_are_traced_once_until_they_differ():
     assert (counts, len(fused(model))) == ([1, 1], 3)
 
 
+class Counts(Attention):
+    def __init__(self):
+        super().__init__()
+        self.position = 0
+
+    def forward(self, x):
+        self.position += 1
+        return super().forward(x) + self.position
+
+
+def test_a_counter_in_the_module_does_not_compile_for_each_value():
+    (model, original), x = ready(Counts().to(DEVICE)), sample()
+    original(x)
+    for _ in range(4):
+        assert_close(model(x), original(x))
+    assert [site.kernel for site in model.attnfuse_patch.sites] == ["reference"] * 2
+
+
 def test_a_shared_graph_brings_its_guards(compiles, monkeypatch):
     backend = frames.Backend
 
