@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -74,6 +74,8 @@ class Frame:
         self.kind, self._module, self._path, self._settings = kind, weakref.ref(module), path, settings
         self.sites: list[Site] = []  # of every graph so far, with paths inside the module
         self._whole, self._thread = True, threading.local()
+        # One for each trace. After a graph break some are the user's own, and count against any torch.compile's limit.
+        self._codes: list[CodeType] = []
         function, dynamic = kind
         # A clone of `forward` itself also keeps what follows a graph break apart from other instances.
         self._direct = (
@@ -106,14 +108,19 @@ class Frame:
             self._thread.may_trace = False
 
     def release(self) -> None:
-        torch._dynamo.eval_frame.remove_from_cache(self._function.__code__)
+        for code in self._function.__code__, *self._codes:
+            torch._dynamo.eval_frame.remove_from_cache(code)
         self._whole = False
+
+    def _note(self, code: CodeType, compiled: bool) -> None:
+        if compiled:
+            self._codes.append(code)
 
     def _compile(self, dynamic: bool | None) -> Callable[..., Any]:
         """As `torch.compile`, with settings that hold only while one of these frames is being traced."""
         from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 
-        code, thread = self._function.__code__, self._thread
+        code, thread, note = self._function.__code__, self._thread, self._note
         # An integer of the module that changes, as a position in its cache does, becomes symbolic like a size.
         counters = {"allow_unspec_int_on_nn_module": not dynamic}
 
@@ -122,7 +129,9 @@ class Frame:
                 if frame.f_code is code and not getattr(thread, "may_trace", False):
                     raise Miss
                 with compile_lock, torch._dynamo.config.patch(_WHILE_TRACING | counters):
-                    return super().__call__(frame, *args, **kwargs)
+                    result = super().__call__(frame, *args, **kwargs)
+                note(frame.f_code, result.guarded_code is not None)
+                return result
 
         context: Any = torch._dynamo.optimize(self._backend, dynamic=dynamic)
         if hasattr(context, "callback"):  # not if Dynamo is switched off

@@ -505,6 +505,24 @@ def test_a_graph_break_loses_no_layer():
     assert len(fused(model)) == 10
 
 
+def test_unpatch_leaves_no_graphs_on_functions_that_others_compile():
+    class Breaks(Attention):
+        def forward(self, x):
+            return self.inner(x)
+
+        def inner(self, x):
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    (model, original), x, spy = ready(nn.Sequential(Breaks(), Breaks()).to(DEVICE)), sample(), Spy()
+    model(x)
+    attnfuse.unpatch(model)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        torch.compile(original[0], backend=spy)(x)
+    assert len(spy.graphs) == 2
+
+
 def test_a_module_that_cannot_be_traced_is_warned_of():
     class Opaque(Attention):
         forward = torch.compiler.disable(Attention.forward)
