@@ -61,9 +61,17 @@ class Compiled:
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         self._used[self._last] = len(self._last.sites)
-        if not self._last.sites:
-            self._warn("Dynamo traced no attention in it; TORCH_LOGS=graph_breaks may show why")
+        if not self._warned:
+            self._check(self._last)
         return result
+
+    def _check(self, frame: Frame) -> None:
+        if not frame.sites:
+            self._warn("Dynamo traced no attention in it; TORCH_LOGS=graph_breaks may show why")
+        elif frame.is_full:
+            self._warn("it was compiled too often; TORCH_LOGS=recompiles shows why")
+        elif not any(site.kernel or site.candidates for site in frame.sites):
+            self._warn(max(frame.sites, key=lambda site: (site.matched, site._suspicious)).reason, "unfused")
 
     def _run(self, kind: Kind, call: tuple[Any, ...]) -> tuple[Frame, Any]:
         for frame in self._candidates(kind):
@@ -94,8 +102,8 @@ class Compiled:
         self._checkpointed_sizes = self._checkpointed_sizes or sizes
         return sizes != self._checkpointed_sizes
 
-    def _warn(self, why: str) -> None:
+    def _warn(self, why: str, how: str = "uncompiled") -> None:
         if not self._warned:
             self._warned = True
             kind = type(self._module).__name__
-            warnings.warn(f"attnfuse: a patched {kind} runs its attention uncompiled: {why}", stacklevel=2)
+            warnings.warn(f"attnfuse: a patched {kind} runs its attention {how}: {why}", stacklevel=2)

@@ -73,6 +73,7 @@ class Frame:
     def __init__(self, kind: Kind, module: nn.Module, path: str, settings: Settings) -> None:
         self.kind, self._module, self._path, self._settings = kind, weakref.ref(module), path, settings
         self.sites: list[Site] = []  # of every graph so far, with paths inside the module
+        self.is_full = False  # Dynamo has reached its limit
         self._whole, self._thread = True, threading.local()
         # One for each trace. After a graph break some are the user's own, and count against any torch.compile's limit.
         self._codes: list[CodeType] = []
@@ -115,6 +116,8 @@ class Frame:
     def _note(self, code: CodeType, compiled: bool) -> None:
         if compiled:
             self._codes.append(code)
+        elif self._codes.count(code) >= _WHILE_TRACING["recompile_limit"]:
+            self.is_full, self._whole = True, False  # it would now run what misses, rather than raise
 
     def _compile(self, dynamic: bool | None) -> Callable[..., Any]:
         """As `torch.compile`, with settings that hold only while one of these frames is being traced."""

@@ -532,6 +532,28 @@ def test_a_module_that_cannot_be_traced_is_warned_of():
         assert_close(model(x), original(x))
 
 
+def test_attention_that_cannot_be_fused_is_warned_of():
+    class Keeps(Attention):
+        def forward(self, x):
+            self.weights = (x @ x.mT).softmax(-1)
+            return self.weights @ x
+
+    model, _ = ready(Keeps().to(DEVICE))
+    with pytest.warns(UserWarning, match="unfused: its scores or weights are used elsewhere"):
+        model(sample())
+
+
+def test_the_recompile_limit_is_warned_of_and_costs_no_other_layer(monkeypatch):
+    monkeypatch.setitem(frames._WHILE_TRACING, "recompile_limit", 1)
+    (model, _), x = ready(stack()), sample()
+    model[0](x)
+    with pytest.warns(UserWarning, match="compiled too often"):
+        model[0](x[:1])
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    model[1](x[:1])
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
+
+
 @pytest.mark.parametrize("training_first", [False, True])
 def test_an_encoder_layer_is_fused_on_its_fast_path_and_off_it(training_first):
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True, device=DEVICE)
