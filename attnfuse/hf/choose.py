@@ -85,8 +85,15 @@ def _launches(
 
 @lru_cache(maxsize=2048)
 def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
-    """With `only_ours`, PyTorch gets just what our kernels cannot serve."""
-    found = attention(form)
+    """With `only_ours`, PyTorch gets just what our kernels cannot serve.
+
+    Reentrant checkpointing runs a layer without gradients and then with them. Both runs must drop the same weights,
+    and our draws are not SDPA's. So under dropout, the choice between the two ignores whether the call trains.
+    """
+    found, trains = attention(form), site.trains
+    if form.numbers.dropout:
+        site = site._replace(trains=True)
+        only_ours |= bool(form.bias or (form.dense and form.dense[0].is_floating_point))  # it may be learned
     problem = describe(found, site.shape, GROUP, site.channels, form.dtype.itemsize, site.band)
     # transformers replays its compiled steps over a static cache in CUDA graphs.
     setting = Setting(cuda_graphs=site.traced and problem.queries == 1 and not form.numbers.growing)
@@ -99,4 +106,4 @@ def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
     time = ours.with_summaries(priced, summaries, problem, device, setting) + (back.time if back else 0.0)
     if not only_ours and time * device.margin >= theirs * _SDPA_MARGIN:
         return Choice(repeats=repeats)
-    return _launches(found, priced, problem, site, device, setting)
+    return _launches(found, priced, problem, site._replace(trains=trains), device, setting)

@@ -1,6 +1,7 @@
 """The two functions that transformers calls, one call at a time."""
 
 import gc
+import itertools
 import math
 import weakref
 
@@ -218,6 +219,21 @@ def test_a_checkpointed_region_compiles(route, backend):
     assert_trains_like(torch.compile(layer, backend=backend, fullgraph=True), layer, args)
 
 
+@pytest.fixture
+def chosen(monkeypatch):
+    """Lists what an H100 would run for tensors on the meta device."""
+    found = []
+    monkeypatch.setattr(dispatch, "uses_kernels", lambda q: True)
+    monkeypatch.setattr(dispatch, "_profile", lambda where: (profiles.target("h100"), False))
+    monkeypatch.setattr(dispatch, "_launch", lambda call, prepared: found.append(str(prepared.choice.operator)))
+    monkeypatch.setattr(plain, "sdpa", lambda *_: found.append("scaled_dot_product"))
+    return found
+
+
+def meta(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "given", "more", "expected"),
     [
@@ -229,15 +245,21 @@ def test_a_checkpointed_region_compiles(route, backend):
         (8, 1, 4097, {"q_offset": 4096}, {}, "attnfuse."),  # cuDNN would make a plan at every step
     ],
 )
-def test_what_an_h100_runs(batch, queries, keys, given, more, expected, monkeypatch):
-    chosen = []
-    monkeypatch.setattr(dispatch, "uses_kernels", lambda q: True)
-    monkeypatch.setattr(dispatch, "_profile", lambda where: (profiles.target("h100"), False))
-    monkeypatch.setattr(dispatch, "_launch", lambda call, prepared: chosen.append(str(prepared.choice.operator)))
-    monkeypatch.setattr(plain, "sdpa", lambda *_: chosen.append("scaled_dot_product"))
-    q, k = (torch.empty(batch, h, n, 128, dtype=torch.bfloat16, device="meta") for h, n in ((32, queries), (8, keys)))
+def test_what_an_h100_runs(batch, queries, keys, given, more, expected, chosen):
+    q, k = meta(batch, 32, queries, 128), meta(batch, 8, keys, 128)
     attention(LAYER, q, k, k, make_mask(batch, queries, keys, **given, device="meta"), **more)
     assert expected in chosen[0]
+
+
+@pytest.mark.parametrize("added", [None, "position_bias", "attention_mask"])
+def test_a_reentrant_checkpoint_draws_its_dropout_in_one_way(added, chosen):
+    for batch, length in itertools.product((1, 8, 32), (16, 128, 512, 2048)):
+        for trains in (False, True):
+            q = meta(batch, 12, length, 64).requires_grad_(trains)
+            more = {added: meta(1, 12, length, length).requires_grad_(trains)} if added else {}
+            with torch.set_grad_enabled(trains):
+                attention(LAYER, q, q, q, dropout=0.1, **more)
+        assert ("attnfuse" in chosen[-2]) == ("attnfuse" in chosen[-1]), (batch, length)
 
 
 def test_context_parallelism_keeps_sdpa_or_raises(monkeypatch):
