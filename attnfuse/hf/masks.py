@@ -103,7 +103,9 @@ def make_mask(
     given |= {"mask_function": mask_function, "use_vmap": use_vmap}
     # A step over a static cache: the mask is one row, and goes into a compiled graph as an input.
     if compilers.is_exporting() or (q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)):
-        return library.eager_mask(**given, dtype=dtype)
+        seen = library.sdpa_mask(**given, allow_is_causal_skip=False)
+        # In transformers 5.17, `eager_mask` copies its zero from the host, which a CUDA graph cannot capture.
+        return torch.where(seen, torch.zeros((), dtype=dtype, device=seen.device), torch.finfo(dtype).min)
 
     terms, shape = _terms(mask_function), (batch_size, 1, q_length, kv_length)
     kinds = [kind for kind, _ in terms]

@@ -200,6 +200,14 @@ def test_a_model_may_move_read_or_write_its_mask(route):
     assert_close(attention(LAYER, *args, mask)[0], reference(seen, *args))
 
 
+def test_a_step_over_a_static_cache_makes_its_mask_on_the_device():
+    given = {"q_offset": tensor(3), "attention_mask": padding(4, (0, 4), (2, 4)), "device": DEVICE}
+    with Calls() as calls:
+        mask = make_mask(2, 1, 8, **given, allow_is_causal_skip=False)
+    assert not calls.count("lift_fresh") and not calls.count("_local_scalar_dense")
+    assert torch.equal(mask, library.eager_mask(2, 1, 8, **given))
+
+
 def test_a_mask_is_not_kept_alive(route):
     mask = torch.ones(1, 1, 16, 16, dtype=torch.bool, device=DEVICE)
     attention(LAYER, *operands(16, 16), mask)
