@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnfuse.cost_model import backward, ours, pytorch
+from attnfuse.cost_model import backward, copies, ours, pytorch
 from attnfuse.cost_model.describe import describe, elements
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
@@ -42,6 +42,7 @@ class Site(NamedTuple):
     trains: bool
     learns_bias: bool
     traced: bool
+    copied: tuple[int, int] = (0, 0)  # bytes of the dense mask and of the bias that our kernels read from a copy
 
 
 def _pytorch(form: Form, site: Site, problem: Problem, device: Device, setting: Setting) -> tuple[float, bool]:
@@ -102,8 +103,10 @@ def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
     back = backward.price(problem, device, setting) if priced and site.trains else None
     if priced is None or (site.trains and back is None):
         return Choice(repeats=repeats)
-    summaries = (1 + 2 * site.trains) / (1 if site.traced else _LAYERS)
-    time = ours.with_summaries(priced, summaries, problem, device, setting) + (back.time if back else 0.0)
+    share = 1 if site.traced else 1 / _LAYERS
+    time = ours.with_summaries(priced, (1 + 2 * site.trains) * share, problem, device, setting)
+    mask, bias = (copies.realign(size, device, setting) for size in site.copied)
+    time += mask * share + bias + (back.time if back else 0.0)
     if not only_ours and time * device.margin >= theirs * _SDPA_MARGIN:
         return Choice(repeats=repeats)
     return _launches(found, priced, problem, site._replace(trains=trains), device, setting)

@@ -1,6 +1,7 @@
 """Takes a call to our kernels or to PyTorch's operators, eagerly or in a graph."""
 
 import hashlib
+import math
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from attnfuse.hf.choose import Choice, Site, Summary, choose
 from attnfuse.hf.describe import form_of
 from attnfuse.hf.sharing import Shared
 from attnfuse.hf.visible import Visible, in_lines
+from attnfuse.ir.plan import LINE
 from attnfuse.rewriter.operators import library
 from attnfuse.rewriter.spec import kernel_device, source_hash
 
@@ -57,12 +59,21 @@ def _profile(where: torch.device) -> tuple[Device | None, bool]:
     if where.type != "cuda":
         return kernel_device(where) if where.type == "cpu" else None, True
     device = profiles.of(where)
-    return device if device is None or torch.backends.cuda.cudnn_sdp_enabled() else _without_cudnn(device), False
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+    return device if device is None or cudnn else _without_cudnn(device), False
 
 
 def _example(size: Any) -> int:
     """A symbolic size is priced at this trace's value, with no guard: every choice is right at every size."""
     return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def _copied(x: Tensor | None) -> int:
+    """The bytes that `in_lines` writes for a tensor of queries x keys."""
+    if x is None or 1 in (shape := list(map(_example, x.shape)))[2:]:
+        return 0
+    whole = shape[3] % LINE == 0 and [_example(step) for step in x.stride()[2:]] == [shape[3], 1]
+    return 0 if whole else math.prod(shape) * x.element_size()
 
 
 def _choice(call: Call, traced: bool) -> Choice:
@@ -79,7 +90,8 @@ def _choice(call: Call, traced: bool) -> Choice:
         sizes[4], sizes[7:] = sizes[4] + more, [side + more for side in sizes[7:]]
     trains = call.trains
     learns_bias = trains and call.bias is not None and call.bias.requires_grad
-    site = Site(tuple(sizes[:5]), (sizes[5], sizes[6]), tuple(sizes[7:]), trains, learns_bias, traced)
+    copied = _copied(call.visible.dense), _copied(call.bias)
+    site = Site(tuple(sizes[:5]), (sizes[5], sizes[6]), tuple(sizes[7:]), trains, learns_bias, traced, copied)
     return choose(form_of(call), site, device, only_ours)
 
 

@@ -259,6 +259,21 @@ def test_what_an_h100_runs(batch, queries, keys, given, more, expected, chosen):
     assert expected in chosen[0]
 
 
+def test_a_bias_is_charged_for_the_copy_that_our_kernels_read(chosen):
+    q = meta(4, 12, 1024, 64)
+    for bias in (meta(1, 12, 1024, 1024), meta(1, 1024, 1024, 12).permute(0, 3, 1, 2)):  # T5's lies as the second does
+        attention(LAYER, q, q, q, position_bias=bias)
+    assert ["attnfuse" in name for name in chosen] == [True, False]
+
+
+def test_deterministic_mode_does_not_count_on_cudnn(monkeypatch):
+    """PyTorch then refuses it, and would take grouped heads under a mask to its math path."""
+    monkeypatch.setattr(profiles, "of", lambda where: profiles.target("h100"))
+    assert dispatch._profile(torch.device("cuda"))[0].sdpa == "cudnn"
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert dispatch._profile(torch.device("cuda"))[0].sdpa == "flash"
+
+
 @pytest.mark.parametrize("added", [None, "position_bias", "attention_mask"])
 def test_a_reentrant_checkpoint_draws_its_dropout_in_one_way(added, chosen):
     for batch, length in itertools.product((1, 8, 32), (16, 128, 512, 2048)):
