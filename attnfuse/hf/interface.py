@@ -1,6 +1,7 @@
 """The attention interface: reads transformers' arguments as a `Call`."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from attnfuse.hf import compilers, dispatch, documents, keywords, plain, sharing
 from attnfuse.hf.call import Call, Numbers
-from attnfuse.hf.lazy import LazyMask, may_have_changed, written_out
+from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
 from attnfuse.hf.masks import can_read
 from attnfuse.hf.sharing import Shared, once
 from attnfuse.hf.visible import Visible, compact
@@ -17,6 +18,7 @@ from attnfuse.ir.attention import HIDDEN
 from attnfuse.patterns.memory import is_dtensor
 
 Shape = tuple[int, ...]  # of the scores: batch, heads, queries, keys
+_collected: WeakSet[torch.nn.Module] = WeakSet()  # the layers whose weights were collected in their latest pass
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -145,11 +147,22 @@ def _across_ranks(call: Call, asks_more: bool) -> Tensor:
     return plain.sdpa(call, {})
 
 
-def _wants_weights(asked: bool | None) -> bool:
+def _is_collecting() -> bool:
+    return any(name.endswith("attentions") for name in _active_collector.get() or ())
+
+
+def _wants_weights(asked: bool | None, layer: torch.nn.Module) -> bool:
     """Not every model hands the keyword on; then only the hooks that collect the weights know."""
-    if torch.compiler.is_compiling() and not _active_collector.compiling:  # a layer that is compiled alone cannot ask
-        return bool(asked)
-    return bool(asked) or any(name.endswith("attentions") for name in _active_collector.get() or ())
+    if torch.compiler.is_compiling():  # a layer that is compiled alone cannot ask
+        return bool(asked) or (_active_collector.compiling and _is_collecting())
+    if _is_collecting():
+        _collected.add(layer)
+        return True
+    if layer in _collected:
+        if torch._C._current_graph_task_id() >= 0:  # the hooks are gone, and a checkpoint must do again as it did
+            return True
+        _collected.discard(layer)
+    return bool(asked)
 
 
 def attention(
@@ -186,7 +199,7 @@ def attention(
     bias, growing, unsplit = None, False, False
     if isinstance(mask, LazyMask):
         growing, unsplit = mask.growing, mask.unsplit
-        if may_have_changed(mask) or mask.extent != (shape[0], 1, *shape[2:]):
+        if goes_by_values(mask, dropout) or mask.extent != (shape[0], 1, *shape[2:]):
             mask = written_out(mask)
     if isinstance(mask, LazyMask):
         visible, shared = mask.visible, {} if compiling else mask.shared
@@ -217,7 +230,7 @@ def attention(
         q, scale = (q * scale).to(q.dtype), 1.0
     call = Call(q, k, v, visible, bias, sink, Numbers(float(scale), float(softcap or 0), float(dropout), growing))
 
-    weighted = _wants_weights(output_attentions)
+    weighted = _wants_weights(output_attentions, module)
     if _sdpa_is_hooked() or is_dtensor(q):
         # A window that cuts nothing from this rank's keys may still cut the others'.
         return _across_ranks(call, weighted or sliding_window is not None or cu_seq_lens_q is not None), None

@@ -17,6 +17,7 @@ _NO_VALUES = (
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
     torch.is_floating_point,
 )
+_COPIES = Tensor.copy_, Tensor.clone, Tensor.cpu  # how the hooks that offload a checkpoint's arguments take them
 
 
 class LazyMask(Tensor):
@@ -30,6 +31,7 @@ class LazyMask(Tensor):
     growing: bool  # the keys come from a cache that is longer at each step
     unsplit: bool  # transformers has not looked for documents in the positions, and they may hold some
     written: Tensor | None
+    copied: bool  # a checkpointed layer may be run again on a plain copy of it
     shared: dict[Any, Any]  # what the layers of this forward pass work out from it
 
     @classmethod
@@ -48,6 +50,8 @@ class LazyMask(Tensor):
                 like = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*_values(args[1:]), **kwargs)
                 if like.is_floating_point():
                     return _converted(mask, like.dtype, like.device)
+        if func in _COPIES and isinstance(source := args[:2][-1], LazyMask):
+            source.copied = True
         return func(*_values(args), **{name: _values(value) for name, value in kwargs.items()})
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -65,7 +69,7 @@ def lazy_mask(
     # NaN shows any read that gets past `__torch_function__`.
     mask = torch.full((), math.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
     mask.visible, mask.extent, mask.growing, mask.unsplit = visible, shape, growing, unsplit
-    mask.written, mask.shared = None, {}
+    mask.written, mask.copied, mask.shared = None, False, {}
     return mask
 
 
@@ -85,11 +89,13 @@ def written_out(mask: LazyMask) -> Tensor:
     return mask.written
 
 
-def may_have_changed(mask: LazyMask) -> bool:
-    """Whether the model may have written to it, so that its parts no longer hold."""
-    if mask.written is None:
-        return False
-    return torch.compiler.is_compiling() or mask.written.is_inference() or mask.written._version > 0
+def goes_by_values(mask: LazyMask, dropout: float) -> bool:
+    """Whether the model may have written to it, or the layer must do just what it will do again with a copy."""
+    if torch.compiler.is_compiling():
+        return mask.written is not None
+    if dropout and not torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True):
+        mask.copied = True  # a reentrant checkpoint hands its arguments to the hooks only after the layer has run
+    return mask.copied or (mask.written is not None and (mask.written.is_inference() or mask.written._version > 0))
 
 
 def _values(item: Any) -> Any:

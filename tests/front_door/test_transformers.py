@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import attnfuse
+from attnfuse.hf import plain
 from tests import models
 from tests.front_door.hf_support import Calls, assert_close, pair, take
 from tests.support import DEVICE, GPU, Spy, needs_gpu
@@ -134,6 +135,20 @@ def test_a_packed_checkpointed_lora_step(reentrant, offsets, route):
     assert (calls.count("attnfuse.backward"), calls.count("summary")) == (2, 1)
     assert_close(got, want)
     assert_same_gradients(ours, eager)
+
+
+@pytest.mark.parametrize(("reentrant", "weights"), [(False, False), (True, False), (False, True)])
+def test_a_checkpoint_runs_again_as_it_ran(reentrant, weights, monkeypatch):
+    """GPT-2 passes its mask by position, so that it is offloaded too, and does not pass `output_attentions`."""
+    monkeypatch.setattr(plain, "_ROWS", 4)  # so that a mask's parts and its values bring different draws
+    take("pytorch", monkeypatch)
+    model, given = pair("gpt2", attn_pdrop=0.3, num_hidden_layers=1)[0].train(), models.inputs("gpt2", device=DEVICE)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant}, offload=not weights)
+    seen = []
+    model.transformer.h[0].attn.register_forward_hook(lambda layer, args, out: seen.append(out[0].detach()))
+    with torch.enable_grad():
+        model(**given, output_attentions=weights).logits.sum().backward()
+    assert len(seen) == 2 and torch.equal(*seen)
 
 
 def test_layers_share_their_work_and_build_no_mask(route):
