@@ -1,6 +1,7 @@
 """Tells whether the graph that is being traced is better served by PyTorch's operators than by ours."""
 
 import torch
+from torch._guards import active_fake_mode
 
 from attnfuse.rewriter.backend import Backend, default_backend
 
@@ -22,6 +23,11 @@ def _goes_to_our_backend() -> bool:
 def is_exporting() -> bool:
     """Traced by Dynamo, PyTorch's own function is always true on torch 2.11."""
     return torch.compiler.is_exporting()
+
+
+def is_faking() -> bool:
+    """Outside a compiler, as when memory is estimated. A fake tensor cannot become one of another class."""
+    return not torch.compiler.is_compiling() and active_fake_mode() is not None
 
 
 def wants_pytorch() -> bool:

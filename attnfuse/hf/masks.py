@@ -102,7 +102,8 @@ def make_mask(
     given |= {"q_offset": q_offset, "kv_offset": kv_offset, "attention_mask": attention_mask}
     given |= {"mask_function": mask_function, "use_vmap": use_vmap}
     # A step over a static cache: the mask is one row, and goes into a compiled graph as an input.
-    if compilers.is_exporting() or (q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)):
+    static = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
+    if compilers.is_exporting() or compilers.is_faking() or static:
         seen = library.sdpa_mask(**given, allow_is_causal_skip=False)
         # In transformers 5.17, `eager_mask` copies its zero from the host, which a CUDA graph cannot capture.
         return torch.where(seen, torch.zeros((), dtype=dtype, device=seen.device), torch.finfo(dtype).min)

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils as library
 
@@ -206,6 +207,12 @@ def test_a_step_over_a_static_cache_makes_its_mask_on_the_device():
         mask = make_mask(2, 1, 8, **given, allow_is_causal_skip=False)
     assert not calls.count("lift_fresh") and not calls.count("_local_scalar_dense")
     assert torch.equal(mask, library.eager_mask(2, 1, 8, **given))
+
+
+def test_fake_tensors(route):
+    with FakeTensorMode():
+        out = attention(LAYER, *operands(5, 5), make_mask(2, 5, 5, device=DEVICE))[0]
+    assert out.shape[:3] == (2, 5, 2)
 
 
 def test_a_mask_is_not_kept_alive(route):
