@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnfuse.cost_model import backward, ours, pytorch
+from attnfuse.cost_model import backward, copies, ours, pytorch
 from attnfuse.cost_model.describe import describe, elements
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
@@ -42,6 +42,7 @@ class Site(NamedTuple):
     trains: bool
     learns_bias: bool
     traced: bool
+    copied: tuple[int, int] = (0, 0)  # bytes of the dense mask and of the bias that our kernels read from a copy
 
 
 def _pytorch(form: Form, site: Site, problem: Problem, device: Device, setting: Setting) -> tuple[float, bool]:
@@ -85,8 +86,15 @@ def _launches(
 
 @lru_cache(maxsize=2048)
 def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
-    """With `only_ours`, PyTorch gets just what our kernels cannot serve."""
-    found = attention(form)
+    """With `only_ours`, PyTorch gets just what our kernels cannot serve.
+
+    Reentrant checkpointing runs a layer without gradients and then with them. Both runs must drop the same weights,
+    and our draws are not SDPA's. So under dropout, the choice between the two ignores whether the call trains.
+    """
+    found, trains = attention(form), site.trains
+    if form.numbers.dropout:
+        site = site._replace(trains=True)
+        only_ours |= bool(form.bias or (form.dense and form.dense[0].is_floating_point))  # it may be learned
     problem = describe(found, site.shape, GROUP, site.channels, form.dtype.itemsize, site.band)
     # transformers replays its compiled steps over a static cache in CUDA graphs.
     setting = Setting(cuda_graphs=site.traced and problem.queries == 1 and not form.numbers.growing)
@@ -95,8 +103,10 @@ def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
     back = backward.price(problem, device, setting) if priced and site.trains else None
     if priced is None or (site.trains and back is None):
         return Choice(repeats=repeats)
-    summaries = (1 + 2 * site.trains) / (1 if site.traced else _LAYERS)
-    time = ours.with_summaries(priced, summaries, problem, device, setting) + (back.time if back else 0.0)
+    share = 1 if site.traced else 1 / _LAYERS
+    time = ours.with_summaries(priced, (1 + 2 * site.trains) * share, problem, device, setting)
+    mask, bias = (copies.realign(size, device, setting) for size in site.copied)
+    time += mask * share + bias + (back.time if back else 0.0)
     if not only_ours and time * device.margin >= theirs * _SDPA_MARGIN:
         return Choice(repeats=repeats)
-    return _launches(found, priced, problem, site, device, setting)
+    return _launches(found, priced, problem, site._replace(trains=trains), device, setting)

@@ -1,12 +1,14 @@
 """The two functions that transformers calls, one call at a time."""
 
 import gc
+import itertools
 import math
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils as library
 
@@ -199,6 +201,20 @@ def test_a_model_may_move_read_or_write_its_mask(route):
     assert_close(attention(LAYER, *args, mask)[0], reference(seen, *args))
 
 
+def test_a_step_over_a_static_cache_makes_its_mask_on_the_device():
+    given = {"q_offset": tensor(3), "attention_mask": padding(4, (0, 4), (2, 4)), "device": DEVICE}
+    with Calls() as calls:
+        mask = make_mask(2, 1, 8, **given, allow_is_causal_skip=False)
+    assert not calls.count("lift_fresh") and not calls.count("_local_scalar_dense")
+    assert torch.equal(mask, library.eager_mask(2, 1, 8, **given))
+
+
+def test_fake_tensors(route):
+    with FakeTensorMode():
+        out = attention(LAYER, *operands(5, 5), make_mask(2, 5, 5, device=DEVICE))[0]
+    assert out.shape[:3] == (2, 5, 2)
+
+
 def test_a_mask_is_not_kept_alive(route):
     mask = torch.ones(1, 1, 16, 16, dtype=torch.bool, device=DEVICE)
     attention(LAYER, *operands(16, 16), mask)
@@ -218,6 +234,21 @@ def test_a_checkpointed_region_compiles(route, backend):
     assert_trains_like(torch.compile(layer, backend=backend, fullgraph=True), layer, args)
 
 
+@pytest.fixture
+def chosen(monkeypatch):
+    """Lists what an H100 would run for tensors on the meta device."""
+    found = []
+    monkeypatch.setattr(dispatch, "uses_kernels", lambda q: True)
+    monkeypatch.setattr(dispatch, "_profile", lambda where: (profiles.target("h100"), False))
+    monkeypatch.setattr(dispatch, "_launch", lambda call, prepared: found.append(str(prepared.choice.operator)))
+    monkeypatch.setattr(plain, "sdpa", lambda *_: found.append("scaled_dot_product"))
+    return found
+
+
+def meta(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "given", "more", "expected"),
     [
@@ -229,15 +260,36 @@ def test_a_checkpointed_region_compiles(route, backend):
         (8, 1, 4097, {"q_offset": 4096}, {}, "attnfuse."),  # cuDNN would make a plan at every step
     ],
 )
-def test_what_an_h100_runs(batch, queries, keys, given, more, expected, monkeypatch):
-    chosen = []
-    monkeypatch.setattr(dispatch, "uses_kernels", lambda q: True)
-    monkeypatch.setattr(dispatch, "_profile", lambda where: (profiles.target("h100"), False))
-    monkeypatch.setattr(dispatch, "_launch", lambda call, prepared: chosen.append(str(prepared.choice.operator)))
-    monkeypatch.setattr(plain, "sdpa", lambda *_: chosen.append("scaled_dot_product"))
-    q, k = (torch.empty(batch, h, n, 128, dtype=torch.bfloat16, device="meta") for h, n in ((32, queries), (8, keys)))
+def test_what_an_h100_runs(batch, queries, keys, given, more, expected, chosen):
+    q, k = meta(batch, 32, queries, 128), meta(batch, 8, keys, 128)
     attention(LAYER, q, k, k, make_mask(batch, queries, keys, **given, device="meta"), **more)
     assert expected in chosen[0]
+
+
+def test_a_bias_is_charged_for_the_copy_that_our_kernels_read(chosen):
+    q = meta(4, 12, 1024, 64)
+    for bias in (meta(1, 12, 1024, 1024), meta(1, 1024, 1024, 12).permute(0, 3, 1, 2)):  # T5's lies as the second does
+        attention(LAYER, q, q, q, position_bias=bias)
+    assert ["attnfuse" in name for name in chosen] == [True, False]
+
+
+def test_deterministic_mode_does_not_count_on_cudnn(monkeypatch):
+    """PyTorch then refuses it, and would take grouped heads under a mask to its math path."""
+    monkeypatch.setattr(profiles, "of", lambda where: profiles.target("h100"))
+    assert dispatch._profile(torch.device("cuda"))[0].sdpa == "cudnn"
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert dispatch._profile(torch.device("cuda"))[0].sdpa == "flash"
+
+
+@pytest.mark.parametrize("added", [None, "position_bias", "attention_mask"])
+def test_a_reentrant_checkpoint_draws_its_dropout_in_one_way(added, chosen):
+    for batch, length in itertools.product((1, 8, 32), (16, 128, 512, 2048)):
+        for trains in (False, True):
+            q = meta(batch, 12, length, 64).requires_grad_(trains)
+            more = {added: meta(1, 12, length, length).requires_grad_(trains)} if added else {}
+            with torch.set_grad_enabled(trains):
+                attention(LAYER, q, q, q, dropout=0.1, **more)
+        assert ("attnfuse" in chosen[-2]) == ("attnfuse" in chosen[-1]), (batch, length)
 
 
 def test_context_parallelism_keeps_sdpa_or_raises(monkeypatch):
