@@ -108,7 +108,7 @@ def test_strict_raises_only_for_what_looks_like_attention():
     assert not attnfuse.explain(nn.Sequential(nn.Linear(8, 4), nn.Softmax(-1)), strict=True)(qkv()[0]).sites[0].matched
 
 
-@pytest.mark.parametrize(("owner", "step"), [(rewrite, "choose"), (replace.Replacer, "_as_source")])
+@pytest.mark.parametrize(("owner", "step"), [(rewrite.Pass, "choose"), (replace.Replacer, "_as_source")])
 def test_an_internal_error_costs_one_site_and_warns_once(monkeypatch, owner, step):
     working, calls = getattr(owner, step), []
 
@@ -121,7 +121,7 @@ def test_an_internal_error_costs_one_site_and_warns_once(monkeypatch, owner, ste
     def fn(q, k, v):
         return causal(causal(causal(q, k, v), k, v), k, v)
 
-    monkeypatch.setattr(owner, step, broken)
+    monkeypatch.setattr(owner, step, staticmethod(broken) if isinstance(vars(owner)[step], staticmethod) else broken)
     rewrite._warn_once.cache_clear()
     args, spy = qkv(), Spy()
     with warnings.catch_warnings(record=True) as caught:
