@@ -3,8 +3,11 @@ import os
 import pytest
 import torch
 
+from tests import interpreter
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    interpreter.speed_up()
 os.environ["ATTNFUSE_PROFILES"] = os.devnull  # not the calibration of whoever runs the tests
 torch.set_num_threads(1)
 

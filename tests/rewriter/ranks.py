@@ -21,6 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.report import Report
+from tests import interpreter
 from tests.support import INF, Spy, attention, causal, grid, qkv
 
 BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
@@ -243,6 +244,7 @@ SCENARIOS = {
 
 def main(rank, folder, *names):
     torch.set_num_threads(1)
+    interpreter.speed_up()
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2, timeout=timedelta(seconds=120))
     errors = {}
