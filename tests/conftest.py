@@ -1,9 +1,10 @@
+import gc
 import os
 
 import pytest
 import torch
 
-from tests import interpreter
+from tests import crossed, interpreter
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -13,7 +14,21 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=120, help="random programs for the property test")
+    parser.addoption("--programs", type=int, default=48, help="random programs for the property test")
+    parser.addoption("--thorough", action="store_true", help="all cases of the tests marked `crossed`, as on a GPU")
+
+
+@pytest.hookimpl(trylast=True)  # after -k
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--thorough") or torch.cuda.is_available()):
+        spare = crossed.spare(items)
+        config.hook.pytest_deselected(items=list(spare))
+        items[:] = [item for item in items if item not in spare]
+    gc.freeze()  # so that later collections pass over all that is imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or IREE reports leaks at exit
 
 
 @pytest.fixture(autouse=True)

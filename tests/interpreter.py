@@ -1,6 +1,7 @@
-"""Spares Triton's interpreter two kinds of work that change no result, and together take over half of its time."""
+"""Spares Triton's interpreter work that changes no result, and that takes over half of its time."""
 
 import dataclasses
+from functools import cache
 
 
 def speed_up():
@@ -11,11 +12,26 @@ def speed_up():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
+    # It builds a table of all types each time that it looks one up.
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def np_dtype(kind):
+        name = kind.scalar.name
+        if name not in known:
+            known[name] = look_up(kind)
+        return known[name]
+
+    interpreter._get_np_dtype = np_dtype
+
     # It patches the language again at each call of a device function. Once in a launch is enough.
     original, patched = interpreter._patch_lang, set()
 
+    @cache
+    def seen_by(function):
+        return frozenset(value for value in function.__globals__.values() if value is tl or value is tl.core)
+
     def patch_once(function):
-        languages = frozenset(value for value in function.__globals__.values() if value is tl or value is tl.core)
+        languages = seen_by(function)
         if languages in patched:
             return None
         scope = original(function)

@@ -37,6 +37,7 @@ def check(fn, *args, kernel="flash", **options):
 
 @every_dtype
 @pytest.mark.parametrize(("nq", "nk", "d", "dv"), [(1, 70, 64, 64), (65, 63, 7, 13), (113, 131, 128, 80)])
+@pytest.mark.crossed
 def test_sizes(form, dtype, nq, nk, d, dv):
     check(masked(lambda i, j: j <= i + 20), *qkv(1, 2, nq, nk, d, dv=dv, kv_heads=1, dtype=dtype))
 
@@ -52,6 +53,7 @@ def test_no_mask_and_whole_tiles(form):
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.crossed
 def test_masks(form, name):
     predicate, *extras = MASKS[name]
     dtype = HALF if form == "fused" else torch.float32
@@ -60,6 +62,7 @@ def test_masks(form, name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.crossed
 def test_score_programs_and_what_they_capture(dtype, name):
     program, extra = PROGRAMS[name]
     check(attention(program), *qkv(2, 2, N, N, 16, kv_heads=1, dtype=dtype), extra)
@@ -77,6 +80,7 @@ CAPTURED = {
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", CAPTURED)
+@pytest.mark.crossed
 def test_gradients_are_summed_over_broadcast_axes(name, deterministic):
     program, shape = CAPTURED[name]
     check(attention(program), *qkv(2, 4, 9, 20, 16, kv_heads=2), torch.randn(shape), deterministic=deterministic)
@@ -93,6 +97,7 @@ def test_k_and_v_broadcast_differently():
 
 @pytest.mark.parametrize("kernel", ["flash", "split_kv"])
 @pytest.mark.parametrize("fill", [-INF, -1e9])
+@pytest.mark.crossed
 def test_sinks(kernel, fill):
     def fn(q, k, v, keep, sinks):
         scores = q @ k.mT / 4
@@ -154,6 +159,7 @@ def test_the_gradient_of_a_sum():
 
 @pytest.mark.parametrize("kernel", ["flash", "split_kv"])
 @pytest.mark.parametrize("name", [None, *(field.name for field in fields(BlockSizes))])
+@pytest.mark.crossed
 def test_each_block_size_alone(kernel, name, monkeypatch):
     from attnfuse.kernels import prepare_backward, prepare_forward
 
@@ -177,6 +183,7 @@ def test_each_block_size_alone(kernel, name, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["option", "torch"])
+@pytest.mark.crossed
 def test_the_reproducible_form_is_forced(form, how, monkeypatch):
     from attnfuse.kernels import prepare_backward
 
@@ -207,6 +214,7 @@ def compiled(fn, kernel="flash", **options):
 
 @pytest.mark.parametrize("kernel", ["flash", "split_kv"])
 @pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.crossed
 def test_dropout_is_the_same_in_every_pass(form, kernel, dtype):
     """With v the identity, the result shows the draws. Eager then gets those draws as a mask."""
     q, k, v = qkv(2, 2, 40, N, 16, dv=N, kv_heads=1, dtype=dtype, device=DEVICE)

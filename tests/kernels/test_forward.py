@@ -23,6 +23,7 @@ def check(fn, *args, **options):
 @both_kernels
 @every_dtype
 @pytest.mark.parametrize(("nq", "nk"), [(1, 1), (1, 203), (63, 65), (65, 64), (113, 203)])
+@pytest.mark.crossed
 def test_lengths(kernel, dtype, nq, nk):
     check(masked(lambda i, j: j <= i + max(nk - nq, 0)), *qkv(1, 2, nq, nk, 64, kv_heads=1, dtype=dtype), kernel=kernel)
 
@@ -30,6 +31,7 @@ def test_lengths(kernel, dtype, nq, nk):
 @both_kernels
 @every_dtype
 @pytest.mark.parametrize(("d", "dv"), [(1, 1), (7, 13), (80, 80), (192, 128), (256, 256), (512, 512)])
+@pytest.mark.crossed
 def test_head_sizes(kernel, dtype, d, dv):
     check(causal, *qkv(1, 2, 35 if kernel == "flash" else 3, 70, d, dv=dv, kv_heads=1, dtype=dtype), kernel=kernel)
 
@@ -83,6 +85,7 @@ MASKS = {
 @both_kernels
 @pytest.mark.parametrize(("fill", "dtype"), [(-INF, torch.float32), ("min", HALF)], ids=str)
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.crossed
 def test_masks(kernel, name, fill, dtype):
     predicate, *extras = MASKS[name]
     args = qkv(2, 2, N, N, 16, kv_heads=1, dtype=dtype)
@@ -110,6 +113,7 @@ PROGRAMS = {
 @both_kernels
 @every_dtype
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.crossed
 def test_score_programs(kernel, dtype, name):
     program, extra = PROGRAMS[name]
     check(attention(program), *qkv(2, 2, N, N, 16, kv_heads=1, dtype=dtype), extra, kernel=kernel)
@@ -123,6 +127,7 @@ def run(fn, *args, **options):
 @every_dtype
 @pytest.mark.parametrize("built", ["in the graph", "outside"])
 @pytest.mark.parametrize("fill", ["min", -INF])
+@pytest.mark.crossed
 def test_additive_mask_rounds_as_the_source_does(kernel, dtype, built, fill):
     """Against eager itself: in fp64, finfo(fp16).min would not absorb the scores of a padded row."""
     q, k, v = qkv(2, 2, 40, N, 16, kv_heads=1, dtype=dtype, device=DEVICE)

@@ -44,6 +44,7 @@ TRACERS = {
 @pytest.mark.parametrize("kernel", ["reference", "sdpa"])
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.crossed
 def test_rewrite(tracer, fused, kernel):
     module, args = Layer(fused).eval(), arguments(3)
     graph = TRACERS[tracer](module, args)

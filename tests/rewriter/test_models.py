@@ -31,6 +31,7 @@ def test_every_site_is_fused_and_the_mask_is_never_built(name, implementation):
 
 @both_spellings
 @pytest.mark.parametrize("kernel", ["triton", "auto"])
+@pytest.mark.crossed
 def test_lengths_share_one_graph(implementation, kernel):
     model, spy = build("mistral", implementation, DEVICE), Spy("aot_eager")
     fused = compiled(model, spy, kernel, dynamic=True)
@@ -42,6 +43,7 @@ def test_lengths_share_one_graph(implementation, kernel):
 
 @both_spellings
 @pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.crossed
 def test_generate_with_a_static_cache(name, implementation):
     model, given, spy = build(name, implementation, DEVICE), inputs(name, 5, DEVICE), Spy("aot_eager")
     config = transformers.CompileConfig(backend=attnfuse.backend(kernel="triton", then=spy, strict=True))
