@@ -49,7 +49,7 @@ def _seed(q: Tensor, options: Options, fixed: Any, rng_name: str) -> Tensor | No
         return (seed * _SPREAD + offset) * _SPREAD & ((1 << 62) - 1)
     if options.dropout and rng_name:
         raise bad("rng_name", "be empty, as PyTorch has no named generators", repr(rng_name))
-    return batches.draw_seed(q, options)
+    return batches.draw_seed(q, options.dropout)
 
 
 def _with_padding(query_offsets: Tensor, key_offsets: Tensor, room: int) -> tuple[Tensor, ...]:

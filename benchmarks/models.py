@@ -113,11 +113,11 @@ def models(name: str) -> Measure:
     return partial(_time_and_memory, runs)
 
 
-def patched_runs(step: Step, device: str = "cuda", **options: Any) -> dict[str, Callable[[], Any]]:
+def patched_runs(step: Step, device: str = "cuda") -> dict[str, Callable[[], Any]]:
     """The patched step and the eager one. Ours may be twice as far from eager as Inductor's is."""
     model, inputs = build(step, device)
     hidden = partial(_hidden, step, inputs)
-    ours = attnfuse.patch(copy.deepcopy(model), **options)
+    ours = attnfuse.patch(copy.deepcopy(model))
     with alone():
         want = hidden(model)
         hidden(ours)  # the first call is eager too

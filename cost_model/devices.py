@@ -8,6 +8,7 @@ from attnfuse.cost_model.problem import Problem
 
 # The H100 on which the rates in `tiles.py` and `pytorch.py` and the host's times below were measured.
 MULTIPROCESSORS, _MATMUL, _HOST = 132, 800.0, 15.5
+SDPA_MARGIN = 1.03  # as `Device.margin`, for SDPA
 
 
 class Facts(NamedTuple):

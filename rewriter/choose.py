@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from attnfuse.cost_model import copies, ours, profiles
-from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model.devices import SDPA_MARGIN, Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import sdpa
@@ -169,7 +169,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
 
     def merit(sizes: Hints) -> dict[str, float]:
         found = prices if sizes is hints and not candidates.steady else candidates.prices(sizes, candidates.steady)
-        margins, doubt = {LEAVE: 1.0, "sdpa": 1.03}, dict.fromkeys(OURS, _DOUBT)
+        margins, doubt = {LEAVE: 1.0, "sdpa": SDPA_MARGIN}, dict.fromkeys(OURS, _DOUBT)
         return {n: found.get(n, math.inf) * margins.get(n, device.margin) + doubt.get(n, 0) for n in allowed}
 
     guard = context.guard if device.is_gpu or options.kernel == "auto" else None

@@ -92,9 +92,10 @@ class Pass:
         found: dict[fx.Node, Site] = {}
         chosen: list[tuple[Match, Choice]] = []
         transformed = any(name(node) in _TRANSFORMS for node in matcher.memory.nodes if node.op == "call_function")
+        count = sum(self.context.stands_for(module_of(anchor)) for anchor in matcher.anchors)
         for anchor in matcher.anchors:
             try:
-                found[anchor] = self._look(anchor, shadow, matcher, transformed, chosen)
+                found[anchor] = self._look(anchor, shadow, matcher, transformed, count, chosen)
             except NotUnderstood:
                 raise
             except Exception as error:
@@ -114,7 +115,13 @@ class Pass:
         return [(shadow.origin[anchor], site) for anchor, site in found.items()]
 
     def _look(
-        self, anchor: fx.Node, shadow: Shadow, matcher: Matcher, transformed: bool, chosen: list[tuple[Match, Choice]]
+        self,
+        anchor: fx.Node,
+        shadow: Shadow,
+        matcher: Matcher,
+        transformed: bool,
+        count: int,
+        chosen: list[tuple[Match, Choice]],
     ) -> Site:
         match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
         allowed = self.options.allows(module_of(anchor))
@@ -140,7 +147,6 @@ class Pass:
             shards = sharding.split(match)
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
-        count = sum(self.context.stands_for(module_of(other)) for other in matcher.anchors)
         context = replace(self.context, needs_gradients=_needs_gradients(shadow, match.result), sites=count)
         priced = shards.priced() if shards else match
         choice = self.choose(priced, self.options, matcher.hints, context)

@@ -129,11 +129,15 @@ class Shards:
         return transform(expr, visit)
 
 
+def sdpa_is_replaced() -> bool:
+    """One form of context parallelism replaces the function, which also reaches inside nn.MultiheadAttention."""
+    owner = getattr(torch.nn.functional.scaled_dot_product_attention, "__module__", None) or ""
+    return owner.startswith("torch.distributed")
+
+
 def split(match: Match) -> Shards | None:
     """None for a site on plain tensors. Raises `Stop` for one that must be left alone."""
-    # This form of context parallelism replaces the function, which also reaches inside nn.MultiheadAttention.
-    patched = getattr(torch.nn.functional.scaled_dot_product_attention, "__module__", None) or ""
-    if patched.startswith("torch.distributed"):
+    if sdpa_is_replaced():
         raise Stop(_CONTEXT_PARALLEL)
     operands = [*(pair for term in match.terms for pair in (("q", term.q), ("k", term.k))), ("v", match.v)]
     meshes = {value.device_mesh for value in map(example, _sources(match)) if is_dtensor(value)}

@@ -22,12 +22,20 @@ from attnfuse.ir.plan import BlockSizes
 _PREPARED_LIMIT = 2048
 
 
+def _digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:12]
+
+
 @cache
 def source_hash() -> str:
     """In every operator's text, so that no cache serves what another version of this package traced."""
     package, rooms = Path(__file__).resolve().parent.parent, ("ir", "cost_model", "kernels", "rewriter")
-    files = sorted(file for room in rooms for file in (package / room).glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    return _digest(file for room in rooms for file in (package / room).glob("*.py"))
+
+
+def version_of(file: str) -> str:
+    """`source_hash` for an operator that also runs the code in the folder of `file`."""
+    return source_hash() + _digest(Path(file).parent.glob("*.py"))
 
 
 class Spec(NamedTuple):

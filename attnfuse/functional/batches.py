@@ -15,9 +15,9 @@ PAGED = ("pages", "page size", "heads", "head size")
 _SEQUENCES = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 
 
-def draw_seed(q: Tensor, options: Options) -> Tensor | None:
+def draw_seed(q: Tensor, dropout: float) -> Tensor | None:
     """Drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs."""
-    return torch.randint(1 << 62, (1,), dtype=torch.int64, device=q.device)[0] if options.dropout else None
+    return torch.randint(1 << 62, (1,), dtype=torch.int64, device=q.device)[0] if dropout else None
 
 
 def check_sequences(
@@ -86,7 +86,7 @@ def _attend(
     if table is not None and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         raise RuntimeError("attnfuse: there is no backward with a block_table; call this under torch.no_grad()")
     offsets = sequences[:2] if sequences else (None, None)
-    captured = Captured(offsets[0], offsets[1], table=table, slopes=slopes, seed=draw_seed(q, options))
+    captured = Captured(offsets[0], offsets[1], table=table, slopes=slopes, seed=draw_seed(q, options.dropout))
     if not probabilities:
         return dispatch.attend(operands, options, captured, sizes, dispatch.OUT)[0]
     if options.dropout:

@@ -1,8 +1,6 @@
 """Takes checked arguments in flash-attn's layouts to the kernels or to the CPU route, eagerly or in a graph."""
 
-import hashlib
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,15 +11,14 @@ from attnfuse.functional import cpu, cpu_gradients, describe, views, weights
 from attnfuse.functional.describe import Captured, Options
 from attnfuse.rewriter import packed
 from attnfuse.rewriter.operators import library
-from attnfuse.rewriter.spec import loads, source_hash
+from attnfuse.rewriter.spec import loads, version_of
 from attnfuse.rewriter.training import stats_of
 
 ops = torch.ops.attnfuse
 OUT, LSE, WEIGHTS = 1, 2, 3  # how many results are wanted
 _GRADIENTS = 0  # none of them, but the backward
 
-_SOURCE = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-_VERSION = source_hash() + hashlib.sha256(_SOURCE).hexdigest()[:12]
+_VERSION = version_of(__file__)
 
 
 def uses_kernels(q: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from attnfuse.cost_model import backward, copies, ours, pytorch
 from attnfuse.cost_model.describe import describe, elements
-from attnfuse.cost_model.devices import Device, Host
+from attnfuse.cost_model.devices import SDPA_MARGIN, Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.hf.describe import GROUP, Form, attention
@@ -19,7 +19,6 @@ from attnfuse.rewriter.spec import Spec
 
 _LAYERS = 25  # of a typical model. They share a mask's summaries, and cuDNN's plan for a new length
 _BUILDING = 8  # operators that write out a mask
-_SDPA_MARGIN = 1.03
 
 
 class Summary(NamedTuple):
@@ -107,6 +106,6 @@ def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
     time = ours.with_summaries(priced, (1 + 2 * site.trains) * share, problem, device, setting)
     mask, bias = (copies.realign(size, device, setting) for size in site.copied)
     time += mask * share + bias + (back.time if back else 0.0)
-    if not only_ours and time * device.margin >= theirs * _SDPA_MARGIN:
+    if not only_ours and time * device.margin >= theirs * SDPA_MARGIN:
         return Choice(repeats=repeats)
     return _launches(found, priced, problem, site._replace(trains=trains), device, setting)

@@ -1,10 +1,8 @@
 """Takes a call to our kernels or to PyTorch's operators, eagerly or in a graph."""
 
-import hashlib
 import math
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,20 +11,20 @@ from torch.autograd import forward_ad
 
 from attnfuse.cost_model import profiles
 from attnfuse.cost_model.devices import Device
+from attnfuse.functional.batches import draw_seed
 from attnfuse.functional.dispatch import uses_kernels
 from attnfuse.hf import plain
 from attnfuse.hf.call import Call, Numbers
 from attnfuse.hf.choose import Choice, Site, Summary, choose
 from attnfuse.hf.describe import form_of
-from attnfuse.hf.sharing import Shared
+from attnfuse.hf.sharing import Shared, once
 from attnfuse.hf.visible import Visible, in_lines
 from attnfuse.ir.plan import LINE
 from attnfuse.rewriter.operators import library
-from attnfuse.rewriter.spec import kernel_device, source_hash
+from attnfuse.rewriter.spec import kernel_device, version_of
 
 ops = torch.ops.attnfuse
-_SOURCE = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-_VERSION = source_hash() + hashlib.sha256(_SOURCE).hexdigest()[:12]
+_VERSION = version_of(__file__)
 
 
 class _Prepared(NamedTuple):
@@ -134,7 +132,7 @@ def _attend(call: Call, shared: Shared, kernels: bool, traced: bool) -> Tensor:
     else:
         added = [None if x is None else (x.shape, x.dtype, x.requires_grad) for x in (bias, sink)]
         key = q.shape, v.shape, q.dtype, numbers, call.trains, *added
-        prepared = shared.get(key) or shared.setdefault(key, _prepare(call, False))
+        prepared = once(shared, key, lambda: _prepare(call, False))
     if prepared.choice.operator is None:
         return plain.attend(call, shared, traced, prepared.choice.repeats)
     return _launch(call, prepared)
@@ -147,8 +145,8 @@ def _launch(call: Call, prepared: _Prepared) -> Tensor:
         tensors = [*tensors, _grouped(in_lines(call.bias), kv_heads)]
     if call.sink is not None:
         tensors = [*tensors, _grouped(call.sink, kv_heads)]
-    if call.numbers.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs
-        tensors = [*tensors, torch.randint(1 << 62, (1,), device=q.device)[0]]
+    if (seed := draw_seed(q, call.numbers.dropout)) is not None:
+        tensors = [*tensors, seed]
     out = choice.operator(_grouped(q, kv_heads), k.unsqueeze(2), v.unsqueeze(2), tensors, band, choice.spec, *summaries)
     return (out[0] if isinstance(out, tuple) else out).permute(0, 3, 1, 2, 4).flatten(2, 3)
 

@@ -15,7 +15,9 @@ from attnfuse.hf.masks import can_read
 from attnfuse.hf.sharing import Shared, once
 from attnfuse.hf.visible import Visible, compact
 from attnfuse.ir.attention import HIDDEN
+from attnfuse.patching.checkpoints import in_backward
 from attnfuse.patterns.memory import is_dtensor
+from attnfuse.rewriter.sharding import sdpa_is_replaced
 
 Shape = tuple[int, ...]  # of the scores: batch, heads, queries, keys
 _collected: WeakSet[torch.nn.Module] = WeakSet()  # the layers whose weights were collected in their latest pass
@@ -130,7 +132,7 @@ def _selected(visible: Visible, indices: Tensor, shape: Shape) -> Visible:
 
 @torch.compiler.assume_constant_result
 def _sdpa_is_distributed() -> bool:
-    return (getattr(F.scaled_dot_product_attention, "__module__", None) or "").startswith("torch.distributed")
+    return sdpa_is_replaced()
 
 
 def _sdpa_is_hooked() -> bool:
@@ -159,7 +161,7 @@ def _wants_weights(asked: bool | None, layer: torch.nn.Module) -> bool:
         _collected.add(layer)
         return True
     if layer in _collected:
-        if torch._C._current_graph_task_id() >= 0:  # the hooks are gone, and a checkpoint must do again as it did
+        if in_backward():  # the hooks are gone, and a checkpoint must do again as it did
             return True
         _collected.discard(layer)
     return bool(asked)
