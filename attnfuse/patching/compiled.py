@@ -1,7 +1,7 @@
-"""Runs a patched module in a graph that is there already, its own or another layer's, or else in a new one."""
+"""Runs a patched module in its graphs, and warns if they do not fuse its attention."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from attnfuse.patching.checkpoints import saves_through_hooks
-from attnfuse.patching.frames import Frame, Kind, Miss, Settings, call_original, join
+from attnfuse.patching.frames import Frame, Kind, Settings, call_original, join
 from attnfuse.patching.payoff import Payoff, is_weighed
 from attnfuse.patching.watch import tensors
 from attnfuse.rewriter.report import Site
@@ -25,16 +25,14 @@ def _has_global_hooks() -> bool:
 class Compiled:
     def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
         self._module, self._path, self._settings = module, path, settings
-        self._own: dict[Kind, Frame] = {}
-        self._last: Frame | None = None
-        self._used: dict[Frame, int] = {}  # with the count of its sites when it last ran this module
+        self._frames: dict[Kind, Frame] = {}
         self._checkpointed_sizes: list[torch.Size] | None = None
         self._warned = False
         self.payoff = Payoff() if is_weighed(settings.parsed) else None
 
     @property
     def sites(self) -> list[Site]:
-        sites = (site for frame, count in self._used.items() for site in frame.sites[:count])
+        sites = (site for frame in self._frames.values() for site in frame.sites)
         return [replace(site, module=join(self._path, site.module)) for site in sites]
 
     def run(self, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -50,19 +48,20 @@ class Compiled:
         return self.payoff.run(values, compiled, eager) if self.payoff else compiled()
 
     def release(self) -> None:
-        for frame in self._own.values():
+        for frame in self._frames.values():
             frame.release()
 
     def _compiled(self, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
         function = type(self._module).forward if own is None else None
         kind = function, saves_through_hooks() and self._sizes_changed((args, kwargs))
+        if kind not in self._frames:
+            self._frames[kind] = Frame(kind, self._module, self._path, self._settings)
         try:
-            self._last, result = self._run(kind, (self._module, own, args, kwargs))
+            result = self._frames[kind].run(self._module, own, args, kwargs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
-        self._used[self._last] = len(self._last.sites)
         if not self._warned:
-            self._check(self._last)
+            self._check(self._frames[kind])
         return result
 
     def _check(self, frame: Frame) -> None:
@@ -72,26 +71,6 @@ class Compiled:
             self._warn("it was compiled too often; TORCH_LOGS=recompiles shows why")
         elif not any(site.kernel or site.candidates for site in frame.sites):
             self._warn(max(frame.sites, key=lambda site: (site.matched, site._suspicious)).reason, "unfused")
-
-    def _run(self, kind: Kind, call: tuple[Any, ...]) -> tuple[Frame, Any]:
-        for frame in self._candidates(kind):
-            try:
-                return frame, frame.run(*call)
-            except Miss:
-                continue
-        if kind not in self._own:
-            self._own[kind] = Frame(kind, self._module, self._path, self._settings)
-        return self._own[kind], self._own[kind].trace_and_run(*call)
-
-    def _candidates(self, kind: Kind) -> Iterator[Frame]:
-        last, own = self._last, self._own.get(kind)
-        if last is not None and last.kind == kind and (last is own or last.may_be_lent):
-            yield last
-        if own is not None and own is not last:
-            yield own
-        for frame in list(self._settings.frames.values()):
-            if frame.kind == kind and frame not in (last, own) and frame.may_be_lent:
-                yield frame
 
     def _sizes_changed(self, arguments: Any) -> bool:
         """A graph for any size would also take the recomputation of a call that ran in a graph for fixed sizes.

@@ -1,7 +1,6 @@
 """One copy of a `forward` under Dynamo and our backend."""
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,17 +28,12 @@ _numbers = itertools.count()
 Kind = tuple[Any, bool]  # the class's `forward`, or None for an instance's own; and whether all sizes are symbolic
 
 
-class Miss(Exception):
-    """No graph of a frame serves a call. Nothing of the call has run."""
-
-
 class Settings:
     """The options of one `patch`, and the work that its modules share."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options, self.parsed = options, parse(options)
         self.shared = Shared(self.parsed)
-        self.frames: weakref.WeakValueDictionary[int, Frame] = weakref.WeakValueDictionary()  # oldest first
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Settings":
         return self
@@ -65,7 +59,7 @@ def clone(function: Any) -> FunctionType:
 
 
 class Frame:
-    """Only its own module has it trace, but others may run the graphs whose guards they pass.
+    """It serves one module. Another that passed its guards could still differ, as in being the key of a table.
 
     Dynamo keeps its backend for as long as the code lives, so this holds the module only weakly.
     """
@@ -74,7 +68,6 @@ class Frame:
         self.kind, self._module, self._path, self._settings = kind, weakref.ref(module), path, settings
         self.sites: list[Site] = []  # of every graph so far, with paths inside the module
         self.is_full = False  # Dynamo has reached its limit
-        self._whole, self._thread = True, threading.local()
         # One for each trace. After a graph break some are the user's own, and count against any torch.compile's limit.
         self._codes: list[CodeType] = []
         function, dynamic = kind
@@ -86,51 +79,32 @@ class Frame:
         )
         self._function = clone(function if self._direct else call_original)
         self._compiled = self._compile(dynamic or None)
-        settings.frames[next(_numbers)] = self
-
-    @property
-    def may_be_lent(self) -> bool:
-        """Not after a graph break, where a miss would come too late; nor if globs tell the modules apart."""
-        options = self._settings.parsed
-        alike = options.include is None and not options.exclude and self._settings.shared.is_allowed
-        return alike and self._whole and bool(self.sites)
 
     def run(self, module: nn.Module, own: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Raises `Miss` rather than trace."""
         if self._direct:
             return self._compiled(module, *args, **kwargs)
         return self._compiled(module, own, *args, **kwargs)
 
-    def trace_and_run(self, module: nn.Module, own: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        self._thread.may_trace = True
-        try:
-            return self.run(module, own, args, kwargs)
-        finally:
-            self._thread.may_trace = False
-
     def release(self) -> None:
         for code in self._function.__code__, *self._codes:
             torch._dynamo.eval_frame.remove_from_cache(code)
-        self._whole = False
 
     def _note(self, code: CodeType, compiled: bool) -> None:
         if compiled:
             self._codes.append(code)
         elif self._codes.count(code) >= _WHILE_TRACING["recompile_limit"]:
-            self.is_full, self._whole = True, False  # it would now run what misses, rather than raise
+            self.is_full = True
 
     def _compile(self, dynamic: bool | None) -> Callable[..., Any]:
         """As `torch.compile`, with settings that hold only while one of these frames is being traced."""
         from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 
-        code, thread, note = self._function.__code__, self._thread, self._note
+        note = self._note
         # An integer of the module that changes, as a position in its cache does, becomes symbolic like a size.
         counters = {"allow_unspec_int_on_nn_module": not dynamic}
 
         class Configured(CatchErrorsWrapper):
             def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-                if frame.f_code is code and not getattr(thread, "may_trace", False):
-                    raise Miss
                 with compile_lock, torch._dynamo.config.patch(_WHILE_TRACING | counters):
                     result = super().__call__(frame, *args, **kwargs)
                 note(frame.f_code, result.guarded_code is not None)
@@ -149,9 +123,7 @@ class Frame:
             compiled = Backend(self._settings.options, report)(graph, inputs)
             return compiled, [replace(s, module=s.module.removeprefix(self._path).lstrip(".")) for s in report.sites]
 
-        traced, ending = InstructionTranslator.current_tx(), getattr(graph, "compile_subgraph_reason", None)
-        self._whole &= traced.f_code is self._function.__code__ and not getattr(ending, "graph_break", True)
-        paths = self._locate(graph, traced.f_locals.get("self"))
+        paths = self._locate(graph, InstructionTranslator.current_tx().f_locals.get("self"))
         places = tuple((path, self._settings.parsed.allows(join(self._path, path))) for path in paths)
         compiled, sites = self._settings.shared.get(graph, places, build)
         self.sites += sites

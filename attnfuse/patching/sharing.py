@@ -38,12 +38,12 @@ class Shared:
         from torch._inductor import config
 
         tied = {"freezing": config.freezing, "triton.cudagraphs": config.triton.cudagraphs}  # to their inputs
-        self.is_allowed = options.then in _KEEP_NO_INPUTS and not any(options.inductor.get(*x) for x in tied.items())
+        self._is_allowed = options.then in _KEEP_NO_INPUTS and not any(options.inductor.get(*x) for x in tied.items())
         self._entries: dict[Hashable, list[_Entry]] = {}
 
     def get(self, graph: fx.GraphModule, extra: Hashable, build: Callable[[], Built]) -> Built:
         """What `build` gave for an equal graph and an equal `extra`, if there was one."""
-        if not self.is_allowed:
+        if not self._is_allowed:
             return build()
         try:
             key = _describe(graph), _modes(), extra

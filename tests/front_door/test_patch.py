@@ -399,14 +399,23 @@ def test_equal_layers_compile_once_and_others_do_not_share(compiles):
     assert (len(compiles), len(model.attnfuse_patch.sites)) == (2, 3)
 
 
-def test_equal_layers_are_traced_once_until_they_differ():
-    (model, original), x, counts = ready(stack(3)), sample(), []
-    for _ in range(2):
-        before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        assert_close(model(x), original(x))
-        counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"] - before)
-        model[2].attn.spelling = original[2].attn.spelling = "sdpa"
-    assert (counts, len(fused(model))) == ([1, 1], 3)
+GAINS = {}
+
+
+def steer(module, args, out):
+    return out * GAINS[module]
+
+
+def test_layers_that_differ_only_in_who_they_are(monkeypatch):
+    """Dynamo's guards do not tell these two apart."""
+    model, x = stack(), sample()
+    for gain, block in enumerate(model, 2):
+        monkeypatch.setitem(GAINS, block.attn.qkv, gain)
+        block.attn.qkv.register_forward_hook(steer)
+    want = model(x)
+    attnfuse.patch(model, **QUICK)(x)
+    assert_close(model(x), want)
+    assert len(fused(model)) == 2
 
 
 class Counts(Attention):
@@ -439,7 +448,7 @@ def test_a_shared_graph_brings_its_guards(compiles, monkeypatch):
         return compile_graph
 
     monkeypatch.setattr(frames, "Backend", guarding)
-    (model, _), seen = ready(stack(), include="*"), []  # with globs, each layer is traced
+    (model, _), seen = ready(stack()), []
     for length in (5, 6, 7, 12):
         model(sample(length))
     assert (seen[2:], len(compiles)) == ([True] * 4 + [False] * 2, 3)
