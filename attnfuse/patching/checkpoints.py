@@ -1,8 +1,9 @@
 """Activation checkpointing runs a forward again in the backward, and needs it to run the way it did at first."""
 
-import math
 import threading
 import weakref
+from collections import deque
+from typing import NamedTuple
 
 import torch
 
@@ -32,32 +33,53 @@ def _region() -> object:
     return torch.autograd._get_sequence_nr() if in_function() else None
 
 
-class Switch:
-    """When a module went from eager to compiled, in the numbers that autograd gives its nodes."""
+class _Run(NamedTuple):
+    """Calls in a row that took one route, in the numbers that autograd gives its nodes."""
+
+    first: int
+    last: int
+    eager: bool
+
+
+class Routes:
+    """Which of a module's recent calls ran eagerly, and which compiled."""
 
     def __init__(self) -> None:
-        self.last_eager: float = 0
-        self.first_compiled: float = 0
+        self._runs: deque[_Run] = deque(maxlen=64)
         self._thread: weakref.ref[threading.Thread] | None = None
         self._region: object = None
 
-    def happen(self) -> None:
-        self.last_eager, self.first_compiled = torch.autograd._get_sequence_nr(), math.inf
+    def begin(self) -> None:
+        """All calls so far ran eagerly."""
+        self._runs.clear()
+        self._runs.append(_Run(0, torch.autograd._get_sequence_nr(), True))
         self._thread, self._region = weakref.ref(threading.current_thread()), _region()
 
-    def is_earlier(self) -> bool:
-        """Whether the call at hand belongs to the time before the switch. Every call must ask."""
-        if not in_backward():
-            if self._thread and self._thread() is not threading.current_thread():
-                if saves_through_hooks() or in_function():  # each thread has its own numbers
-                    self.last_eager = self.first_compiled = 0
-            elif self.first_compiled == math.inf:
-                if self._region is not None and self._region == _region():
-                    return True  # the recomputation could not tell this call from the first
-                self.first_compiled = torch.autograd._get_sequence_nr()
-            return False
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-        if node is None or self.first_compiled == math.inf:
-            return self.first_compiled == math.inf
-        # A reentrant checkpoint's node is made before its region runs. Otherwise it is one of the region's last.
-        return bool(node._sequence_nr() < (self.first_compiled if saves_through_hooks() else self.last_eager))
+    def is_eager(self, forced: bool) -> bool:
+        """The route of the call at hand, which may be `forced` to run eagerly. Every call must ask."""
+        if in_backward():
+            return forced or self._recall()
+        if self._thread is None or self._thread() is not threading.current_thread():
+            if not (saves_through_hooks() or in_function()):
+                return forced
+            self._runs.clear()  # each thread has its own numbers
+            self._thread = weakref.ref(threading.current_thread())
+        now, region, latest = torch.autograd._get_sequence_nr(), _region(), self._runs[-1] if self._runs else None
+        if latest and region is not None and region == self._region:
+            return forced or latest.eager  # the recomputation could not tell this call from the region's first
+        self._region = region
+        if latest and latest.eager == forced:
+            self._runs[-1] = _Run(latest.first, now, forced)
+        else:
+            self._runs.append(_Run(now, now, forced))
+        return forced
+
+    def _recall(self) -> bool:
+        node, runs = torch._C._current_autograd_node(), list(self._runs)  # type: ignore[attr-defined]
+        latest = bool(runs) and runs[-1].eager
+        if node is None:
+            return latest
+        if saves_through_hooks():  # the node is one of the region's last
+            return next((run.eager for run in reversed(runs) if run.first <= node._sequence_nr()), False)
+        # A reentrant checkpoint's node is made before its region runs.
+        return next((run.eager for run in runs if run.last > node._sequence_nr()), latest)

@@ -31,21 +31,27 @@ class Compiled:
         self.payoff = Payoff() if is_weighed(settings.parsed) else None
 
     @property
+    def has_run(self) -> bool:
+        return bool(self._frames) or self._warned
+
+    @property
     def sites(self) -> list[Site]:
         sites = (site for frame in self._frames.values() for site in frame.sites)
         return [replace(site, module=join(self._path, site.module)) for site in sites]
 
-    def run(self, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
-        values = *args, *kwargs.values()
-        eager = partial(call_original, self._module, own, *args, **kwargs)
-        if any(isinstance(value, Tensor) and value.is_nested for value in values):
+    def declines(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        if any(isinstance(value, Tensor) and value.is_nested for value in (*args, *kwargs.values())):
             self._warn("it gets nested tensors, as nn.TransformerEncoder makes unless enable_nested_tensor=False")
-            return eager()
+            return True
         if _has_global_hooks():
             self._warn("there are hooks on all modules, which a graph that was traced without them would skip")
-            return eager()
+            return True
+        return False
+
+    def run(self, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
+        eager = partial(call_original, self._module, own, *args, **kwargs)
         compiled = partial(self._compiled, own, args, kwargs)
-        return self.payoff.run(values, compiled, eager) if self.payoff else compiled()
+        return self.payoff.run((*args, *kwargs.values()), compiled, eager) if self.payoff else compiled()
 
     def release(self) -> None:
         for frame in self._frames.values():

@@ -13,9 +13,9 @@ from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
-from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from attnfuse.patching.checkpoints import Switch, in_backward
+from attnfuse.patching.checkpoints import Routes, in_backward
 from attnfuse.patching.compiled import Compiled
 from attnfuse.patching.frames import Settings, call_original, clone
 from attnfuse.patching.watch import Watcher
@@ -34,9 +34,9 @@ class Stage(Enum):
 
 
 def _is_traced() -> bool:
-    """Whether something that must see every operator is at work."""
+    """Whether something that must see every operator is at work in this thread."""
     return (
-        is_in_any_mode_without_ignore_compile_internals()
+        not all(mode.ignore_compile_internals() for mode in _get_current_dispatch_mode_stack())
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         or torch._C._is_tracing()
         or is_fx_symbolic_tracing()
@@ -49,7 +49,7 @@ class Forward:
     """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy."""
 
     # With no `__dict__`, `functools.wraps` copies none of this.
-    __slots__ = ("__weakref__", *_KEPT, "compiled", "start", "patch", "switch")
+    __slots__ = ("__weakref__", *_KEPT, "compiled", "start", "patch", "routes")
     __name__ = "forward"
 
     def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
@@ -57,7 +57,7 @@ class Forward:
         self.previous: Callable[..., Any] | None = None  # the instance's own `forward`, if it had one
         self.patch: weakref.ref[Patch] | None = None  # weak, so that copying one layer does not copy the model
         self.compiled: Compiled | None = None
-        self.start, self.switch = clone(call_original), Switch()
+        self.start, self.routes = clone(call_original), Routes()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _KEPT}
@@ -65,7 +65,7 @@ class Forward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
-        self.start, self.switch = clone(call_original), Switch()
+        self.start, self.routes = clone(call_original), Routes()
         self.compiled, self.patch = None, getattr(self, "patch", None)
 
     @property
@@ -97,7 +97,7 @@ class Forward:
             else:
                 own["forward"] = self.previous
         if stage is Stage.COMPILED and self.stage is not stage:
-            self.switch.happen()
+            self.routes.begin()
         if stage is not Stage.COMPILED and self.compiled is not None:
             self.compiled.release()
             self.compiled = None
@@ -105,25 +105,25 @@ class Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A `torch.compile` of the user's gets the original: either it inlines this frame, or it begins at `start`.
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return call_original(self.module, self.previous, *args, **kwargs)
         if get_eval_frame_callback():
             return self.start(self.module, self.previous, *args, **kwargs)
-        if self.stage is Stage.OFF or _is_traced():
+        if self.stage is Stage.OFF:
             return self.__wrapped__(*args, **kwargs)
         watcher = getattr(_thread, "watcher", None)
         if self.stage is Stage.COMPILED:
             return watcher.ignore(partial(self._run, args, kwargs)) if watcher else self._run(args, kwargs)
         original = partial(self.__wrapped__, *args, **kwargs)
-        if watcher:
+        if watcher and not torch._C._are_functorch_transforms_active():
             return watcher.call(self, original)
-        return original() if in_backward() else self._watch(original)
+        return original() if in_backward() or _is_traced() else self._watch(original)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.switch.is_earlier():
-            return self.__wrapped__(*args, **kwargs)
         if self.compiled is None:
             self.compiled = Compiled(self.module, self.path, self.settings)
+        if self.routes.is_eager(_is_traced() or self.compiled.declines(args, kwargs)):
+            return self.__wrapped__(*args, **kwargs)
         return self.compiled.run(self.previous, args, kwargs)
 
     def _watch(self, original: Callable[[], Any]) -> Any:

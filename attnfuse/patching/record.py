@@ -71,7 +71,7 @@ class Patch:
         if waiting := [path for path in waiting if not any(_is_inside(path, outer) for outer in waiting)]:
             lines.append(f"Not called yet: {listed(waiting)}")
         compiled = {path: self._forwards[path].compiled for path in self.modules}
-        if idle := [path for path, one in compiled.items() if not one]:
+        if idle := [path for path, one in compiled.items() if not (one and one.has_run)]:
             lines.append(f"To be compiled at the next call: {listed(idle)}")
         if small := [path for path, one in compiled.items() if one and one.payoff and one.payoff.declines_some]:
             lines.append(f"Run uncompiled at sizes where that is predicted to be faster: {listed(small)}")

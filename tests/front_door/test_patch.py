@@ -9,6 +9,7 @@ import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -337,17 +338,17 @@ def test_transforms_and_counters_see_the_original():
     assert fused(model) == {"0.attn"}
 
 
+def other_draws(graph, inputs):
+    """Inductor draws other dropout masks than eager, and this backend stands for that."""
+    inner = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    return lambda *args: (torch.rand(1, device=DEVICE), inner(*args))[1]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
     ("lengths", "way"), [([5], "once"), ([5, 5, 7], "once"), ([5, 5], "twice in a region"), ([5, 5], "in a thread")]
 )
 def test_a_checkpoint_recomputes_each_call_the_way_it_ran(reentrant, lengths, way):
-    """Inductor draws other dropout masks than eager, and this backend stands for that."""
-
-    def other_draws(graph, inputs):
-        inner = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-        return lambda *args: (torch.rand(1, device=DEVICE), inner(*args))[1]
-
     def plain(function, x):
         return function(x)
 
@@ -378,6 +379,57 @@ def test_a_checkpoint_recomputes_each_call_the_way_it_ran(reentrant, lengths, wa
 
     original = Attention(dropout=0.5).to(DEVICE)
     assert_close(gradients(functools.partial(checkpoint, use_reentrant=reentrant)), gradients(plain))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_follows_a_call_that_had_to_run_eagerly(reentrant):
+    model, _ = ready(Attention(dropout=0.5).to(DEVICE), then=other_draws)
+    results = []
+    for run in (functools.partial(checkpoint, use_reentrant=reentrant), Attention.__call__):
+        torch.manual_seed(1)
+        inputs, loss = [sample().requires_grad_() for _ in range(3)], 0
+        with torch.enable_grad():
+            for x, mode in zip(inputs, (nullcontext(), FlopCounterMode(display=False), nullcontext()), strict=True):
+                with mode:
+                    loss = loss + run(model, x).sin().sum()
+            loss.backward()
+        results.append([x.grad for x in inputs])
+    assert_close(*results)
+    assert fused(model) == {""}
+
+
+def test_a_compile_in_another_thread_is_not_taken_for_a_trace_of_this_call():
+    calls, entered, gate = [], threading.Event(), threading.Event()
+
+    def counted(graph, inputs):
+        return lambda *args: (calls.append(1), graph(*args))[1]
+
+    def paused(graph, inputs):
+        with FlopCounterMode(display=False):
+            entered.set()
+            gate.wait(30)
+        return graph
+
+    (model, _), x = ready(Attention().to(DEVICE), then=counted), sample()
+    model(x)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(torch.compile(lambda x: x.sin(), backend=paused), x)
+        assert entered.wait(30)
+        model(x)
+        gate.set()
+        other.result()
+    assert calls == [1, 1]
+
+
+def test_a_checkpoint_that_is_debugged_does_not_widen_the_patch():
+    class Debugged(Block):
+        def forward(self, x):
+            return checkpoint(self.attn, x, use_reentrant=False, debug=True)
+
+    with torch.enable_grad():
+        (model, original), x = ready(Debugged().to(DEVICE)), sample()
+        assert_close(model(x), original(x))
+    assert model.attnfuse_patch.modules == ["attn"]
 
 
 @pytest.fixture
