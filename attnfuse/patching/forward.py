@@ -1,11 +1,12 @@
 """What stands in for a module's `forward`."""
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,11 +46,19 @@ def _is_traced() -> bool:
     )
 
 
+def _bound(module: nn.Module) -> Callable[..., Any] | None:
+    """The class's `forward`, unless that is a plain method: a static one, say, or a built-in function."""
+    found = inspect.getattr_static(type(module), "forward")
+    if isinstance(found, FunctionType):
+        return None
+    return found.__get__(module, type(module)) if hasattr(found, "__get__") else found
+
+
 class Forward:
     """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy."""
 
     # With no `__dict__`, `functools.wraps` copies none of this.
-    __slots__ = ("__weakref__", *_KEPT, "compiled", "start", "patch", "routes")
+    __slots__ = ("__weakref__", *_KEPT, "bound", "compiled", "start", "patch", "routes")
     __name__ = "forward"
 
     def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
@@ -57,7 +66,7 @@ class Forward:
         self.previous: Callable[..., Any] | None = None  # the instance's own `forward`, if it had one
         self.patch: weakref.ref[Patch] | None = None  # weak, so that copying one layer does not copy the model
         self.compiled: Compiled | None = None
-        self.start, self.routes = clone(call_original), Routes()
+        self.bound, self.start, self.routes = _bound(self.module), clone(call_original), Routes()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _KEPT}
@@ -65,13 +74,18 @@ class Forward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
-        self.start, self.routes = clone(call_original), Routes()
+        self.bound, self.start, self.routes = _bound(self.module), clone(call_original), Routes()
         self.compiled, self.patch = None, getattr(self, "patch", None)
+
+    @property
+    def own(self) -> Callable[..., Any] | None:
+        """The original, unless that is the class's plain method."""
+        return self.bound if self.previous is None else self.previous
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The original, which is where `inspect.signature` looks."""
-        return self.previous or type(self.module).forward.__get__(self.module)
+        return self.own or type(self.module).forward.__get__(self.module)
 
     @property
     def __code__(self) -> CodeType:
@@ -91,11 +105,8 @@ class Forward:
         own = vars(self.module)
         if stage is not Stage.OFF and self.stage is Stage.OFF and Forward.of(self.module) is not self:
             self.previous, own["forward"] = own.get("forward"), self
-        elif stage is Stage.OFF and own.get("forward") is self:
-            if self.previous is None:
-                del own["forward"]
-            else:
-                own["forward"] = self.previous
+        elif stage is Stage.OFF:
+            self.leave(self.module)
         if stage is Stage.COMPILED and self.stage is not stage:
             self.routes.begin()
         if stage is not Stage.COMPILED and self.compiled is not None:
@@ -103,12 +114,22 @@ class Forward:
             self.compiled = None
         self.stage = stage
 
+    def leave(self, module: nn.Module) -> None:
+        """`module` is its own, or a shallow copy of that."""
+        own = vars(module)
+        if own.get("forward") is not self:
+            return
+        if self.previous is None:
+            del own["forward"]
+        else:
+            own["forward"] = self.previous
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A `torch.compile` of the user's gets the original: either it inlines this frame, or it begins at `start`.
         if torch.compiler.is_dynamo_compiling():
-            return call_original(self.module, self.previous, *args, **kwargs)
+            return call_original(self.module, self.own, *args, **kwargs)
         if get_eval_frame_callback():
-            return self.start(self.module, self.previous, *args, **kwargs)
+            return self.start(self.module, self.own, *args, **kwargs)
         if self.stage is Stage.OFF:
             return self.__wrapped__(*args, **kwargs)
         watcher = getattr(_thread, "watcher", None)
@@ -124,7 +145,7 @@ class Forward:
             self.compiled = Compiled(self.module, self.path, self.settings)
         if self.routes.is_eager(_is_traced() or self.compiled.declines(args, kwargs)):
             return self.__wrapped__(*args, **kwargs)
-        return self.compiled.run(self.previous, args, kwargs)
+        return self.compiled.run(self.own, args, kwargs)
 
     def _watch(self, original: Callable[[], Any]) -> Any:
         watcher: Watcher[Forward] = Watcher()

@@ -119,6 +119,7 @@ class Patch:
         for forward in [*(record._forwards.values() if record else ()), Forward.of(module)]:
             if forward is not None:
                 forward.turn(Stage.OFF)
+                forward.leave(module)
 
     def _watch_one(self, path: str, module: nn.Module) -> None:
         forward = self._forwards.get(path)

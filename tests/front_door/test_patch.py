@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -286,6 +287,25 @@ def test_a_copy_is_patched_and_uses_its_own_weights(duplicate, calls):
     assert len(model.attnfuse_patch.modules) == calls
 
 
+def test_unpatch_frees_a_shallow_copy_from_its_original():
+    (model, original), x = ready(Attention().to(DEVICE)), sample()
+    twin = attnfuse.unpatch(copy.copy(model))
+    twin.spelling = original.spelling = "sdpa"
+    assert_close(twin(x), original(x))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [staticmethod(lambda x: (x @ x.mT).softmax(-1) @ x), classmethod(lambda cls, x: x.sin()), torch.sigmoid],
+    ids=["static", "of the class", "built in"],
+)
+def test_a_forward_that_is_no_plain_method(forward):
+    odd = type("Odd", (nn.Module,), {"forward": forward})()
+    (model, original), x = ready(nn.Sequential(Attention(), odd).to(DEVICE)), sample()
+    assert_close(model(x), original(x))
+    assert len(fused(model)) == 1 + isinstance(forward, staticmethod)
+
+
 def test_a_patched_model_can_be_freed():
     model, _ = ready(stack(1), then="aot_eager")
     model(sample())
@@ -405,7 +425,7 @@ def test_a_compile_in_another_thread_is_not_taken_for_a_trace_of_this_call():
         return lambda *args: (calls.append(1), graph(*args))[1]
 
     def paused(graph, inputs):
-        with FlopCounterMode(display=False):
+        with BaseTorchDispatchMode():
             entered.set()
             gate.wait(30)
         return graph
