@@ -101,7 +101,8 @@ class Matcher:
         symbols = (n for n in numbers if isinstance(n, SYMBOLIC) and n.node.expr.is_Symbol)
         return {n.node.expr: sympy.Integer(hint(n)) for n in symbols if isinstance(n, torch.SymInt)}
 
-    def match(self, anchor: fx.Node) -> Match | Miss:
+    def match(self, anchor: fx.Node, differentiable: bool = False) -> Match | Miss:
+        """With `differentiable`, as if gradients were needed."""
         try:
             consumer, weights, ends = sites.ending(anchor, self.memory, self.live)
         except Stop as stop:
@@ -109,7 +110,8 @@ class Matcher:
         failure = None
         for end in ends:
             try:
-                return self._lift(Lifter(self.memory, anchor, consumer, weights, end, self.differentiable(end)), end)
+                trains = differentiable or self.differentiable(end)
+                return self._lift(Lifter(self.memory, anchor, consumer, weights, end, trains), end)
             except Stop as stop:
                 failure = stop
         assert failure is not None

@@ -16,7 +16,7 @@ from attnfuse.ir import sdpa
 from attnfuse.ir.plan import BlockSizes
 from attnfuse.patterns.match import Match, Mla
 from attnfuse.patterns.nodes import Hints, example
-from attnfuse.rewriter import forms, regimes
+from attnfuse.rewriter import draws, forms, regimes
 from attnfuse.rewriter.options import BLOCKS, OptionError, Options
 from attnfuse.rewriter.pricing import LEAVE, MLA, OURS, PACKED, Context, Pricer
 from attnfuse.rewriter.spec import kernel_device
@@ -166,6 +166,9 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
     allowed = [name for name in wanted if name in prices]
     if not allowed:
         return Choice(None, _why_not(match, options, no_triton), prices)
+    priced_draws = match.attention.dropout and options.kernel == "auto" and not options.target
+    drawn = draws.of(match, context.may_run_again) if priced_draws else None
+    allowed = drawn.narrow(allowed) if drawn else allowed
 
     def merit(sizes: Hints) -> dict[str, float]:
         found = prices if sizes is hints and not candidates.steady else candidates.prices(sizes, candidates.steady)
@@ -174,8 +177,11 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
 
     guard = context.guard if device.is_gpu or options.kernel == "auto" else None
     best = regimes.pick(merit, match.shape, hints, guard, within)
+    if drawn:
+        drawn.note(best)
     pricer = candidates.kernels.get(best, candidates.source)
     remark = forms.remark(mla, pricer.match, bool(absorbed) or options.kernel not in ("auto", "triton", MLA))
+    remark += "; its dropout must draw as in its other graphs" * bool(drawn and drawn.bound and len(prices) > 1)
     if best == LEAVE:
         why = "no rewrite is predicted to be faster" if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
         return Choice(None, why + remark, prices)

@@ -39,6 +39,7 @@ class Context:
     cuda_graphs: bool = False
     guard: Guard | None = None
     needs_gradients: bool = False
+    may_run_again: bool = False  # it has dropout and no gradients, as in the first run of a reentrant checkpoint
     open_ended: bool = False  # nothing guards the grad mode, so the graph may be differentiated later all the same
     sites: int = 1  # in the graph. They are taken to share their masks
     untraced: Mapping[str, int] = field(default_factory=dict)  # by path: equal layers that a dry run has left out

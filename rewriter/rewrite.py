@@ -124,6 +124,9 @@ class Pass:
         chosen: list[tuple[Match, Choice]],
     ) -> Site:
         match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
+        again = isinstance(match, Match) and self._may_run_again(shadow, match)
+        if again:  # so it is matched and priced as its recomputation will be
+            match = matcher.match(anchor, differentiable=True)
         allowed = self.options.allows(module_of(anchor))
         if isinstance(match, Miss):
             nodes = tuple(dict.fromkeys(_show(shadow.origin[node]) for node in match.nodes))
@@ -147,7 +150,8 @@ class Pass:
             shards = sharding.split(match)
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
-        context = replace(self.context, needs_gradients=_needs_gradients(shadow, match.result), sites=count)
+        trains = again or _needs_gradients(shadow, match.result)
+        context = replace(self.context, needs_gradients=trains, may_run_again=again, sites=count)
         priced = shards.priced() if shards else match
         choice = self.choose(priced, self.options, matcher.hints, context)
         if choice.kernel is not None:
@@ -157,6 +161,9 @@ class Pass:
             return site
         pricer = Pricer(choice.form or priced, self.options, target, target, context)
         return replace(site, _problem=pricer.problem(matcher.hints), _backward=context.needs_gradients)
+
+    def _may_run_again(self, shadow: Shadow, match: Match) -> bool:
+        return bool(match.attention.dropout) and not (self.options.target or _needs_gradients(shadow, match.result))
 
 
 def _needs_gradients(shadow: Shadow, result: fx.Node) -> bool:

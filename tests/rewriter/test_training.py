@@ -11,7 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnfuse
-from attnfuse.rewriter import training
+from attnfuse.cost_model import profiles
+from attnfuse.rewriter import draws, training
+from attnfuse.rewriter.pricing import Pricer
 from tests.models import build, inputs
 from tests.rewriter.test_backend import operator_calls
 from tests.rewriter.test_models import TEXTS, pretrained
@@ -165,6 +167,33 @@ def test_dropout_is_drawn_once_under_checkpointing(forwards):
     out, *_, dv = gradients(compiled(fn, then="aot_eager_decomp_partition"), args, weight)
     torch.testing.assert_close((out * weight).sum(), (dv * args[2]).sum(), rtol=0, atol=1e-4)
     assert len(forwards) == 2
+
+
+@pytest.mark.parametrize("favours", ["no gradients", "short"])
+def test_both_runs_of_a_reentrant_checkpoint_drop_the_same_weights(favours, monkeypatch):
+    """Here our kernels are the cheapest in only some of the graphs."""
+
+    def ours(pricer, kernel, problem, setting):
+        return 1e-3 if (problem.queries < 6 if favours == "short" else not pricer.training) else 1e9
+
+    def fn(q, k, v):
+        return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
+
+    h100 = profiles.target("h100")
+    monkeypatch.setattr(profiles, "of", lambda device: h100)
+    monkeypatch.setattr(Pricer, "ours", ours)
+    monkeypatch.setattr(draws, "_sites", {})
+    layer, runs = compiled(fn, "auto"), {5: [], 9: []}
+
+    def region(*args):
+        runs[args[0].shape[2]].append(out := layer(*args))
+        return out
+
+    with torch.enable_grad():
+        batches = [[x.requires_grad_() for x in qkv(2, 3, n, n, device=DEVICE)] for n in runs]
+        sum(checkpoint(region, *args, use_reentrant=True).sum() for args in batches).backward()
+    for first, second in runs.values():
+        torch.testing.assert_close(first, second)
 
 
 @pytest.mark.parametrize(
