@@ -117,7 +117,11 @@ def _prepare(call: Call, traced: bool) -> _Prepared:
         return _Prepared(choice, [], [], [])
     masks = [_grouped(x, kv_heads) for x in visible.tensors[:-1] if x is not None]
     if visible.dense is not None:
-        masks.append(_grouped(in_lines(visible.dense), kv_heads))
+        dense = in_lines(visible.dense)
+        saves_theirs = (
+            dense is visible.dense and call.trains and not traced
+        )  # which may be refilled before the backward
+        masks.append(_grouped(dense.clone() if saves_theirs else dense, kv_heads))
     band = [side for side in visible[:2] if side is not None]
     return _Prepared(choice, masks, band, _summaries(call, choice, masks, band))
 

@@ -1,7 +1,7 @@
 """The attention interface: reads transformers' arguments as a `Call`."""
 
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +12,15 @@ from attnfuse.hf import compilers, dispatch, documents, keywords, plain, sharing
 from attnfuse.hf.call import Call, Numbers
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
 from attnfuse.hf.masks import can_read
-from attnfuse.hf.sharing import Shared, once
+from attnfuse.hf.sharing import Shared, once, once_for
 from attnfuse.hf.visible import Visible, compact
 from attnfuse.ir.attention import HIDDEN
-from attnfuse.patching.checkpoints import in_backward
+from attnfuse.patching.checkpoints import Routes, may_be_checkpointed
 from attnfuse.patterns.memory import is_dtensor
 from attnfuse.rewriter.sharding import sdpa_is_replaced
 
 Shape = tuple[int, ...]  # of the scores: batch, heads, queries, keys
-_collected: WeakSet[torch.nn.Module] = WeakSet()  # the layers whose weights were collected in their latest pass
+_weighted: WeakKeyDictionary[torch.nn.Module, Routes] = WeakKeyDictionary()  # the calls that gave their weights
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,12 +56,10 @@ def _broadcast(name: str, x: Tensor, shape: Shape) -> Tensor:
     return compact(x if x.ndim == 4 else x[(None,) * (4 - x.ndim)])
 
 
-def _implied(shape: Shape, causal: bool, window: int | None) -> Visible:
+def _implied(shape: Shape, causal: bool) -> Visible:
     """With no mask the diagonal starts at the top left, as under "sdpa", but a lone query comes after all keys."""
     _, _, queries, keys = shape
-    shift, reach = keys - 1 if queries == 1 else 0, None if window is None else window - 1
-    low = None if reach is None else shift - reach
-    return Visible().banded(low, shift if causal else None if reach is None else shift + reach, queries, keys)
+    return Visible().banded(None, 0 if causal and queries != 1 else None, queries, keys)
 
 
 def _fitted(mask: Tensor, shape: Shape) -> Tensor:
@@ -100,6 +98,8 @@ def _by_offsets(
     if readable:
         documents.check_offsets("cu_seq_lens_q", of_queries, batch * queries)
         documents.check_offsets("cu_seq_lens_k", of_keys, batch * keys)
+    elif torch.compiler.is_compiling():
+        torch._assert_async(of_keys[-1] == batch * keys, "attnfuse: cu_seq_lens_k must end at the count of tokens")
     if banded and (queries != keys or (readable and of_queries.tolist() != of_keys.tolist())):
         raise ValueError("attnfuse: under a causal or sliding mask, cu_seq_lens_q and cu_seq_lens_k must be equal")
     if batch == 1 and len(of_keys) == 2:
@@ -157,14 +157,12 @@ def _wants_weights(asked: bool | None, layer: torch.nn.Module) -> bool:
     """Not every model hands the keyword on; then only the hooks that collect the weights know."""
     if torch.compiler.is_compiling():  # a layer that is compiled alone cannot ask
         return bool(asked) or (_active_collector.compiling and _is_collecting())
-    if _is_collecting():
-        _collected.add(layer)
-        return True
-    if layer in _collected:
-        if in_backward():  # the hooks are gone, and a checkpoint must do again as it did
-            return True
-        _collected.discard(layer)
-    return bool(asked)
+    wanted = bool(asked) or _is_collecting()
+    if not may_be_checkpointed():
+        return wanted
+    if layer not in _weighted:
+        _weighted[layer] = Routes()
+    return _weighted[layer].takes_detour(wanted)  # the hooks are gone when a checkpoint must do again as it did
 
 
 def attention(
@@ -189,7 +187,7 @@ def attention(
     output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """A mask says all about causality and windows, as in eager attention. Their keywords count where there is none."""
+    """A mask says all about causality and windows, as in eager attention. Where there is none, `is_causal` counts."""
     if others and (why := keywords.refusal(type(module), tuple(name for name, x in others.items() if x is not None))):
         raise NotImplementedError(why)
     if not 0 <= dropout < 1:
@@ -204,20 +202,21 @@ def attention(
         if goes_by_values(mask, dropout) or mask.extent != (shape[0], 1, *shape[2:]):
             mask = written_out(mask)
     if isinstance(mask, LazyMask):
-        visible, shared = mask.visible, {} if compiling else mask.shared
+        visible, shared = mask.visible, {} if compiling else sharing.of(mask.token, module)
     elif mask is not None:
         visible, bias, shared = _given(mask, shape, module)
     else:
-        causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-        visible = _implied(shape, causal, sliding_window)
+        if is_causal is None:
+            is_causal = getattr(module, "is_causal", False) and keywords.means_is_causal(type(module))
+        visible = _implied(shape, bool(is_causal))
         if cu_seq_lens_q is not None:
             shared = once(sharing.of(cu_seq_lens_q, module), None if compiling else (visible, shape), dict)
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        name = None if compiling else (id(cu_seq_lens_q), id(cu_seq_lens_k))
-        visible, shared = once(shared, name, lambda: (_by_offsets(visible, cu_seq_lens_q, cu_seq_lens_k, shape, q), {}))
+        offsets = cu_seq_lens_q, cu_seq_lens_k
+        visible, shared = once_for(shared, offsets, lambda: (_by_offsets(visible, *offsets, shape, q), {}))
     elif unsplit and position_ids is not None:
-        visible, shared = once(shared, "positions", lambda: (_by_positions(visible, position_ids, shape), {}))
+        visible, shared = once_for(shared, [position_ids], lambda: (_by_positions(visible, position_ids, shape), {}))
     if indices is not None:
         visible, shared = _selected(visible, indices, shape), {}
 

@@ -9,6 +9,7 @@ import warnings
 from functools import cache
 
 import torch
+from transformers import PreTrainedModel
 
 _INERT = frozenset(
     {
@@ -56,3 +57,17 @@ def _refusal(layer: type, names: tuple[str, ...]) -> str:
 def refusal(layer: type, names: tuple[str, ...]) -> str:
     """Why these keywords cannot be left out, or "" if they can. Any that is not known to be harmless warns once."""
     return _refusal(layer, names)
+
+
+@cache
+def _means_is_causal(layer: type) -> bool:
+    beside = vars(sys.modules.get(layer.__module__, sys)).values()
+    models = [x for x in beside if isinstance(x, type) and issubclass(x, PreTrainedModel)]
+    own = [model._supports_sdpa for model in models if model.__module__ == layer.__module__]
+    return any(own) or not own
+
+
+@torch.compiler.assume_constant_result
+def means_is_causal(layer: type) -> bool:
+    """Eager attention never reads that attribute, so in a model that refuses "sdpa" it may hold anything."""
+    return _means_is_causal(layer)

@@ -6,11 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 
+from attnfuse.hf.sharing import unrecorded
 from attnfuse.hf.visible import Visible
 
-_PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_cuda", "is_meta", "_base"
-_METHODS = "size", "dim", "numel", "is_floating_point", "is_complex", "stride", "storage_offset", "get_device"
+_PROPERTIES = ["shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_cuda", "is_meta", "_base"]
+_METHODS = ["size", "dim", "numel", "is_floating_point", "is_complex", "stride", "storage_offset", "get_device"]
+# If Dynamo's questions wrote a mask out, its graph would be guarded on that, and fit no later mask.
+_PROPERTIES += "grad", "is_leaf", "is_nested", "is_quantized", "is_sparse", "is_mkldnn"
+_METHODS += "_is_view", "is_conj", "is_neg"
 _NO_VALUES = (
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(Tensor, name) for name in _METHODS),
@@ -18,6 +23,8 @@ _NO_VALUES = (
     torch.is_floating_point,
 )
 _COPIES = Tensor.copy_, Tensor.clone, Tensor.cpu  # how the hooks that offload a checkpoint's arguments take them
+# Writes through these leave no mark on its version.
+_ALIASES = Tensor.data.__get__, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr  # type: ignore[attr-defined]
 
 
 class LazyMask(Tensor):
@@ -31,27 +38,31 @@ class LazyMask(Tensor):
     growing: bool  # the keys come from a cache that is longer at each step
     unsplit: bool  # transformers has not looked for documents in the positions, and they may hold some
     written: Tensor | None
-    copied: bool  # a checkpointed layer may be run again on a plain copy of it
-    shared: dict[Any, Any]  # what the layers of this forward pass work out from it
+    copied: bool  # its values are out of our sight, as in a copy on which a checkpointed layer may run again
+    converted: dict[tuple[torch.dtype, torch.device], "LazyMask"]
+    token: Tensor  # a plain tensor that stands for it in `sharing`
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _NO_VALUES:
+        if func in _NO_VALUES or (func is Tensor.untyped_storage and TracingContext.try_get()):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if args and isinstance(args[0], LazyMask) and args[0].written is None:
             mask = args[0]
             if func is Tensor.contiguous or func is Tensor.detach:
                 return mask
-            if func is Tensor.to:  # as between the devices of one model, or in FSDP's mixed precision
+            # As between the devices of one model, or in FSDP's mixed precision.
+            if func is Tensor.to and not kwargs.get("copy"):
                 like = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*_values(args[1:]), **kwargs)
                 if like.is_floating_point():
                     return _converted(mask, like.dtype, like.device)
         if func in _COPIES and isinstance(source := args[:2][-1], LazyMask):
             source.copied = True
+        if func in _ALIASES:
+            args[0].copied = True
         return func(*_values(args), **{name: _values(value) for name, value in kwargs.items()})
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -67,25 +78,31 @@ def lazy_mask(
     unsplit: bool,
 ) -> LazyMask:
     # NaN shows any read that gets past `__torch_function__`.
-    mask = torch.full((), math.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
+    token = torch.full((), math.nan, dtype=dtype, device=device)
+    mask = token.expand(shape).as_subclass(LazyMask)
     mask.visible, mask.extent, mask.growing, mask.unsplit = visible, shape, growing, unsplit
-    mask.written, mask.copied, mask.shared = None, False, {}
+    mask.written, mask.copied, mask.converted, mask.token = None, False, {}, token
     return mask
 
 
 def _converted(mask: LazyMask, dtype: torch.dtype, device: torch.device) -> LazyMask:
     if (dtype, device) == (mask.dtype, mask.device):
         return mask
-    if (key := (dtype, device)) not in mask.shared:
-        mask.shared[key] = lazy_mask(mask.visible.moved(device), mask.extent, dtype, device, mask.growing, mask.unsplit)
-    return mask.shared[key]
+    if (key := (dtype, device)) not in mask.converted:
+        moved = mask.visible.moved(device)
+        mask.converted[key] = lazy_mask(moved, mask.extent, dtype, device, mask.growing, mask.unsplit)
+    return mask.converted[key]
+
+
+def _additive(mask: LazyMask) -> Tensor:
+    values = torch.zeros(mask.shape, dtype=mask.dtype, device=mask.device)
+    seen = mask.visible.written_out(slice(0, mask.shape[2]), slice(0, mask.shape[3]), mask.device)
+    return values if seen is None else values.masked_fill(~seen, torch.finfo(mask.dtype).min)
 
 
 def written_out(mask: LazyMask) -> Tensor:
     if mask.written is None:
-        values = torch.zeros(mask.shape, dtype=mask.dtype, device=mask.device)
-        seen = mask.visible.written_out(slice(0, mask.shape[2]), slice(0, mask.shape[3]), mask.device)
-        mask.written = values if seen is None else values.masked_fill(~seen, torch.finfo(mask.dtype).min)
+        mask.written = unrecorded(lambda: _additive(mask))
     return mask.written
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attnfuse.hf.call import Call
+from attnfuse.hf.compilers import is_exporting
 from attnfuse.hf.sharing import Shared, once
 from attnfuse.hf.visible import Visible, block
 from attnfuse.patterns.memory import is_dtensor
@@ -32,8 +33,9 @@ def _additive(visible: Visible, rows: slice, columns: slice, like: Tensor) -> Te
 
 
 def _can_steady(out: Tensor) -> bool:
-    """What Dynamo sees must be PyTorch's own call."""
-    return not (torch.compiler.is_dynamo_compiling() or is_dtensor(out) or torch._C._are_functorch_transforms_active())
+    """What Dynamo sees, and what is exported, must be PyTorch's own call."""
+    seen = torch.compiler.is_dynamo_compiling() or is_exporting()
+    return not (seen or is_dtensor(out) or torch._C._are_functorch_transforms_active())
 
 
 def sdpa(call: Call, shared: Shared, repeats: bool = False, part: tuple[slice, slice] | None = None) -> Tensor:

@@ -1,11 +1,16 @@
 """Lets the layers of one forward pass share what they work out from a tensor that each of them is given."""
 
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
+
+from attnfuse.patching.checkpoints import in_backward
 
 T = TypeVar("T")
 Shared = dict[Any, Any]
@@ -23,8 +28,8 @@ _passes = WeakIdKeyDictionary()
 def of(tensor: Tensor, layer: Any) -> Shared:
     """It may hold `tensor.detach()`, but not `tensor` or a view of it: then neither would be freed.
 
-    A layer that comes again starts a new pass. The version alone would not do: inference tensors have none, and a CUDA
-    graph must record the work, not its result.
+    A layer that comes again starts a new pass, unless a checkpoint recomputes it. The version alone would not do:
+    inference tensors have none, and a CUDA graph must record the work, not its result.
     """
     if torch.compiler.is_compiling():
         return {}
@@ -34,13 +39,31 @@ def of(tensor: Tensor, layer: Any) -> Shared:
         torch.is_inference_mode_enabled(),
     )
     found = _passes.get(tensor)
-    if found is None or found.state != state or id(layer) in found.layers:
+    if found is None or found.state != state or (id(layer) in found.layers and not in_backward()):
         found = _passes[tensor] = _Pass(state, set(), {})
     found.layers.add(id(layer))
     return found.shared
 
 
+def unrecorded(make: Callable[[], T]) -> T:
+    """A selective checkpoint counts operators, and its recomputation would lack those whose result is kept."""
+    if torch.compiler.is_compiling() or type(_get_current_dispatch_mode()).__module__ != checkpoint.__name__:
+        return make()
+    with _pop_mode_temporarily():
+        return make()
+
+
 def once(shared: Shared, key: Hashable, make: Callable[[], T]) -> T:
     if key not in shared:
-        shared[key] = make()
+        shared[key] = unrecorded(make)
     return shared[key]
+
+
+def once_for(shared: Shared, tensors: Sequence[Tensor | None], make: Callable[[], T]) -> T:
+    """For these very tensors. One that is freed may hand its id on."""
+    if torch.compiler.is_compiling():
+        return make()
+    key = tuple(map(id, tensors))
+    if key in shared and any(held() is None for held in shared[key][0]):
+        del shared[key]
+    return once(shared, key, lambda: ([weakref.ref(x) for x in tensors if x is not None], make()))[1]

@@ -26,6 +26,11 @@ def in_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def may_be_checkpointed() -> bool:
+    """In the first run of a checkpoint of either kind, or in its second."""
+    return in_function() or in_backward() or saves_through_hooks()
+
+
 def _region() -> object:
     """Equal for two calls in the first run of one checkpoint, and None outside of any."""
     if (hooks := _hooks()) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
@@ -38,11 +43,11 @@ class _Run(NamedTuple):
 
     first: int
     last: int
-    eager: bool
+    detour: bool
 
 
 class Routes:
-    """Which of a module's recent calls ran eagerly, and which compiled."""
+    """Which of a module's recent calls took a detour, as a patched module does when it runs eagerly."""
 
     def __init__(self) -> None:
         self._runs: deque[_Run] = deque(maxlen=64)
@@ -50,25 +55,25 @@ class Routes:
         self._region: object = None
 
     def begin(self) -> None:
-        """All calls so far ran eagerly."""
+        """All calls so far took the detour."""
         self._runs.clear()
         self._runs.append(_Run(0, torch.autograd._get_sequence_nr(), True))
         self._thread, self._region = weakref.ref(threading.current_thread()), _region()
 
-    def is_eager(self, forced: bool) -> bool:
-        """The route of the call at hand, which may be `forced` to run eagerly. Every call must ask."""
+    def takes_detour(self, forced: bool) -> bool:
+        """Whether the call at hand does, which may be `forced` to. Every call in a checkpoint must ask."""
         if in_backward():
             return forced or self._recall()
         if self._thread is None or self._thread() is not threading.current_thread():
-            if not (saves_through_hooks() or in_function()):
+            if not may_be_checkpointed():
                 return forced
             self._runs.clear()  # each thread has its own numbers
             self._thread = weakref.ref(threading.current_thread())
         now, region, latest = torch.autograd._get_sequence_nr(), _region(), self._runs[-1] if self._runs else None
         if latest and region is not None and region == self._region:
-            return forced or latest.eager  # the recomputation could not tell this call from the region's first
+            return forced or latest.detour  # the recomputation could not tell this call from the region's first
         self._region = region
-        if latest and latest.eager == forced:
+        if latest and latest.detour == forced:
             self._runs[-1] = _Run(latest.first, now, forced)
         else:
             self._runs.append(_Run(now, now, forced))
@@ -76,10 +81,10 @@ class Routes:
 
     def _recall(self) -> bool:
         node, runs = torch._C._current_autograd_node(), list(self._runs)  # type: ignore[attr-defined]
-        latest = bool(runs) and runs[-1].eager
+        latest = bool(runs) and runs[-1].detour
         if node is None:
             return latest
         if saves_through_hooks():  # the node is one of the region's last
-            return next((run.eager for run in reversed(runs) if run.first <= node._sequence_nr()), False)
+            return next((run.detour for run in reversed(runs) if run.first <= node._sequence_nr()), False)
         # A reentrant checkpoint's node is made before its region runs.
-        return next((run.eager for run in runs if run.last > node._sequence_nr()), latest)
+        return next((run.detour for run in runs if run.last > node._sequence_nr()), latest)

@@ -143,7 +143,7 @@ class Forward:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.compiled is None:
             self.compiled = Compiled(self.module, self.path, self.settings)
-        if self.routes.is_eager(_is_traced() or self.compiled.declines(args, kwargs)):
+        if self.routes.takes_detour(_is_traced() or self.compiled.declines(args, kwargs)):
             return self.__wrapped__(*args, **kwargs)
         return self.compiled.run(self.own, args, kwargs)
 

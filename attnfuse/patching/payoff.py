@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from attnfuse.patching.checkpoints import in_backward, in_function, saves_through_hooks
+from attnfuse.patching.checkpoints import may_be_checkpointed
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.pricing import LEAVE
 from attnfuse.rewriter.report import Site
@@ -49,8 +49,8 @@ class Payoff:
         return any(self._skips.values())
 
     def run(self, values: Sequence[Any], compiled: Callable[[], Any], eager: Callable[[], Any]) -> Any:
-        if in_function() or in_backward() or saves_through_hooks():
-            return compiled()  # it may be in a checkpoint, whose two runs must be alike
+        if may_be_checkpointed():
+            return compiled()  # its two runs must be alike
         sizes = [(x.numel().bit_length(), x.dtype, x.device) for x in values if isinstance(x, Tensor)]
         key = torch.is_grad_enabled(), *sizes
         if self._skips.get(key):

@@ -151,6 +151,16 @@ def test_a_checkpoint_runs_again_as_it_ran(reentrant, weights, monkeypatch):
     assert len(seen) == 2 and torch.equal(*seen)
 
 
+@pytest.mark.parametrize("first", [False, True])
+def test_two_checkpointed_passes_of_which_one_gives_its_weights(first):
+    both, ids = [model.train() for model in pair("gpt2", attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)], packed()[0]
+    with torch.enable_grad():
+        for model in both:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            sum(model(ids, labels=ids, output_attentions=asks).loss for asks in (first, not first)).backward()
+    assert_same_gradients(*both)
+
+
 def test_layers_share_their_work_and_build_no_mask(route):
     model = pair("mistral", num_hidden_layers=3)[0]
     given = models.inputs("mistral", 13, DEVICE)
@@ -212,13 +222,22 @@ def test_our_backend_finds_its_sites(name):
 
 def test_layers_compiled_one_by_one(route):
     ours, eager = pair("mistral")
+    spy = Spy("aot_eager")
     for layer in ours.model.layers:
-        layer.compile(backend="aot_eager", fullgraph=True)
+        layer.compile(backend=spy, fullgraph=True)
     given = models.inputs("mistral", device=DEVICE)
     for _ in range(2):
         real = given["attention_mask"].bool()
         assert_close(ours(**given, use_cache=False)[0][real], eager(**given)[0][real])
         given["attention_mask"] = given["attention_mask"].flip(0)
+    assert len(spy.graphs) == 1
+
+
+def test_an_exported_program_holds_none_of_our_operators():
+    model, ids = pair("llama", num_hidden_layers=1)[0], packed()[0]
+    with torch.enable_grad():
+        program = torch.export.export(model, (ids,), {"use_cache": False})
+    assert not [node for node in program.graph.nodes if "attnfuse" in str(node.target)]
 
 
 @needs_gpu

@@ -1,5 +1,6 @@
 """The two functions that transformers calls, one call at a time."""
 
+import functools
 import gc
 import itertools
 import math
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import masking_utils as library
 
 from attnfuse.cost_model import profiles
@@ -18,7 +19,7 @@ from attnfuse.hf.interface import attention
 from attnfuse.hf.lazy import LazyMask
 from attnfuse.hf.masks import make_mask
 from tests.front_door.hf_support import Calls, assert_close, take
-from tests.support import DEVICE, DTYPES, Spy, gradients, qkv, repeat_kv
+from tests.support import DEVICE, DTYPES, GPU, Spy, gradients, qkv, repeat_kv
 
 LAYER = torch.nn.Identity()
 CAUSAL, EVERY = library.causal_mask_function, library.bidirectional_mask_function
@@ -157,10 +158,18 @@ def test_offsets_in_cross_attention_run_through_the_batch(route):
     )
 
 
-def test_keywords_stand_in_for_a_missing_mask(route):
-    args, band = operands(6, 6), torch.ones(6, 6, dtype=torch.bool, device=DEVICE).tril().triu(-2)
-    assert_close(attention(LAYER, *args, None, is_causal=True, sliding_window=3)[0], reference(band, *args))
-    assert_close(attention(LAYER, *args, None, sliding_window=3)[0], reference(band | band.mT, *args))
+def test_with_no_mask_only_causality_counts_as_under_sdpa(route):
+    from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
+    from transformers.models.llama.modeling_llama import LlamaAttention
+
+    args, every = operands(6, 6), torch.ones(6, 6, dtype=torch.bool, device=DEVICE)
+    assert_close(attention(LAYER, *args, None, is_causal=True)[0], reference(every.tril(), *args))
+    for window in (5, (4, 2)):
+        assert_close(attention(LAYER, *args, None, sliding_window=window)[0], reference(every, *args))
+    for cls, seen in ((LlamaAttention, every.tril()), (BridgeTowerSelfAttention, every)):  # which refuses "sdpa"
+        layer = cls.__new__(cls)
+        layer.is_causal = True
+        assert_close(attention(layer, *args, None)[0], reference(seen, *args))
 
 
 def test_selected_keys(route):
@@ -199,6 +208,67 @@ def test_a_model_may_move_read_or_write_its_mask(route):
     mask[..., 4] = 0
     seen[..., 4] = True
     assert_close(attention(LAYER, *args, mask)[0], reference(seen, *args))
+
+
+def test_writes_that_leave_no_mark_on_a_mask(route):
+    args, mask = operands(5, 5), make_mask(2, 5, 5, device=DEVICE)
+    seen = torch.ones(5, 5, dtype=torch.bool, device=DEVICE).tril()
+    mask.to(torch.float32, copy=True).zero_()
+    assert_close(attention(LAYER, *args, mask)[0], reference(seen, *args))
+    mask.data.zero_()
+    assert_close(attention(LAYER, *args, mask)[0], reference(seen | True, *args))
+
+
+@pytest.mark.parametrize("how", ["positions", "offsets", "one buffer"])
+def test_a_mask_that_is_used_again_forgets_its_documents(how, route):
+    args, mask, order = operands(8, 8, 1), make_mask(1, 8, 8, device=DEVICE), torch.arange(8, device=DEVICE)
+    with torch.inference_mode():
+        buffer = order[None].clone()
+        for start in (3, 8, 5, 2):
+            second = order >= start
+            given = {"position_ids": (order - start * second)[None]}
+            if how == "offsets":
+                given = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), tensor([0, start, 8]))
+            elif how == "one buffer":
+                given["position_ids"] = buffer.copy_(given["position_ids"])
+            seen = (second[:, None] == second).tril()
+            assert_close(attention(LAYER, *args, mask, **given)[0], reference(seen, *args))
+
+
+def test_a_mask_may_be_refilled_before_the_backward(route):
+    seen = torch.ones(1, 1, 16, 16, dtype=torch.bool, device=DEVICE).tril()
+
+    def ours(*args):
+        buffer = torch.where(seen, 0.0, -math.inf)
+        out = attention(LAYER, *args, buffer)[0]
+        buffer.zero_()
+        return out
+
+    assert_trains_like(ours, lambda *x: reference(seen, *x), operands(16, 16))
+
+
+def test_a_selective_checkpoint_that_saves_the_work_on_a_mask(route):
+    given = {"attention_mask": padding(5, (0, 5), (0, 3)), "device": DEVICE}
+    mask, seen = make_mask(2, 5, 5, **given), library.sdpa_mask(2, 5, 5, **given)
+    policy = functools.partial(create_selective_checkpoint_contexts, lambda context, op, *_, **__: not op.is_view)
+
+    def layer(*args):
+        return attention(LAYER, *args, mask)[0] + torch.arange(8, device=DEVICE).sin()
+
+    def theirs(*args):
+        return (reference(seen, *args) + torch.arange(8, device=DEVICE).sin()).sin()
+
+    ours = functools.partial(checkpoint, lambda *x: layer(*x).sin(), use_reentrant=False, context_fn=policy)
+    assert_trains_like(ours, theirs, operands(5, 5))
+
+
+@pytest.mark.skipif(GPU, reason="an assertion that fails on a GPU ends the use of it")
+def test_a_graph_refuses_offsets_that_are_for_other_tokens():
+    def layer(offsets, *args):
+        return attention(LAYER, *args, None, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
+
+    with pytest.raises(RuntimeError, match="must end at the count of tokens"):
+        torch.compile(layer, backend="aot_eager", fullgraph=True)(tensor([0, 3, 12]), *operands(5, 5, 1))
 
 
 def test_a_step_over_a_static_cache_makes_its_mask_on_the_device():
