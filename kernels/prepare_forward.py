@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnfuse.ir.attention import Attention, Mask
 from attnfuse.ir.evaluate import empty_result
-from attnfuse.ir.expr import QUERY
+from attnfuse.ir.expr import KEY, QUERY
 from attnfuse.ir.plan import Plan, padded, summary_shape
 from attnfuse.kernels import common, program
 from attnfuse.kernels.common import cdiv
@@ -43,7 +43,10 @@ def summary(
         tiles = max(2, 16384 // (plan.block_q * plan.block_kv)) if per_row else 16
         launch = Launch(attnfuse_summary_by_keys, items * cdiv(shape[-1], plan.block_kv), (*fixed, tiles, static), 8, 1)
     else:
-        tiles = min(32, max(2, 1024 // plan.block_kv)) if per_row else 32
+        # Slabs of what varies by query and key wait in shared memory: 96 KB of them at 4 bytes a score.
+        dense = {x for part in data for x in part.find("load") if x.axes >= {QUERY, KEY}}
+        width = max(4, sum(x.dtype.itemsize for x in dense))
+        tiles = min(32, max(2, (4096 >> (width - 1).bit_length()) // plan.block_kv)) if per_row else 32
         launch = Launch(attnfuse_summary, items * cdiv(rows, plan.block_q), (*fixed, tiles, 8 * per_row, static), 8, 1)
     size = math.prod(summary_shape(mask, shape, packed, plan, by_keys))
 

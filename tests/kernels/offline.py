@@ -75,6 +75,10 @@ with torch.no_grad():
             *(x[..., :queries, :] if x.ndim > 1 else x for x in extras),
         )
         attnfuse.explain(fn, kernel=kernel, strict=True, **{"triton.cudagraphs": True})(*args)
+    if CAPABILITY == 80:  # where a summary's slabs of it would not fit
+        label, wide = "mask of 8 bytes", torch.ones(1024, 1024, dtype=torch.int64)
+        fn, args = masked(lambda i, j, keep: keep != 0, "min"), qkv(2, 8, 1024, 1024, 128, dtype=torch.bfloat16)
+        attnfuse.explain(fn, kernel="flash", strict=True)(*args, wide)
     label = "unaligned bias"
     bias = torch.zeros(8, 1123, 1123, dtype=torch.bfloat16)
     attnfuse.explain(attention(torch.add), kernel="flash")(*qkv(1, 8, 1123, 1123, 64, dtype=torch.bfloat16), bias)
