@@ -7,6 +7,7 @@ import inspect
 import sys
 import warnings
 from functools import cache
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -62,7 +63,7 @@ def refusal(layer: type, names: tuple[str, ...]) -> str:
 @cache
 def _means_is_causal(layer: type) -> bool:
     beside = vars(sys.modules.get(layer.__module__, sys)).values()
-    models = [x for x in beside if isinstance(x, type) and issubclass(x, PreTrainedModel)]
+    models: list[Any] = [x for x in beside if isinstance(x, type) and issubclass(x, PreTrainedModel)]
     own = [model._supports_sdpa for model in models if model.__module__ == layer.__module__]
     return any(own) or not own
 
