@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attnfuse.hf.call import Call
-from attnfuse.hf.compilers import is_exporting
 from attnfuse.hf.sharing import Shared, once
 from attnfuse.hf.visible import Visible, block
 from attnfuse.patterns.memory import is_dtensor
@@ -34,7 +33,7 @@ def _additive(visible: Visible, rows: slice, columns: slice, like: Tensor) -> Te
 
 def _can_steady(out: Tensor) -> bool:
     """What Dynamo sees, and what is exported, must be PyTorch's own call."""
-    seen = torch.compiler.is_dynamo_compiling() or is_exporting()
+    seen = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
     return not (seen or is_dtensor(out) or torch._C._are_functorch_transforms_active())
 
 
