@@ -15,13 +15,13 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=48, help="random programs for the property test")
-    parser.addoption("--thorough", action="store_true", help="all cases of the tests marked `crossed`, as on a GPU")
+    parser.addoption("--thorough", action="store_true", help="all tests marked `crossed` or `repeat`, as on a GPU")
 
 
 @pytest.hookimpl(trylast=True)  # after -k
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--thorough") or torch.cuda.is_available()):
-        spare = crossed.spare(items)
+        spare = crossed.spare(items) | {item for item in items if item.get_closest_marker("repeat")}
         config.hook.pytest_deselected(items=list(spare))
         items[:] = [item for item in items if item not in spare]
     gc.freeze()  # so that later collections pass over all that is imported

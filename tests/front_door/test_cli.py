@@ -24,6 +24,7 @@ def python(*arguments):
     return done
 
 
+@pytest.mark.repeat  # the wheel's test runs this command
 def test_the_built_in_model(capsys):
     assert main(["compare", "--tokens", "64", "--dtype", "fp32"]) == 0
     out, err = capsys.readouterr()

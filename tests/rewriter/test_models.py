@@ -7,6 +7,7 @@ from tests.models import build, inputs
 from tests.support import DEVICE, GPU, Spy
 
 both_spellings = pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+mainly_eager = pytest.mark.parametrize("implementation", ["eager", pytest.param("sdpa", marks=pytest.mark.repeat)])
 GREEDY = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
 MODELS = [(name, impl) for name in ("llama", "mistral", "gpt2", "bert", "vit") for impl in ("eager", "sdpa")]
 MODELS += [(name, "eager") for name in ("gemma2", "bloom", "t5")]
@@ -64,7 +65,7 @@ def test_generate_with_a_dynamic_cache(implementation):
     assert not spy.nodes("softmax") + spy.nodes("scaled_dot_product")
 
 
-@both_spellings
+@mainly_eager
 def test_generate_under_inductor_with_cuda_graphs(implementation):
     model, given = build("llama", implementation, DEVICE, num_hidden_layers=1), inputs("llama", 5, DEVICE)
     config = transformers.CompileConfig(backend=attnfuse.backend(kernel="triton" if GPU else "auto", strict=True))
@@ -92,7 +93,7 @@ def pretrained(cls, name, **options):
 TEXTS = ["The quick brown fox jumps over the lazy dog, and then", "Attention is"]
 
 
-@both_spellings
+@mainly_eager
 def test_pretrained_gpt2_generates_the_same_tokens(implementation):
     model, tokenizer = pretrained(
         transformers.GPT2LMHeadModel, "openai-community/gpt2", attn_implementation=implementation
@@ -105,7 +106,7 @@ def test_pretrained_gpt2_generates_the_same_tokens(implementation):
     assert torch.equal(model.generate(**given, **GREEDY), want)
 
 
-@both_spellings
+@mainly_eager
 def test_pretrained_bert_matches_eager(implementation):
     model, tokenizer = pretrained(
         transformers.BertModel, "google-bert/bert-base-uncased", attn_implementation=implementation
