@@ -125,8 +125,8 @@ class Pass:
     ) -> Site:
         match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
         again = isinstance(match, Match) and self._may_run_again(shadow, match)
-        if again:  # so it is matched and priced as its recomputation will be
-            match = matcher.match(anchor, differentiable=True)
+        if again and isinstance(match, Match) and not match.differentiable:
+            match = matcher.match(anchor, differentiable=True)  # as its recomputation will be
         allowed = self.options.allows(module_of(anchor))
         if isinstance(match, Miss):
             nodes = tuple(dict.fromkeys(_show(shadow.origin[node]) for node in match.nodes))

@@ -118,10 +118,9 @@ def _prepare(call: Call, traced: bool) -> _Prepared:
     masks = [_grouped(x, kv_heads) for x in visible.tensors[:-1] if x is not None]
     if visible.dense is not None:
         dense = in_lines(visible.dense)
-        saves_theirs = (
-            dense is visible.dense and call.trains and not traced
-        )  # which may be refilled before the backward
-        masks.append(_grouped(dense.clone() if saves_theirs else dense, kv_heads))
+        if dense is visible.dense and call.trains and not traced:  # the caller may refill it before the backward
+            dense = dense.clone()
+        masks.append(_grouped(dense, kv_heads))
     band = [side for side in visible[:2] if side is not None]
     return _Prepared(choice, masks, band, _summaries(call, choice, masks, band))
 

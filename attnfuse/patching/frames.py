@@ -65,7 +65,7 @@ class Frame:
     """
 
     def __init__(self, kind: Kind, module: nn.Module, path: str, settings: Settings) -> None:
-        self.kind, self._module, self._path, self._settings = kind, weakref.ref(module), path, settings
+        self._module, self._path, self._settings = weakref.ref(module), path, settings
         self.sites: list[Site] = []  # of every graph so far, with paths inside the module
         self.is_full = False  # Dynamo has reached its limit
         # One for each trace. After a graph break some are the user's own, and count against any torch.compile's limit.
