@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 from torch import Tensor
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -35,8 +36,11 @@ if INTERPRETED and triton.__version__.startswith("3.6."):
 class Launch:
     """Later calls must pass tensors of the first call's dtypes and 16-byte alignment."""
 
-    def __init__(self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int, stages: int) -> None:
-        self.kernel, self.grid, self.fixed, self.warps, self.stages = kernel, (programs, 1, 1), fixed, warps, stages
+    def __init__(
+        self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int, stages: int, registers: int | None = None
+    ) -> None:
+        self.kernel, self.grid, self.fixed, self.stages = kernel, (programs, 1, 1), fixed, stages
+        self.options = {"num_warps": warps, "maxnreg": registers}
         self.run: Callable[..., Any] = self._interpret if INTERPRETED else self._compile
 
     def __call__(self, *tensors: Any) -> None:
@@ -54,7 +58,7 @@ class Launch:
         return self._start(args, 1)
 
     def _start(self, args: tuple[Any, ...], stages: int) -> None:
-        self.run = self.kernel[self.grid](*args, num_warps=self.warps, num_stages=stages)[self.grid]
+        self.run = self.kernel[self.grid](*args, num_stages=stages, **self.options)[self.grid]
 
 
 def broadcast_strides(x: Tensor) -> tuple[int, ...]:
@@ -77,6 +81,7 @@ class Tiling(NamedTuple):
     strides: list[int]
     block: list[int]
     steps: tuple[int, ...]  # the operand's strides, with those of the batch axes counted in that divisor
+    layout: Any = None  # of a tile in shared memory, which a Gluon kernel must be told
 
     @staticmethod
     def of(x: Tensor, block: Sequence[int], ragged: bool) -> "Tiling | None":
@@ -99,20 +104,33 @@ class Tiling(NamedTuple):
         return Tiling([extent, *x.shape[-2:]], [unit, step, 1], [1, *block], (*steps, 0, 0))
 
     def over(self, x: Tensor) -> Any:
-        descriptor = object.__new__(TensorDescriptor)  # its constructor repeats the checks above, at 3 µs a call
-        vars(descriptor).update(base=x, shape=self.shape, strides=self.strides, block_shape=self.block)
+        kind = TensorDescriptor if self.layout is None or INTERPRETED else GluonDescriptor
+        descriptor = object.__new__(kind)  # its constructor repeats the checks above, at 3 µs a call
+        vars(descriptor).update(
+            base=x, shape=self.shape, strides=self.strides, block_shape=self.block, layout=self.layout
+        )
         return descriptor
 
 
 class Operands:
     """How a kernel addresses its operands: all by the copy engine if that is `wanted` and can, or all directly.
 
-    The kernel takes one for each of `blocks`; those that are missing at the end become None.
+    The kernel takes one for each of `blocks`; those that are missing at the end become None. For a Gluon kernel,
+    `layout` gives that of a block.
     """
 
-    def __init__(self, examples: Sequence[Tensor], blocks: Sequence[int], wanted: bool, ragged: bool) -> None:
-        pairs = zip(examples, blocks, strict=False) if wanted and not (ragged and INTERPRETED) else ()
+    def __init__(
+        self,
+        examples: Sequence[Tensor],
+        blocks: Sequence[int],
+        wanted: bool,
+        ragged: bool,
+        layout: Callable[[list[int]], Any] | None = None,
+    ) -> None:
+        pairs = zip(examples, blocks, strict=False) if wanted and not (ragged and INTERPRETED and not layout) else ()
         self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1])), ragged))]
+        if layout:
+            self.tilings = [tiling._replace(layout=layout(tiling.block)) for tiling in self.tilings]
         self.missing = [None] * (len(blocks) - len(examples))
         self.tma = len(self.tilings) == len(examples)
         self.strides = tuple(t.steps for t in self.tilings) if self.tma else tuple(map(broadcast_strides, examples))

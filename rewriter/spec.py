@@ -30,7 +30,7 @@ def _digest(files: Iterable[Path]) -> str:
 def source_hash() -> str:
     """In every operator's text, so that no cache serves what another version of this package traced."""
     package, rooms = Path(__file__).resolve().parent.parent, ("ir", "cost_model", "kernels", "rewriter")
-    return _digest(file for room in rooms for file in (package / room).glob("*.py"))
+    return _digest(file for room in rooms for file in (package / room).rglob("*.py"))
 
 
 def version_of(file: str) -> str:

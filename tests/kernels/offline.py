@@ -42,7 +42,7 @@ class Driver:
 
 
 def compile_only(self, args, stages):
-    kernel = self.kernel.warmup(*args, grid=self.grid, num_warps=self.warps, num_stages=stages)
+    kernel = self.kernel.warmup(*args, grid=self.grid, num_stages=stages, **self.options)
     if kernel.metadata.shared > DEVICE.shared_memory:
         raise triton.runtime.errors.OutOfResources(kernel.metadata.shared, DEVICE.shared_memory, "shared memory")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
