@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,11 @@ from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attnfuse.ir.plan import padded
+from attnfuse.kernels import direct
 from attnfuse.kernels.program import INTERPRETED
+
+# A list that gets each launch's function and tensors.
+watcher: ContextVar[list[tuple[Any, tuple]] | None] = ContextVar("attnfuse.watcher", default=None)
 
 
 def _mend_interpreter() -> None:
@@ -34,7 +39,7 @@ if INTERPRETED and triton.__version__.startswith("3.6."):
 
 
 class Launch:
-    """Later calls must pass tensors of the first call's dtypes and 16-byte alignment."""
+    """Later calls must pass tensors of the first call's dtypes and 16-byte alignment, and descriptors like its own."""
 
     def __init__(
         self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int, stages: int, registers: int | None = None
@@ -44,13 +49,16 @@ class Launch:
         self.run: Callable[..., Any] = self._interpret if INTERPRETED else self._compile
 
     def __call__(self, *tensors: Any) -> None:
-        self.run(*tensors, *self.fixed)
+        self.run(*tensors)
+        if (launches := watcher.get()) is not None:
+            launches.append((self.run, tensors))
 
-    def _interpret(self, *args: Any) -> None:
+    def _interpret(self, *tensors: Any) -> None:
         with np.errstate(all="ignore"):
-            self.kernel[self.grid](*args)
+            self.kernel[self.grid](*tensors, *self.fixed)
 
-    def _compile(self, *args: Any) -> None:
+    def _compile(self, *tensors: Any) -> None:
+        args = *tensors, *self.fixed
         # What a score program loads takes shared memory too, by an amount that only the compiler knows.
         for stages in range(self.stages, 1, -1):
             with contextlib.suppress(OutOfResources):
@@ -58,7 +66,8 @@ class Launch:
         return self._start(args, 1)
 
     def _start(self, args: tuple[Any, ...], stages: int) -> None:
-        self.run = self.kernel[self.grid](*args, num_stages=stages, **self.options)[self.grid]
+        compiled = self.kernel[self.grid](*args, num_stages=stages, **self.options)
+        self.run = direct.bind(compiled, self.grid, args[: len(args) - len(self.fixed)], self.fixed)
 
 
 def broadcast_strides(x: Tensor) -> tuple[int, ...]:
@@ -106,9 +115,8 @@ class Tiling(NamedTuple):
     def over(self, x: Tensor) -> Any:
         kind = TensorDescriptor if self.layout is None or INTERPRETED else GluonDescriptor
         descriptor = object.__new__(kind)  # its constructor repeats the checks above, at 3 µs a call
-        vars(descriptor).update(
-            base=x, shape=self.shape, strides=self.strides, block_shape=self.block, layout=self.layout
-        )
+        descriptor.base, descriptor.shape, descriptor.strides = x, self.shape, self.strides
+        descriptor.block_shape, descriptor.layout = self.block, self.layout
         return descriptor
 
 

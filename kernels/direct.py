@@ -1,0 +1,91 @@
+"""Starts a compiled kernel through Triton's launcher in C, below the Python that wraps it."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import triton
+from triton.backends.nvidia import driver as nvidia
+
+_RELEASE = ".".join(triton.__version__.split(".")[:2])
+_KNOWN = "3.6", "3.8"
+_runtime = triton.knobs.runtime
+
+
+def hooked() -> bool:
+    """Whether a tool wants to hear of launches, which only Triton's own way tells it of."""
+    enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+class _Address(int):
+    """Stands for the tensor under a descriptor."""
+
+    data_ptr = int.__int__
+
+
+class Map:
+    """A descriptor without its tensor."""
+
+    def __init__(self, descriptor: Any, metadata: Any) -> None:
+        self.blank, self.metadata = copy.copy(descriptor), metadata
+        self.blank.base = None
+
+
+@lru_cache(maxsize=4096)
+def encoded(form: Map, address: int) -> Sequence[Any]:
+    """The launcher's arguments for a descriptor. They hold nothing of the memory but its address."""
+    descriptor = object.__new__(type(form.blank))
+    vars(descriptor).update(vars(form.blank), base=_Address(address))
+    return nvidia.make_tensordesc_arg(descriptor, form.metadata, *(() if _RELEASE == "3.6" else (None,)))
+
+
+class Direct:
+    """`start` takes the arguments that vary: tensors or their addresses, and descriptors already `encoded`."""
+
+    def __init__(self, start: Callable[..., None], maps: Sequence[Map | None], ordinary: Callable[..., None]) -> None:
+        self.start, self.maps, self.ordinary = start, maps, ordinary
+
+    def __call__(self, *tensors: Any) -> None:
+        if hooked():
+            return self.ordinary(*tensors)
+        args: list[Any] = []
+        for form, x in zip(self.maps, tensors, strict=True):
+            args += (x,) if form is None else encoded(form, x.base.data_ptr())
+        return self.start(*args)
+
+
+def _starter(kernel: Any, grid: tuple[int, ...], fixed: tuple[Any, ...]) -> Callable[..., None]:
+    launcher, driver = kernel.run, triton.runtime.driver.active
+    launch, stream, device = launcher.launch, driver.get_current_stream, driver.get_current_device()
+    if hasattr(launch, "__closure__"):  # the wrapper that encodes descriptors
+        launch = launch.__closure__[launch.__code__.co_freevars.index("launcher")].cell_contents
+    x, y, z = grid
+    head = kernel.function, launcher.launch_cooperative_grid, launcher.launch_pdl
+    scratch, described = (None, None), (kernel.packed_metadata, None, None, None)  # with no hooks
+    if _RELEASE == "3.6":
+        before = *head, *scratch, *described
+        return lambda *args: launch(x, y, z, stream(device), *before, *args, *fixed)
+    rest = *head, *described, *scratch, launcher.arg_annotations, launcher.kernel_signature
+    return lambda *args: launch(x, y, z, stream(device), *rest, args + fixed)
+
+
+def bind(kernel: Any, grid: tuple[int, ...], tensors: Sequence[Any], fixed: tuple[Any, ...]) -> Callable[..., None]:
+    """A function of arguments like `tensors` that launches a compiled kernel on the current device."""
+    launcher, runner = kernel.run, kernel[grid]
+
+    def ordinary(*tensors: Any) -> None:
+        runner(*tensors, *fixed)
+
+    if _RELEASE not in _KNOWN or type(launcher) is not nvidia.CudaLauncher:
+        return ordinary
+    if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
+        return ordinary
+    kinds = list(kernel.src.signature.values())
+    places = [at for at, kind in enumerate(kinds[: len(tensors)]) if str(kind).startswith("tensordesc")]
+    metadata = getattr(kernel.metadata, "tensordesc_meta", None) or ()
+    if not len(places) == len(metadata) == str(kinds).count("tensordesc"):  # one is nested, fixed or emulated
+        return ordinary
+    maps = {at: Map(tensors[at], data) for at, data in zip(places, metadata, strict=True)}
+    return Direct(_starter(kernel, grid, fixed), [maps.get(at) for at in range(len(tensors))], ordinary)
