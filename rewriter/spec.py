@@ -19,7 +19,7 @@ from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import attention
 from attnfuse.ir.plan import BlockSizes
 
-_PREPARED_LIMIT = 2048
+_PREPARED_LIMIT = 4096
 
 
 def _digest(files: Iterable[Path]) -> str:
@@ -66,7 +66,7 @@ def kernel_device(device: torch.device) -> Device:
     return (profiles.of(device) if device.type == "cuda" else None) or profiles.target("h100")
 
 
-_prepared: dict[tuple, Callable[..., Any]] = {}
+_prepared: dict[tuple, Any] = {}
 
 
 def layouts(tensors: Iterable[Tensor]) -> list[tuple]:
@@ -74,14 +74,24 @@ def layouts(tensors: Iterable[Tensor]) -> list[tuple]:
     return [(x.shape, x.stride(), x.data_ptr() % 16) for x in tensors]
 
 
-def launch(key: tuple, prepare: Callable[[], Callable[..., Any]], device: torch.device, *args: Any) -> Any:
-    """Calls the launcher for `key`, which `prepare` makes the first time."""
-    run = _prepared.get(key)
-    if run is None:
-        if len(_prepared) >= _PREPARED_LIMIT:  # a growing cache brings a new length at every step
-            _prepared.clear()
-        run = _prepared[key] = prepare()
+def recall(key: tuple) -> Any:
+    return _prepared.get(key)
+
+
+def keep(key: tuple, value: Any) -> Any:
+    if len(_prepared) >= _PREPARED_LIMIT:  # a growing cache brings a new length at every step
+        _prepared.clear()
+    _prepared[key] = value
+    return value
+
+
+def on_device(device: torch.device, run: Callable[..., Any], *args: Any) -> Any:
     if device.type == "cuda" and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return run(*args)
     return run(*args)
+
+
+def launch(key: tuple, prepare: Callable[[], Callable[..., Any]], device: torch.device, *args: Any) -> Any:
+    """Calls the launcher for `key`, which `prepare` makes the first time."""
+    return on_device(device, _prepared.get(key) or keep(key, prepare()), *args)

@@ -9,6 +9,7 @@ from torch import Tensor
 from attnfuse.functional import arguments, dispatch, indices
 from attnfuse.functional.arguments import autocast, bad
 from attnfuse.functional.describe import Captured, Options
+from attnfuse.functional.replay import replayed
 
 DENSE, RAGGED = ("batch", "tokens", "heads", "head size"), ("tokens", "heads", "head size")
 PAGED = ("pages", "page size", "heads", "head size")
@@ -94,6 +95,7 @@ def _attend(
     return *dispatch.attend(operands, options, captured, sizes, dispatch.LSE), q.new_empty(0)
 
 
+@replayed
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -118,6 +120,7 @@ def flash_attn_func(
     return _attend(("q", "k", "v"), [autocast(q), autocast(k), autocast(v)], settings)
 
 
+@replayed
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -134,6 +137,7 @@ def flash_attn_qkvpacked_func(
     return _attend(("qkv", "qkv", "qkv"), _unpacked("qkv", qkv, DENSE), settings)
 
 
+@replayed
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -151,6 +155,7 @@ def flash_attn_kvpacked_func(
     return _attend(("q", "kv", "kv"), _with_q(q, kv, DENSE), settings)
 
 
+@replayed
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -179,6 +184,7 @@ def flash_attn_varlen_func(
     return _attend(("q", "k", "v"), [autocast(q), autocast(k), autocast(v)], settings, sequences, block_table)
 
 
+@replayed
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -199,6 +205,7 @@ def flash_attn_varlen_qkvpacked_func(
     return _attend(("qkv", "qkv", "qkv"), _unpacked("qkv", qkv, RAGGED), settings, sequences, None, names)
 
 
+@replayed
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,

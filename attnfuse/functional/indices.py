@@ -11,6 +11,7 @@ from attnfuse.functional.arguments import bad
 from attnfuse.rewriter.operators import library
 
 _checking = ContextVar("attnfuse.check_indices", default=False)
+checking = _checking.get
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from attnfuse.functional import append, arguments, caches, dispatch, indices
 from attnfuse.functional.arguments import autocast, bad
 from attnfuse.functional.batches import DENSE, PAGED
 from attnfuse.functional.describe import Options
+from attnfuse.functional.replay import replayed
 
 
 def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, lengths: Tensor | None) -> None:
@@ -30,6 +31,7 @@ def _check_rotary(q: Tensor, k: Tensor | None, cos: Any, sin: Any) -> None:
         raise bad("rotary_cos", f"have shape [at least 1, 1 to {q.shape[-1] // 2}]", list(cos.shape))
 
 
+@replayed
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

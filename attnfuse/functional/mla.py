@@ -11,6 +11,7 @@ from attnfuse.functional import arguments, caches, dispatch, indices
 from attnfuse.functional.arguments import Whole, autocast, bad
 from attnfuse.functional.batches import DENSE, PAGED, RAGGED, check_sequences
 from attnfuse.functional.describe import Captured, Options
+from attnfuse.functional.replay import replayed
 
 
 def options_of(
@@ -61,6 +62,7 @@ def _prefill(q: Any, k: Any, v: Any, k_rope: Any, sequences: Sequence[Any], opti
     return tuple(found) if with_lse else found[0]
 
 
+@replayed
 def mla_attention(
     q: Tensor,
     k: Tensor,
@@ -82,6 +84,7 @@ def mla_attention(
     return _prefill(q, k, v, k_rope, (), options, return_softmax_lse)
 
 
+@replayed
 def mla_varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -117,6 +120,7 @@ def _cut(q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
     return cache.split([latent, channels - latent], -1)  # type: ignore[no-any-return]
 
 
+@replayed
 def mla_decode(
     q: Tensor,
     k_cache: Tensor,
