@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import kernels, layouts, mla, models
+from benchmarks import host, kernels, layouts, mla, models
 from benchmarks.timing import Measure
 
 
@@ -25,6 +25,7 @@ SUITES = {  # in this order, the rows that compile together fit in 80 GB
     "splits": Suite(layouts.splits, layouts.PHASES, "chosen", "best"),
     "mla-decode": Suite(mla.decode, mla.DECODE, "attnfuse", "by hand"),
     "mla-prefill": Suite(mla.prefill, ["forward", "backward"], "mla", "Flex"),
+    "host": Suite(host.host, host.ROWS, "attnfuse", "SDPA"),
     "training": Suite(models.training, models.TRAINING, "attnfuse", "Inductor"),
     "dense-backward": Suite(kernels.dense_backward, list(kernels.DENSE)[:-1], "flash", "FA2"),
     "masks-training": Suite(kernels.masks_training, kernels.MASKS, "auto", "Flex"),

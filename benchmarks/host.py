@@ -1,0 +1,66 @@
+"""The host's time for one eager call that needs no gradient, beside that of SDPA on the same tensors."""
+
+import statistics
+import time
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attnfuse import functional
+from attnfuse.functional import describe, views
+from attnfuse.functional.replay import RECORDED
+from benchmarks.kernels import normal
+from benchmarks.timing import Measure, Run, check
+
+ROWS = {  # queries, keys
+    "prefill 128": (128, 128),
+    "prefill 2k": (2048, 2048),
+    "varlen 2k": (2048, 2048),
+    "decode 4k": (1, 4096),
+    "operator 128": (128, 128),
+    "operator 2k": (2048, 2048),
+}
+_CALLS = 100  # so few that the queue of launches never fills, and the host never waits for the GPU
+
+
+def _ours(kind: str, q: Tensor, k: Tensor, v: Tensor) -> Run:
+    length = k.shape[1]
+    offsets = torch.tensor([0, length], dtype=torch.int32, device=q.device)
+    if kind == "prefill":
+        return partial(functional.flash_attn_func, q, k, v, causal=True)
+    if kind == "varlen":
+        sequences = offsets, offsets, length, length
+        return partial(functional.flash_attn_varlen_func, q[0], k[0], v[0], *sequences, causal=True)
+    if kind == "decode":
+        return partial(functional.flash_attn_with_kvcache, q, k, v, cache_seqlens=offsets[1:].clone())
+    (q,), (k, v) = views.arranged([q], [k, v], cached=False, direct=True)
+    spec = describe.spec(describe.Options(right=0), tuple(describe.Captured()), q.dtype, q.shape[-1], 0, 0)
+    return partial(torch.ops.attnfuse.flash.default, q, k, v, [], [], spec, None)
+
+
+def _once(run: Run) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(_CALLS):
+        run()
+    return (time.perf_counter() - start) / _CALLS * 1e6
+
+
+def host(name: str) -> Measure:
+    kind, (queries, keys) = name.split()[0], ROWS[name]
+    q, k, v = (normal(1, length, 16, 128) for length in (queries, keys, keys))
+    by_heads = [x.transpose(1, 2) for x in (q, k, v)]
+    sdpa = partial(F.scaled_dot_product_attention, *by_heads, is_causal=queries > 1)
+    runs = {"attnfuse": _ours(kind, q, k, v), "SDPA": sdpa}
+    for _ in range(RECORDED + 1):
+        got = runs["attnfuse"]()
+    got = views.restored(got, 4, direct=True) if kind == "operator" else got.view(q.shape)
+    check(name, got, sdpa().transpose(1, 2))
+
+    def measure() -> dict[str, float]:
+        times = [{label: _once(run) for label, run in runs.items()} for _ in range(25)]
+        return {label: statistics.median(one[label] for one in times) for label in runs}
+
+    return measure
