@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from attnfuse.cost_model import formulas, tiles
+from attnfuse.cost_model import formulas, hopper, tiles
 from attnfuse.cost_model.corrections import Estimate, corrected
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
@@ -28,7 +28,7 @@ def _keys_pass(problem: Problem, tile: Tile, device: Device, products: float) ->
     return device.launch + problem.group * once
 
 
-def _best(problem: Problem, device: Device, setting: Setting) -> tuple[float, float, BackwardPlan] | None:
+def _best(gluon: bool, problem: Problem, device: Device, setting: Setting) -> tuple[float, float, BackwardPlan] | None:
     """The GPU's time, the host's, and the plan. Deterministic plans do not depend on the batch."""
     basis = replace(problem, items=1) if setting.deterministic else problem
 
@@ -40,9 +40,12 @@ def _best(problem: Problem, device: Device, setting: Setting) -> tuple[float, fl
                 gpu = _keys_pass(sizes, tile, device, products)
             return gpu, Host.LAUNCH + 1.5 * tile.plan.tma * Host.TMA
 
-        offered = tiles.offer(table, basis, device, setting.blocks.of(part), part)
+        if gluon and part == "_dkv":
+            offered = hopper.backward(basis, device, setting.blocks.of(part), table is tiles.FUSED)
+        else:
+            offered = tiles.offer(table, basis, device, setting.blocks.of(part), part)
         tile = min(offered, key=lambda tile: setting.cost(*times(basis, tile), device), default=None)
-        return tile and (*times(problem, tile), tiles.in_sections(tile.plan, problem, device))
+        return tile and (*times(problem, tile), tiles.in_sections(tile.plan, problem, device, part))
 
     rows = formulas.evaluate(formulas.BYTES, problem) - formulas.evaluate(formulas.KV_BYTES, problem)
     sweep = device.launch + rows / device.bandwidth / 1e6  # over q and the result, as the delta kernel's is
@@ -51,22 +54,27 @@ def _best(problem: Problem, device: Device, setting: Setting) -> tuple[float, fl
     keys, queries = best(tiles.DKV, "_dkv", 2), best(tiles.DQ, "_dq", 1.5)
     if keys and queries:
         options.append((gpu + keys[0] + queries[0], host + keys[1] + queries[1], BackwardPlan(keys[2], queries[2])))
-    if not setting.two_passes and not problem.second and (fused := best(tiles.FUSED, "_dkv", 2.5)):
+    if not setting.two_passes and (gluon or not problem.second) and (fused := best(tiles.FUSED, "_dkv", 2.5)):
         gpu, host = gpu + 2.5 * sweep, host + 2 * Host.POINTWISE  # dq is cleared in fp32, and then converted
         options.append((gpu + fused[0], host + fused[1], BackwardPlan(fused[2], None)))
     return min(options, key=lambda option: setting.cost(option[0], option[1], device), default=None)
 
 
-def _formula(_: str, problem: Problem, mask: int, device: Device) -> Estimate | None:
-    found = _best(problem, device, ON_THE_GPU)
+def _formula(family: str, problem: Problem, mask: int, device: Device) -> Estimate | None:
+    found = _best(hopper.parse(family)[1], problem, device, ON_THE_GPU)
     return found and Estimate(found[0], found[2].dkv)
 
 
 @lru_cache(maxsize=4096)
 def price(problem: Problem, device: Device, setting: Setting) -> Priced | None:
     """None if the pinned tiles do not fit."""
-    if (found := _best(problem, device, setting)) is None:
+    basis = replace(problem, items=1) if setting.deterministic else problem
+    return hopper.choose(lambda gluon, sizes: _price(gluon, sizes, device, setting), problem, basis, setting)
+
+
+def _price(gluon: bool, problem: Problem, device: Device, setting: Setting) -> Priced | None:
+    if (found := _best(gluon, problem, device, setting)) is None:
         return None
     gpu, host, plan = found
-    gpu = corrected(_formula, "backward", problem, 0, Estimate(gpu, plan.dkv), device)
+    gpu = corrected(_formula, hopper.family("backward", gluon), problem, 0, Estimate(gpu, plan.dkv), device)
     return Priced(setting.cost(gpu, host, device), plan)

@@ -112,8 +112,9 @@ def _fit(
 
 def corrected(formula: Formula, family: str, problem: Problem, mask: int, estimate: Estimate, device: Device) -> float:
     """The time of `estimate`, which is `formula`'s but perhaps for other tiles. Uneven problems are not timed."""
-    usable = device.calibration and not problem.uneven and problem.scores
-    if not usable or (fit := _fit(device.calibration, formula, family, _shelf(problem))) is None:
+    calibration = device.lender if device.lender and estimate.plan.gluon else device.calibration
+    usable = calibration and not problem.uneven and problem.scores
+    if not usable or (fit := _fit(calibration, formula, family, _shelf(problem))) is None:
         return estimate.time
     known, weights, mean = fit
     log = mean + float((_likeness(np.array([_features(problem, mask, estimate, device)]), known) @ weights)[0])

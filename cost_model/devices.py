@@ -55,6 +55,8 @@ class Device:
     bf16_gain: float = 1.0  # how many times faster a CPU multiplies large matrices in bf16 than in fp32
     estimated: bool = False  # nothing was timed on this kind of GPU
     calibration: Calibration | None = None
+    gluon: bool = False  # whether our kernels for sm_90 can run
+    lender: Calibration | None = None  # has the timings of those kernels, if `calibration` lacks them
 
     @staticmethod
     def of(facts: Facts, calibration: Calibration | None = None) -> "Device":
@@ -71,6 +73,7 @@ class Device:
             facts.host / _HOST,
             estimated=calibration is None or calibration.facts != facts,
             calibration=calibration,
+            gluon=facts.capability == 90,
         )
 
     @property

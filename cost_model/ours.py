@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from attnfuse.cost_model import formulas, tiles
+from attnfuse.cost_model import formulas, hopper, tiles
 from attnfuse.cost_model.corrections import Estimate, corrected
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
@@ -53,16 +53,21 @@ def unfit(problem: Problem) -> str | None:
     return None
 
 
+def _splits(problem: Problem, block_q: int, block_kv: int, device: Device, pinned: int) -> Iterator[int]:
+    row_tiles = formulas.total(formulas.ROW_TILES, problem, (block_q, block_kv, problem.group))
+    most = (32 if problem.uneven else 4) * device.multiprocessors
+    for splits in (pinned,) if pinned else _SPLITS:
+        if splits in (1, pinned) or (splits * block_kv <= problem.keys and row_tiles * splits <= most):
+            yield splits
+
+
 def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile]:
     line = padded(tiles.width(problem)) * problem.itemsize
     fastest = tiles.measured(tiles.FLASH, problem)[0].rate * (1 if problem.itemsize == 2 else 0.75)
     tallest = max(16, min(64, 32768 // (line * problem.itemsize)))
     block_q, block_kv = min(padded(problem.group * problem.queries), tallest), max(16, min(64, 16384 // line))
     row_tiles = formulas.total(formulas.ROW_TILES, problem, (block_q, block_kv, problem.group))
-    most = (32 if problem.uneven else 4) * device.multiprocessors
-    for splits in (pinned,) if pinned else _SPLITS:
-        if splits not in (1, pinned) and (splits * block_kv > problem.keys or row_tiles * splits > most):
-            continue
+    for splits in _splits(problem, block_q, block_kv, device, pinned):
         if problem.latent and problem.itemsize == 2 and tiles.width(problem) >= 512:
             yield from (tile._replace(plan=replace(tile.plan, splits=splits)) for tile in tiles.LATENT)
         elif problem.uneven:
@@ -77,19 +82,20 @@ def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile
             yield Tile(Plan(block_q, block_kv, 4, 3 if few else 4, splits), fastest * share, 1.5)
 
 
-def _best_tile(kernel: str, problem: Problem, device: Device, setting: Setting) -> Tile | None:
-    pins = setting.blocks.of("")
+def _best_tile(kernel: str, gluon: bool, problem: Problem, device: Device, setting: Setting) -> Tile | None:
+    pins, splits = setting.blocks.of(""), min(setting.splits, _SPLITS[-1])
     if kernel == "flash":
-        options = tiles.offer(tiles.FLASH, problem, device, pins, "")
+        options = hopper.flash(problem, device, pins) if gluon else tiles.offer(tiles.FLASH, problem, device, pins, "")
+    elif gluon:
+        options = hopper.latent(problem, device, pins, _splits(problem, 64, 64, device, splits))
     else:
-        offered = list(_split_tiles(problem, device, min(setting.splits, _SPLITS[-1])))
-        options = tiles.resolve(offered, problem, device, pins, "")
+        options = tiles.resolve(list(_split_tiles(problem, device, splits)), problem, device, pins, "")
     return min(options, key=lambda tile: setting.cost(*_times(kernel, problem, tile, device), device), default=None)
 
 
 def _times(kernel: str, problem: Problem, tile: Tile, device: Device) -> tuple[float, float]:
     """The GPU's and the host's."""
-    followers = (tile.plan.splits > 1) + problem.repair  # the merge and the repair
+    followers = (tile.plan.splits > 1) + problem.repair + tiles.counts_tickets(tile.plan, problem)  # merge, repair, fill
     gpu = tiles.time(problem, tile, problem.group if kernel == "split_kv" else 1, device) + followers * device.launch
     return gpu, Host.OPERATOR + (1 + followers) * Host.LAUNCH + tile.plan.tma * Host.TMA
 
@@ -98,22 +104,28 @@ def _estimate(kernel: str, problem: Problem, tile: Tile, device: Device) -> Esti
     return Estimate(_times(kernel, problem, tile, device)[0], tile.plan, problem.group if kernel == "split_kv" else 1)
 
 
-def _formula(kernel: str, problem: Problem, _: int, device: Device) -> Estimate | None:
-    tile = None if unfit(problem) else _best_tile(kernel, problem, device, ON_THE_GPU)
+def _formula(family: str, problem: Problem, _: int, device: Device) -> Estimate | None:
+    kernel, gluon = hopper.parse(family)
+    tile = None if unfit(problem) else _best_tile(kernel, gluon, problem, device, ON_THE_GPU)
     return tile and _estimate(kernel, problem, tile, device)
 
 
 @lru_cache(maxsize=4096)
 def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Priced | None:
     """The cheapest plan for one of `KERNELS`. None if the pinned tiles do not fit."""
-    tile = _best_tile(kernel, problem.alone() if setting.deterministic else problem, device, setting)
+    basis = problem.alone() if setting.deterministic else problem
+    return hopper.choose(lambda gluon, sizes: _price(kernel, gluon, sizes, device, setting), problem, basis, setting)
+
+
+def _price(kernel: str, gluon: bool, problem: Problem, device: Device, setting: Setting) -> Priced | None:
+    tile = _best_tile(kernel, gluon, problem.alone() if setting.deterministic else problem, device, setting)
     if tile is None:
         return None
-    gpu = corrected(_formula, kernel, problem, 0, _estimate(kernel, problem, tile, device), device)
+    gpu = corrected(_formula, hopper.family(kernel, gluon), problem, 0, _estimate(kernel, problem, tile, device), device)
     host = _times(kernel, problem, tile, device)[1]
     # Unsplit and over many queries, it is `flash` without the copy engine and without the slowest tiles first.
     like_flash = kernel == "split_kv" and tile.plan.splits == 1 and problem.queries > 4 * tile.plan.block_q
-    if like_flash and not (problem.uneven or problem.latent) and (flash := price("flash", problem, device, ON_THE_GPU)):
+    if like_flash and not (problem.uneven or problem.latent) and (flash := _price("flash", False, problem, device, ON_THE_GPU)):
         gpu = max(gpu, 1.03 * flash.time)
     if problem.summary and problem.queries <= _DECODING and not problem.uneven:
         gpu -= _UNFILLED * max(gpu - 3 * device.launch, 0)

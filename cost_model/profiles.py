@@ -5,17 +5,20 @@ import re
 import warnings
 from dataclasses import replace
 from functools import cache, lru_cache
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attnfuse.cost_model import stored
+from attnfuse.cost_model import hopper, stored
 from attnfuse.cost_model.devices import Device, Facts, matmul_estimate
 from attnfuse.cost_model.stored import ProfileError
 
 if TYPE_CHECKING:
     import torch
 
-_MEASURED = ("h100", "h200")
+_MEASURED, _FOLDER = ("h100", "h200"), Path(__file__).with_name("measured")
+_GLUONS = "3.6", "3.7", "3.8"  # Gluon is experimental: another release might compile our kernels to something else
 _FROM_DATA_SHEETS = {"a100": Facts("NVIDIA A100", 80, 108, 166912, 40 << 20, "flash", 1.8, matmul_estimate(80, 108))}
 TARGETS = (*_MEASURED, *_FROM_DATA_SHEETS)
 ESTIMATED = "This GPU's profile is estimated, so close calls stay with PyTorch; `attnfuse calibrate` measures one."
@@ -26,14 +29,16 @@ in_use: dict[
 
 def _read(path: Path) -> Device:
     calibration = stored.read(path)
-    return Device.of(calibration.facts, calibration)
+    device = Device.of(calibration.facts, calibration)
+    lacking = device.gluon and path != _FOLDER / "h100.json" and not any(hopper.parse(name)[1] for name in calibration.timings)
+    return replace(device, lender=_shipped("h100").calibration) if lacking else device
 
 
 @cache
 def _shipped(name: str) -> Device:
     if name in _FROM_DATA_SHEETS:
         return Device.of(_FROM_DATA_SHEETS[name])
-    return _read(Path(__file__).with_name("measured") / f"{name}.json")
+    return _read(_FOLDER / f"{name}.json")
 
 
 @lru_cache(maxsize=8)
@@ -91,13 +96,22 @@ def estimate(index: int) -> Facts | None:
     return Facts(gpu.name, capability, count, *memory, sdpa, bandwidth, matmul_estimate(capability, count))
 
 
+def _gluon_is_known() -> bool:
+    return any(".".join(found.version.split(".")[:2]) in _GLUONS for found in islice(distributions(name="triton"), 1))
+
+
+def running(device: Device, facts: Facts) -> Device:
+    """What a kernel may use is for the GPU and the installed Triton to say, not for a file."""
+    gluon = facts.capability == 90 and _gluon_is_known()
+    return replace(device, shared_memory=facts.shared_memory, hopper=facts.capability // 10 == 9, gluon=gluon)
+
+
 def _gpu(index: int) -> Device | None:
     if (facts := estimate(index)) is None:
         return None
     if (device := timed(facts.name, facts.multiprocessors)) is None:
-        return Device.of(facts, _shipped("h100").calibration if facts.capability == 90 else None)
-    # What a kernel may use is for the GPU to say, not for a file.
-    return replace(device, shared_memory=facts.shared_memory, hopper=facts.capability // 10 == 9)
+        device = Device.of(facts, _shipped("h100").calibration if facts.capability == 90 else None)
+    return running(device, facts)
 
 
 def of(device: "torch.device") -> Device | None:

@@ -13,6 +13,7 @@ class Setting:
     deterministic: bool = False
     two_passes: bool = False  # the backward must not be the fused one
     splits: int = 0  # of the keys, if the user has pinned them
+    gluon: bool | None = None  # whether to take a Gluon kernel where one serves; None leaves it to the prices
 
     def cost(self, gpu: float, host: float, device: Device) -> float:
         """The host runs ahead of the GPU, so the slower of the two sets the pace."""

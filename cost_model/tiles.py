@@ -90,6 +90,7 @@ _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its ow
 _WITHOUT_TMA = 0.93  # of the rate with it
 _GATHERED = 0.6  # likewise, for keys that are read row by row from a cache
 _TAIL = 0.32  # of the longest program, by which uneven work outlasts even work
+_ROUNDS = 2.5
 _STREAM = 0.027  # TB/s that one program reads
 
 
@@ -164,10 +165,19 @@ def resolve(
     return found
 
 
-def in_sections(plan: Plan, problem: Problem, device: Device) -> Plan:
+def counts_tickets(plan: Plan, problem: Problem) -> bool:
+    """Whether a persistent kernel needs a counter, which a launch of its own clears."""
+    return plan.gluon and plan.tma and bool(problem.edges or problem.summary or problem.ragged)
+
+
+def in_sections(plan: Plan, problem: Problem, device: Device, part: str = "") -> Plan:
     item_bytes = formulas.evaluate(formulas.KV_BYTES, problem) / max(problem.items, 1)
     room = device.l2 / (3 if problem.ragged else 12)  # a ragged batch has the keys of one sequence in use at a time
-    return replace(plan, section=problem.group * math.ceil(room / max(item_bytes, 1)))
+    items = room / max(item_bytes, 1)
+    if counts_tickets(plan, problem):  # a section of fewer jobs would end long after its quick ones
+        jobs = problem.keys / plan.block_kv if part == "_dkv" else problem.group * problem.queries / plan.block_q
+        items = max(items, _ROUNDS * device.multiprocessors / math.ceil(jobs))
+    return replace(plan, section=problem.group * math.ceil(items))
 
 
 def time(problem: Problem, tile: Tile, packed: int, device: Device, products: float = 1) -> float:

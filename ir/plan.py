@@ -36,6 +36,9 @@ class Plan:
     splits: int = 1  # programs that share the keys of one row tile
     tma: bool = False  # load tiles with the copy engine, where it can address them
     section: int = 1  # batch items whose tiles run together, longest first
+    gluon: bool = False  # Hopper's warp-specialised kernel, whose `warps` are those of its consumers
+    buffers: int = 1  # in that kernel, for the tile that a program holds; with 2 the next one loads meanwhile
+    resident: int = 1  # its programs on one multiprocessor
 
 
 @dataclass(frozen=True)

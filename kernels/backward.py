@@ -7,10 +7,10 @@ With `C.exact` they serve the repaired rows alone, over all keys, and add to wha
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.gradient import row_terms, through_program, through_softmax, weights_of
+from attnfuse.kernels.gradient import pull_back, row_terms, through_program, through_softmax, weights_of
 from attnfuse.kernels.memory import corner, load_tile, source_of, store_tile, tile_pointers
 from attnfuse.kernels.sequences import item_in, sequence_of, slot_of, tile_count
-from attnfuse.kernels.summary import HEADER, read_record
+from attnfuse.kernels.summary import HEADER, read_record, step_of, walk_keys
 from attnfuse.kernels.tiles import band_tiles, hide, key_bounds, locate, row_bounds, schedule
 
 
@@ -40,13 +40,8 @@ def row_tile_step(
         q2 = load_tile(sources[3], first, queries, C.block_q, C.second, C.second_width, C.ragged_rows, C)
         score = tl.dot(k2, q2.T, score, input_precision=C.precision)
     pull = tl.dot(v, grad.T, input_precision=C.precision)
-    logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
-    weights = weights_of(logits, terms, PART, C)
-    if edge:
-        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-    used, dlogits = through_softmax(weights, edge, pull, terms[2], slot, first_key + column, env, C)
-    dscore = through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(q.dtype)
-    dv = tl.dot(used.to(q.dtype), grad, sums[1], input_precision=C.precision)
+    used, dscore = pull_back(score, pull, terms, edge, (at, slot, first_key, column, env), q.dtype, PART, PROGRAM, C)
+    dv = tl.dot(used, grad, sums[1], input_precision=C.precision)
     dk = tl.dot(dscore, q, sums[0], input_precision=C.precision)
     if C.fused:
         dq = tl.dot(dscore.T, k, input_precision=C.precision)
@@ -93,7 +88,7 @@ def attnfuse_backward_dkv(
     """`items` counts those of k and v. Each has `group` items of q, whose gradients are summed here."""
     Stats, Delta, Summary, Todo = Extra
     shape, tokens, plane = extent[0], extent[1], extent[4]
-    shared, key_tile = schedule(items, tile_count(extent[2], layout, C.block_kv, C), section)
+    shared, key_tile = schedule(tl.program_id(0), items, tile_count(extent[2], layout, C.block_kv, C), section)
     sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C)
     queries, keys = sequence[2], sequence[4]
     env = (tensors, numbers, keys, queries)
@@ -213,7 +208,7 @@ def attnfuse_backward_dq(
     Stats, Delta, Summary, Todo = Extra
     shape, tokens, plane = extent[0], extent[1], extent[4]
     row_tiles = tile_count(tokens, layout, C.block_q, C)
-    item, row_tile = schedule(items, row_tiles, section)
+    item, row_tile = schedule(tl.program_id(0), items, row_tiles, section)
     sequence, row_tile, needed = sequence_of(row_tiles - 1 - row_tile, tensors, extent, layout, False, C)
     queries, keys = sequence[2], sequence[4]
     env = (tensors, numbers, keys, queries)
@@ -238,17 +233,13 @@ def attnfuse_backward_dq(
         else:
             q2, k2_source = q, k_source
         work = (q, q2, grad, k_source, k2_source, v_source, at, slot, terms, bounds, env)
-        if C.keep:
-            record, count, before, full, first_full = read_record(Summary, at, row_tile, strides[len(strides) - 1], C)
-        else:
-            first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
-            count, before, full = last - first, first_full - first, last_full - first_full
+        walk = walk_keys(Summary, at, row_tile, bounds, keys, strides[len(strides) - 1], C)
+        record, count, before, full, first_full = walk
 
         dq = (tl.zeros(q.shape, tl.float32), tl.zeros(q2.shape, tl.float32))
         if C.one_loop:
             for place in range(0, count):
-                tile = tl.load(record + HEADER + place) if C.keep else first + place
-                edge = (place < before) | (place >= before + full)
+                tile, edge = step_of(walk, place, C.keep)
                 dq = key_tile_step(dq, tile, edge, work, "logits" if C.exact else "shown", PROGRAM, C)
         else:
             for tile in range(first_full, first_full + full):

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,15 @@ Parts = dict[str, Expr | None]
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
+
+
+class Unaddressable(Exception):
+    """A Gluon kernel cannot copy the tiles of these operands. The portable kernels can."""
+
+
+def hopper(plan: Plan) -> Any:
+    """The module that launches a Gluon plan. It is imported only for one, as other Tritons have other Gluons."""
+    return import_module("attnfuse.kernels.hopper.prepare") if plan.gluon else None
 
 
 def numbers(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:

@@ -10,8 +10,8 @@ FIRST, SECOND = tl.constexpr(dropout.FIRST), tl.constexpr(dropout.SECOND)
 
 @triton.jit
 def mix(x: tl.tensor) -> tl.tensor:
-    x = tl.mul(x ^ (x >> 16), tl.full([], FIRST, tl.uint32), sanitize_overflow=False)
-    return tl.mul(x ^ (x >> 15), tl.full([], SECOND, tl.uint32), sanitize_overflow=False)
+    x = tl.mul(x ^ (x >> 16), tl.cast(FIRST, tl.uint32), sanitize_overflow=False)
+    return tl.mul(x ^ (x >> 15), tl.cast(SECOND, tl.uint32), sanitize_overflow=False)
 
 
 @triton.jit
@@ -19,4 +19,4 @@ def kept(slot: tl.tensor, key: tl.tensor, env: tl.tuple, C: tl.constexpr) -> tl.
     """For rows by their `slot`, in either orientation."""
     seed = tl.load(env[0][len(env[0]) - 1])
     lots = mix((slot + seed).to(tl.uint32)) ^ mix((key + (seed >> 32)).to(tl.uint32))
-    return mix(lots) >= tl.full([], C.dropout, tl.uint32)
+    return mix(lots) >= tl.cast(C.dropout, tl.uint32)

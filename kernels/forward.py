@@ -6,9 +6,9 @@ import triton.language as tl
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.memory import load_keys, load_queries, source_of, store_rows, store_tile
 from attnfuse.kernels.sequences import cached_keys, item_in, sequence_of, slot_of, tile_count
-from attnfuse.kernels.softmax import begin, finish, leave_marks, update, weight
-from attnfuse.kernels.summary import HEADER, read_record
-from attnfuse.kernels.tiles import band_tiles, hide, locate, row_bounds, schedule
+from attnfuse.kernels.softmax import begin, finish, leave_marks, leave_sums, partial_of, update, weight
+from attnfuse.kernels.summary import HEADER, step_of, walk_keys
+from attnfuse.kernels.tiles import hide, locate, row_bounds, schedule, schedule_splits
 
 
 @triton.jit
@@ -91,13 +91,8 @@ def attend(
     slot = slot_of(item, row, sequence, extent[1], extent[3], C)
     work = (q, q2, k_source, k2_source, v_source, cache, at, slot, bounds, env)
 
-    if C.keep:
-        Summary, count, before, full, first_full = read_record(Summary, at, row_tile, strides[len(strides) - 1], C)
-    else:
-        first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
-        count = last - first
-        before = first_full - first
-        full = last_full - first_full
+    walk = walk_keys(Summary, at, row_tile, bounds, keys, strides[len(strides) - 1], C)
+    record, count, before, full, first_full = walk
     start = 0
     stop = count
     if C.split:
@@ -107,28 +102,28 @@ def attend(
     state = begin(C.block_q, C.value_width)
     if C.one_loop:
         for place in range(start, stop):
-            tile = tl.load(Summary + HEADER + place) if C.keep else first + place
-            state = visit(state, tile, (place < before) | (place >= before + full), work, "shown", PROGRAM, C)
+            tile, edge = step_of(walk, place, C.keep)
+            state = visit(state, tile, edge, work, "shown", PROGRAM, C)
     else:
         for tile in range(first_full + start, first_full + tl.minimum(stop, full)):
             state = visit(state, tile, False, work, "plain", PROGRAM, C)
         if C.keep:
             for edge in range(tl.maximum(start - full, 0), stop - full):
                 place = tl.where(edge < before, edge, edge + full)
-                state = visit(state, tl.load(Summary + HEADER + place), True, work, "shown", PROGRAM, C)
+                state = visit(state, tl.load(record + HEADER + place), True, work, "shown", PROGRAM, C)
 
+    channel = tl.arange(0, C.value_width)[None, :]
     if C.split:
-        Partial += (slot * splits + split) * (C.value_width + 4)
-        tl.store(Partial + tl.arange(0, C.value_width)[None, :], state[0], row < rows)
-        tl.store(Partial + C.value_width, state[1][:, None], row < rows)
-        tl.store(Partial + C.value_width + 1, state[2][:, None], row < rows)
+        State = partial_of(Partial, slot * splits + split, C)
+        tl.store(State + channel, state[0], row < rows)
+        leave_sums(State, state[1], state[2], row < rows, C)
     else:
         out, unfit, stats = finish(state, at, env, PROGRAM, C)
         target = source_of(Out, at, strides[3], sequence[1], C)
         if C.tma:
             store_tile(target, first_row, rows, out, q.dtype, C.value_channels, C)
         else:
-            store_rows(target, at, 0, out, row < rows, C)
+            store_rows(target, at, channel, out, row < rows, C)
         leave_marks(Extra, slot, row < rows, unfit, stats, plane, C)
 
 
@@ -153,7 +148,7 @@ def attnfuse_flash(
 ) -> None:
     """`Extra` is (summary, marks for the repair, partial results, statistics, log-sum-exps), or None for each."""
     row_tiles = tile_count(extent[3], layout, C.block_q, C)
-    item, tile = schedule(items, row_tiles, section)
+    item, tile = schedule(tl.program_id(0), items, row_tiles, section)
     tile = row_tiles - 1 - tile  # under a causal mask, late rows are the slowest
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
     if needed:
@@ -200,13 +195,7 @@ def attnfuse_split_kv(
     C: tl.constexpr,
 ) -> None:
     """Splits share the tiles that are visited, not the keys, so an unused part of a cache leaves none idle."""
-    if C.varlen:  # the heads of a sequence run together, since they share its pages
-        item, rest = tl.program_id(0) % items, tl.program_id(0) // items
-        split, tile = rest % splits, rest // splits
-    else:
-        row_tiles = tl.cdiv(extent[3], C.block_q)
-        tile, rest = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
-        split, item = rest % splits, rest // splits
+    item, tile, split = schedule_splits(items, extent[3], splits, C)
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
     if needed:
         attend(
@@ -255,7 +244,7 @@ def attnfuse_merge(
     slot = item.to(tl.int64) * rows + row
     split = tl.arange(0, SPLITS)[None, :, None]
     there = (split < splits) & (row < rows)[:, :, None]
-    Partial = Extra[2] + (slot[:, :, None] * splits + split) * (C.value_width + 4)
+    Partial = partial_of(Extra[2], slot[:, :, None] * splits + split, C)
     accs = tl.load(Partial + first + tl.arange(0, WIDTH)[None, None, :], there, 0.0)
     tops = tl.load(Partial + C.value_width, there, float("-inf"))
     totals = tl.load(Partial + C.value_width + 1, there, 0.0)
@@ -264,5 +253,5 @@ def attnfuse_merge(
     state = (tl.sum(accs * weights, 1), top.reshape(ROWS), tl.sum(totals * weights, 1).reshape(ROWS))
     at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
     out, unfit, stats = finish(state, at, (tensors, numbers, keys, queries), PROGRAM, C)
-    store_rows(source_of(Out, at, strides, 0, C), at, first, out, row < rows, C)
+    store_rows(source_of(Out, at, strides, 0, C), at, first + tl.arange(0, WIDTH)[None, :], out, row < rows, C)
     leave_marks(Extra, slot, (row < rows) & (first == 0), unfit, stats, plane, C)

@@ -17,7 +17,7 @@ import triton.language as tl
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.memory import load_rows, source_of
 from attnfuse.kernels.softmax import LOG2E
-from attnfuse.kernels.tiles import locate
+from attnfuse.kernels.tiles import hide, locate, row_bounds
 
 
 @triton.jit
@@ -87,6 +87,28 @@ def through_program(
     if not C.constant_slope:
         dlogits *= PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.ragged)
     return dlogits
+
+
+@triton.jit
+def pull_back(
+    score: tl.tensor,
+    pull: tl.tensor,
+    terms: tl.tuple,
+    edge: tl.tensor,
+    where: tl.tuple,
+    DTYPE: tl.constexpr,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """All that lies between the products of a pass over keys: the factors of dv, and of dk and dq."""
+    at, slot, first_key, column, env = where
+    logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
+    weights = weights_of(logits, terms, PART, C)
+    if edge:
+        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+    used, dlogits = through_softmax(weights, edge, pull, terms[2], slot, first_key + column, env, C)
+    return used.to(DTYPE), through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(DTYPE)
 
 
 @triton.jit

@@ -97,7 +97,7 @@ class Tiling(NamedTuple):
         """None if the copy engine cannot address `x`."""
         *batch, step, channel = broadcast_strides(x)
         line = 16 // x.element_size()
-        unit = math.gcd(*batch) or line
+        unit, step = math.gcd(*batch) or line, step if x.shape[-2] > 1 else line
         steps = [stride // unit for stride in batch]
         extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, steps, strict=False))
         if x.data_ptr() % 16 or unit % line or step % line or not step or channel != 1 or extent >= 1 << 31:

@@ -43,10 +43,8 @@ def load_rows(
 
 @triton.jit
 def store_rows(
-    target: tl.tuple, at: tl.tuple, first: tl.tensor, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr
+    target: tl.tuple, at: tl.tuple, channel: tl.tensor, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr
 ) -> None:
-    """The result's channels from `first` on."""
-    channel = first + tl.arange(0, tile.shape[1])[None, :]
     wanted = wanted & (channel < C.value_channels)
     tl.store(row_pointers(target, at, channel, C), tile.to(target[0].dtype.element_ty), wanted)
 
@@ -72,11 +70,22 @@ def tile_pointers(
     WIDTH: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
+    return dense_pointers(source, first, length, tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :], CHANNELS, C)
+
+
+@triton.jit
+def dense_pointers(
+    source: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    place: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
     """The pointers of a tile, and which lie inside the sequence."""
     strides = source[2]
     step = aligned(strides[len(strides) - 2], C)
-    place = tl.arange(0, BLOCK)[:, None]
-    channel = tl.arange(0, WIDTH)[None, :]
     within = place.to(tl.int64) * step + channel.to(tl.int64) * strides[len(strides) - 1]
     pointers = source[0] + (aligned(source[1], C) + tl.cast(source[3] + first, tl.int64) * step) + within
     return pointers, (first + place < length) & (channel < CHANNELS)
@@ -125,6 +134,35 @@ def load_queries(
 
 
 @triton.jit
+def cached_pointers(
+    source: tl.tuple,
+    first: tl.tensor,
+    cache: tl.tuple,
+    at: tl.tuple,
+    env: tl.tuple,
+    row: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """`cache` is (places, pages, slots, start, stop): keys outside [start, stop) may be garbage, and are not inside."""
+    strides = source[2]
+    place = clamp(source[3] + first + (0 if C.together else row), 0, cache[0] - 1)
+    page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache[1] - 1)
+    slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache[2] - 1)
+    step = aligned(strides[len(strides) - 2], C)
+    start = aligned(source[1], C) + page * aligned(strides[len(strides) - 3], C) + slot * step
+    within = channel.to(tl.int64) * strides[len(strides) - 1]
+    count = cache[4] - first
+    if C.together:
+        within += row * step
+        count = tl.minimum(count, cache[2] - slot)
+    inside = (row < count) & (row >= cache[3] - first) if C.lower else row < count
+    return source[0] + start + within, inside & (channel < CHANNELS)
+
+
+@triton.jit
 def load_keys(
     source: tl.tuple,
     first: tl.tensor,
@@ -137,22 +175,11 @@ def load_keys(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of k or v. `cache` is (places, pages, slots, start, stop): keys outside [start, stop) may be garbage."""
+    """A tile of k or v."""
     if C.cached:
-        strides = source[2]
         row, channel = tl.arange(0, C.block_kv)[:, None], tl.arange(0, WIDTH)[None, :]
-        place = clamp(source[3] + first + (0 if C.together else row), 0, cache[0] - 1)
-        page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache[1] - 1)
-        slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache[2] - 1)
-        step = aligned(strides[len(strides) - 2], C)
-        start = aligned(source[1], C) + page * aligned(strides[len(strides) - 3], C) + slot * step
-        within = channel.to(tl.int64) * strides[len(strides) - 1]
-        count = cache[4] - first
-        if C.together:
-            within += row * step
-            count = tl.minimum(count, cache[2] - slot)
-        inside = (row < count) & (row >= cache[3] - first) if C.lower else row < count
-        tile = tl.load(source[0] + start + within, inside & (channel < CHANNELS), 0.0)
+        pointers, inside = cached_pointers(source, first, cache, at, env, row, channel, CHANNELS, PROGRAM, C)
+        tile = tl.load(pointers, inside, 0.0)
     else:
         tile = load_tile(source, first, env[2], C.block_kv, CHANNELS, WIDTH, RAGGED, C)
     return tile

@@ -12,12 +12,13 @@ from attnfuse.ir.attention import Attention
 from attnfuse.ir.derive import by_score, derivative
 from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
-from attnfuse.ir.plan import BackwardPlan, Plan
+from attnfuse.ir.plan import BackwardPlan, Plan, padded
 from attnfuse.kernels import common, program
 from attnfuse.kernels.backward import attnfuse_backward_dkv, attnfuse_backward_dq
 from attnfuse.kernels.captured import attnfuse_backward_captured
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.gradient import attnfuse_delta
+from attnfuse.kernels.hopper.sums import attnfuse_dq_from_sums
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
 from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.tiles import Static
@@ -61,6 +62,11 @@ class _Cut(NamedTuple):
     def by_keys(self) -> tuple[Tensor, ...]:
         return *self.inputs, self.dk[0], self.dv, *self.second, *self.dk[1:]
 
+    def in_threes(self) -> tuple[tuple[Tensor, ...], ...]:
+        """For the Gluon kernel: what it holds, what streams by, and what it writes."""
+        q, k, v, grad = self.inputs
+        return (k, v, *self.second[1:]), (q, grad, *self.second[:1]), (self.dk[0], self.dv, *self.dk[1:])
+
     def by_rows(self) -> tuple[Tensor, ...]:
         return *self.inputs, self.dq[0], *self.second, *self.dq[1:]
 
@@ -73,6 +79,7 @@ class _Passes:
         self.shape = (*example.q.shape[:-1], example.k.shape[-2])
         self.extent, self.items, _ = common.extent(self.shape, ())
         self.group = math.prod(self.shape[axis] for axis in group)
+        self.alike = self.group if attention.mask.axes.isdisjoint(group) else 1  # members of a group with one mask
         self.numbers, self.shapes = common.numbers(example.tensors, sizes), [x.shape for x in example.tensors]
         self.cut = _Cut.of(attention, example)
         self.side = common.small_tile(example.q, example.v, 8192)
@@ -102,26 +109,62 @@ class _Passes:
     def row_tiles(self, block: int) -> int:
         return self.items * cdiv(self.shape[-2], block)
 
-    def dkv(self, plan: Plan, total: Tensor | None, exact: bool = False) -> Callable[..., None]:
-        """With a `total`, an fp32 sum for dq, the pass is the fused one."""
+    def dkv(self, plan: Plan, fused: bool, exact: bool = False) -> Callable[..., None]:
+        """A `fused` pass also gives dq."""
         static, code = self._static(plan, exact)
+        total = torch.empty_like(self.cut.dq[0], dtype=torch.float32) if fused else self.cut.dq[0]
         rows, keys = plan.block_q, plan.block_kv
         main = Operands(
             self.cut.by_keys(), (rows, keys, keys, rows, keys, keys, rows, keys, keys), plan.tma, self.ragged
         )
-        sums = Operands([self.cut.dq[0] if total is None else total], [rows], main.tma and not INTERPRETED, self.ragged)
+        sums = Operands([total], [rows], main.tma and not INTERPRETED, self.ragged)
         listed = common.summary_strides(self.attention.mask, self.shape, (), plan, by_keys=True)
         strides = *main.strides[:4], *sums.strides, *main.strides[4:], listed
-        static = replace(static, tma=main.tma, fused=total is not None, tma_add=sums.tma)
+        static = replace(static, tma=main.tma, fused=fused, tma_add=sums.tma)
         shared = self.items // self.group
         section = min(cdiv(plan.section, self.group), shared)
         fixed = self.numbers, strides, self.extent, self.layout, shared, section, self.group, code, static
         programs = shared * common.tile_count(self.attention, self.shape[-1], keys, self.sizes)
         launch = Launch(attnfuse_backward_dkv, programs, fixed, plan.warps, plan.stages)
+        slope = by_score(self.attention.shown)
 
-        def run(cut: _Cut, total: Tensor, *rest: tuple) -> None:
-            operands = main(*cut.by_keys())
-            launch(*operands[:4], *(sums(total) if static.fused else [total]), *operands[4:], *rest)
+        def run(cut: _Cut, *rest: tuple) -> None:
+            operands, dq = main(*cut.by_keys()), cut.dq[0]
+            total = torch.zeros_like(dq, dtype=torch.float32) if fused else dq
+            launch(*operands[:4], *(sums(total) if fused else [total]), *operands[4:], *rest)
+            if fused:
+                torch.mul(total, slope.value if slope.is_const else 1.0, out=dq)
+
+        return run
+
+    def gluon_dkv(self, plan: Plan, fused: bool) -> Callable[..., None]:
+        hopper, cut, mask = common.hopper(plan), self.cut, self.attention.mask
+        static, code = self._static(plan)
+        rows, keys, device = plan.block_q, plan.block_kv, cut.dv.device
+        blocks = [keys] * 3, [rows] * 3, [keys] * 3
+        addressed = [hopper.operands(*pair, self.ragged) for pair in zip(cut.in_threes(), blocks, strict=True)]
+        listed = common.summary_strides(mask, self.shape, (), plan, by_keys=True)
+        strides, shared = (*(each.strides for each in addressed), listed), self.items // self.group
+        schedule = shared, min(cdiv(plan.section, self.group), shared), self.group, self.alike
+        fixed = self.numbers, strides, self.extent, self.layout, *schedule, code
+        tickets = shared * common.tile_count(self.attention, self.shape[-1], keys, self.sizes)
+        summed = sum(padded(x.shape[-1]) for x in cut.in_threes()[2])  # two of these channels take a register
+        static = replace(static, fused=fused, tma_add=not plan.tma, slab=min(rows, 64 if summed <= 256 else 32) // plan.splits)
+        sweeps = [static] if summed <= 320 else [replace(static, to_keys=False), replace(static, to_values=False)]
+        launches = [hopper.backward(tickets, fixed, each, plan, device) for each in sweeps]
+        row_tiles = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
+        size = row_tiles * rows * sum(padded(x.shape[-1]) for x in cut.dq)
+        summing = hopper.sums(size)
+        fixed = tuple(map(broadcast_strides, cut.dq)), self.extent, self.layout, static
+        convert = Launch(attnfuse_dq_from_sums, row_tiles, fixed, 4, 1)
+
+        def run(cut: _Cut, extra: tuple, tensors: tuple) -> None:
+            sums = torch.zeros(size, dtype=torch.float32, device=device) if fused else None
+            given = [x for each, three in zip(addressed, cut.in_threes(), strict=True) for x in each(*three)]
+            for launch, counter in launches:
+                launch(*given, None if sums is None else summing.over(sums), (*extra[:3], counter()), tensors)
+            if fused:
+                convert(sums, *(*cut.dq, None)[:2], tensors)
 
         return run
 
@@ -174,11 +217,10 @@ def backward(
     passes, fused = _Passes(attention, group, example, sizes), plan.dq is None
     shape, side, repaired = passes.shape, passes.side, attention.dead in ("mean", "redo")
     delta = passes.delta()
-    keys_pass = passes.dkv(plan.dkv, torch.empty_like(example.grads[0], dtype=torch.float32) if fused else None)
+    keys_pass = (passes.gluon_dkv if plan.dkv.gluon else passes.dkv)(plan.dkv, fused)
     rows_pass = plan.dq and passes.dq(plan.dq)
-    slope = by_score(attention.shown)
     exact = Plan(side, side, 4, 1, section=passes.items)
-    exact_passes = (passes.dkv(exact, None, True), passes.dq(exact, True)) if repaired else None
+    exact_passes = (passes.dkv(exact, False, True), passes.dq(exact, True)) if repaired else None
     loads = {load: passes.captured(load) for load in attention.logits.find("load") if load.value in wanted}
     sink_loads = [load for load in attention.sink.find("load") if load.value in wanted] if attention.sink else []
     if attention.ragged and (loads or sink_loads):
@@ -191,14 +233,11 @@ def backward(
         deltas = torch.empty((2, *shape[:-1], 1), dtype=torch.float32, device=dq.device)
         todo = torch.empty(marks, dtype=torch.int8, device=dq.device) if repaired else None
         delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo)
-        total = dq if rows_pass else torch.zeros_like(dq, dtype=torch.float32)
-        keys_pass(cut, total, (saved.stats, deltas, saved.by_keys, None), saved.tensors)
+        keys_pass(cut, (saved.stats, deltas, saved.by_keys, None), saved.tensors)
         if rows_pass:
             rows_pass(cut, (saved.stats, deltas, saved.by_rows, None), saved.tensors)
-        else:
-            torch.mul(total, slope.value if slope.is_const else 1.0, out=dq)
         if exact_passes:
-            exact_passes[0](cut, dq, (saved.stats, deltas, None, todo), saved.tensors)
+            exact_passes[0](cut, (saved.stats, deltas, None, todo), saved.tensors)
             exact_passes[1](cut, (saved.stats, deltas, None, todo), saved.tensors)
         if not wanted:
             return grads

@@ -68,6 +68,7 @@ def forward(
     sizes: Sequence[int],
 ) -> Callable[..., Tensor]:
     """A function of (q, k, v, summary, captured tensors, marks to fill), for operands laid out as these are."""
+    hopper = common.hopper(plan)
     q, k, v, tensors = operands
     example = empty_result(attention, q, v)
     out_shape, out_strides, dtype, device = example.shape, example.stride(), q.dtype, q.device
@@ -82,16 +83,23 @@ def forward(
     code = program.write(parts, [x.shape for x in tensors], shape[-1])
     numbers, strides = common.numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example, *second)))
 
-    blocks = plan.block_q, plan.block_kv, plan.block_kv, plan.block_q, plan.block_q, plan.block_kv
+    persistent, examples = plan.gluon and kernel == "flash", (q, k, v, example, *second)
+    height, ragged = 64 if persistent else plan.block_q, attention.ragged is not None
+    blocks = height, plan.block_kv, plan.block_kv, height, height, plan.block_kv
     tma = plan.tma and not packed and not split and not attention.cache
-    addressed = Operands((q, k, v, example, *second), blocks, tma, attention.ragged is not None)
+    addressed = hopper.operands(examples, blocks, ragged) if persistent else Operands(examples, blocks, tma, ragged)
     steps = (*addressed.strides, common.summary_strides(attention.mask, shape, packed, plan))
-    function, shared = (
-        (attnfuse_flash, min(plan.section, items)) if kernel == "flash" else (attnfuse_split_kv, plan.splits)
-    )
-    fixed: tuple = numbers, steps, extent, layout, items, shared, code, replace(static, tma=addressed.tma)
+    shared = min(plan.section, items) if kernel == "flash" else plan.splits
+    fixed: tuple = numbers, steps, extent, layout, items, shared, code
     programs = items * common.tile_count(attention, rows, plan.block_q, sizes) * plan.splits
-    main = Launch(function, programs, fixed, plan.warps, plan.stages)
+    counter: Callable[[], Tensor | None] = lambda: None  # noqa: E731
+    if persistent:
+        main, counter = hopper.flash(programs, fixed, replace(static, tma_add=not plan.tma), plan, device)
+    elif plan.gluon:
+        main = hopper.latent(programs, fixed, static, examples)
+    else:
+        function = attnfuse_flash if kernel == "flash" else attnfuse_split_kv
+        main = Launch(function, programs, (*fixed, replace(static, tma=addressed.tma)), plan.warps, plan.stages)
     all_splits, width = 1 << (plan.splits - 1).bit_length(), padded(v.shape[-1])
     channels = min(width, _MERGED // all_splits)
     joined = _MERGED // (all_splits * channels)
@@ -118,7 +126,7 @@ def forward(
         unfit = torch.empty(items * rows, dtype=torch.int8, device=device) if repaired else None
         partial = torch.empty(partial_size, dtype=torch.float32, device=device) if split else None
         lse, stats = marks or (None, None)
-        extra, captured = (listed, unfit, partial, stats, lse), tuple(tensors)
+        extra, captured = (listed, unfit, partial, stats, lse, counter()), tuple(tensors)
         q, k, *second = common.products(attention, q, k, tensors)
         main(*addressed(q, k, v, out, *second), extra, captured)
         if split:

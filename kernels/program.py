@@ -65,7 +65,8 @@ def _literal(node: Expr) -> str:
     if dtype == torch.int64 and abs(node.value) < _NARROW:
         dtype = torch.int32
     number = repr(node.value) if math.isfinite(node.value) else f'float("{node.value}")'
-    return f"tl.full([], {number}, {_type(dtype)})"
+    # Gluon has no `tl.full` without a layout, and `tl.cast` would round a double to fp32 first.
+    return f"(tl.cast(1, tl.float64) * {number})" if dtype == torch.float64 else f"tl.cast({number}, {_type(dtype)})"
 
 
 def _is_power_of_two(node: Expr) -> bool:
@@ -105,9 +106,9 @@ def _statements(expr: Expr, shapes: Shapes, keys: int, part: str) -> list[str]:
         elif node.op == "index":
             text = {KEY: "key", QUERY: "at[len(at) - 1]"}.get(node.value, f"at[{node.value}]")
         elif node.op == "size":
-            text = f"tl.full([], 0, tl.int32) + numbers[{sum(map(len, shapes)) + node.value}]"
+            text = f"tl.cast(0, tl.int32) + numbers[{sum(map(len, shapes)) + node.value}]"
         elif node.op == "count":
-            text = f"tl.full([], 0, tl.int32) + env[{2 if node.value == KEY else 3}]"
+            text = f"tl.cast(0, tl.int32) + env[{2 if node.value == KEY else 3}]"
         elif node.op in ("floordiv", "mod") and _is_power_of_two(node.args[1]) and not node.dtype.is_floating_point:
             by = node.args[1].value
             text = f"{args[0]} >> {by.bit_length() - 1}" if node.op == "floordiv" else f"{args[0]} & {by - 1}"

@@ -64,6 +64,7 @@ def attnfuse_repair(
         k_source = source_of(K, corner, strides[1], 0, C)
         v_source = source_of(V, corner, strides[2], 0, C)
         env = (tensors, numbers, keys, queries)
+        channel = tl.arange(0, C.value_width)[None, :]
         cache = (keys, layout[1], layout[2], 0, keys)
         if C.dead == "mean":
             mean = mean_value(v_source, cache, corner, env, PROGRAM, C)
@@ -74,7 +75,7 @@ def attnfuse_repair(
             slot = item.to(tl.int64) * rows + row
             target = source_of(Out, at, strides[3], 0, C)
             if C.dead == "mean":
-                store_rows(target, at, 0, mean, unfit != 0, C)
+                store_rows(target, at, channel, mean, unfit != 0, C)
                 keep_stats(Extra[3], slot, unfit != 0, (0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane)
             elif tl.max(unfit) != 0:
                 q = load_rows(source_of(Q, at, strides[0], 0, C), at, C.channels, C.width, C)
@@ -88,5 +89,5 @@ def attnfuse_repair(
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
                 result = finish(state, at, env, PROGRAM, C)
-                store_rows(target, at, 0, result[0], unfit != 0, C)
+                store_rows(target, at, channel, result[0], unfit != 0, C)
                 keep_stats(Extra[3], slot, unfit != 0, result[2], plane)

@@ -11,7 +11,7 @@ on, which leaves it enough, and lets a program find its piece in the offsets the
 import triton
 import triton.language as tl
 
-_FAN = tl.constexpr(32)  # cuts that one step of the search reads
+FAN = tl.constexpr(32)  # cuts that one step of the search reads
 
 
 @triton.jit
@@ -27,14 +27,20 @@ def cut(Offsets: tl.tuple, piece: tl.tensor, sequences: tl.tensor, tokens: tl.te
 
 @triton.jit
 def find_piece(
-    Offsets: tl.tuple, tile: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
+    Offsets: tl.tuple,
+    tile: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    fan: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tuple:
     """The piece that owns a tile, and the tile's number within it. Each token makes `rows` rows."""
-    piece = tl.full([], 0, tl.int32)
+    piece = tl.cast(0, tl.int32)
     left = piece + sequences + 2
     while left > 1:
-        step = (left + _FAN - 1) // _FAN
-        probe = tl.arange(0, _FAN) * step
+        step = (left + FAN - 1) // FAN
+        probe = fan * step
         begins = cut(Offsets, piece + probe, sequences, tokens) * rows // BLOCK + piece + probe
         skipped = tl.max(tl.where((probe < left) & (begins <= tile), probe, 0))
         piece += skipped
@@ -56,18 +62,28 @@ def tile_count(length: tl.tensor, layout: tl.tuple, BLOCK: tl.constexpr, C: tl.c
 
 @triton.jit
 def sequence_of(
-    tile: tl.tensor, tensors: tl.tuple, extent: tl.tuple, layout: tl.tuple, BY_KEYS: tl.constexpr, C: tl.constexpr
+    tile: tl.tensor,
+    tensors: tl.tuple,
+    extent: tl.tuple,
+    layout: tl.tuple,
+    BY_KEYS: tl.constexpr,
+    C: tl.constexpr,
+    fan: tl.tensor = None,
 ) -> tl.tuple:
-    """The sequence of a tile of rows or of keys, the tile's number within it, and whether it holds anything."""
+    """The sequence of a tile of rows or of keys, the tile's number within it, and whether it holds anything.
+
+    A Gluon kernel gives `fan`, the numbers under `FAN`, in a layout of its own.
+    """
     queries, keys = extent[1], extent[2]
     if C.varlen:
         sequences = layout[0]
         QueryOffsets, KeyOffsets = (tensors[C.query_offsets], layout[3]), (tensors[C.key_offsets], layout[4])
         per_token = extent[3] // queries
+        probes = tl.arange(0, FAN) if fan is None else fan
         if BY_KEYS:
-            piece, tile = find_piece(KeyOffsets, tile, sequences, keys, 1, C.block_kv)
+            piece, tile = find_piece(KeyOffsets, tile, sequences, keys, 1, probes, C.block_kv)
         else:
-            piece, tile = find_piece(QueryOffsets, tile, sequences, queries, per_token, C.block_q)
+            piece, tile = find_piece(QueryOffsets, tile, sequences, queries, per_token, probes, C.block_q)
         first_query, own_queries = span(QueryOffsets, piece, sequences, queries)
         if C.cached:
             first_key, own_keys = 0, keys
@@ -90,7 +106,7 @@ def sequence_of(
 @triton.jit
 def cached_keys(at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """The first place in use and the count of keys, where `env` counts the places."""
-    first = clamp(PROGRAM("first", 0, at, 0, env, False), 0, env[2]) if C.first else tl.full([], 0, tl.int32)
+    first = clamp(PROGRAM("first", 0, at, 0, env, False), 0, env[2]) if C.first else tl.cast(0, tl.int32)
     stop = clamp(PROGRAM("stop", 0, at, 0, env, False), first, env[2]) if C.stop else env[2]
     return first, stop - first
 

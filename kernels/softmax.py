@@ -22,23 +22,26 @@ def weight(logit: tl.tensor, top: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def weigh(top: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """A tile's weights, by how much the earlier ones shrink, and the new `top`. `best` is the tile's own.
+
+    In base 2, `logits` still lack a positive `factor`, their scale times log2(e), which rides on the subtraction.
+    """
+    new_top = tl.maximum(top, best * factor if C.base2 else best)
+    weights = weight(logits * factor if C.base2 else logits, new_top[:, None], C)
+    return weights, weight(top, new_top, C), new_top
+
+
+@triton.jit
 def update(
     state: tl.tuple, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
-    """Takes in one tile. In base 2, `logits` still lack their positive `SCALE`, which rides on the subtraction."""
-    acc, top, total = state
-    if C.base2:
-        new_top = tl.maximum(top, tl.max(logits, 1) * (SCALE * LOG2E))
-        weights = weight(logits * (SCALE * LOG2E), new_top[:, None], C)
-    else:
-        new_top = tl.maximum(top, tl.max(logits, 1))
-        weights = weight(logits, new_top[:, None], C)
-    shrink = weight(top, new_top, C)
-    total = total * shrink + tl.sum(weights, 1)
+    """Takes in one tile."""
+    weights, shrink, top = weigh(state[1], logits, tl.max(logits, 1), SCALE * LOG2E, C)
+    total = state[2] * shrink + tl.sum(weights, 1)
     if C.dropout:
         weights = tl.where(keep, weights, 0.0)
-    acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision=C.precision)
-    return acc, new_top, total
+    return tl.dot(weights.to(v.dtype), v, state[0] * shrink[:, None], input_precision=C.precision), top, total
 
 
 @triton.jit
@@ -60,6 +63,18 @@ def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, 
     scale = tl.where(total == 0, 0.0, kept / total) if C.zero_if_empty else kept / total
     unfit = top <= (SUNK * LOG2E if C.base2 else SUNK) if C.dead == "redo" else total == 0
     return acc * scale, unfit, (top, total, tl.where(total == 0, 0.0, sunk / total))
+
+
+@triton.jit
+def partial_of(Partial: tl.tensor, share: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Where the state of one `share` of a row's keys waits for the merge: the weighted sum, then two numbers."""
+    return Partial + share * (C.value_width + 4)
+
+
+@triton.jit
+def leave_sums(State: tl.tensor, top: tl.tensor, total: tl.tensor, valid: tl.tensor, C: tl.constexpr) -> None:
+    tl.store(State + C.value_width, top[:, None], valid)
+    tl.store(State + C.value_width + 1, total[:, None], valid)
 
 
 @triton.jit

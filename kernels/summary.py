@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from attnfuse.ir.plan import SUMMARY_HEADER
-from attnfuse.kernels.tiles import band_tiles, item_offset, locate, row_bounds
+from attnfuse.kernels.tiles import band_tiles, item_offset, key_bounds, locate, row_bounds
 
 HEADER = tl.constexpr(SUMMARY_HEADER)
 
@@ -22,9 +22,57 @@ def read_record(Summary: tl.tensor, at: tl.tuple, tile: tl.tensor, strides: tl.t
 
 
 @triton.jit
+def walk_keys(
+    Summary: tl.tensor,
+    at: tl.tuple,
+    row_tile: tl.tensor,
+    bounds: tl.tuple,
+    keys: tl.tensor,
+    strides: tl.tuple,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """The key tiles of a row tile, as `read_record` gives them. A band has its first tile in the place of a record."""
+    if C.keep:
+        walk = read_record(Summary, at, row_tile, strides, C)
+    else:
+        first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
+        walk = (first, last - first, first_full - first, last_full - first_full, first_full)
+    return walk
+
+
+@triton.jit
+def walk_rows(
+    Summary: tl.tensor,
+    at: tl.tuple,
+    key_tile: tl.tensor,
+    column: tl.tensor,
+    env: tl.tuple,
+    strides: tl.tuple,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """The transpose of `walk_keys`. Only a diagonal mask needs no `Summary`. `at` is that of query 0."""
+    if Summary is None:
+        bounds = key_bounds(at, key_tile * C.block_kv + column, env, PROGRAM, C)
+        first, first_full, last_full, last = band_tiles(bounds, env[3], C.block_q, C.upper, C.lower)
+        full = tl.where((key_tile + 1) * C.block_kv > env[2], 0, (last_full if C.lower else last) - first_full)
+        walk = (first, last - first, first_full - first, full, first_full)
+    else:
+        walk = read_record(Summary, at, key_tile, strides, C)
+    return walk
+
+
+@triton.jit
+def step_of(walk: tl.tuple, place: tl.tensor, LISTED: tl.constexpr) -> tl.tuple:
+    """The tile at one place of a walk, and whether it is an edge."""
+    tile = tl.load(walk[0] + HEADER + place) if LISTED else walk[0] + place
+    return tile, (place < walk[2]) | (place >= walk[2] + walk[3])
+
+
+@triton.jit
 def begin_list(first: tl.tensor) -> tl.tuple:
     """(count, the tile after the latest that was not full, and the longest run's length, end and place)"""
-    zero = tl.full([], 0, tl.int32)
+    zero = tl.cast(0, tl.int32)
     return zero, zero + first, zero, zero, zero
 
 

@@ -55,6 +55,13 @@ class Static:
     together: bool = False  # a tile lies in neighbouring slots of one page
     first: bool = False  # which ends of the cache are given
     stop: bool = False
+    stages: int = 0  # of a Gluon kernel: buffers for the tiles that stream by
+    buffers: int = 0  # and for the tile that a program holds
+    registers: int = 0  # of a consumer's thread
+    spare: int = 0  # of a producer's
+    slab: int = 0  # the rows of a tile whose scores its backward holds at once
+    to_keys: bool = True  # which gradients that sums. Those of wide heads take a launch each
+    to_values: bool = True
 
     def __post_init__(self) -> None:
         if not triton.knobs.runtime.interpret:  # the compiler takes a bare attribute for a run-time value
@@ -78,7 +85,7 @@ def locate(item: tl.tensor, rows: tl.tensor, shape: tl.tuple, queries: tl.tensor
 
 @triton.jit
 def item_offset(at: tl.tuple, strides: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    offset = tl.full([], 0, tl.int64)
+    offset = tl.cast(0, tl.int64)
     for axis in tl.static_range(len(at) - 1):
         if not (C.packed >> axis) & 1:
             offset += at[axis].to(tl.int64) * strides[axis]
@@ -86,19 +93,36 @@ def item_offset(at: tl.tuple, strides: tl.tuple, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def schedule(items: tl.tensor, tiles: tl.tensor, section: tl.tensor) -> tl.tuple:
-    """This program's item and tile. Items run in sections that fit in L2, tile by tile, so slow tiles can go first."""
-    first_item = tl.program_id(0) // (section * tiles) * section
-    place = tl.program_id(0) % (section * tiles)
-    members = tl.minimum(section, items - first_item)
+def schedule(ticket: tl.tensor, items: tl.tensor, tiles: tl.tensor, section: tl.tensor) -> tl.tuple:
+    """A ticket's item and tile. Items run in sections that fit in L2, tile by tile, so slow tiles can go first.
+
+    The first section is the short one: the last needs enough quick tiles to even out the end.
+    """
+    end = items - (items * tiles - 1 - ticket) // (section * tiles) * section
+    members = tl.minimum(section, end)
+    first_item = end - members
+    place = ticket - first_item * tiles
     return first_item + place % members, place // members
+
+
+@triton.jit
+def schedule_splits(items: tl.tensor, rows: tl.tensor, splits: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """This program's item, tile and split."""
+    if C.varlen:  # the heads of a sequence run together, since they share its pages
+        item, rest = tl.program_id(0) % items, tl.program_id(0) // items
+        split, tile = rest % splits, rest // splits
+    else:
+        row_tiles = tl.cdiv(rows, C.block_q)
+        tile, rest = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
+        split, item = rest % splits, rest // splits
+    return item, tile, split
 
 
 @triton.jit
 def row_bounds(at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """`start` and `stop`, shaped like the rows: a row sees no key outside [start, stop)."""
     keys = env[2]
-    start = tl.zeros_like(at[len(at) - 1])
+    start = at[len(at) - 1] * 0
     stop = start + keys
     if C.lower:
         start += tl.minimum(tl.maximum(PROGRAM("lower", 0, at, 0, env, False), 0), keys).to(tl.int32)
@@ -134,7 +158,7 @@ def band_tiles(
 ) -> tl.tuple:
     """Tiles [first, last) meet the band, and [first_full, last_full) lie wholly inside it."""
     start, stop = bounds
-    first = tl.full([], 0, tl.int32)
+    first = tl.cast(0, tl.int32)
     first_full = first
     last = first + (length + BLOCK - 1) // BLOCK
     last_full = first + length // BLOCK
@@ -152,7 +176,7 @@ def band_tiles(
 def key_bounds(at: tl.tuple, key: tl.tensor, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """The transpose of `row_bounds`, for a diagonal mask. `at` is that of query 0."""
     queries = env[3]
-    start = tl.zeros_like(key)
+    start = key * 0
     stop = start + queries
     if C.upper:
         start = tl.minimum(tl.maximum(key - PROGRAM("upper", 0, at, 0, env, False), 0), queries).to(tl.int32)

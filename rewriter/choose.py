@@ -192,6 +192,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
         repeats = pricer.repeats(problem)
         return Choice(best, reason, prices, pricer.setting, call=pricer.call, repeats=repeats, checked=pricer.checked)
     reason += "; its pages are read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
+    reason += "" if pricer.plain else pricer.in_gluon(best, problem)
     tiles = BlockSizes() if pricer.plain else pricer.tiles(best, problem)
     form = pricer.match if pricer.paged or pricer.match.apart else None
     return Choice(best, reason, prices, pricer.setting, tiles, form=form, plain=pricer.plain)

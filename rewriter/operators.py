@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model import ours
+from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, summary_shape
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.names import FORWARDS
-from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads
+from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads, planned
 
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
 library = torch.library.Library("attnfuse", "DEF")
@@ -44,12 +45,15 @@ def _prepare_forward(
         return partial(_nothing, spec.record)
     problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
     kernels = ours.KERNELS if kernel == "cheapest" else (ours.runs_as(kernel, spec.record.latent),)
-    priced = None if ours.unfit(problem) else ours.cheapest(kernels, problem, kernel_device(q.device), spec.setting)
-    if priced is None:
-        raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
-    kernel = priced.kernel
-    packed = spec.group if kernel == "split_kv" else ()
-    return prepare_forward.forward(kernel, spec.record, packed, priced.plan, (q, k, v, tensors), sizes)
+
+    def prepare(setting: Setting) -> Callable[..., Tensor]:
+        priced = None if ours.unfit(problem) else ours.cheapest(kernels, problem, kernel_device(q.device), setting)
+        if priced is None:
+            raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
+        packed = spec.group if priced.kernel == "split_kv" else ()
+        return prepare_forward.forward(priced.kernel, spec.record, packed, priced.plan, (q, k, v, tensors), sizes)
+
+    return planned(prepare, spec.setting)
 
 
 def forward(

@@ -17,7 +17,7 @@ from attnfuse.ir import sdpa
 from attnfuse.ir.plan import BlockSizes
 from attnfuse.patterns.axes import extent, leaves
 from attnfuse.patterns.match import Match
-from attnfuse.patterns.nodes import Hints, arguments, example, measure, symbolic
+from attnfuse.patterns.nodes import Hints, arguments, example, hint, measure, symbolic
 from attnfuse.rewriter.forms import for_kernel, realigned
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.regimes import Guard
@@ -49,6 +49,13 @@ class Context:
         return math.prod(1 + count for path, count in self.untraced.items() if f"{module}.".startswith(f"{path}."))
 
 
+def _in_lines(match: Match) -> bool:
+    """Whether q, k and v can lie in the whole lines of 16 bytes that the Gluon kernels copy."""
+    held = [example(x.node) for x in (match.v, *(side for term in match.terms for side in (term.q, term.k)))]
+    steps = [n for x in held for size, n in zip(x.shape, x.stride(), strict=True) if hint(size) > 1 and hint(n) > 1]
+    return not any(hint(n) % 8 for n in (*steps, *(x.storage_offset() for x in held)))
+
+
 class Pricer:
     """`kernel_device` is the profile that prices our kernels. PyTorch's operators compute a `plain` form."""
 
@@ -68,7 +75,8 @@ class Pricer:
         self._realigned = [] if plain else [example(self.match.tensors[at]) for at in realigned(self.match)]
         self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
         two_passes = options.deterministic or self.reproducible or any(options.block_sizes.of("_dq"))
-        self.setting = Setting(options.block_sizes, context.cuda_graphs, options.deterministic, two_passes)
+        gluon = None if _in_lines(self.match) else False
+        self.setting = Setting(options.block_sizes, context.cuda_graphs, options.deterministic, two_passes, gluon=gluon)
         call = sdpa.express(match.attention, match.dtype)
         # SDPA adds its mask, so NaN spreads from hidden keys. Its causal mask fills, but only in the forward pass.
         spreads = call is not None and (call.bias is not None or (match.differentiable and not device.is_gpu))
@@ -176,6 +184,15 @@ class Pricer:
                 assert found is not None
                 plans.append(found.plan.dkv if len(plans) == 1 else found.plan.dq or found.plan.dkv)
         return BlockSizes(*(size for plan in plans for size in (plan.block_q, plan.block_kv)))
+
+    def in_gluon(self, kernel: str, problem: Problem) -> str:
+        """For the report: which passes take a Gluon kernel at this trace's sizes."""
+        device, kernel = self.kernel_device, ours.runs_as(kernel, self.match.attention.latent)
+        ahead = ours.price(kernel, problem, device, self.setting)
+        back = backward.price(problem, device, self.setting) if self.training and self.match.differentiable else None
+        passes = {"forward": ahead and ahead.plan.gluon, "backward": back and back.plan.dkv.gluon}
+        names = " and ".join(name for name, gluon in passes.items() if gluon)
+        return f"; {names} in Gluon" if names else ""
 
     def repeats(self, problem: Problem) -> bool:
         return pytorch.repeats(problem, self.call is not None and self.call.bias is not None, self.device)

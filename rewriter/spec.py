@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,8 +62,24 @@ def loads(text: str) -> Spec:
 
 
 def kernel_device(device: torch.device) -> Device:
-    """The profile that picks tiles. The interpreter follows an H100's, so that tests see the plans that GPUs get."""
-    return (profiles.of(device) if device.type == "cuda" else None) or profiles.target("h100")
+    """The profile that picks tiles."""
+    return (profiles.of(device) if device.type == "cuda" else None) or interpreted()
+
+
+@cache
+def interpreted() -> Device:
+    """The interpreter follows an H100's profile, so that tests see the plans that GPUs get. It cannot run Gluon."""
+    return replace(profiles.target("h100"), gluon=False)
+
+
+def planned(prepare: Callable[[Setting], Callable[..., Any]], setting: Setting) -> Callable[..., Any]:
+    """The launcher for `setting`, or with the portable kernels if a Gluon kernel cannot address the operands."""
+    from attnfuse.kernels.common import Unaddressable
+
+    try:
+        return prepare(setting)
+    except Unaddressable:
+        return prepare(replace(setting, gluon=False))
 
 
 _prepared: dict[tuple, Any] = {}

@@ -41,7 +41,7 @@ def _measured(estimate: Facts) -> Facts:
 
 def _start(facts: Facts) -> None:
     """The kernels must get the plans that they will get under the new profile."""
-    profiles.in_use[0] = Device.of(facts)
+    profiles.in_use[0] = profiles.running(Device.of(facts), facts)
 
 
 def _time_all(facts: Facts, end: float, jobs: int | None) -> tuple[dict[str, list[Timing]], Counter[str]]:

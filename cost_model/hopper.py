@@ -1,0 +1,108 @@
+"""The tiles of the Gluon kernels for sm_90, and the choice between those kernels and the portable ones.
+
+Their timings are filed under families of their own, so a profile's other families keep their meaning.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model.problem import Problem
+from attnfuse.cost_model.setting import Setting
+from attnfuse.cost_model.tiles import Tile, key_width
+from attnfuse.ir.plan import Plan, padded
+
+Pins = tuple[int | None, int | None]
+_PREFIX = "gluon "
+_SMALL_CHANGE = 768  # bytes of shared memory for barriers and notes
+# TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together.
+_FORWARD = {128: (520, 0.6), 256: (730, 0.6), 1024: (700, 1.2)}
+_FUSED = {128: (520, 0.6), 1024: (620, 1.5)}
+_KEYS_ONLY = {128: (560, 0.6), 320: (650, 1.5), 1024: (470, 3.0)}
+_LATENT = 580, 4.0, 2.0  # and the latency of a step
+_LOADED = 0.6  # of a rate, if the program loads tiles: nothing fetches those ahead
+
+
+def family(name: str, gluon: bool) -> str:
+    return _PREFIX * gluon + name
+
+
+def parse(family: str) -> tuple[str, bool]:
+    return family.removeprefix(_PREFIX), family.startswith(_PREFIX)
+
+
+def choose(price: Callable[[bool, Problem], Any], problem: Problem, basis: Problem, setting: Setting) -> Any:
+    """The `price` of the Gluon kernel or of the portable one, whichever is less for `basis`. None if neither serves."""
+    found = {gluon: priced for gluon in {False, setting.gluon is not False} if (priced := price(gluon, basis))}
+    if not found:
+        return None
+    gluon = max(found) if setting.gluon else min(found, key=lambda gluon: found[gluon].time)
+    return found[gluon] if basis is problem else price(gluon, problem)
+
+
+def _serves(problem: Problem, device: Device) -> bool:
+    """Its copies take whole lines of 16 bytes."""
+    aligned = not (problem.channels | problem.value_channels | problem.second) % 8
+    return device.gluon and problem.itemsize == 2 and aligned
+
+
+def _widths(problem: Problem, device: Device) -> tuple[int, int] | None:
+    """Of the first product's tiles and of v's, if the persistent kernels serve."""
+    widths = padded(problem.channels - problem.second), padded(problem.value_channels)
+    return widths if _serves(problem, device) and not problem.cached and min(widths) >= 64 >= max(widths) / 4 else None
+
+
+def _allows(pins: Pins, plan: Plan) -> bool:
+    return pins[0] in (None, plan.block_q) and pins[1] in (None, plan.block_kv)
+
+
+def _first_that_fits(
+    plans: Iterable[Plan], size: Callable[[Plan], int], rates: dict, problem: Problem, device: Device, pins: Pins
+) -> list[Tile]:
+    channels = key_width(problem) + padded(problem.value_channels)
+    rate, overhead = next(found for most, found in rates.items() if channels <= most)
+    rate *= _LOADED if problem.program_tiles and problem.program else 1
+    fit = (plan for plan in plans if _allows(pins, plan) and size(plan) + _SMALL_CHANGE <= device.shared_memory)
+    return [Tile(plan, rate, overhead + 1.0 / plan.buffers**2) for plan in fit][:1]
+
+
+def _plan(block_q: int, block_kv: int, stages: int, buffers: int) -> Plan:
+    return Plan(block_q, block_kv, 8, stages, tma=True, gluon=True, buffers=buffers)
+
+
+def flash(problem: Problem, device: Device, pins: Pins) -> list[Tile]:
+    if (widths := _widths(problem, device)) is None:
+        return []
+    both = key_width(problem) + widths[1]
+    held = key_width(problem) + widths[1] * (widths[0] != widths[1])  # or the result leaves through q's buffer
+
+    def size(plan: Plan) -> int:
+        return 2 * (plan.buffers * plan.block_q * held + plan.stages * plan.block_kv * both)
+
+    keys = (128, 64) if widths[1] <= 128 else (64,)
+    plans = (_plan(128, block, *depths) for block in keys for depths in ((4, 2), (2, 2), (2, 1)))
+    return _first_that_fits(plans, size, _FORWARD, problem, device, pins)
+
+
+def backward(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[Tile]:
+    """Of the pass over keys. A fused one needs dq to be two blocks of 64 x 64, and a third for a second product."""
+    if (widths := _widths(problem, device)) is None:
+        return []
+    both = key_width(problem) + widths[1]
+    rows = 128 if both == 128 else 64 if both <= 320 else 32
+    if fused and (rows * widths[0] != 2 * 64 * 64 or key_width(problem) - widths[0] not in (0, 64) or rows < 64):
+        return []
+
+    def size(plan: Plan) -> int:
+        tiles = (plan.buffers * plan.block_kv + plan.stages * rows) * both + fused * 2 * plan.block_kv * rows
+        return 2 * tiles + 4 * (plan.stages * 2 * rows + fused * 2 * 64 * 64)
+
+    plans = (_plan(rows, 128, *depths) for depths in ((3, 2), (2, 2), (3, 1), (2, 1)))
+    return _first_that_fits(plans, size, _FUSED if fused else _KEYS_ONLY, problem, device, pins)
+
+
+def latent(problem: Problem, device: Device, pins: Pins, splits: Iterable[int]) -> list[Tile]:
+    plan = Plan(64, 64, 8, 2, gluon=True)
+    suits = problem.latent and padded(problem.value_channels) == 512 and problem.second <= 64 and _allows(pins, plan)
+    return [Tile(replace(plan, splits=count), *_LATENT) for count in splits if suits and _serves(problem, device)]

@@ -1,0 +1,161 @@
+"""How the warps of a Gluon kernel hand tiles and numbers to each other, through shared memory.
+
+A *ring* is (full, free): two barriers for each of its slots. Its `turn`s count from 0 and go round the slots.
+A *board* holds a few whole numbers for each slot of a ring. They travel with the slot's tiles.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from attnfuse.kernels.memory import corner
+
+gather_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # of one partition; Triton 3.7 renamed it
+
+
+@triton.constexpr_function
+def product_layout(columns: int) -> Any:
+    """Of the 64 rows that one warpgroup's product leaves in its registers."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@triton.constexpr_function
+def factor_layout(columns: int) -> Any:
+    """Of the left factor of such a product."""
+    return gl.DotOperandLayout(0, product_layout(columns), 2)
+
+
+@triton.constexpr_function
+def line_layout(warps: int) -> Any:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@triton.constexpr_function
+def tile_layout(width: int, rank: int = 2) -> Any:
+    """In shared memory, for elements of 2 bytes."""
+    return gl.NVMMASharedLayout(min(128, 2 * width), 16, rank)
+
+
+@triton.jit
+def down(COUNT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    return gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))[:, None]
+
+
+@triton.jit
+def across(COUNT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    return gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@triton.jit
+def new_tiles(COUNT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], tile_layout(WIDTH))
+
+
+@triton.jit
+def new_numbers(COUNT: tl.constexpr, LENGTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return gl.allocate_shared_memory(DTYPE, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@triton.jit
+def new_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
+    for at in tl.static_range(COUNT):
+        hopper.mbarrier.init(barriers.index(at), count=ARRIVALS)
+    return barriers
+
+
+@triton.jit
+def new_ring(SLOTS: tl.constexpr, WRITERS: tl.constexpr, READERS: tl.constexpr) -> tl.tuple:
+    return new_barriers(SLOTS, WRITERS), new_barriers(SLOTS, READERS)
+
+
+@triton.jit
+def slot_at(barriers: tl.tensor, turn: tl.tensor) -> tl.tensor:
+    return (tl.cast(turn, tl.uint32) % barriers.shape[0]).to(tl.int32)
+
+
+@triton.jit
+def await_turn(barriers: tl.tensor, turn: tl.tensor, EARLIER: tl.constexpr) -> tl.tensor:
+    """Waits for this turn at its slot, or for the one `EARLIER`, and gives the slot."""
+    slot = slot_at(barriers, turn)
+    hopper.mbarrier.wait(barriers.index(slot), ((tl.cast(turn, tl.uint32) // barriers.shape[0] ^ EARLIER) & 1).to(tl.int32))
+    return slot
+
+
+@triton.jit
+def claim(ring: tl.tuple, turn: tl.tensor) -> tl.tensor:
+    """A slot to write."""
+    return await_turn(ring[1], turn, 1)
+
+
+@triton.jit
+def publish(ring: tl.tuple, slot: tl.tensor) -> None:
+    gather_warps()  # one thread arrives for all
+    hopper.mbarrier.arrive(ring[0].index(slot))
+
+
+@triton.jit
+def promise(ring: tl.tuple, slot: tl.tensor, ELEMENTS: tl.constexpr) -> None:
+    """As `publish`, but the slot is full only when so many elements have been fetched into it."""
+    gather_warps()
+    hopper.mbarrier.expect(ring[0].index(slot), 2 * ELEMENTS)
+
+
+@triton.jit
+def fetch(
+    ring: tl.tuple, slot: tl.tensor, tiles: tl.tensor, source: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr
+) -> None:
+    """Starts to copy a tile, with zeros past the length and the channels."""
+    place = corner(source, first, length, C)
+    hopper.tma.async_copy_global_to_shared(source[0], place, ring[0].index(slot), tiles.index(slot))
+
+
+@triton.jit
+def take(ring: tl.tuple, turn: tl.tensor) -> tl.tensor:
+    """A slot to read."""
+    return await_turn(ring[0], turn, 0)
+
+
+@triton.jit
+def release(ring: tl.tuple, slot: tl.tensor) -> None:
+    hopper.mbarrier.arrive(ring[1].index(slot))
+
+
+@triton.jit
+def send(tile: tl.tensor, target: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> None:
+    """Starts to copy a tile out. Its writers must have fenced and gathered."""
+    hopper.tma.async_copy_shared_to_global(target[0], corner(target, first, length, C), tile)
+
+
+@tl.core.builtin
+def send_to_add(descriptor: Any, corner: Any, tile: Any, _semantic: Any = None) -> None:
+    """As `send`, but it adds to what is there. Gluon has a name for it only from Triton 3.8 on."""
+    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, corner, tile.handle)
+
+
+@triton.jit
+def release_sent(ring: tl.tuple, turn: tl.tensor) -> None:
+    """Releases a slot that was sent, once it has been read."""
+    hopper.tma.store_wait(0)
+    gather_warps()
+    release(ring, slot_at(ring[1], turn))
+
+
+@triton.jit
+def write_note(board: tl.tensor, slot: tl.tensor, numbers: tl.tuple) -> None:
+    for at in tl.static_range(len(numbers)):
+        number = gl.full([1], tl.cast(numbers[at], tl.int32), gl.int32, line_layout(gl.num_warps()))
+        board.index(slot * len(numbers) + at).store(number)
+
+
+@triton.jit
+def read_note(board: tl.tensor, slot: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    numbers: tl.tuple = ()
+    for at in tl.static_range(COUNT):
+        numbers = numbers + (tl.max(board.index(slot * COUNT + at).load(line_layout(gl.num_warps())), 0),)  # noqa: RUF005
+    return numbers

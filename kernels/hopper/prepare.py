@@ -1,0 +1,63 @@
+"""The launches of the Gluon kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+
+from attnfuse.ir.plan import Plan
+from attnfuse.kernels.common import Unaddressable
+from attnfuse.kernels.hopper.backward import attnfuse_backward_gluon
+from attnfuse.kernels.hopper.forward import attnfuse_flash_gluon
+from attnfuse.kernels.hopper.latent import attnfuse_latent_gluon
+from attnfuse.kernels.hopper.pipes import tile_layout
+from attnfuse.kernels.launch import Launch, Operands, Tiling
+from attnfuse.kernels.tiles import Static
+
+_REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
+_INTERPRETED_PROGRAMS = 2
+MOST = 240
+
+
+def operands(examples: Sequence[Tensor], blocks: Sequence[int], ragged: bool) -> Operands:
+    found = Operands(examples, blocks, True, ragged, lambda block: tile_layout(block[-1], len(block)))
+    if not found.tma:
+        raise Unaddressable
+    return found
+
+
+def sums(size: int) -> Tiling:
+    """Of so many fp32 numbers, in the blocks of `sums.py`."""
+    return Tiling([size // 64, 64], [64, 1], [64, 64], (), gl.NVMMASharedLayout(0, 32, 2))
+
+
+def _persistent(
+    kernel: Any, tickets: int, fixed: tuple, static: Static, plan: Plan, device: torch.device
+) -> tuple[Launch, Callable[[], Tensor | None]]:
+    """A launch whose last arguments are `fixed` and `static`, and what gives its counter of tickets for each call."""
+    consumers = plan.warps // 4
+    at_launch = _REGISTERS // (plan.resident * (consumers + 1)) // 8 * 8
+    registers = min((at_launch * (consumers + 1) - 24) // consumers // 8 * 8, MOST)
+    spare = at_launch * (consumers + 1) - registers * consumers
+    static = replace(static, tma=True, stages=plan.stages, buffers=plan.buffers, registers=registers, spare=spare)
+    on_gpu = device.type == "cuda"
+    room = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _INTERPRETED_PROGRAMS
+    programs = min(tickets, room * plan.resident)
+    launch = Launch(kernel, programs, (*fixed, static), 4, 1, at_launch)
+    if not (static.lower or static.upper or static.keep or static.varlen):
+        return launch, lambda: None
+    return launch, partial(torch.zeros if tickets > programs else torch.empty, 1, dtype=torch.int32, device=device)
+
+
+flash, backward = (partial(_persistent, kernel) for kernel in (attnfuse_flash_gluon, attnfuse_backward_gluon))
+
+
+def latent(programs: int, fixed: tuple, static: Static, examples: Sequence[Tensor]) -> Launch:
+    """Its copies are of 16 bytes."""
+    if static.unit != 8 or any(x.data_ptr() % 16 or x.stride(-1) != 1 or x.shape[-1] % 8 for x in examples):
+        raise Unaddressable
+    return Launch(attnfuse_latent_gluon, programs, (*fixed, static), 4, 1, _REGISTERS // 3 // 8 * 8)

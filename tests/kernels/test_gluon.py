@@ -1,0 +1,233 @@
+"""The Gluon kernels, by the checks of the portable ones. With no GPU they run in `tests/simulator.py`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import attnfuse
+from attnfuse.cost_model import backward, hopper, ours, profiles
+from attnfuse.kernels.launch import Launch
+from attnfuse.rewriter import spec
+from tests.front_door import loops, test_mla, test_varlen
+from tests.kernels import test_backward, test_forward
+from tests.kernels.test_forward import HALF, LAYOUTS, hidden
+from tests.support import DEVICE, GPU, INF, attention, causal, gradients, masked, needs_gpu, qkv
+
+pytestmark = pytest.mark.skipif(GPU and not profiles.of(torch.device("cuda")).gluon, reason="needs sm_90")
+FORWARD, BACKWARD, LATENT, SUMS = (
+    f"attnfuse_{name}" for name in ("flash_gluon", "backward_gluon", "latent_gluon", "dq_from_sums")
+)
+HALVES = [torch.float16, *([torch.bfloat16] if GPU else [])]
+N = 300
+
+
+@pytest.fixture(autouse=True)
+def ran(monkeypatch):
+    """Takes a Gluon kernel wherever one serves, and gives the names of the kernels that were launched."""
+    names, choose, launch = set(), hopper.choose, Launch.__call__
+    device = replace(spec.interpreted(), gluon=True)
+    monkeypatch.setattr(spec, "interpreted", lambda: device)
+    monkeypatch.setattr(spec, "_prepared", {})
+    monkeypatch.setattr(hopper, "choose", lambda *a: choose(*a[:3], replace(a[3], gluon=a[3].gluon is not False)))
+    monkeypatch.setattr(Launch, "__call__", lambda self, *a: names.add(self.kernel.__name__) or launch(self, *a))
+    for module in (ours, backward):
+        monkeypatch.setattr(module, "price", module.price.__wrapped__)
+    return names
+
+
+@pytest.fixture(params=["two passes", "fused"])
+def fused(request, monkeypatch):
+    """Offers only this form of the backward, where that one serves."""
+    offer, wanted = hopper.backward, request.param == "fused"
+    monkeypatch.setattr(hopper, "backward", lambda *a: offer(*a) if a[3] == wanted or not offer(*a[:3], wanted) else [])
+    return wanted
+
+
+def trains(ran, fn, *args, **options):
+    test_backward.check(fn, *args, **options)
+    assert {FORWARD, BACKWARD} <= ran
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    ("nq", "nk", "d", "dv"),
+    [(1, 3, 64, 64), (257, 385, 40, 56), (130, 127, 128, 80), (65, 200, 192, 128), (129, 70, 256, 256)],
+)
+def test_sizes(ran, dtype, nq, nk, d, dv):
+    fn, args = masked(lambda i, j: j <= i + 20), qkv(1, 2, nq, nk, d, dv=dv, kv_heads=1, dtype=dtype)
+    trains(ran, fn, *args)
+
+
+@pytest.mark.repeat
+@pytest.mark.parametrize(("d", "dv"), [(64, 128), (128, 64), (160, 160), (96, 256), (256, 64), (136, 128)])
+def test_unequal_widths(ran, d, dv):
+    trains(ran, causal, *qkv(1, 2, 200, 200, d, dv=dv, dtype=HALF))
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.crossed
+def test_no_mask_and_whole_tiles(ran, fused, d):
+    trains(ran, attention(), *qkv(1, 3, 256, 256, d, dtype=HALF))
+    assert (SUMS in ran) == fused
+
+
+AT = torch.arange(N)
+LEFT_PADDED = (torch.tensor([[0], [170]]) <= AT)[:, None, None]
+BLOCKS = torch.tensor([[1, 0, 1], [0, 0, 0], [0, 1, 1]]).bool()[AT[:, None] // 128, AT // 128]
+MASKS = {
+    "window": (lambda i, j: (j <= i) & (i - j < 140),),
+    "left padding": (lambda i, j, keep: (j <= i) & keep, LEFT_PADDED),
+    "blocks from a tensor": (lambda i, j, keep: keep, BLOCKS),
+    "for each head": (lambda i, j, n: (j - i).abs() <= n[:, None, None] * (j % 2), torch.tensor([3, 150])),
+}
+MORE_MASKS = {
+    "nothing for the first rows": (lambda i, j: j <= i - 140,),
+    "floored": (lambda i, j: (j - i) // 5 % 3 != 1,),
+    "lengths": (lambda i, j, n: j < n[:, None, None, None], torch.tensor([0, 133])),
+    "documents": (lambda i, j, doc: (j <= i) & (doc[i] == doc[j]), torch.bucketize(AT, torch.tensor([4, 155]))),
+}
+
+
+def named(first, more):
+    return [*first, *(pytest.param(name, marks=pytest.mark.repeat) for name in more)]
+
+
+@pytest.mark.parametrize("name", named(MASKS, MORE_MASKS))
+def test_masks(ran, name):
+    predicate, *extras = (MASKS | MORE_MASKS)[name]
+    args = qkv(2 if name in ("left padding", "lengths") else 1, 2, N, N, 64 + 64 * (len(name) % 2), kv_heads=1, dtype=HALF)
+    trains(ran, masked(predicate, "min"), *args, *extras)
+
+
+PROGRAMS = test_forward.PROGRAMS | {
+    "soft cap": (test_forward.PROGRAMS["soft cap"][0], LEFT_PADDED[1:, ..., 160:]),
+    "bias": (test_forward.PROGRAMS["bias"][0], torch.randn(2, 140, 140)),
+}
+
+
+@pytest.mark.parametrize("name", named(["soft cap", "bias"], ["alibi", "table", "temperature", "sigmoid"]))
+def test_score_programs(ran, name):
+    program, extra = PROGRAMS[name]
+    trains(ran, attention(program), *qkv(1, 2, 140, 140, 64, kv_heads=1, dtype=HALF), extra)
+
+
+def test_a_sink_and_rows_that_see_no_key(ran):
+    def fn(q, k, v, keep, sinks):
+        scores = (q @ k.mT / 8).masked_fill(~keep, -INF)
+        return torch.cat([scores, sinks.view(2, 1, 1).expand(2, 2, 70, 1)], -1).softmax(-1)[..., :-1] @ v
+
+    keep = (torch.arange(N) < torch.tensor([[260], [0]]))[:, None, None]
+    trains(ran, fn, *qkv(2, 2, 70, N, 64, kv_heads=1, dtype=HALF), keep, torch.randn(2).to(HALF))
+
+
+def test_dropout_is_the_same_in_every_pass(ran):
+    def fn(q, k, v):
+        return F.dropout((q @ k.mT / 8).softmax(-1), 0.3) @ v
+
+    q, k, v = qkv(1, 2, 140, 256, 64, dv=256, dtype=HALF, device=DEVICE)
+    torch.manual_seed(1)
+    kept = test_backward.compiled(fn)(q * 0, k, torch.eye(256, device=DEVICE).to(HALF).expand_as(v).contiguous()) != 0
+    assert 0.68 < kept.float().mean() < 0.72
+    torch._dynamo.reset()
+    torch.manual_seed(1)
+    trains(ran, fn, q, k, v, reference=lambda q, k, v: ((q @ k.mT / 8).softmax(-1) * kept / 0.7) @ v)
+
+
+def test_nan_spreads_as_in_eager(ran):
+    q, k, v = qkv(1, 3, 20, 20, 64, dtype=HALF)
+    q[0, 0, 3, 0], k[0, 1, 12, 0], v[0, 2, 0, 5] = INF, torch.nan, torch.nan
+    test_forward.check(causal, q, k, v, kernel="flash")
+    assert FORWARD in ran
+
+
+def test_one_buffer(ran):
+    fn = lambda x: causal(*x.permute(2, 0, 3, 1, 4))  # noqa: E731
+    trains(ran, fn, torch.randn(1, 140, 3, 2, 64).to(HALF), kernel="packed_qkv")
+
+
+@pytest.mark.parametrize("d", [64, pytest.param(128, marks=pytest.mark.repeat)])
+def test_ragged_batches(ran, d, monkeypatch):
+    monkeypatch.setattr(ours, "KERNELS", ("flash",))
+    options = {"causal": True} if d == 64 else {"window_size": (130, 2), "softcap": 2.0, "alibi_slopes": (5, 2)}
+    test_varlen.test_varlen(loops.HALF, [140, 0, 1, 3, 129], [140, 5, 200, 0, 127], (2, 1, d), options)
+    assert {FORWARD, BACKWARD} <= ran
+
+
+@pytest.mark.parametrize("fused", ["fused", pytest.param("two passes", marks=pytest.mark.repeat)], indirect=True)
+def test_a_shared_rope_key(ran, fused):
+    test_mla.test_prefill(loops.HALF, (1, 131, 140), (2, 2, 128, 64, 128), {"causal": True})
+    assert {FORWARD, BACKWARD} <= ran and (SUMS in ran) == fused
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (16, [200, 0, 1], (1, 70, 512, 64), False, {"num_splits": 2}),
+        (None, [193, 2], (2, 20, 448, 32), True, {"causal": True, "num_splits": 1}),
+        *([(64, [4000, 777], (1, 128, 512, 64), False, {}), (16, [170], (1, 64, 512, 0), False, {})] if GPU else []),
+    ],
+)
+def test_latent_decode(ran, case):
+    test_mla.test_decode(loops.HALF, *case)
+    assert LATENT in ran
+
+
+@pytest.mark.parametrize("layout", ["odd offset", "padded rows"])
+def test_what_the_copy_engine_cannot_address_takes_the_portable_kernels(ran, layout):
+    """The graph is traced for aligned operands, and its summaries for the Gluon kernels' tiles."""
+    fn, keep = masked(lambda i, j, keep: keep), torch.rand(70, device=DEVICE) > 0.3
+    args = qkv(1, 1, 70, 70, 64, dtype=HALF, device=DEVICE)
+    compiled = test_backward.compiled(fn, **{"triton.cudagraphs": True})
+    want = gradients(compiled, (*args, keep))
+    assert {FORWARD, BACKWARD} <= ran
+    ran.clear()
+    got = gradients(compiled, (*map(LAYOUTS[layout], args), keep))
+    assert {"attnfuse_flash", "attnfuse_backward_dkv"} <= ran and not {FORWARD, BACKWARD} & ran
+    torch.testing.assert_close(got, want, rtol=0, atol=16 * torch.finfo(HALF).eps)
+
+
+def test_the_report_says_which_ran():
+    args = qkv(1, 1, 20, 20, 64, dtype=HALF, device=DEVICE)
+    aligned, padded = (
+        attnfuse.explain(causal, kernel="flash")(*map(place, args)).sites[0].reason
+        for place in (lambda x: x, LAYOUTS["padded rows"])
+    )
+    assert aligned.endswith("; forward in Gluon") and "Gluon" not in padded
+
+
+@needs_gpu
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_many_jobs_for_each_program(ran, d):
+    keep = (torch.arange(1100) >= torch.tensor([[0], [300], [999]]))[:, None, None]
+    args = qkv(3, 16, 1100, 1100, d, kv_heads=8, dtype=HALF)
+    trains(ran, attention(lambda s, keep: s + hidden(s, keep) * torch.finfo(HALF).min), *args, keep)
+    trains(ran, masked(lambda i, j: (i - j).abs() < 300), *args)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("d", "dv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_a_thousand_ragged_launches_agree(ran, fused, d, dv):
+    """Only a fused dq may differ, by the order of its sums."""
+    ends = loops.offsets(loops.HALF, [700, 0, 1, 129, 1025, 63, 300, 0, 257])
+    args = [torch.randn(2475, heads, size, device="cuda").to(HALF) for heads, size in ((24, d), (8, d), (8, dv))]
+    weight = torch.randn(2475, 24, dv, device="cuda")
+
+    def attend(q, k, v):
+        return attnfuse.functional.mla_varlen_attention(q, k, v, ends, ends, 1025, 1025, causal=True)
+
+    first, differences = gradients(attend, args, weight), torch.zeros(4, device="cuda")
+    for _ in range(1000):
+        again = gradients(attend, args, weight)
+        differences = differences.maximum(torch.stack([(a - b).abs().max() for a, b in zip(again, first, strict=True)]))
+    assert {FORWARD, BACKWARD} <= ran and not differences[[0, 2, 3]].any()
+    assert differences[1] <= (SUMS in ran) * torch.finfo(HALF).eps * first[1].abs().max()
+
+
+@needs_gpu
+def test_a_thousand_latent_decodes_agree(ran):
+    q, cache = (torch.randn(shape, device="cuda").to(HALF) for shape in ((90, 1, 128, 576), (90, 1500, 1, 576)))
+    lengths = torch.randint(1500, (90,), dtype=torch.int32, device="cuda")
+    first, *rest = (attnfuse.functional.mla_decode(q, cache, None, lengths, 512) for _ in range(1001))
+    assert LATENT in ran and all(torch.equal(first, again) for again in rest)
