@@ -17,9 +17,10 @@ Pins = tuple[int | None, int | None]
 _PREFIX = "gluon "
 _SMALL_CHANGE = 768  # bytes of shared memory for barriers and notes
 # TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together.
-_FORWARD = {128: (520, 0.6), 256: (730, 0.6), 1024: (700, 1.2)}
-_FUSED = {128: (520, 0.6), 1024: (620, 1.5)}
-_KEYS_ONLY = {128: (560, 0.6), 320: (650, 1.5), 1024: (470, 3.0)}
+_FORWARD = {128: (503, 1.1), 256: (745, 1.0), 1024: (770, 1.2)}
+_SHORT = Tile(Plan(64, 64, 4, 3, tma=True, gluon=True, buffers=2, resident=3), 420, 0.7)  # for heads of 64
+_FUSED = {128: (600, 0.8), 256: (640, 2.5), 1024: (520, 2.0)}
+_KEYS_ONLY = {128: (560, 0.8), 320: (640, 1.5), 1024: (400, 3.0)}
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
 _LOADED = 0.6  # of a rate, if the program loads tiles: nothing fetches those ahead
 
@@ -64,7 +65,7 @@ def _first_that_fits(
     rate, overhead = next(found for most, found in rates.items() if channels <= most)
     rate *= _LOADED if problem.program_tiles and problem.program else 1
     fit = (plan for plan in plans if _allows(pins, plan) and size(plan) + _SMALL_CHANGE <= device.shared_memory)
-    return [Tile(plan, rate, overhead + 1.0 / plan.buffers**2) for plan in fit][:1]
+    return [Tile(plan, rate, overhead) for plan in fit][:1]
 
 
 def _plan(block_q: int, block_kv: int, stages: int, buffers: int) -> Plan:
@@ -82,7 +83,8 @@ def flash(problem: Problem, device: Device, pins: Pins) -> list[Tile]:
 
     keys = (128, 64) if widths[1] <= 128 else (64,)
     plans = (_plan(128, block, *depths) for block in keys for depths in ((4, 2), (2, 2), (2, 1)))
-    return _first_that_fits(plans, size, _FORWARD, problem, device, pins)
+    short = both == 128 and _allows(pins, _SHORT.plan) and not (problem.program or problem.summary)  # few registers
+    return _first_that_fits(plans, size, _FORWARD, problem, device, pins) + [_SHORT] * short
 
 
 def backward(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[Tile]:
@@ -98,7 +100,7 @@ def backward(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[
         tiles = (plan.buffers * plan.block_kv + plan.stages * rows) * both + fused * 2 * plan.block_kv * rows
         return 2 * tiles + 4 * (plan.stages * 2 * rows + fused * 2 * 64 * 64)
 
-    plans = (_plan(rows, 128, *depths) for depths in ((3, 2), (2, 2), (3, 1), (2, 1)))
+    plans = (_plan(rows, 128, *depths) for depths in ((2, 2), (2, 1)))
     return _first_that_fits(plans, size, _FUSED if fused else _KEYS_ONLY, problem, device, pins)
 
 

@@ -90,7 +90,7 @@ _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its ow
 _WITHOUT_TMA = 0.93  # of the rate with it
 _GATHERED = 0.6  # likewise, for keys that are read row by row from a cache
 _TAIL = 0.32  # of the longest program, by which uneven work outlasts even work
-_ROUNDS = 2.5
+_ROW_ROUNDS, _KEY_ROUNDS = 2.5, 1.5  # jobs for each program, in the sections of a persistent kernel
 _STREAM = 0.027  # TB/s that one program reads
 
 
@@ -174,9 +174,13 @@ def in_sections(plan: Plan, problem: Problem, device: Device, part: str = "") ->
     item_bytes = formulas.evaluate(formulas.KV_BYTES, problem) / max(problem.items, 1)
     room = device.l2 / (3 if problem.ragged else 12)  # a ragged batch has the keys of one sequence in use at a time
     items = room / max(item_bytes, 1)
-    if counts_tickets(plan, problem):  # a section of fewer jobs would end long after its quick ones
-        jobs = problem.keys / plan.block_kv if part == "_dkv" else problem.group * problem.queries / plan.block_q
-        items = max(items, _ROUNDS * device.multiprocessors / math.ceil(jobs))
+    # A section of fewer jobs would end long after its quick ones.
+    if plan.gluon and part == "_dkv":
+        unequal = counts_tickets(plan, problem) and problem.low <= 1 - problem.queries
+        items = _KEY_ROUNDS * device.multiprocessors / math.ceil(problem.keys / plan.block_kv) if unequal else 1
+    elif counts_tickets(plan, problem):
+        jobs = problem.group * math.ceil(problem.queries / plan.block_q)
+        items = max(items, _ROW_ROUNDS * device.multiprocessors * plan.resident / jobs)
     return replace(plan, section=problem.group * math.ceil(items))
 
 

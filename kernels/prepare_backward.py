@@ -79,7 +79,8 @@ class _Passes:
         self.shape = (*example.q.shape[:-1], example.k.shape[-2])
         self.extent, self.items, _ = common.extent(self.shape, ())
         self.group = math.prod(self.shape[axis] for axis in group)
-        self.alike = self.group if attention.mask.axes.isdisjoint(group) else 1  # members of a group with one mask
+        # Under a window, jobs are equally long and start at different rows: one head's rows at a time fit in L2.
+        self.alike = self.group if attention.mask.axes.isdisjoint(group) and attention.mask.lower is None else 1
         self.numbers, self.shapes = common.numbers(example.tensors, sizes), [x.shape for x in example.tensors]
         self.cut = _Cut.of(attention, example)
         self.side = common.small_tile(example.q, example.v, 8192)
@@ -145,11 +146,12 @@ class _Passes:
         addressed = [hopper.operands(*pair, self.ragged) for pair in zip(cut.in_threes(), blocks, strict=True)]
         listed = common.summary_strides(mask, self.shape, (), plan, by_keys=True)
         strides, shared = (*(each.strides for each in addressed), listed), self.items // self.group
-        schedule = shared, min(cdiv(plan.section, self.group), shared), self.group, self.alike
+        schedule = shared, min(cdiv(plan.section, self.group), shared), self.group, self.alike if plan.tma else self.group + 1 - self.alike
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, code
         tickets = shared * common.tile_count(self.attention, self.shape[-1], keys, self.sizes)
         summed = sum(padded(x.shape[-1]) for x in cut.in_threes()[2])  # two of these channels take a register
-        static = replace(static, fused=fused, tma_add=not plan.tma, slab=min(rows, 64 if summed <= 256 else 32) // plan.splits)
+        busy = self.attention.dropout or not by_score(self.attention.shown).is_const
+        static = replace(static, fused=fused, slab=64 if summed <= (128 if busy else 256) else 32)
         sweeps = [static] if summed <= 320 else [replace(static, to_keys=False), replace(static, to_values=False)]
         launches = [hopper.backward(tickets, fixed, each, plan, device) for each in sweeps]
         row_tiles = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)

@@ -94,7 +94,7 @@ def forward(
     programs = items * common.tile_count(attention, rows, plan.block_q, sizes) * plan.splits
     counter: Callable[[], Tensor | None] = lambda: None  # noqa: E731
     if persistent:
-        main, counter = hopper.flash(programs, fixed, replace(static, tma_add=not plan.tma), plan, device)
+        main, counter = hopper.flash(programs, fixed, static, plan, device)
     elif plan.gluon:
         main = hopper.latent(programs, fixed, static, examples)
     else:

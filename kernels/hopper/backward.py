@@ -3,8 +3,9 @@
 Scores are transposed, as in the portable kernel. In the fused form the warpgroups swap their gradients of the scores
 through shared memory, and each adds half of the step's dq to `Sums`, which `sums.py` describes.
 
-Row tiles are visited from the last to the first, each for all heads of the group. Jobs that run at the same time then
-meet the same rows at the same time, which stay in L2.
+The rows that stream by, and their sums, stay in L2 only if the jobs that share them come at about the same time. So
+items run one after another, but for a last section that evens out the end; and a job starts from its last row, which
+under most masks its neighbours have in common.
 """
 
 import triton
@@ -80,7 +81,7 @@ def origin_of(index: tl.tensor, sequence: tl.tuple, shape: tl.tuple, C: tl.const
 
 @triton.jit
 def produce(keyed: tl.tuple, queried: tl.tuple, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> None:
-    jobs, held, streamed, notes, terms, _, _, _, _ = shared
+    jobs, held, streamed, notes, terms, _, _, _ = shared
     Extra, tensors, strides, extent, layout, items, section, group, alike = given
     shape, key_tiles = extent[0], tile_count(extent[2], layout, C.block_kv, C)
     saved = (Extra[0], Extra[1], tl.cast(extent[4], tl.int64))
@@ -88,7 +89,9 @@ def produce(keyed: tl.tuple, queried: tl.tuple, shared: tl.tuple, given: tl.tupl
     jobs_done = 0
     steps_done = 0
     while ticket < items * key_tiles:
-        item, key_tile = schedule(ticket, items, key_tiles, section)
+        item, key_tile = ticket // key_tiles, ticket % key_tiles
+        if item >= items - section:
+            item, key_tile = schedule(ticket, items, key_tiles, section)
         fan = gl.arange(0, FAN, line_layout(1))
         sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C, fan)
         if needed:
@@ -163,7 +166,7 @@ def add_block(Sums: tl.tensor, block: tl.tensor, product: tl.tensor, staging: tl
 def consume(
     PART: tl.constexpr, targets: tl.tuple, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> None:
-    jobs, held, streamed, notes, terms, swapped, meeting, staging, baton = shared
+    jobs, held, streamed, notes, terms, swapped, meeting, staging = shared
     Extra, tensors, strides, extent, layout, _, _, group, _ = given
     SCORES: tl.constexpr = product_layout(C.slab)
     DTYPE: tl.constexpr = targets[0].dtype
@@ -193,22 +196,18 @@ def consume(
             for slab in tl.static_range(0, C.block_q, C.slab):
                 q, grad = streamed[1].index(slot).slice(slab, C.slab), streamed[2].index(slot).slice(slab, C.slab)
                 q2 = streamed[3].index(slot).slice(slab, C.slab)
-                if C.tma_add and (PART == 1 and slab == 0):
-                    await_turn(baton, steps_done, 0)
                 scoring = start_product(all_k.slice(64 * PART, 64), q.permute((1, 0)))
                 if C.second:
                     scoring = hopper.warpgroup_mma(all_k2.slice(64 * PART, 64), q2.permute((1, 0)), scoring, is_async=True)
                 pulling = scoring
                 if C.to_keys:
                     pulling = start_product(held[2].index(mine).slice(64 * PART, 64), grad.permute((1, 0)))
-                if C.tma_add and (PART == 0 and slab == 0):
-                    hopper.mbarrier.arrive(baton.index(steps_done & 1))
                 row = tl.multiple_of((note >> 1) * C.block_q, C.block_q) + slab + across(C.slab, SCORES)
                 at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, extent[0], queries, C)
                 slots = slot_of(member, row, sequence, extent[1], extent[1], C)
                 where = (at, slots, first_key, 64 * PART + down(64, SCORES), env)
-                score, pull = hopper.warpgroup_mma_wait(0, deps=(scoring, pulling) + factors)[:2]  # noqa: RUF005
                 top = terms.index(2 * slot).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
+                score, pull = hopper.warpgroup_mma_wait(0, deps=(scoring, pulling) + factors)[:2]  # noqa: RUF005
                 delta = terms.index(2 * slot + 1).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
                 if edge:
                     used, dscore = pull_back(score, pull, (top, 0.0, delta), True, where, DTYPE, "shown", PROGRAM, C)
@@ -299,7 +298,7 @@ def attnfuse_backward_gluon(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`items` counts those of k. Each has `group` items of q, in runs of `alike` that have one mask.
+    """`items` counts those of k. Each has `group` items of q, which are visited `alike` at a time.
 
     `Extra` is (statistics, deltas, summary, the counter of tickets). `strides` has those of each three
     operands, then the summary's.
@@ -308,7 +307,7 @@ def attnfuse_backward_gluon(
     notes, terms = new_numbers(2 * C.stages, 1, tl.int32), new_numbers(2 * C.stages, C.block_q, tl.float32)
     swapped = gl.allocate_shared_memory(K.dtype, [2, C.block_kv, C.block_q], tile_layout(C.slab)) if C.fused else 0
     staging = gl.allocate_shared_memory(tl.float32, [2, 64, 64], Sums.layout) if C.fused else 0
-    shared = (new_jobs(2, C), held, streamed, notes, terms, swapped, new_barriers(1, 2), staging, new_barriers(2, 1))
+    shared = (new_jobs(2, C), held, streamed, notes, terms, swapped, new_barriers(1, 2), staging)
     operands = ((K, V, K2), (Q, Grad, Q2), (DK, DV, DK2, Sums))
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
     given = (Extra, tensors, strides, extent, layout, items, section, group, alike)

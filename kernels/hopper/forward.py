@@ -67,7 +67,7 @@ def fetch_keys(
 
 @triton.jit
 def produce(operands: tl.tuple, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> None:
-    jobs, q_lanes, _, v_lane, _, _, _ = shared
+    jobs, q_lanes, _, v_lane, _, _ = shared
     Extra, tensors, strides, extent, layout, items, section = given
     row_tiles = tile_count(extent[3], layout, C.block_q, C)
     ticket = tl.program_id(0)
@@ -123,7 +123,7 @@ def start_scores(q: tl.tuple, k_lane: tl.tuple, slot: tl.tensor, C: tl.constexpr
 def consume(
     PART: tl.constexpr, Out: tl.tensor, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> None:
-    jobs, q_lanes, k_lane, v_lane, notes, baton, results = shared
+    jobs, q_lanes, k_lane, v_lane, notes, results = shared
     Extra, tensors, strides, extent, _, _, _ = given
     SCORES: tl.constexpr = product_layout(C.block_kv)
     SUMS: tl.constexpr = product_layout(C.value_width)
@@ -131,7 +131,6 @@ def consume(
     q_lane = q_lanes[PART]
     jobs_done = 0
     steps_done = 0
-    turns = 0
     job = next_job(jobs, 0, C)
     while job[0] >= 0:
         sequence = sequence_in(job, extent, C)
@@ -160,16 +159,8 @@ def consume(
             for _step in range(1, job[0]):
                 k_slot = take(k_lane[0], steps_done + 1)
                 note = read_note(notes, k_slot, 1)[0]
-                if C.tma_add:
-                    if PART == 0:
-                        claim(baton, turns)
-                    else:
-                        take(baton, turns)
                 scoring = start_scores(q, k_lane, k_slot, C)
                 summing = hopper.warpgroup_mma(factor, v_lane[1].index(v_slot), acc, is_async=True)
-                if C.tma_add:
-                    hopper.mbarrier.arrive(baton[PART].index(0))
-                    turns += 1
                 score = hopper.warpgroup_mma_wait(1, deps=[scoring])
                 release(k_lane[0], k_slot)
                 weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
@@ -234,7 +225,7 @@ def attnfuse_flash_gluon(
         results += (lane[1] if C.width == C.value_width else new_tiles(C.buffers, 64, C.value_width, Q.dtype),)
     k_lane = new_lane(C.stages, C.block_kv, PARTS, Q.dtype, C)
     v_lane = (new_ring(C.stages, 1, PARTS), new_tiles(C.stages, C.block_kv, C.value_width, Q.dtype))
-    shared = (new_jobs(PARTS, C), q_lanes, k_lane, v_lane, new_numbers(C.stages, 1, tl.int32), new_ring(1, 1, 1), results)
+    shared = (new_jobs(PARTS, C), q_lanes, k_lane, v_lane, new_numbers(C.stages, 1, tl.int32), results)
     operands = (Q, K, V, Out, Q2, K2)
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
     given = (Extra, tensors, strides, extent, layout, items, section)

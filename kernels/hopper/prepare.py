@@ -20,7 +20,6 @@ from attnfuse.kernels.tiles import Static
 
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 _INTERPRETED_PROGRAMS = 2
-MOST = 240
 
 
 def operands(examples: Sequence[Tensor], blocks: Sequence[int], ragged: bool) -> Operands:
@@ -41,7 +40,7 @@ def _persistent(
     """A launch whose last arguments are `fixed` and `static`, and what gives its counter of tickets for each call."""
     consumers = plan.warps // 4
     at_launch = _REGISTERS // (plan.resident * (consumers + 1)) // 8 * 8
-    registers = min((at_launch * (consumers + 1) - 24) // consumers // 8 * 8, MOST)
+    registers = min((at_launch * (consumers + 1) - 24) // consumers // 8 * 8, 240)
     spare = at_launch * (consumers + 1) - registers * consumers
     static = replace(static, tma=True, stages=plan.stages, buffers=plan.buffers, registers=registers, spare=spare)
     on_gpu = device.type == "cuda"
