@@ -98,9 +98,9 @@ class Host:
     MATMUL = 17.0
     SDPA = 23.0
     CUDNN_PLAN = 1e5  # once, for a length that cuDNN has not seen
-    OPERATOR = 25.0  # dispatch, look-up and allocation of one of ours
-    LAUNCH = 12.0
-    TMA = 15.0
+    OPERATOR = 20.0  # dispatch, look-up and allocation of one of ours
+    LAUNCH = 9.0
+    TMA = 3.0
 
 
 def matmul_estimate(capability: int, multiprocessors: int) -> float:

@@ -1,6 +1,5 @@
 """Plans and prices for our own forward kernels."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -26,7 +25,7 @@ _UNEVEN = (
 )
 # A decode step under a mask of data reads a static cache, of which our kernels skip at least this share on average.
 _DECODING, _UNFILLED = 8, 0.12
-_SUMMARY_RATE = 1e6  # elements in a µs
+_SUMMARY_RATE = 2e6  # elements in a µs
 
 
 class Priced(NamedTuple):
@@ -95,7 +94,9 @@ def _best_tile(kernel: str, gluon: bool, problem: Problem, device: Device, setti
 
 def _times(kernel: str, problem: Problem, tile: Tile, device: Device) -> tuple[float, float]:
     """The GPU's and the host's."""
-    followers = (tile.plan.splits > 1) + problem.repair + tiles.counts_tickets(tile.plan, problem)  # merge, repair, fill
+    followers = (
+        (tile.plan.splits > 1) + problem.repair + tiles.counts_tickets(tile.plan, problem)
+    )  # merge, repair, fill
     gpu = tiles.time(problem, tile, problem.group if kernel == "split_kv" else 1, device) + followers * device.launch
     return gpu, Host.OPERATOR + (1 + followers) * Host.LAUNCH + tile.plan.tma * Host.TMA
 
@@ -121,11 +122,17 @@ def _price(kernel: str, gluon: bool, problem: Problem, device: Device, setting: 
     tile = _best_tile(kernel, gluon, problem.alone() if setting.deterministic else problem, device, setting)
     if tile is None:
         return None
-    gpu = corrected(_formula, hopper.family(kernel, gluon), problem, 0, _estimate(kernel, problem, tile, device), device)
+    gpu = corrected(
+        _formula, hopper.family(kernel, gluon), problem, 0, _estimate(kernel, problem, tile, device), device
+    )
     host = _times(kernel, problem, tile, device)[1]
     # Unsplit and over many queries, it is `flash` without the copy engine and without the slowest tiles first.
     like_flash = kernel == "split_kv" and tile.plan.splits == 1 and problem.queries > 4 * tile.plan.block_q
-    if like_flash and not (problem.uneven or problem.latent) and (flash := _price("flash", False, problem, device, ON_THE_GPU)):
+    if (
+        like_flash
+        and not (problem.uneven or problem.latent)
+        and (flash := _price("flash", False, problem, device, ON_THE_GPU))
+    ):
         gpu = max(gpu, 1.03 * flash.time)
     if problem.summary and problem.queries <= _DECODING and not problem.uneven:
         gpu -= _UNFILLED * max(gpu - 3 * device.launch, 0)
@@ -140,10 +147,14 @@ def cheapest(kernels: Sequence[str], problem: Problem, device: Device, setting: 
     return price(min(found, key=lambda priced: priced.time).kernel, problem, device, setting) if found else None
 
 
+def _is_surveyed(problem: Problem) -> bool:
+    return problem.summary >= problem.queries * problem.keys > problem.keys
+
+
 def _summary_formula(_: str, problem: Problem, mask: int, device: Device) -> Estimate:
-    """A program walks along the keys, a few rows at a time if the mask differs between them."""
-    walk = 0.85 * math.ceil(problem.keys / 1024) * min(problem.queries, 64) / 8 * problem.program_tiles
-    return Estimate(device.launch + max(walk, problem.keys / 1100, problem.summary / _SUMMARY_RATE))
+    """A program walks along the keys, unless the mask differs between rows: then a survey comes first."""
+    walk = device.launch if _is_surveyed(problem) else problem.keys / 1100
+    return Estimate(device.launch + walk + problem.summary / _SUMMARY_RATE)
 
 
 def with_summaries(priced: Priced, count: float, problem: Problem, device: Device, setting: Setting) -> float:
@@ -151,5 +162,5 @@ def with_summaries(priced: Priced, count: float, problem: Problem, device: Devic
     if not problem.summary:
         return priced.time
     alone = corrected(_summary_formula, "summary", problem, 0, _summary_formula("", problem, 0, device), device)
-    gpu, host = max(alone - device.launch + device.follow, 0), Host.OPERATOR + Host.LAUNCH
+    gpu, host = max(alone - device.launch + device.follow, 0), Host.OPERATOR + Host.LAUNCH * (1 + _is_surveyed(problem))
     return setting.cost(priced.gpu + count * gpu, priced.host + count * host, device)

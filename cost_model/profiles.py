@@ -30,7 +30,11 @@ in_use: dict[
 def _read(path: Path) -> Device:
     calibration = stored.read(path)
     device = Device.of(calibration.facts, calibration)
-    lacking = device.gluon and path != _FOLDER / "h100.json" and not any(hopper.parse(name)[1] for name in calibration.timings)
+    lacking = (
+        device.gluon
+        and path != _FOLDER / "h100.json"
+        and not any(hopper.parse(name)[1] for name in calibration.timings)
+    )
     return replace(device, lender=_shipped("h100").calibration) if lacking else device
 
 

@@ -90,7 +90,7 @@ _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its ow
 _WITHOUT_TMA = 0.93  # of the rate with it
 _GATHERED = 0.6  # likewise, for keys that are read row by row from a cache
 _TAIL = 0.32  # of the longest program, by which uneven work outlasts even work
-_ROW_ROUNDS, _KEY_ROUNDS = 2.5, 1.5  # jobs for each program, in the sections of a persistent kernel
+_ROW_ROUNDS, _KEY_ROUNDS = 2.5, 0.95  # jobs for each program, in the sections of a persistent kernel
 _STREAM = 0.027  # TB/s that one program reads
 
 

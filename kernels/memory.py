@@ -70,7 +70,9 @@ def tile_pointers(
     WIDTH: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
-    return dense_pointers(source, first, length, tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :], CHANNELS, C)
+    return dense_pointers(
+        source, first, length, tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :], CHANNELS, C
+    )
 
 
 @triton.jit

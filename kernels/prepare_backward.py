@@ -20,6 +20,7 @@ from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.gradient import attnfuse_delta
 from attnfuse.kernels.hopper.sums import attnfuse_dq_from_sums
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
+from attnfuse.kernels.prepare_summary import summary
 from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.tiles import Static
 
@@ -146,7 +147,7 @@ class _Passes:
         addressed = [hopper.operands(*pair, self.ragged) for pair in zip(cut.in_threes(), blocks, strict=True)]
         listed = common.summary_strides(mask, self.shape, (), plan, by_keys=True)
         strides, shared = (*(each.strides for each in addressed), listed), self.items // self.group
-        schedule = shared, min(cdiv(plan.section, self.group), shared), self.group, self.alike if plan.tma else self.group + 1 - self.alike
+        schedule = shared, min(cdiv(plan.section, self.group), shared), self.group, self.alike
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, code
         tickets = shared * common.tile_count(self.attention, self.shape[-1], keys, self.sizes)
         summed = sum(padded(x.shape[-1]) for x in cut.in_threes()[2])  # two of these channels take a register
@@ -157,8 +158,8 @@ class _Passes:
         row_tiles = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
         size = row_tiles * rows * sum(padded(x.shape[-1]) for x in cut.dq)
         summing = hopper.sums(size)
-        fixed = tuple(map(broadcast_strides, cut.dq)), self.extent, self.layout, static
-        convert = Launch(attnfuse_dq_from_sums, row_tiles, fixed, 4, 1)
+        dq_strides = tuple(map(broadcast_strides, cut.dq))
+        convert = Launch(attnfuse_dq_from_sums, row_tiles, (dq_strides, self.extent, self.layout, static), 4, 1)
 
         def run(cut: _Cut, extra: tuple, tensors: tuple) -> None:
             sums = torch.zeros(size, dtype=torch.float32, device=device) if fused else None
@@ -221,6 +222,10 @@ def backward(
     delta = passes.delta()
     keys_pass = (passes.gluon_dkv if plan.dkv.gluon else passes.dkv)(plan.dkv, fused)
     rows_pass = plan.dq and passes.dq(plan.dq)
+    mask, listing = attention.mask, None
+    if plan.dq and mask.keep and example.by_rows is None:  # the graph was traced for the fused form
+        varied = [size if axis in mask.axes else 1 for axis, size in enumerate(shape[:-2])]
+        listing = summary(mask, [*varied, *shape[-2:]], (), plan.dq, False, example.tensors, sizes, example.q.device)
     exact = Plan(side, side, 4, 1, section=passes.items)
     exact_passes = (passes.dkv(exact, False, True), passes.dq(exact, True)) if repaired else None
     loads = {load: passes.captured(load) for load in attention.logits.find("load") if load.value in wanted}
@@ -237,7 +242,9 @@ def backward(
         delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo)
         keys_pass(cut, (saved.stats, deltas, saved.by_keys, None), saved.tensors)
         if rows_pass:
-            rows_pass(cut, (saved.stats, deltas, saved.by_rows, None), saved.tensors)
+            rows_pass(
+                cut, (saved.stats, deltas, listing(saved.tensors) if listing else saved.by_rows, None), saved.tensors
+            )
         if exact_passes:
             exact_passes[0](cut, (saved.stats, deltas, None, todo), saved.tensors)
             exact_passes[1](cut, (saved.stats, deltas, None, todo), saved.tensors)

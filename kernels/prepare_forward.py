@@ -1,62 +1,22 @@
 """Turns a description, a plan and example tensors into a function that launches the forward kernels."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from attnfuse.ir.attention import Attention, Mask
+from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
-from attnfuse.ir.expr import KEY, QUERY
-from attnfuse.ir.plan import Plan, padded, summary_shape
+from attnfuse.ir.plan import Plan, padded
 from attnfuse.kernels import common, program
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.forward import attnfuse_flash, attnfuse_merge, attnfuse_split_kv
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
 from attnfuse.kernels.repair import SPAN, attnfuse_repair
-from attnfuse.kernels.summary import attnfuse_summary, attnfuse_summary_by_keys
 
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
 _MERGED = 2048  # numbers that a program of the merge reads
-
-
-def summary(
-    mask: Mask,
-    shape: Sequence[int],
-    packed: Sequence[int],
-    plan: Plan,
-    by_keys: bool,
-    tensors: Sequence[Tensor],
-    sizes: Sequence[int],
-    device: torch.device,
-) -> Callable[[Sequence[Tensor]], Tensor]:
-    """A function of the captured tensors that gives the mask's summary."""
-    static = common.mask_static(mask, shape, packed, plan)
-    extent, items, rows = common.extent(shape, packed)
-    data = [part for part in (mask.keep, mask.clear) if part is not None]
-    per_row = any(not part.axes.isdisjoint((QUERY, *packed)) for part in data)
-    code = program.write(common.mask_parts(mask), [x.shape for x in tensors], shape[-1])
-    fixed = common.numbers(tensors, sizes), extent, code
-    if by_keys:
-        tiles = max(2, 16384 // (plan.block_q * plan.block_kv)) if per_row else 16
-        launch = Launch(attnfuse_summary_by_keys, items * cdiv(shape[-1], plan.block_kv), (*fixed, tiles, static), 8, 1)
-    else:
-        # Slabs of what varies by query and key wait in shared memory: 96 KB of them at 4 bytes a score.
-        dense = {x for part in data for x in part.find("load") if x.axes >= {QUERY, KEY}}
-        width = max(4, sum(x.dtype.itemsize for x in dense))
-        tiles = min(32, max(2, (4096 >> (width - 1).bit_length()) // plan.block_kv)) if per_row else 32
-        launch = Launch(attnfuse_summary, items * cdiv(rows, plan.block_q), (*fixed, tiles, 8 * per_row, static), 8, 1)
-    size = math.prod(summary_shape(mask, shape, packed, plan, by_keys))
-
-    def run(tensors: Sequence[Tensor]) -> Tensor:
-        out = torch.empty(size, dtype=torch.int32, device=device)
-        if 0 not in shape:
-            launch(out, tuple(tensors))
-        return out
-
-    return run
 
 
 def forward(

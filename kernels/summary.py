@@ -114,10 +114,9 @@ def attnfuse_summary(
     extent: tl.tuple,
     PROGRAM: tl.constexpr,
     TILES: tl.constexpr,
-    SLAB: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Takes `TILES` key tiles at a time, `SLAB` rows of them at once. `SLAB` is 0 if all rows are alike."""
+    """For a mask of data that is the same in all rows. It takes `TILES` key tiles at a time."""
     shape, queries, keys, rows, _ = extent
     env = (tensors, numbers, keys, queries)
     row_tiles = tl.cdiv(rows, C.block_q)
@@ -133,14 +132,7 @@ def attnfuse_summary(
             tl.multiple_of(tl.cast(chunk, tl.int32) * C.block_kv, C.block_kv)
             + tl.arange(0, TILES * C.block_kv)[None, :]
         )
-        if SLAB:
-            marks = tl.zeros([SLAB, TILES * C.block_kv], tl.int32)
-            for slab in tl.range(first_row, tl.minimum(first_row + C.block_q, rows), SLAB, num_stages=4):
-                row = tl.minimum(slab + tl.arange(0, SLAB)[:, None], rows - 1)
-                marks += mark(locate(item, row, shape, queries, C), key, env, PROGRAM)
-        else:
-            marks = mark(at, key, env, PROGRAM)
-        counts = tl.sum(marks, 0).reshape(TILES, C.block_kv)
+        counts = mark(at, key, env, PROGRAM).reshape(TILES, C.block_kv)
         tile = chunk + tl.arange(0, TILES)
         visited = (tl.max(counts & 0xFFFF, 1) != 0) & (tile < last)
         full = visited & (tl.max(counts >> 16, 1) == 0) & (tile >= first_full) & (tile < last_full)

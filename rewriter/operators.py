@@ -90,9 +90,9 @@ def _summary(
     tensors: list[Tensor], sizes: list[int], spec: str, shape: list[int], by_keys: bool, device: torch.device
 ) -> Tensor:
     def prepare() -> Callable[..., Tensor]:
-        from attnfuse.kernels import prepare_forward
+        from attnfuse.kernels import prepare_summary
 
-        return prepare_forward.summary(*_summary_layout(spec, shape, by_keys), tensors, sizes, device)  # type: ignore[call-arg]
+        return prepare_summary.summary(*_summary_layout(spec, shape, by_keys), tensors, sizes, device)  # type: ignore[call-arg]
 
     return launch((spec, by_keys, device, *layouts(tensors), *sizes, *shape), prepare, device, tensors)
 

@@ -175,14 +175,13 @@ class Pricer:
         return total * (pytorch.TRAINING_BY_HAND if self.training else 1)
 
     def tiles(self, kernel: str, problem: Problem) -> BlockSizes:
-        """Those of every pass, at this trace's sizes. A summary is made for them, and so pins them."""
+        """Those of every pass that there is, at this trace's sizes. A summary is made for them, and so pins them."""
         kernel = ours.runs_as(kernel, self.match.attention.latent)
         plans = [ours.price(kernel, problem, self.kernel_device, self.setting).plan]  # type: ignore[union-attr]
         if self.match.differentiable:
-            for setting in (self.setting, replace(self.setting, two_passes=True)):
-                found = backward.price(problem, self.kernel_device, setting)
-                assert found is not None
-                plans.append(found.plan.dkv if len(plans) == 1 else found.plan.dq or found.plan.dkv)
+            found = backward.price(problem, self.kernel_device, self.setting)
+            assert found is not None
+            plans += filter(None, (found.plan.dkv, found.plan.dq))
         return BlockSizes(*(size for plan in plans for size in (plan.block_q, plan.block_kv)))
 
     def in_gluon(self, kernel: str, problem: Problem) -> str:

@@ -227,8 +227,8 @@ class Replacer:
             attention = replace(attention, dead="redo")  # an empty row's gradient depends on how it was emptied
         for part in () if not tiled else ("", "_dkv", "_dq") if match.differentiable else ("",):
             summaries.append(None)
-            if not attention.mask.is_diagonal if part == "_dkv" else attention.mask.keep:
-                tile, rows = choice.tiles.of(part), match.group if packs and not part else ()
+            tile, rows = choice.tiles.of(part), match.group if packs and not part else ()
+            if all(tile) and (not attention.mask.is_diagonal if part == "_dkv" else attention.mask.keep):
                 blocks = replace(blocks, **{f"block_q{part}": tile[0], f"block_kv{part}": tile[1]})
                 summaries[-1] = self._summary(match, tensors, rows, tile, part == "_dkv")
         if attention.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs

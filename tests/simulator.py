@@ -109,7 +109,8 @@ def _specialize(partitions, warps, registers):
         partition.start()
     while team.running and not team.errors:
         ready = (p for p in sorted(team.running, key=lambda p: -haste[p] * _order.random()) if p.ready())
-        assert (chosen := next(ready, None)), "deadlock"
+        chosen = next(ready, None)
+        assert chosen, "deadlock"
         chosen.go.release()
         team.turn.acquire()
     if team.errors:
@@ -215,7 +216,9 @@ class Language:
         return _tensor(np.arange(_int(start), _int(end)), tl.int32)
 
     def full(self, shape, value, dtype, layout):
-        return _tensor(np.full(list(map(_int, shape)), value.handle.data if isinstance(value, tl.tensor) else value), dtype)
+        return _tensor(
+            np.full(list(map(_int, shape)), value.handle.data if isinstance(value, tl.tensor) else value), dtype
+        )
 
     def zeros(self, shape, dtype, layout):
         return self.full(shape, 0, dtype, layout)

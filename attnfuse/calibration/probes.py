@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import NamedTuple
 
+from attnfuse.cost_model import hopper
+
 OPERAND = 1 << 29  # the most bytes of one tensor
 _SEED, _ROUNDS, _SERIES = 7, 9, 10
 _WRITTEN = 1 << 27  # the most scores that are written out
@@ -46,7 +48,7 @@ class Probe:
 
 class Job(NamedTuple):
     probe: Probe
-    runner: str  # "flash", "split_kv", "backward", "summary", "sdpa", "sdpa without cudnn" or "written out"
+    runner: str  # a family of ours, "sdpa", "sdpa without cudnn" or "written out"
     training: bool = False
 
 
@@ -113,6 +115,8 @@ def _series(rng: random.Random, phase: str, scores: float = math.inf) -> Iterato
 def _jobs(rng: random.Random, probe: Probe, training: bool) -> Iterator[Job]:
     for runner in ("split_kv",) if probe.latent else ("backward", "flash") if training else ("flash", "split_kv"):
         yield Job(probe, runner)
+        if probe.itemsize == 2 and probe.channels >= 48 and (probe.latent or runner != "split_kv"):
+            yield Job(probe, hopper.family(runner, True))
     if probe.keep:
         yield Job(probe, "summary")
     if not probe.latent and (probe.itemsize == 2 or probe.fits(_WRITTEN)):

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnfuse.calibration.clock import gpu_time
 from attnfuse.calibration.probes import OPERAND, Job, Probe
-from attnfuse.cost_model import backward, ours, pytorch
+from attnfuse.cost_model import backward, hopper, ours, pytorch
 from attnfuse.cost_model.devices import Timing
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import ON_THE_GPU, Setting
@@ -126,11 +126,14 @@ class Operands:
 def _ours(job: Job, given: Operands) -> Runnable | None:
     attention, tensors = given.described()
     q, k, v, device = given.q, given.k, given.v, kernel_device(given.device)
-    spec = Spec(attention, (2,), ON_THE_GPU)
+    runner, gluon = hopper.parse(job.runner)
+    setting = replace(ON_THE_GPU, gluon=gluon)
+    spec = Spec(attention, (2,), setting)
     problem = spec.problem(q.shape, v.shape, q.element_size(), ())
-    kernel = "split_kv" if job.runner == "split_kv" else "flash"
-    priced, back = ours.price(kernel, problem, device, ON_THE_GPU), backward.price(problem, device, ON_THE_GPU)
-    if priced is None or (back is None and job.runner == "backward"):
+    kernel = "split_kv" if runner == "split_kv" else "flash"
+    priced, back = ours.price(kernel, problem, device, setting), backward.price(problem, device, setting)
+    timed = (back and back.plan.dkv) if runner == "backward" else priced and priced.plan
+    if priced is None or not timed or timed.gluon != gluon:
         return None
 
     def summary(plan: Plan | None, by_keys: bool = False) -> Tensor | None:
@@ -145,13 +148,13 @@ def _ours(job: Job, given: Operands) -> Runnable | None:
         return Runnable("summary", problem, partial(summary, priced.plan))
     args: tuple = q, k, v, tensors, [], spec.dumps()
     listed = summary(priced.plan)
-    if job.runner != "backward" or back is None:
-        return Runnable(kernel, problem, partial(getattr(ops, kernel), *args, listed))
+    if runner != "backward" or back is None:
+        return Runnable(job.runner, problem, partial(getattr(ops, kernel), *args, listed))
     out, _, stats = ops.flash_train(*args, listed, None, None)
     grad = given.heads(*out.shape[1:])
     wanted = list(range(len(tensors)))[-2:] if attention.second else []
     summaries = summary(back.plan.dkv, True), summary(back.plan.dq)
-    return Runnable("backward", problem, partial(ops.backward, *args, wanted, grad, None, out, stats, *summaries))
+    return Runnable(job.runner, problem, partial(ops.backward, *args, wanted, grad, None, out, stats, *summaries))
 
 
 def _plain_problem(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Problem:

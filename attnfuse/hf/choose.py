@@ -14,7 +14,7 @@ from attnfuse.cost_model.setting import Setting
 from attnfuse.hf.describe import GROUP, Form, attention
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import visible
-from attnfuse.ir.plan import BlockSizes
+from attnfuse.ir.plan import BlockSizes, Plan
 from attnfuse.rewriter.spec import Spec
 
 _LAYERS = 25  # of a typical model. They share a mask's summaries, and cuDNN's plan for a new length
@@ -63,15 +63,16 @@ def _launches(
     found: Attention, priced: ours.Priced, problem: Problem, site: Site, device: Device, setting: Setting
 ) -> Choice:
     """A summary is made for tiles of one size, and so pins them."""
-    mask, plans = found.mask, {"": priced.plan}
+    mask = found.mask
+    plans: dict[str, Plan | None] = {"": priced.plan}
     pins: dict[str, int] = {}
     if site.trains:
-        either, apart = (backward.price(problem, device, replace(setting, two_passes=two)) for two in (False, True))
-        assert either is not None
-        plans |= {"_dkv": either.plan.dkv, "_dq": (apart and apart.plan.dq) or either.plan.dkv}
+        back = backward.price(problem, device, setting)
+        assert back is not None
+        plans |= {"_dkv": back.plan.dkv, "_dq": back.plan.dq}
     summaries: list[Summary | None] = []
     for part, plan in plans.items():
-        if mask.is_diagonal if part == "_dkv" else mask.keep is None:
+        if plan is None or (mask.is_diagonal if part == "_dkv" else mask.keep is None):
             summaries.append(None)
             continue
         pins |= {f"block_q{part}": plan.block_q, f"block_kv{part}": plan.block_kv}

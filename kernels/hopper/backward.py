@@ -33,6 +33,7 @@ from attnfuse.kernels.hopper.pipes import (
     publish,
     read_note,
     release,
+    release_earlier,
     release_sent,
     send,
     send_to_add,
@@ -49,7 +50,9 @@ from attnfuse.kernels.tiles import locate, schedule
 
 
 @triton.jit
-def new_lane(SLOTS: tl.constexpr, ROWS: tl.constexpr, WRITERS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def new_lane(
+    SLOTS: tl.constexpr, ROWS: tl.constexpr, WRITERS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
     """A ring with tiles of k, v and the second k; or of q, the result's gradient and the second q."""
     first, value = new_tiles(SLOTS, ROWS, C.width, DTYPE), new_tiles(SLOTS, ROWS, C.value_width, DTYPE)
     second = new_tiles(SLOTS, ROWS, C.second_width, DTYPE) if C.second else first
@@ -70,7 +73,9 @@ def fill_lane(
     """`span` is the sequence's start and length."""
     promise(lane[0], slot, lane[1].shape[1] * (C.width + C.value_width + (C.second_width if C.second else 0)))
     for part in tl.static_range(3 if C.second else 2):
-        fetch(lane[0], slot, lane[part + 1], source_of(operands[part], at, strides[part], span[0], C), first, span[1], C)
+        fetch(
+            lane[0], slot, lane[part + 1], source_of(operands[part], at, strides[part], span[0], C), first, span[1], C
+        )
 
 
 @triton.jit
@@ -80,7 +85,15 @@ def origin_of(index: tl.tensor, sequence: tl.tuple, shape: tl.tuple, C: tl.const
 
 
 @triton.jit
-def produce(keyed: tl.tuple, queried: tl.tuple, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> None:
+def produce(
+    keyed: tl.tuple,
+    queried: tl.tuple,
+    shared: tl.tuple,
+    given: tl.tuple,
+    numbers: tl.tuple,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
     jobs, held, streamed, notes, terms, _, _, _ = shared
     Extra, tensors, strides, extent, layout, items, section, group, alike = given
     shape, key_tiles = extent[0], tile_count(extent[2], layout, C.block_kv, C)
@@ -100,10 +113,13 @@ def produce(keyed: tl.tuple, queried: tl.tuple, shared: tl.tuple, given: tl.tupl
             steps = 0
             for leader in range(item * group, (item + 1) * group, alike):
                 at = origin_of(leader, sequence, shape, C)
-                steps += tl.maximum(walk_rows(Extra[2], at, key_tile, column, env, strides[3], PROGRAM, C)[1], 0) * alike
+                count = walk_rows(Extra[2], at, key_tile, column, env, strides[3], PROGRAM, C)[1]
+                steps += tl.maximum(count, 0) * alike
             announce(jobs, jobs_done, (steps, item, key_tile), sequence, C)
             origin = origin_of(item * group, sequence, shape, C)
-            fill_lane(held, claim(held[0], jobs_done), keyed, strides[0], origin, sequence[3:], key_tile * C.block_kv, C)
+            fill_lane(
+                held, claim(held[0], jobs_done), keyed, strides[0], origin, sequence[3:], key_tile * C.block_kv, C
+            )
             for leader in range(item * group, (item + 1) * group, alike):
                 at = origin_of(leader, sequence, shape, C)
                 walk = walk_rows(Extra[2], at, key_tile, column, env, strides[3], PROGRAM, C)
@@ -163,109 +179,140 @@ def add_block(Sums: tl.tensor, block: tl.tensor, product: tl.tensor, staging: tl
 
 
 @triton.jit
-def consume(
-    PART: tl.constexpr, targets: tl.tuple, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
-) -> None:
-    jobs, held, streamed, notes, terms, swapped, meeting, staging = shared
-    Extra, tensors, strides, extent, layout, _, _, group, _ = given
+def start_sums(
+    sums: tl.tuple,
+    own: tl.tuple,
+    shared: tl.tuple,
+    slot: tl.tensor,
+    swapped: tl.tensor,
+    work: tl.tuple,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """One row tile, slab by slab, against the consumer's `own` keys. Gives its running (dk, dv, second dk, factors).
+
+    A sum that this launch leaves out has another in its place.
+    """
+    streamed, notes, terms = shared[2:5]
+    first_key, column, sequence, extent, env = work
     SCORES: tl.constexpr = product_layout(C.slab)
-    DTYPE: tl.constexpr = targets[0].dtype
+    member, note = read_note(notes, slot, 2)
+    item, queries = item_in(member, sequence, extent[0], C), sequence[2]
+    edge = (note & 1) != 0 if C.lower or C.upper or (C.keep or C.ragged) else False
+    dk, dv, dk2 = sums
+    factors: tl.tuple = ()
+    for slab in tl.static_range(0, C.block_q, C.slab):
+        q, grad = streamed[1].index(slot).slice(slab, C.slab), streamed[2].index(slot).slice(slab, C.slab)
+        q2 = streamed[3].index(slot).slice(slab, C.slab)
+        scoring = start_product(own[0], q.permute((1, 0)))
+        if C.second:
+            scoring = hopper.warpgroup_mma(own[2], q2.permute((1, 0)), scoring, is_async=True)
+        pulling = start_product(own[1], grad.permute((1, 0))) if C.to_keys else scoring
+        row = tl.multiple_of((note >> 1) * C.block_q, C.block_q) + slab + across(C.slab, SCORES)
+        at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, extent[0], queries, C)
+        where = (at, slot_of(member, row, sequence, extent[1], extent[1], C), first_key, column, env)
+        score, pull = hopper.warpgroup_mma_wait(0, deps=(scoring, pulling) + factors)[:2]  # noqa: RUF005
+        top = terms.index(2 * slot).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
+        delta = terms.index(2 * slot + 1).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
+        if edge:
+            used, dscore = pull_back(score, pull, (top, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C)
+        else:
+            used, dscore = pull_back(score, pull, (top, 0.0, delta), False, where, q.dtype, "plain", PROGRAM, C)
+        factors = ()
+        if C.to_values:
+            dv, factors = start_adding(dv, used, grad, factors)
+        if C.to_keys:
+            dk, factors = start_adding(dk, dscore, q, factors)
+            if C.second:
+                dk2, factors = start_adding(dk2, dscore, q2, factors)
+        if C.fused:
+            swapped.slice(slab, C.slab, 1).store(dscore)
+    running = (dk if C.to_keys else dv, dv if C.to_values else dk)
+    return running + (dk2 if C.second and C.to_keys else running[0],) + factors  # noqa: RUF005
+
+
+@triton.jit
+def share_of(PART: tl.constexpr, held: tl.tuple, slot: tl.tensor) -> tl.tuple:
+    """A consumer's k, v and second k."""
+    k, v = held[1].index(slot).slice(64 * PART, 64), held[2].index(slot).slice(64 * PART, 64)
+    return k, v, held[3].index(slot).slice(64 * PART, 64)
+
+
+@triton.jit
+def write_back(sums: tl.tuple, own: tl.tuple, meeting: tl.tensor, meetings: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The gradients take the place of k and v. Gives the count of meetings."""
+    if C.to_values:
+        own[1].store((sums[1] * C.dropout_scale).to(own[1].dtype))
+    if C.fused:  # the other's last dq reads all of k
+        meetings = meet(meeting, meetings)
+    if C.to_keys:
+        own[0].store((sums[0] * C.slope).to(own[0].dtype))
+        if C.second:
+            own[2].store((sums[2] * C.slope).to(own[2].dtype))
+    return meet(meeting, meetings)
+
+
+@triton.jit
+def consume(
+    PART: tl.constexpr,
+    targets: tl.tuple,
+    shared: tl.tuple,
+    given: tl.tuple,
+    numbers: tl.tuple,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    jobs, held, streamed, notes, _, swapped, meeting, staging = shared
+    _, tensors, strides, extent, layout, _, _, group, _ = given
     jobs_done = 0
     steps_done = 0
     meetings = 0
     job = next_job(jobs, 0, C)
     while job[0] >= 0:
         sequence = sequence_in(job, extent, C)
-        queries, keys = sequence[2], sequence[4]
-        env = (tensors, numbers, keys, queries)
+        env = (tensors, numbers, sequence[4], sequence[2])
         first_key = tl.multiple_of(job[2] * C.block_kv, C.block_kv)
+        work = (first_key, 64 * PART + down(64, product_layout(C.slab)), sequence, extent, env)
         dk = gl.zeros([64, C.width], tl.float32, product_layout(C.width))
         dv = gl.zeros([64, C.value_width], tl.float32, product_layout(C.value_width))
         dk2 = gl.zeros([64, C.second_width], tl.float32, product_layout(C.second_width))
-        own = take(held[0], jobs_done)
+        buffer = take(held[0], jobs_done)
         for step in range(job[0]):
-            # The sign is 0. If the slot looked fixed, the addresses of all products would be kept, and spill.
-            mine = own + (steps_done >> 31)
-            all_k, all_k2 = held[1].index(mine), held[3].index(mine)
+            # The sign is 0. If the buffer looked fixed, the addresses of all products would be kept, and spill.
+            moving = buffer + (steps_done >> 31)
             slot = take(streamed[0], steps_done)
-            member, note = read_note(notes, slot, 2)
-            item = item_in(member, sequence, extent[0], C)
-            edge = (note & 1) != 0 if C.lower or C.upper or (C.keep or C.ragged) else False
-            factors: tl.tuple = ()  # of the products that are running
-            adding_k, adding_v, adding_k2 = dk, dv, dk2
-            for slab in tl.static_range(0, C.block_q, C.slab):
-                q, grad = streamed[1].index(slot).slice(slab, C.slab), streamed[2].index(slot).slice(slab, C.slab)
-                q2 = streamed[3].index(slot).slice(slab, C.slab)
-                scoring = start_product(all_k.slice(64 * PART, 64), q.permute((1, 0)))
-                if C.second:
-                    scoring = hopper.warpgroup_mma(all_k2.slice(64 * PART, 64), q2.permute((1, 0)), scoring, is_async=True)
-                pulling = scoring
-                if C.to_keys:
-                    pulling = start_product(held[2].index(mine).slice(64 * PART, 64), grad.permute((1, 0)))
-                row = tl.multiple_of((note >> 1) * C.block_q, C.block_q) + slab + across(C.slab, SCORES)
-                at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, extent[0], queries, C)
-                slots = slot_of(member, row, sequence, extent[1], extent[1], C)
-                where = (at, slots, first_key, 64 * PART + down(64, SCORES), env)
-                top = terms.index(2 * slot).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-                score, pull = hopper.warpgroup_mma_wait(0, deps=(scoring, pulling) + factors)[:2]  # noqa: RUF005
-                delta = terms.index(2 * slot + 1).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-                if edge:
-                    used, dscore = pull_back(score, pull, (top, 0.0, delta), True, where, DTYPE, "shown", PROGRAM, C)
-                else:
-                    used, dscore = pull_back(score, pull, (top, 0.0, delta), False, where, DTYPE, "plain", PROGRAM, C)
-                factors = ()
-                if C.to_values:
-                    adding_v, factors = start_adding(adding_v, used, grad, factors)
-                if C.to_keys:
-                    adding_k, factors = start_adding(adding_k, dscore, q, factors)
-                    if C.second:
-                        adding_k2, factors = start_adding(adding_k2, dscore, q2, factors)
-                if C.fused:
-                    swapped.index(steps_done & 1).slice(64 * PART, 64).slice(slab, C.slab, 1).store(dscore)
-            running = (adding_k if C.to_keys else adding_v, adding_v if C.to_values else adding_k)
-            running += (adding_k2 if C.second and C.to_keys else running[0],) + factors  # noqa: RUF005
+            mine = swapped.index(steps_done & 1).slice(64 * PART, 64) if C.fused else 0
+            running = start_sums((dk, dv, dk2), share_of(PART, held, moving), shared, slot, mine, work, PROGRAM, C)
             if C.fused:
+                member, note = read_note(notes, slot, 2)
                 meetings = meet(meeting, meetings)
-                both = swapped.index(steps_done & 1)
+                both, all_k = swapped.index(steps_done & 1), held[1].index(moving)
                 left = (both.slice(64 * PART, 64, 1) if C.block_q == 128 else both).permute((1, 0))
                 dq = start_product(left, all_k if C.block_q == 128 else all_k.slice(64 * PART, 64, 1))
             ended = hopper.warpgroup_mma_wait(1 if C.fused else 0, deps=running)
-            if C.to_keys:
-                dk = ended[0]
-                if C.second:
-                    dk2 = ended[2]
-            if C.to_values:
-                dv = ended[1]
+            dk = ended[0] if C.to_keys else dk
+            dv = ended[1] if C.to_values else dv
+            dk2 = ended[2] if C.second and C.to_keys else dk2
             gather_warps()
             release(streamed[0], slot)
-            if C.buffers > 1:  # noqa: SIM102 (one is decided at compile time)
-                if (step == 0) & (jobs_done > 0):
-                    release_sent(held[0], jobs_done - 1)
+            release_earlier(held[0], jobs_done, step == 0, C)
             if C.fused:
                 block = first_block(member, note >> 1, sequence, extent, layout, C)
                 add_block(targets[3], block + PART, dq, staging.index(PART))
-                if C.second:  # noqa: SIM102
+                if C.second:  # noqa: SIM102 (one is decided at compile time)
                     if (steps_done & 1) == PART:
-                        add_block(targets[3], block + 2, start_product(left, all_k2), staging.index(PART))
+                        add_block(
+                            targets[3], block + 2, start_product(left, held[3].index(moving)), staging.index(PART)
+                        )
             steps_done += 1
-        if C.buffers > 1:  # noqa: SIM102
-            if (job[0] == 0) & (jobs_done > 0):
-                release_sent(held[0], jobs_done - 1)
+        release_earlier(held[0], jobs_done, job[0] == 0, C)
 
-        if C.to_values:
-            held[2].index(own).slice(64 * PART, 64).store((dv * C.dropout_scale).to(DTYPE))
-        if C.fused:  # the other's last dq reads all of k
-            meetings = meet(meeting, meetings)
-        if C.to_keys:
-            held[1].index(own).slice(64 * PART, 64).store((dk * C.slope).to(DTYPE))
-            if C.second:
-                held[3].index(own).slice(64 * PART, 64).store((dk2 * C.slope).to(DTYPE))
-        meetings = meet(meeting, meetings)
+        meetings = write_back((dk, dv, dk2), share_of(PART, held, buffer), meeting, meetings, C)
         origin = origin_of(job[1] * group, sequence, extent[0], C)
         for part in tl.static_range(PART, 3 if C.second else 2, 2):
             if C.to_values if part == 1 else C.to_keys:
                 target = source_of(targets[part], origin, strides[2][part], sequence[3], C)
-                send(held[part + 1].index(own), target, first_key, keys, C)
+                send(held[part + 1].index(buffer), target, first_key, sequence[4], C)
         if C.buffers == 1:
             release_sent(held[0], jobs_done)
         jobs_done += 1

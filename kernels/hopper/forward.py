@@ -24,12 +24,13 @@ from attnfuse.kernels.hopper.pipes import (
     promise,
     read_note,
     release,
+    release_earlier,
     release_sent,
     send,
     take,
     write_note,
 )
-from attnfuse.kernels.hopper.rows import begin_rows, narrow_rows, narrowed, soften
+from attnfuse.kernels.hopper.rows import begin_rows, foresee, narrow_rows, narrowed, soften
 from attnfuse.kernels.hopper.tickets import announce, dismiss, new_jobs, next_job, next_ticket, sequence_in
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.sequences import FAN, item_in, sequence_of, slot_of, tile_count
@@ -39,14 +40,18 @@ from attnfuse.kernels.tiles import locate, row_bounds, schedule
 
 
 @triton.jit
-def new_lane(SLOTS: tl.constexpr, ROWS: tl.constexpr, READERS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def new_lane(
+    SLOTS: tl.constexpr, ROWS: tl.constexpr, READERS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
     """A ring for q or k, with the tiles of both products."""
     tiles = new_tiles(SLOTS, ROWS, C.width, DTYPE)
     return new_ring(SLOTS, 1, READERS), tiles, new_tiles(SLOTS, ROWS, C.second_width, DTYPE) if C.second else tiles
 
 
 @triton.jit
-def fill_lane(lane: tl.tuple, slot: tl.tensor, sources: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> None:
+def fill_lane(
+    lane: tl.tuple, slot: tl.tensor, sources: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr
+) -> None:
     promise(lane[0], slot, lane[1].shape[1] * (C.width + (C.second_width if C.second else 0)))
     fetch(lane[0], slot, lane[1], sources[0], first, length, C)
     if C.second:
@@ -55,7 +60,13 @@ def fill_lane(lane: tl.tuple, slot: tl.tensor, sources: tl.tuple, first: tl.tens
 
 @triton.jit
 def fetch_keys(
-    shared: tl.tuple, turn: tl.tensor, walk: tl.tuple, place: tl.tensor, sources: tl.tuple, keys: tl.tensor, C: tl.constexpr
+    shared: tl.tuple,
+    turn: tl.tensor,
+    walk: tl.tuple,
+    place: tl.tensor,
+    sources: tl.tuple,
+    keys: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """Gives the tile's first key."""
     tile, edge = step_of(walk, place, C.keep)
@@ -66,7 +77,9 @@ def fetch_keys(
 
 
 @triton.jit
-def produce(operands: tl.tuple, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> None:
+def produce(
+    operands: tl.tuple, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> None:
     jobs, q_lanes, _, v_lane, _, _ = shared
     Extra, tensors, strides, extent, layout, items, section = given
     row_tiles = tile_count(extent[3], layout, C.block_q, C)
@@ -121,7 +134,13 @@ def start_scores(q: tl.tuple, k_lane: tl.tuple, slot: tl.tensor, C: tl.constexpr
 
 @triton.jit
 def consume(
-    PART: tl.constexpr, Out: tl.tensor, shared: tl.tuple, given: tl.tuple, numbers: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+    PART: tl.constexpr,
+    Out: tl.tensor,
+    shared: tl.tuple,
+    given: tl.tuple,
+    numbers: tl.tuple,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     jobs, q_lanes, k_lane, v_lane, notes, results = shared
     Extra, tensors, strides, extent, _, _, _ = given
@@ -148,12 +167,11 @@ def consume(
             k_slot = take(k_lane[0], steps_done)
             note = read_note(notes, k_slot, 1)[0]
             score = start_scores(q, k_lane, k_slot, C)
-            if C.buffers > 1:  # noqa: SIM102 (one is decided at compile time)
-                if jobs_done > 0:
-                    release_sent(q_lane[0], jobs_done - 1)
+            release_earlier(q_lane[0], jobs_done, True, C)
+            bits = foresee(note, work, PROGRAM, C)
             score = hopper.warpgroup_mma_wait(0, deps=[score])
             release(k_lane[0], k_slot)
-            weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
+            weights, shrink, top, total = soften(score, note, bits, top, total, work, PROGRAM, C)
             factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.value_width))
             v_slot = take(v_lane[0], steps_done)
             for _step in range(1, job[0]):
@@ -161,9 +179,10 @@ def consume(
                 note = read_note(notes, k_slot, 1)[0]
                 scoring = start_scores(q, k_lane, k_slot, C)
                 summing = hopper.warpgroup_mma(factor, v_lane[1].index(v_slot), acc, is_async=True)
+                bits = foresee(note, work, PROGRAM, C)
                 score = hopper.warpgroup_mma_wait(1, deps=[scoring])
                 release(k_lane[0], k_slot)
-                weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
+                weights, shrink, top, total = soften(score, note, bits, top, total, work, PROGRAM, C)
                 # This wait is a loop, across which ptxas does not hoist the next one above the softmax.
                 following = take(v_lane[0], steps_done + 1)
                 acc, factor = hopper.warpgroup_mma_wait(0, deps=[summing, factor])
@@ -175,9 +194,8 @@ def consume(
             acc = hopper.warpgroup_mma(factor, v_lane[1].index(v_slot), acc)
             release(v_lane[0], v_slot)
             steps_done += 1
-        elif C.buffers > 1:
-            if jobs_done > 0:
-                release_sent(q_lane[0], jobs_done - 1)
+        else:
+            release_earlier(q_lane[0], jobs_done, True, C)
 
         row = first_row + narrow_rows()
         at = locate(item, tl.minimum(row, queries - 1), extent[0], queries, C)
@@ -231,7 +249,10 @@ def attnfuse_flash_gluon(
     given = (Extra, tensors, strides, extent, layout, items, section)
     if C.block_q == 64:
         gl.warp_specialize(
-            [(consume, (0, operands[3], shared, given, numbers, PROGRAM, C)), (produce, (operands, shared, given, numbers, PROGRAM, C))],
+            [
+                (consume, (0, operands[3], shared, given, numbers, PROGRAM, C)),
+                (produce, (operands, shared, given, numbers, PROGRAM, C)),
+            ],
             [1],
             [C.spare],
         )

@@ -1,4 +1,4 @@
-"""`split_kv` for sm_90 over a latent of up to 512 channels, where many heads share the keys and arithmetic is the limit.
+"""`split_kv` for sm_90 over a latent of up to 512 channels, which so many heads share that arithmetic is the limit.
 
 The weighted sums of 64 rows fill the registers of two warpgroups, which take half of the channels each. The *leader*
 computes the scores and the softmax, and hands the weights to the *follower*. A third warpgroup copies the tiles, row
@@ -28,7 +28,7 @@ from attnfuse.kernels.hopper.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.hopper.rows import begin_rows, narrow_rows, narrowed, soften
+from attnfuse.kernels.hopper.rows import begin_rows, foresee, narrow_rows, narrowed, soften
 from attnfuse.kernels.memory import cached_pointers, dense_pointers, row_pointers, source_of, store_rows
 from attnfuse.kernels.sequences import FAN, cached_keys, item_in, sequence_of, slot_of
 from attnfuse.kernels.softmax import finish, leave_marks, leave_sums, partial_of
@@ -101,7 +101,13 @@ def produce(
 
 @triton.jit
 def conclude(
-    PART: tl.constexpr, state: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+    PART: tl.constexpr,
+    state: tl.tuple,
+    results: tl.tuple,
+    strides: tl.tuple,
+    given: tl.tuple,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     Out, Extra, split, splits = results
     job, _, env, extent = given
@@ -121,7 +127,9 @@ def conclude(
 
 
 @triton.jit
-def lead(shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> None:
+def lead(
+    shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> None:
     q_parts, ring, k_parts, notes, relay, handed, columns = shared
     job, count, env, extent = given
     SCORES: tl.constexpr = product_layout(64)
@@ -138,8 +146,9 @@ def lead(shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple
         for part in tl.static_range(len(k_parts)):
             k = k_parts[part].index(slot).permute((1, 0))
             scoring = hopper.warpgroup_mma(q_parts[part].index(0), k, scoring, use_acc=part > 0, is_async=True)
+        bits = foresee(note, work, PROGRAM, C)
         score = hopper.warpgroup_mma_wait(0, deps=[scoring])
-        weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
+        weights, shrink, top, total = soften(score, note, bits, top, total, work, PROGRAM, C)
         narrow = weights.to(handed.dtype)
         claim(relay, step)
         handed.index(0).store(narrow)
@@ -158,7 +167,9 @@ def lead(shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple
 
 
 @triton.jit
-def follow(shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> None:
+def follow(
+    shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> None:
     _, ring, k_parts, _, relay, handed, columns = shared
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(HALF))
     acc = gl.zeros([64, HALF], tl.float32, product_layout(HALF))
@@ -172,7 +183,15 @@ def follow(shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tup
         release(ring, slot)
         release(relay, 0)
     take(relay, given[1])
-    conclude(1, (acc, narrowed(columns.index(0).load(ROWS)), narrowed(columns.index(1).load(ROWS))), results, strides, given, PROGRAM, C)
+    conclude(
+        1,
+        (acc, narrowed(columns.index(0).load(ROWS)), narrowed(columns.index(1).load(ROWS))),
+        results,
+        strides,
+        given,
+        PROGRAM,
+        C,
+    )
 
 
 @gluon.jit(do_not_specialize=["items", "splits"])

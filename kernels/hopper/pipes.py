@@ -82,7 +82,9 @@ def slot_at(barriers: tl.tensor, turn: tl.tensor) -> tl.tensor:
 def await_turn(barriers: tl.tensor, turn: tl.tensor, EARLIER: tl.constexpr) -> tl.tensor:
     """Waits for this turn at its slot, or for the one `EARLIER`, and gives the slot."""
     slot = slot_at(barriers, turn)
-    hopper.mbarrier.wait(barriers.index(slot), ((tl.cast(turn, tl.uint32) // barriers.shape[0] ^ EARLIER) & 1).to(tl.int32))
+    hopper.mbarrier.wait(
+        barriers.index(slot), ((tl.cast(turn, tl.uint32) // barriers.shape[0] ^ EARLIER) & 1).to(tl.int32)
+    )
     return slot
 
 
@@ -107,7 +109,13 @@ def promise(ring: tl.tuple, slot: tl.tensor, ELEMENTS: tl.constexpr) -> None:
 
 @triton.jit
 def fetch(
-    ring: tl.tuple, slot: tl.tensor, tiles: tl.tensor, source: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr
+    ring: tl.tuple,
+    slot: tl.tensor,
+    tiles: tl.tensor,
+    source: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     """Starts to copy a tile, with zeros past the length and the channels."""
     place = corner(source, first, length, C)
@@ -144,6 +152,14 @@ def release_sent(ring: tl.tuple, turn: tl.tensor) -> None:
     hopper.tma.store_wait(0)
     gather_warps()
     release(ring, slot_at(ring[1], turn))
+
+
+@triton.jit
+def release_earlier(ring: tl.tuple, turn: tl.tensor, now: tl.tensor, C: tl.constexpr) -> None:
+    """With two buffers, the one that was sent is released during the next turn, by when the wait is over."""
+    if C.buffers > 1:  # noqa: SIM102 (one is decided at compile time)
+        if (turn > 0) & now:
+            release_sent(ring, turn - 1)
 
 
 @triton.jit

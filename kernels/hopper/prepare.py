@@ -20,6 +20,7 @@ from attnfuse.kernels.tiles import Static
 
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 _INTERPRETED_PROGRAMS = 2
+FORESEE = True
 
 
 def operands(examples: Sequence[Tensor], blocks: Sequence[int], ragged: bool) -> Operands:
@@ -42,7 +43,9 @@ def _persistent(
     at_launch = _REGISTERS // (plan.resident * (consumers + 1)) // 8 * 8
     registers = min((at_launch * (consumers + 1) - 24) // consumers // 8 * 8, 240)
     spare = at_launch * (consumers + 1) - registers * consumers
-    static = replace(static, tma=True, stages=plan.stages, buffers=plan.buffers, registers=registers, spare=spare)
+    static = replace(
+        static, tma_add=FORESEE, tma=True, stages=plan.stages, buffers=plan.buffers, registers=registers, spare=spare
+    )
     on_gpu = device.type == "cuda"
     room = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _INTERPRETED_PROGRAMS
     programs = min(tickets, room * plan.resident)

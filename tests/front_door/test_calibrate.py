@@ -14,6 +14,7 @@ from attnfuse.calibration import command, pool, probes, runners
 from attnfuse.cli import main
 from attnfuse.cost_model import profiles, stored
 from attnfuse.cost_model.devices import Calibration, Timing
+from attnfuse.rewriter import spec
 from tests.support import DEVICE, GPU
 
 JOBS = list(chain.from_iterable(probes.batches()))
@@ -33,12 +34,17 @@ def test_every_kind_of_job_runs_and_can_be_stored(monkeypatch, tmp_path):
     monkeypatch.setattr(runners, "_compiled_by_hand", lambda: runners._by_hand)
     kinds = {(j.runner, j.training, j.probe.program or j.probe.keep or j.probe.rope): j for j in JOBS}
     timings = {}
+    device, simulated = runners.kernel_device(torch.device(DEVICE)), replace(spec.interpreted(), gluon=True)
+    monkeypatch.setattr(spec, "interpreted", lambda: simulated)
     for job in (job for job in kinds.values() if GPU or job.runner != "sdpa without cudnn"):
         with torch.enable_grad():
             found = runners.build(small(job), torch.device(DEVICE))
+            if found is None and job.runner.startswith("gluon"):  # not every head and GPU has such a kernel
+                continue
             found.run()
         timings.setdefault(found.family, []).append(Timing(found.problem, found.mask, 1.0))
     assert {"flash", "split_kv", "backward", "summary", "pytorch written out training"} < timings.keys()
+    assert ({"gluon flash", "gluon split_kv", "gluon backward"} < timings.keys()) == (device.gluon or not GPU)
     (tmp_path / "gpu.json").write_text(stored.dumps(Calibration(H100.facts, timings), {}))
     assert stored.read(tmp_path / "gpu.json").timings == timings
 

@@ -97,7 +97,9 @@ def named(first, more):
 @pytest.mark.parametrize("name", named(MASKS, MORE_MASKS))
 def test_masks(ran, name):
     predicate, *extras = (MASKS | MORE_MASKS)[name]
-    args = qkv(2 if name in ("left padding", "lengths") else 1, 2, N, N, 64 + 64 * (len(name) % 2), kv_heads=1, dtype=HALF)
+    args = qkv(
+        2 if name in ("left padding", "lengths") else 1, 2, N, N, 64 + 64 * (len(name) % 2), kv_heads=1, dtype=HALF
+    )
     trains(ran, masked(predicate, "min"), *args, *extras)
 
 

@@ -1,0 +1,65 @@
+"""The summary of a mask that differs from row to row. Many programs look at its tiles; then a few list them."""
+
+import triton
+import triton.language as tl
+
+from attnfuse.kernels.summary import HEADER, begin_list, end_list, extend_list
+from attnfuse.kernels.tiles import band_tiles, hide, locate, row_bounds
+
+HIDDEN, EDGE, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the kinds of tile
+_CHUNK = tl.constexpr(32)  # tiles that are listed at a time
+
+
+@triton.jit(do_not_specialize=["shares"])
+def attnfuse_survey(
+    Kinds: tl.tensor,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    extent: tl.tuple,
+    PROGRAM: tl.constexpr,
+    shares: tl.tensor,
+    SLAB: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`Kinds` is [items, row tiles, key tiles]. The key tiles of a row tile are dealt out to `shares` programs."""
+    shape, queries, keys, rows, _ = extent
+    env = (tensors, numbers, keys, queries)
+    record, share = tl.program_id(0) // shares, tl.program_id(0) % shares
+    item, first_row = record // tl.cdiv(rows, C.block_q), record % tl.cdiv(rows, C.block_q) * C.block_q
+    whole = locate(item, tl.minimum(first_row + tl.arange(0, C.block_q)[:, None], rows - 1), shape, queries, C)
+    bounds = row_bounds(whole, env, PROGRAM, C)
+    first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
+    key_tiles = tl.cdiv(keys, C.block_kv)
+    Kinds += record.to(tl.int64) * key_tiles
+    for chunk in range(128 * share, key_tiles, 128 * shares):
+        outside = chunk + tl.arange(0, 128)
+        tl.store(Kinds + outside, HIDDEN, (outside < key_tiles) & ((outside < first) | (outside >= last)))
+
+    column = tl.arange(0, C.block_kv)[None, :]
+    for tile in range(first + share, last, shares):
+        key = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
+        seen = tl.zeros([SLAB, C.block_kv], tl.int1)
+        unclear = seen
+        for slab in range(first_row, tl.minimum(first_row + C.block_q, rows), SLAB):
+            at = locate(item, tl.minimum(slab + tl.arange(0, SLAB)[:, None], rows - 1), shape, queries, C)
+            seen |= hide(True, False, at, key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+            unclear |= PROGRAM("clear", 0, at, key + column, env, C.ragged) == 0
+        counts = tl.sum(seen.to(tl.int32) + (unclear.to(tl.int32) << 16))
+        full = (counts >> 16 == 0) & (tile >= first_full) & (tile < last_full)
+        tl.store(Kinds + tile, tl.where(counts & 0xFFFF == 0, HIDDEN, tl.where(full, FULL, EDGE)))
+
+
+@triton.jit(do_not_specialize=["row_tiles", "key_tiles"])
+def attnfuse_summary_of_survey(
+    Summary: tl.tensor, Kinds: tl.tensor, row_tiles: tl.tensor, key_tiles: tl.tensor, BY_KEYS: tl.constexpr
+) -> None:
+    records, listed = (key_tiles, row_tiles) if BY_KEYS else (row_tiles, key_tiles)
+    item, record = (tl.program_id(0) // records).to(tl.int64), (tl.program_id(0) % records).to(tl.int64)
+    Summary += tl.program_id(0).to(tl.int64) * (HEADER + listed)
+    Kinds += item * row_tiles * key_tiles + record * (1 if BY_KEYS else key_tiles)
+    listing = begin_list(0)
+    for chunk in range(0, listed, _CHUNK):
+        tile = chunk + tl.arange(0, _CHUNK)
+        kinds = tl.load(Kinds + tile.to(tl.int64) * (key_tiles if BY_KEYS else 1), tile < listed, HIDDEN)
+        listing = extend_list(Summary, listing, tile, kinds != HIDDEN, kinds == FULL)
+    end_list(Summary, listing)
