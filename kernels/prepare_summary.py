@@ -16,7 +16,7 @@ from attnfuse.kernels.summary import attnfuse_summary, attnfuse_summary_by_keys
 from attnfuse.kernels.survey import attnfuse_summary_of_survey, attnfuse_survey
 
 _SURVEYORS = 2048  # programs that fill a GPU
-_SLAB = 4096  # elements that one of them reads at once
+_SLAB = 2048  # elements that one of them reads at once
 
 
 def summary(
