@@ -10,7 +10,7 @@ import triton.language as tl
 from attnfuse.kernels.gradient import pull_back, row_terms, through_program, through_softmax, weights_of
 from attnfuse.kernels.memory import corner, load_tile, source_of, store_tile, tile_pointers
 from attnfuse.kernels.sequences import item_in, sequence_of, slot_of, tile_count
-from attnfuse.kernels.summary import HEADER, read_record, step_of, walk_keys
+from attnfuse.kernels.summary import read_record, step_of, walk_keys
 from attnfuse.kernels.tiles import band_tiles, hide, key_bounds, locate, row_bounds, schedule
 
 
@@ -132,18 +132,17 @@ def attnfuse_backward_dkv(
                     edge = edge | (tile >= last_full) if C.lower else edge
                     sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
             else:
-                record, count, before, full, first_full = read_record(
-                    Summary, at, key_tile, strides[len(strides) - 1], C
-                )
+                walk = read_record(Summary, at, key_tile, strides[len(strides) - 1], C)
+                count, before, full, first_full = walk[1:]
                 if C.one_loop:
                     for place in range(0, count):
-                        edge = (place < before) | (place >= before + full)
-                        sums = row_tile_step(sums, tl.load(record + HEADER + place), edge, work, "shown", PROGRAM, C)
+                        tile, edge, _clear = step_of(walk, place, True)
+                        sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
                 else:
                     for tile in range(first_full, first_full + full):
                         sums = row_tile_step(sums, tile, False, work, "plain", PROGRAM, C)
                     for step in range(0, count - full):
-                        tile = tl.load(record + HEADER + tl.where(step < before, step, step + full))
+                        tile = step_of(walk, tl.where(step < before, step, step + full), True)[0]
                         sums = row_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
         dk_target = source_of(DK, origin, strides[5], sequence[3], C)
         dv_target = source_of(DV, origin, strides[6], sequence[3], C)
@@ -234,19 +233,19 @@ def attnfuse_backward_dq(
             q2, k2_source = q, k_source
         work = (q, q2, grad, k_source, k2_source, v_source, at, slot, terms, bounds, env)
         walk = walk_keys(Summary, at, row_tile, bounds, keys, strides[len(strides) - 1], C)
-        record, count, before, full, first_full = walk
+        count, before, full, first_full = walk[1:]
 
         dq = (tl.zeros(q.shape, tl.float32), tl.zeros(q2.shape, tl.float32))
         if C.one_loop:
             for place in range(0, count):
-                tile, edge = step_of(walk, place, C.keep)
+                tile, edge, _clear = step_of(walk, place, C.keep)
                 dq = key_tile_step(dq, tile, edge, work, "logits" if C.exact else "shown", PROGRAM, C)
         else:
             for tile in range(first_full, first_full + full):
                 dq = key_tile_step(dq, tile, False, work, "plain", PROGRAM, C)
             if C.keep:
                 for step in range(0, count - full):
-                    tile = tl.load(record + HEADER + tl.where(step < before, step, step + full))
+                    tile = step_of(walk, tl.where(step < before, step, step + full), True)[0]
                     dq = key_tile_step(dq, tile, True, work, "shown", PROGRAM, C)
         target = source_of(DQ, at, strides[4], sequence[1], C)
         store_tile(target, first_row, queries, dq[0] * C.slope, q.dtype, C.channels, C)

@@ -23,8 +23,8 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-class Unaddressable(Exception):
-    """A Gluon kernel cannot copy the tiles of these operands. The portable kernels can."""
+class Declined(Exception):
+    """A Gluon kernel cannot copy the tiles of these operands, or did not compile. The portable kernels can serve."""
 
 
 def hopper(plan: Plan) -> Any:

@@ -7,7 +7,7 @@ from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.memory import load_keys, load_queries, source_of, store_rows, store_tile
 from attnfuse.kernels.sequences import cached_keys, item_in, sequence_of, slot_of, tile_count
 from attnfuse.kernels.softmax import begin, finish, leave_marks, leave_sums, partial_of, update, weight
-from attnfuse.kernels.summary import HEADER, step_of, walk_keys
+from attnfuse.kernels.summary import step_of, walk_keys
 from attnfuse.kernels.tiles import hide, locate, row_bounds, schedule, schedule_splits
 
 
@@ -92,7 +92,7 @@ def attend(
     work = (q, q2, k_source, k2_source, v_source, cache, at, slot, bounds, env)
 
     walk = walk_keys(Summary, at, row_tile, bounds, keys, strides[len(strides) - 1], C)
-    record, count, before, full, first_full = walk
+    count, before, full, first_full = walk[1:]
     start = 0
     stop = count
     if C.split:
@@ -102,7 +102,7 @@ def attend(
     state = begin(C.block_q, C.value_width)
     if C.one_loop:
         for place in range(start, stop):
-            tile, edge = step_of(walk, place, C.keep)
+            tile, edge, _clear = step_of(walk, place, C.keep)
             state = visit(state, tile, edge, work, "shown", PROGRAM, C)
     else:
         for tile in range(first_full + start, first_full + tl.minimum(stop, full)):
@@ -110,7 +110,7 @@ def attend(
         if C.keep:
             for edge in range(tl.maximum(start - full, 0), stop - full):
                 place = tl.where(edge < before, edge, edge + full)
-                state = visit(state, tl.load(record + HEADER + place), True, work, "shown", PROGRAM, C)
+                state = visit(state, step_of(walk, place, True)[0], True, work, "shown", PROGRAM, C)
 
     channel = tl.arange(0, C.value_width)[None, :]
     if C.split:

@@ -16,7 +16,7 @@ from attnfuse.kernels.summary import attnfuse_summary, attnfuse_summary_by_keys
 from attnfuse.kernels.survey import attnfuse_summary_of_survey, attnfuse_survey
 
 _SURVEYORS = 2048  # programs that fill a GPU
-_SLAB = 2048  # elements that one of them reads at once
+_SLAB = 4096  # elements that one of them reads at once
 
 
 def summary(
@@ -41,7 +41,7 @@ def summary(
     if surveyed:
         shares = min(key_tiles, cdiv(_SURVEYORS, max(items * row_tiles, 1)))
         slab = max(1, min(plan.block_q, _SLAB // plan.block_kv))
-        survey = Launch(attnfuse_survey, items * row_tiles * shares, (*fixed, shares, slab, static), 4, 1)
+        survey = Launch(attnfuse_survey, items * row_tiles * shares, (*fixed, shares, slab, static), 8, 1)
         listing = Launch(attnfuse_summary_of_survey, records, (row_tiles, key_tiles, by_keys), 4, 1)
     else:
         kernel, tiles = (attnfuse_summary_by_keys, 16) if by_keys else (attnfuse_summary, 32)

@@ -3,6 +3,8 @@
 One int32 record for each item and row tile:
 
     count of tiles, place in the list of the longest run of full ones, its length, its first tile, the list
+
+An entry of the list is twice a tile's number, plus 1 if the mask of data is known to be clear in all of that tile.
 """
 
 import triton
@@ -64,9 +66,10 @@ def walk_rows(
 
 @triton.jit
 def step_of(walk: tl.tuple, place: tl.tensor, LISTED: tl.constexpr) -> tl.tuple:
-    """The tile at one place of a walk, and whether it is an edge."""
-    tile = tl.load(walk[0] + HEADER + place) if LISTED else walk[0] + place
-    return tile, (place < walk[2]) | (place >= walk[2] + walk[3])
+    """The tile at one place of a walk, whether it is an edge, and whether it is clear all the same."""
+    entry = tl.load(walk[0] + HEADER + place) if LISTED else 2 * (walk[0] + place)
+    tile = entry >> 1 if LISTED else walk[0] + place
+    return tile, (place < walk[2]) | (place >= walk[2] + walk[3]), entry & 1
 
 
 @triton.jit
@@ -77,11 +80,13 @@ def begin_list(first: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def extend_list(record: tl.tensor, listing: tl.tuple, tile: tl.tensor, visited: tl.tensor, full: tl.tensor) -> tl.tuple:
+def extend_list(
+    record: tl.tensor, listing: tl.tuple, tile: tl.tensor, visited: tl.tensor, clear: tl.tensor, full: tl.tensor
+) -> tl.tuple:
     count, run_from, best, best_end, best_place = listing
     earlier = tile[None, :] <= tile[:, None]
     listed = count + tl.sum((earlier & visited[None, :]).to(tl.int32), 1)
-    tl.store(record + HEADER + listed - 1, tile, visited)
+    tl.store(record + HEADER + listed - 1, 2 * tile + clear, visited)
     starts = tl.max(tl.where(earlier & ~full[None, :], tile[None, :] + 1, run_from), 1)
     runs = tile + 1 - starts
     longest = tl.max(runs)
@@ -135,8 +140,9 @@ def attnfuse_summary(
         counts = mark(at, key, env, PROGRAM).reshape(TILES, C.block_kv)
         tile = chunk + tl.arange(0, TILES)
         visited = (tl.max(counts & 0xFFFF, 1) != 0) & (tile < last)
-        full = visited & (tl.max(counts >> 16, 1) == 0) & (tile >= first_full) & (tile < last_full)
-        listing = extend_list(Summary, listing, tile, visited, full)
+        clear = tl.max(counts >> 16, 1) == 0
+        full = visited & clear & (tile >= first_full) & (tile < last_full)
+        listing = extend_list(Summary, listing, tile, visited, clear, full)
     end_list(Summary, listing)
 
 
@@ -172,5 +178,5 @@ def attnfuse_summary_by_keys(
         tile = chunk + tl.arange(0, TILES)
         visited = (tl.max(meets.to(tl.int32).reshape(TILES, C.block_q), 1) != 0) & (tile < row_tiles)
         full = visited & (tl.min(inside.to(tl.int32).reshape(TILES, C.block_q), 1) != 0)
-        listing = extend_list(Summary, listing, tile, visited, full)
+        listing = extend_list(Summary, listing, tile, visited, full, full)
     end_list(Summary, listing)

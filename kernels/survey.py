@@ -6,7 +6,7 @@ import triton.language as tl
 from attnfuse.kernels.summary import HEADER, begin_list, end_list, extend_list
 from attnfuse.kernels.tiles import band_tiles, hide, locate, row_bounds
 
-HIDDEN, EDGE, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the kinds of tile
+HIDDEN, EDGE, CLEAR, FULL = map(tl.constexpr, range(4))  # the kinds of tile; only the band cuts a clear one
 _CHUNK = tl.constexpr(32)  # tiles that are listed at a time
 
 
@@ -38,15 +38,15 @@ def attnfuse_survey(
     column = tl.arange(0, C.block_kv)[None, :]
     for tile in range(first + share, last, shares):
         key = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
-        seen = tl.zeros([SLAB, C.block_kv], tl.int1)
-        unclear = seen
+        marks = tl.zeros([SLAB, C.block_kv], tl.int32)  # as those of `summary.mark`
         for slab in range(first_row, tl.minimum(first_row + C.block_q, rows), SLAB):
             at = locate(item, tl.minimum(slab + tl.arange(0, SLAB)[:, None], rows - 1), shape, queries, C)
-            seen |= hide(True, False, at, key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-            unclear |= PROGRAM("clear", 0, at, key + column, env, C.ragged) == 0
-        counts = tl.sum(seen.to(tl.int32) + (unclear.to(tl.int32) << 16))
-        full = (counts >> 16 == 0) & (tile >= first_full) & (tile < last_full)
-        tl.store(Kinds + tile, tl.where(counts & 0xFFFF == 0, HIDDEN, tl.where(full, FULL, EDGE)))
+            marks |= hide(1, 0, at, key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+            marks |= tl.where(PROGRAM("clear", 0, at, key + column, env, C.ragged), 0, 1 << 16)
+        counts = tl.sum(marks)
+        uncut = tl.where((tile >= first_full) & (tile < last_full), FULL, CLEAR)
+        kind = tl.where((counts >> 16 == 0) & (key + C.block_kv <= keys), uncut, EDGE)
+        tl.store(Kinds + tile, tl.where(counts & 0xFFFF == 0, HIDDEN, kind))
 
 
 @triton.jit(do_not_specialize=["row_tiles", "key_tiles"])
@@ -61,5 +61,5 @@ def attnfuse_summary_of_survey(
     for chunk in range(0, listed, _CHUNK):
         tile = chunk + tl.arange(0, _CHUNK)
         kinds = tl.load(Kinds + tile.to(tl.int64) * (key_tiles if BY_KEYS else 1), tile < listed, HIDDEN)
-        listing = extend_list(Summary, listing, tile, kinds != HIDDEN, kinds == FULL)
+        listing = extend_list(Summary, listing, tile, kinds != HIDDEN, kinds >= CLEAR, kinds == FULL)
     end_list(Summary, listing)

@@ -132,6 +132,13 @@ def row_bounds(at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constex
 
 
 @triton.jit
+def in_band(first: tl.tensor, column: tl.tensor, bounds: tl.tuple, env: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """Which of the keys `first + column` are in bounds. Comparing columns, which are constants, saves registers."""
+    seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
+    return seen & (column >= bounds[0] - first) if C.lower else seen
+
+
+@triton.jit
 def hide(
     tile: tl.tensor,
     FILL: tl.constexpr,
@@ -143,10 +150,8 @@ def hide(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """Fills the hidden among the keys `first + column`. Comparing columns, which are constants, saves registers."""
-    seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
-    if C.lower:
-        seen = seen & (column >= bounds[0] - first)
+    """Fills the hidden among the keys `first + column`."""
+    seen = in_band(first, column, bounds, env, C) if C.lower or C.upper or C.ragged else True
     if C.keep:
         seen = seen & PROGRAM("keep", 0, at, first + column, env, C.ragged)
     return tl.where(seen, tile, FILL)

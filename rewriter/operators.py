@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model import ours
-from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, summary_shape
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.names import FORWARDS
-from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads, planned
+from attnfuse.rewriter.spec import Spec, kernel_device, launch, launch_planned, layouts, loads
 
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
 library = torch.library.Library("attnfuse", "DEF")
@@ -36,24 +35,19 @@ def _nothing(attention: Attention, q: Tensor, k: Tensor, v: Tensor, *rest: Any) 
 
 
 def _prepare_forward(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int], text: str
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int], spec: Spec
 ) -> Callable[..., Tensor]:
     from attnfuse.kernels import prepare_forward
 
-    spec = loads(text)
     if spec.record.is_empty(q.shape, v.shape, sizes):
         return partial(_nothing, spec.record)
     problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
     kernels = ours.KERNELS if kernel == "cheapest" else (ours.runs_as(kernel, spec.record.latent),)
-
-    def prepare(setting: Setting) -> Callable[..., Tensor]:
-        priced = None if ours.unfit(problem) else ours.cheapest(kernels, problem, kernel_device(q.device), setting)
-        if priced is None:
-            raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
-        packed = spec.group if priced.kernel == "split_kv" else ()
-        return prepare_forward.forward(priced.kernel, spec.record, packed, priced.plan, (q, k, v, tensors), sizes)
-
-    return planned(prepare, spec.setting)
+    priced = None if ours.unfit(problem) else ours.cheapest(kernels, problem, kernel_device(q.device), spec.setting)
+    if priced is None:
+        raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
+    packed = spec.group if priced.kernel == "split_kv" else ()
+    return prepare_forward.forward(priced.kernel, spec.record, packed, priced.plan, (q, k, v, tensors), sizes)
 
 
 def forward(
@@ -71,8 +65,8 @@ def forward(
         label(q, v, sizes, spec, backward=False)
     device = q.device
     key = kernel, spec, device, q.dtype, marks is None, *layouts((q, k, v, *tensors)), *sizes
-    prepare = partial(_prepare_forward, kernel, q, k, v, tensors, sizes, spec)
-    return launch(key, prepare, device, q, k, v, summary, tensors, marks)
+    prepare = partial(_prepare_forward, kernel, q, k, v, tensors, sizes)
+    return launch_planned(key, prepare, spec, device, q, k, v, summary, tensors, marks)
 
 
 def forward_fake(

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,16 +72,6 @@ def interpreted() -> Device:
     return replace(profiles.target("h100"), gluon=False)
 
 
-def planned(prepare: Callable[[Setting], Callable[..., Any]], setting: Setting) -> Callable[..., Any]:
-    """The launcher for `setting`, or with the portable kernels if a Gluon kernel cannot address the operands."""
-    from attnfuse.kernels.common import Unaddressable
-
-    try:
-        return prepare(setting)
-    except Unaddressable:
-        return prepare(replace(setting, gluon=False))
-
-
 _prepared: dict[tuple, Any] = {}
 
 
@@ -110,4 +100,21 @@ def on_device(device: torch.device, run: Callable[..., Any], *args: Any) -> Any:
 
 def launch(key: tuple, prepare: Callable[[], Callable[..., Any]], device: torch.device, *args: Any) -> Any:
     """Calls the launcher for `key`, which `prepare` makes the first time."""
-    return on_device(device, _prepared.get(key) or keep(key, prepare()), *args)
+    if run := _prepared.get(key):
+        return on_device(device, run, *args)
+    result = on_device(device, run := prepare(), *args)
+    keep(key, run)
+    return result
+
+
+def launch_planned(key: tuple, prepare: Callable[[Spec], Any], text: str, device: torch.device, *args: Any) -> Any:
+    """The same for the launcher of a `Spec`, which takes the portable kernels if a Gluon kernel declines."""
+    if run := _prepared.get(key):
+        return on_device(device, run, *args)
+    from attnfuse.kernels.common import Declined
+
+    spec = loads(text)
+    try:
+        return launch(key, partial(prepare, spec), device, *args)
+    except Declined:
+        return launch(key, partial(prepare, spec._replace(setting=replace(spec.setting, gluon=False))), device, *args)

@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnfuse.cost_model import backward as backward_cost
-from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import evaluate
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.names import FORWARDS
 from attnfuse.rewriter.operators import OPERANDS, define, forward, forward_fake, library
-from attnfuse.rewriter.spec import kernel_device, launch, layouts, loads, planned
+from attnfuse.rewriter.spec import Spec, kernel_device, launch_planned, layouts, loads
 
 ops = torch.ops.attnfuse
 
@@ -161,8 +160,8 @@ def backward(
     saved = prepare_backward.Saved(grad, grad_lse, q, k, v, out, stats, by_keys, by_rows, tuple(tensors), grads)
     reproducible = torch.are_deterministic_algorithms_enabled()
 
-    def prepare(setting: Setting) -> Callable[..., list[Tensor]]:
-        spec, setting = loads(text), replace(setting, two_passes=setting.two_passes or reproducible)
+    def prepare(spec: Spec) -> Callable[..., list[Tensor]]:
+        setting = replace(spec.setting, two_passes=spec.setting.two_passes or reproducible)
         problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
         priced = backward_cost.price(problem, kernel_device(q.device), setting)
         if priced is None:
@@ -172,7 +171,7 @@ def backward(
 
     flags = reproducible, grad_lse is None, tuple(wanted)
     key = text, q.device, q.dtype, flags, *layouts((q, k, v, grad, out, *grads, *tensors)), *sizes
-    return launch(key, partial(planned, prepare, loads(text).setting), q.device, saved)
+    return launch_planned(key, prepare, text, q.device, saved)
 
 
 _SUMMARIES = "Tensor? by_keys, Tensor? by_rows"

@@ -124,7 +124,7 @@ def produce(
                 at = origin_of(leader, sequence, shape, C)
                 walk = walk_rows(Extra[2], at, key_tile, column, env, strides[3], PROGRAM, C)
                 for place in range(walk[1]):
-                    tile, edge = step_of(walk, walk[1] - 1 - place, Extra[2] is not None)
+                    tile, edge, _clear = step_of(walk, walk[1] - 1 - place, Extra[2] is not None)
                     row = tile * C.block_q + gl.arange(0, C.block_q, line_layout(1))
                     for index in range(leader, leader + alike):
                         member = tl.cast(index, tl.int32)
@@ -198,7 +198,7 @@ def start_sums(
     SCORES: tl.constexpr = product_layout(C.slab)
     member, note = read_note(notes, slot, 2)
     item, queries = item_in(member, sequence, extent[0], C), sequence[2]
-    edge = (note & 1) != 0 if C.lower or C.upper or (C.keep or C.ragged) else False
+    MASKED: tl.constexpr = C.lower or C.upper or (C.keep or C.ragged)  # Triton 3.6 crashes on a load in a dead branch
     dk, dv, dk2 = sums
     factors: tl.tuple = ()
     for slab in tl.static_range(0, C.block_q, C.slab):
@@ -214,7 +214,7 @@ def start_sums(
         score, pull = hopper.warpgroup_mma_wait(0, deps=(scoring, pulling) + factors)[:2]  # noqa: RUF005
         top = terms.index(2 * slot).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
         delta = terms.index(2 * slot + 1).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-        if edge:
+        if MASKED and (note & 1) != 0:
             used, dscore = pull_back(score, pull, (top, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C)
         else:
             used, dscore = pull_back(score, pull, (top, 0.0, delta), False, where, q.dtype, "plain", PROGRAM, C)

@@ -30,13 +30,13 @@ from attnfuse.kernels.hopper.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.hopper.rows import begin_rows, foresee, narrow_rows, narrowed, soften
+from attnfuse.kernels.hopper.rows import begin_rows, narrow_rows, narrowed, note_on, soften
 from attnfuse.kernels.hopper.tickets import announce, dismiss, new_jobs, next_job, next_ticket, sequence_in
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.sequences import FAN, item_in, sequence_of, slot_of, tile_count
 from attnfuse.kernels.softmax import finish, leave_marks
-from attnfuse.kernels.summary import step_of, walk_keys
-from attnfuse.kernels.tiles import locate, row_bounds, schedule
+from attnfuse.kernels.summary import walk_keys
+from attnfuse.kernels.tiles import band_tiles, locate, row_bounds, schedule
 
 
 @triton.jit
@@ -62,18 +62,16 @@ def fill_lane(
 def fetch_keys(
     shared: tl.tuple,
     turn: tl.tensor,
-    walk: tl.tuple,
-    place: tl.tensor,
+    note: tl.tensor,
     sources: tl.tuple,
     keys: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
     """Gives the tile's first key."""
-    tile, edge = step_of(walk, place, C.keep)
     slot = claim(shared[2][0], turn)
-    write_note(shared[4], slot, (2 * tile + edge,))
-    fill_lane(shared[2], slot, sources, tile * C.block_kv, keys, C)
-    return tile * C.block_kv
+    write_note(shared[4], slot, (note,))
+    fill_lane(shared[2], slot, sources, (note >> 2) * C.block_kv, keys, C)
+    return (note >> 2) * C.block_kv
 
 
 @triton.jit
@@ -96,6 +94,7 @@ def produce(
             at = locate(item_in(item, sequence, extent[0], C), tl.minimum(row, queries - 1), extent[0], queries, C)
             bounds = row_bounds(at, (tensors, numbers, keys, queries), PROGRAM, C)
             walk = walk_keys(Extra[0], at, tile, bounds, keys, strides[len(strides) - 1], C)
+            band = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
             count = tl.maximum(walk[1], 0)
             announce(jobs, jobs_done, (count, item, tile), sequence, C)
             q_source = source_of(operands[0], at, strides[0], sequence[1], C)
@@ -105,14 +104,16 @@ def produce(
             k_sources = (k_source, source_of(operands[5], at, strides[5], sequence[3], C) if C.second else 0)
             first = 0
             if count > 0:
-                first = fetch_keys(shared, steps_done, walk, 0, k_sources, keys, C)
+                first = fetch_keys(shared, steps_done, note_on(walk, 0, band, C), k_sources, keys, C)
             for part in tl.static_range(len(q_lanes)):
                 slot = claim(q_lanes[part][0], jobs_done)
                 fill_lane(q_lanes[part], slot, q_sources, tile * C.block_q + 64 * part, queries, C)
             for place in range(count):  # k runs one tile ahead of v, as it is consumed
                 following = first
                 if place + 1 < count:
-                    following = fetch_keys(shared, steps_done + 1, walk, place + 1, k_sources, keys, C)
+                    following = fetch_keys(
+                        shared, steps_done + 1, note_on(walk, place + 1, band, C), k_sources, keys, C
+                    )
                 slot = claim(v_lane[0], steps_done)
                 promise(v_lane[0], slot, C.block_kv * C.value_width)
                 fetch(v_lane[0], slot, v_lane[1], v_source, first, keys, C)
@@ -168,10 +169,9 @@ def consume(
             note = read_note(notes, k_slot, 1)[0]
             score = start_scores(q, k_lane, k_slot, C)
             release_earlier(q_lane[0], jobs_done, True, C)
-            bits = foresee(note, work, PROGRAM, C)
             score = hopper.warpgroup_mma_wait(0, deps=[score])
             release(k_lane[0], k_slot)
-            weights, shrink, top, total = soften(score, note, bits, top, total, work, PROGRAM, C)
+            weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
             factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.value_width))
             v_slot = take(v_lane[0], steps_done)
             for _step in range(1, job[0]):
@@ -179,10 +179,9 @@ def consume(
                 note = read_note(notes, k_slot, 1)[0]
                 scoring = start_scores(q, k_lane, k_slot, C)
                 summing = hopper.warpgroup_mma(factor, v_lane[1].index(v_slot), acc, is_async=True)
-                bits = foresee(note, work, PROGRAM, C)
                 score = hopper.warpgroup_mma_wait(1, deps=[scoring])
                 release(k_lane[0], k_slot)
-                weights, shrink, top, total = soften(score, note, bits, top, total, work, PROGRAM, C)
+                weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
                 # This wait is a loop, across which ptxas does not hoist the next one above the softmax.
                 following = take(v_lane[0], steps_done + 1)
                 acc, factor = hopper.warpgroup_mma_wait(0, deps=[summing, factor])

@@ -28,12 +28,12 @@ from attnfuse.kernels.hopper.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.hopper.rows import begin_rows, foresee, narrow_rows, narrowed, soften
+from attnfuse.kernels.hopper.rows import begin_rows, narrow_rows, narrowed, note_on, soften
 from attnfuse.kernels.memory import cached_pointers, dense_pointers, row_pointers, source_of, store_rows
 from attnfuse.kernels.sequences import FAN, cached_keys, item_in, sequence_of, slot_of
 from attnfuse.kernels.softmax import finish, leave_marks, leave_sums, partial_of
-from attnfuse.kernels.summary import step_of, walk_keys
-from attnfuse.kernels.tiles import locate, row_bounds, schedule_splits
+from attnfuse.kernels.summary import walk_keys
+from attnfuse.kernels.tiles import band_tiles, locate, row_bounds, schedule_splits
 
 HALF = tl.constexpr(256)
 
@@ -68,7 +68,7 @@ def produce(
 ) -> None:
     q_parts, ring, k_parts, notes, _, _, _ = shared
     job, count, env, extent = given
-    walk, start, first_key, cache = walked
+    walk, band, start, first_key, cache = walked
     COPY: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     row = down(64, COPY)
     at = rows_of(job, row, extent, C)[0]
@@ -80,20 +80,21 @@ def produce(
             inside = channel < (C.second if part == 2 else C.channels)
             hopper.async_copy.async_copy_global_to_shared(q_parts[part].index(0), pointers, inside)
     for step in range(count):
-        tile, edge = step_of(walk, start + step, C.keep)
+        note = note_on(walk, start + step, band, C)
+        first = (note >> 2) * 64
         slot = claim(ring, step)
         for part in tl.static_range(len(k_parts)):
             keys = source_of(keyed[part // 2], at, strides[part // 2 * 4 + 1], first_key, C)
             channels = part % 2 * HALF + across(k_parts[part].shape[2], COPY)
             if C.cached:
                 found = cached_pointers(
-                    keys, tile * 64, cache, at, env, row, channels, C.second if part == 2 else C.channels, PROGRAM, C
+                    keys, first, cache, at, env, row, channels, C.second if part == 2 else C.channels, PROGRAM, C
                 )
             else:
-                found = dense_pointers(keys, tile * 64, env[2], row, channels, C.second if part == 2 else C.channels, C)
+                found = dense_pointers(keys, first, env[2], row, channels, C.second if part == 2 else C.channels, C)
             hopper.async_copy.async_copy_global_to_shared(k_parts[part].index(slot), found[0], found[1])
         hopper.async_copy.mbarrier_arrive(ring[0].index(slot), increment_count=False)
-        write_note(notes, slot, (2 * tile + edge,))
+        write_note(notes, slot, (note,))
         publish(ring, slot)
     hopper.async_copy.commit_group()
     hopper.async_copy.wait_group(0)
@@ -146,9 +147,8 @@ def lead(
         for part in tl.static_range(len(k_parts)):
             k = k_parts[part].index(slot).permute((1, 0))
             scoring = hopper.warpgroup_mma(q_parts[part].index(0), k, scoring, use_acc=part > 0, is_async=True)
-        bits = foresee(note, work, PROGRAM, C)
         score = hopper.warpgroup_mma_wait(0, deps=[scoring])
-        weights, shrink, top, total = soften(score, note, bits, top, total, work, PROGRAM, C)
+        weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
         narrow = weights.to(handed.dtype)
         claim(relay, step)
         handed.index(0).store(narrow)
@@ -226,6 +226,7 @@ def attnfuse_latent_gluon(
         bounds = row_bounds(at, env, PROGRAM, C)
         cache = (extent[2], layout[1], layout[2], tl.min(bounds[0]), tl.max(bounds[1])) if C.cached else 0
         walk = walk_keys(Extra[0], at, tile, bounds, keys, strides[len(strides) - 1], C)
+        band = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
         start = walk[1] * split // splits
         given = (job, tl.maximum(walk[1] * (split + 1) // splits - start, 0), env, extent)
 
@@ -238,7 +239,10 @@ def attnfuse_latent_gluon(
             [
                 (lead, (shared, results, strides[3], given, PROGRAM, C)),
                 (follow, (shared, results, strides[3], given, PROGRAM, C)),
-                (produce, ((Q, Q2), (K, K2), strides, shared, given, (walk, start, first_key, cache), PROGRAM, C)),
+                (
+                    produce,
+                    ((Q, Q2), (K, K2), strides, shared, given, (walk, band, start, first_key, cache), PROGRAM, C),
+                ),
             ],
             [4, 4],
             [184, 96],

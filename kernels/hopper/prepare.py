@@ -1,5 +1,6 @@
 """The launches of the Gluon kernels."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.errors import TritonError
 from triton.experimental.gluon import language as gl
 
 from attnfuse.ir.plan import Plan
-from attnfuse.kernels.common import Unaddressable
+from attnfuse.kernels.common import Declined
 from attnfuse.kernels.hopper.backward import attnfuse_backward_gluon
 from attnfuse.kernels.hopper.forward import attnfuse_flash_gluon
 from attnfuse.kernels.hopper.latent import attnfuse_latent_gluon
@@ -20,13 +22,24 @@ from attnfuse.kernels.tiles import Static
 
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 _INTERPRETED_PROGRAMS = 2
-FORESEE = True
+
+
+class _Launch(Launch):
+    def _compile(self, *tensors: Any) -> None:
+        try:
+            super()._compile(*tensors)
+        except (TritonError, RuntimeError) as error:
+            if isinstance(error, torch.AcceleratorError) or "[CUDA]" in str(error):  # not the compiler's
+                raise
+            cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+            warnings.warn(f"attnfuse: a Gluon kernel did not compile ({cause}); a portable one runs", stacklevel=2)
+            raise Declined from error
 
 
 def operands(examples: Sequence[Tensor], blocks: Sequence[int], ragged: bool) -> Operands:
     found = Operands(examples, blocks, True, ragged, lambda block: tile_layout(block[-1], len(block)))
     if not found.tma:
-        raise Unaddressable
+        raise Declined
     return found
 
 
@@ -43,13 +56,11 @@ def _persistent(
     at_launch = _REGISTERS // (plan.resident * (consumers + 1)) // 8 * 8
     registers = min((at_launch * (consumers + 1) - 24) // consumers // 8 * 8, 240)
     spare = at_launch * (consumers + 1) - registers * consumers
-    static = replace(
-        static, tma_add=FORESEE, tma=True, stages=plan.stages, buffers=plan.buffers, registers=registers, spare=spare
-    )
+    static = replace(static, tma=True, stages=plan.stages, buffers=plan.buffers, registers=registers, spare=spare)
     on_gpu = device.type == "cuda"
     room = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _INTERPRETED_PROGRAMS
     programs = min(tickets, room * plan.resident)
-    launch = Launch(kernel, programs, (*fixed, static), 4, 1, at_launch)
+    launch = _Launch(kernel, programs, (*fixed, static), 4, 1, at_launch)
     if not (static.lower or static.upper or static.keep or static.varlen):
         return launch, lambda: None
     return launch, partial(torch.zeros if tickets > programs else torch.empty, 1, dtype=torch.int32, device=device)
@@ -61,5 +72,5 @@ flash, backward = (partial(_persistent, kernel) for kernel in (attnfuse_flash_gl
 def latent(programs: int, fixed: tuple, static: Static, examples: Sequence[Tensor]) -> Launch:
     """Its copies are of 16 bytes."""
     if static.unit != 8 or any(x.data_ptr() % 16 or x.stride(-1) != 1 or x.shape[-1] % 8 for x in examples):
-        raise Unaddressable
-    return Launch(attnfuse_latent_gluon, programs, (*fixed, static), 4, 1, _REGISTERS // 3 // 8 * 8)
+        raise Declined
+    return _Launch(attnfuse_latent_gluon, programs, (*fixed, static), 4, 1, _REGISTERS // 3 // 8 * 8)

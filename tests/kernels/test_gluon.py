@@ -39,9 +39,12 @@ def ran(monkeypatch):
 
 @pytest.fixture(params=["two passes", "fused"])
 def fused(request, monkeypatch):
-    """Offers only this form of the backward, where that one serves."""
+    """Makes the other form of the backward dear."""
     offer, wanted = hopper.backward, request.param == "fused"
-    monkeypatch.setattr(hopper, "backward", lambda *a: offer(*a) if a[3] == wanted or not offer(*a[:3], wanted) else [])
+    monkeypatch.setattr(
+        hopper, "backward", lambda *a: [t if a[3] == wanted else t._replace(rate=1e-6) for t in offer(*a)]
+    )
+    monkeypatch.setattr(backward, "corrected", lambda *args: args[4].time)  # or the fit would keep these rates
     return wanted
 
 
@@ -113,6 +116,33 @@ PROGRAMS = test_forward.PROGRAMS | {
 def test_score_programs(ran, name):
     program, extra = PROGRAMS[name]
     trains(ran, attention(program), *qkv(1, 2, 140, 140, 64, kv_heads=1, dtype=HALF), extra)
+
+
+@pytest.mark.repeat
+@pytest.mark.parametrize("d", [64, 128])
+def test_a_program_that_loads_with_no_mask_and_whole_tiles(ran, d):
+    program, table = PROGRAMS["table"]
+    trains(ran, attention(lambda s: program(s, table.to(s.device))), *qkv(1, 2, 256, 256, d, dtype=HALF))
+
+
+@pytest.mark.parametrize("fused", ["fused"], indirect=True)
+@pytest.mark.parametrize("how", ["torch", pytest.param("option", marks=pytest.mark.repeat)])
+def test_the_reproducible_form_is_forced(ran, fused, how):
+    """With PyTorch's switch, a graph that was traced for the fused form has no summary for the second pass."""
+    fn, keep = masked(lambda i, j, keep: keep), torch.rand(200, device=DEVICE) > 0.3
+    args = *qkv(1, 1, 130, 200, 64, dtype=HALF, device=DEVICE), keep
+    weight = torch.randn_like(args[0])
+    want = gradients(fn, [x.float() for x in args[:3]] + [keep], weight)[1:]
+    with torch.enable_grad():
+        leaves = [x.requires_grad_() for x in args[:3]]
+        out = test_backward.compiled(fn, then="eager", deterministic=how == "option")(*leaves, keep)
+    torch.use_deterministic_algorithms(how == "torch", warn_only=True)
+    try:
+        got = torch.autograd.grad(out, leaves, weight)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert BACKWARD in ran and SUMS not in ran
+    torch.testing.assert_close([x.float() for x in got], want, rtol=0, atol=8 * torch.finfo(HALF).eps)
 
 
 def test_a_sink_and_rows_that_see_no_key(ran):
@@ -188,6 +218,19 @@ def test_what_the_copy_engine_cannot_address_takes_the_portable_kernels(ran, lay
     got = gradients(compiled, (*map(LAYOUTS[layout], args), keep))
     assert {"attnfuse_flash", "attnfuse_backward_dkv"} <= ran and not {FORWARD, BACKWARD} & ran
     torch.testing.assert_close(got, want, rtol=0, atol=16 * torch.finfo(HALF).eps)
+
+
+def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_portable_one(ran, monkeypatch):
+    from attnfuse.kernels.hopper import prepare
+
+    def fail(self, *_):
+        raise RuntimeError("PassManager::run failed")
+
+    monkeypatch.setattr(prepare._Launch, "_start", fail)
+    monkeypatch.setattr(prepare._Launch, "_interpret", prepare._Launch._compile)
+    with pytest.warns(UserWarning, match=r"did not compile \(RuntimeError: PassManager::run failed\)"):
+        test_backward.check(causal, *qkv(1, 1, 20, 20, 64, dtype=HALF))
+    assert {FORWARD, BACKWARD, "attnfuse_flash", "attnfuse_backward_dkv"} <= ran
 
 
 def test_the_report_says_which_ran():
