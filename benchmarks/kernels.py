@@ -148,13 +148,13 @@ def fused_peers(problem: Problem) -> dict[str, Callable[..., Tensor]]:
 
 def dense(name: str) -> Measure:
     problem = dense_problem(name)
-    functions = {kernel: ours(problem.by_hand, kernel) for kernel in ("flash", "auto")}
+    functions = {kernel: ours(problem.by_hand, kernel) for kernel in ("triton", "auto")}
     return problem.time(functions | fused_peers(problem) | {"Flex": problem.flex()})
 
 
 def dense_backward(name: str) -> Measure:
     problem = dense_problem(name)
-    functions = {kernel: ours(problem.by_hand, kernel) for kernel in ("flash", "auto")}
+    functions = {kernel: ours(problem.by_hand, kernel) for kernel in ("triton", "auto")}
     return problem.train(functions | fused_peers(problem), with_forward=False)
 
 
@@ -185,7 +185,7 @@ def mask_peers(name: str, problem: Problem) -> dict[str, Callable[..., Tensor]]:
 
 def masks(name: str) -> Measure:
     problem = mask_problem(name)
-    functions = {"auto": ours(problem.by_hand, "auto")} | mask_peers(name, problem)
+    functions = {"triton": ours(problem.by_hand, "triton")} | mask_peers(name, problem)
     if not problem.cap:
         functions["SDPA"] = partial(F.scaled_dot_product_attention, attn_mask=problem.mask(), enable_gqa=True)
     return problem.time(functions)
@@ -193,7 +193,7 @@ def masks(name: str) -> Measure:
 
 def masks_training(name: str) -> Measure:
     problem = mask_problem(name)
-    return problem.train({"auto": ours(problem.by_hand, "auto")} | mask_peers(name, problem), with_forward=True)
+    return problem.train({"triton": ours(problem.by_hand, "triton")} | mask_peers(name, problem), with_forward=True)
 
 
 DECODE = {  # batch, keys, keys in use
@@ -214,7 +214,7 @@ def decode(name: str) -> Measure:
         keep = (torch.arange(n, device="cuda") < used).expand(b, n).contiguous()
         problem.keep = lambda b, h, i, j: keep[b, j]
         peers = {"cuDNN": partial(peers["cuDNN"], attn_mask=problem.mask())}
-    return problem.time({kernel: ours(problem.by_hand, kernel) for kernel in ("split_kv", "auto")} | peers)
+    return problem.time({kernel: ours(problem.by_hand, kernel) for kernel in ("triton", "auto")} | peers)
 
 
 def triangle(name: str) -> Measure:

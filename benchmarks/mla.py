@@ -43,7 +43,8 @@ def decode(name: str) -> Measure:
     def measure() -> dict[str, float]:
         times = {label: replayed(run) for label, run in runs.items()}
         inner = kernel_time(flushed(runs["attnfuse"]), named="attnfuse")
-        return times | {"our kernels": inner, "GB/s read": 2e-3 * b * n * 576 / inner}
+        rates = {"GB/s read": 2e-3 * b * n * 576 / inner, "TFLOP/s": 2e-6 * b * h * n * (576 + 512) / inner}
+        return times | {"our kernels": inner} | rates
 
     return measure
 

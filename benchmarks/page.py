@@ -11,7 +11,7 @@ from benchmarks.suites import SUITES
 
 Table = dict[str, dict[str, float]]
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-_CHARTED = {"models": "Whole models, over Inductor", "masks": "Masks, over FlexAttention", "dense": "flash, over cuDNN"}
+_CHARTED = {"models": "Whole models, over Inductor", "masks": "Masks, over FlexAttention", "dense": "Dense, over cuDNN"}
 
 
 def speedups(suite: str, table: Table) -> dict[str, float]:

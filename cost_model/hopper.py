@@ -3,6 +3,7 @@
 Their timings are filed under families of their own, so a profile's other families keep their meaning.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -19,9 +20,10 @@ _SMALL_CHANGE = 768  # bytes of shared memory for barriers and notes
 # TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together.
 _FORWARD = {128: (503, 1.1), 256: (745, 1.0), 1024: (770, 1.2)}
 _SHORT = Tile(Plan(64, 64, 4, 3, tma=True, gluon=True, buffers=2, resident=3), 420, 0.7)  # for heads of 64
-_FUSED = {128: (600, 0.8), 256: (640, 2.5), 1024: (520, 2.0)}
-_KEYS_ONLY = {128: (560, 0.8), 320: (640, 1.5), 1024: (400, 3.0)}
+_FUSED = {128: (660, 0.8), 256: (780, 2.5), 1024: (600, 2.0)}
+_KEYS_ONLY = {128: (620, 0.8), 320: (740, 1.5), 1024: (450, 3.0)}
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
+_MISSES = 0.4  # by how much the backward slows once the rows of one item overflow L2
 _LOADED = 0.6  # of a rate, if the program loads tiles: nothing fetches those ahead
 
 
@@ -101,7 +103,10 @@ def backward(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[
         return 2 * tiles + 4 * (plan.stages * 2 * rows + fused * 2 * 64 * 64)
 
     plans = (_plan(rows, 128, *depths) for depths in ((2, 2), (2, 1)))
-    return _first_that_fits(plans, size, _FUSED if fused else _KEYS_ONLY, problem, device, pins)
+    streamed = problem.group * problem.queries * (2 * both + 4 * key_width(problem) * fused)
+    slower = 1 + _MISSES * min(math.sqrt(streamed / device.l2), 1)
+    found = _first_that_fits(plans, size, _FUSED if fused else _KEYS_ONLY, problem, device, pins)
+    return [tile._replace(rate=tile.rate / slower) for tile in found]
 
 
 def latent(problem: Problem, device: Device, pins: Pins, splits: Iterable[int]) -> list[Tile]:

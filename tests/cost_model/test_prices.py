@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from attnfuse.cost_model import formulas, ours, profiles, pytorch, tiles
+from attnfuse.cost_model import backward, formulas, ours, profiles, pytorch, tiles
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.plan import BlockSizes
@@ -84,12 +84,12 @@ def test_sdpa_is_priced_as_the_kernel_that_will_run():
     assert found == ["cudnn", "math", "math"]
 
 
-def choice(fn, b, h, kv_heads, queries, keys, d, cuda_graphs=False, masks=()):
+def choice(fn, b, h, kv_heads, queries, keys, d, cuda_graphs=False, masks=(), target=H100):
     with FakeTensorMode():
         args = [torch.empty(b, *sizes, d, dtype=torch.bfloat16) for sizes in ((h, queries), *[(kv_heads, keys)] * 2)]
         args += [torch.empty(shape, dtype=torch.bool) for shape in masks]
         graph = make_fx(lambda given: fn(*given), pre_dispatch=True)(args)
-    (site,) = Pass(Options(target=H100), Context(cuda_graphs)).run(graph)
+    (site,) = Pass(Options(target=target), Context(cuda_graphs)).run(graph)
     return site.kernel
 
 
@@ -101,14 +101,33 @@ def sdpa_with(predicate):
     return fn
 
 
-def test_dense_attention_goes_to_cudnn():
-    assert choice(causal, 4, 32, 8, 4096, 4096, 128) == "sdpa"
-    assert choice(sdpa_with(lambda i, j: j <= i), 4, 32, 8, 4096, 4096, 128) == "sdpa"
-    assert choice(F.scaled_dot_product_attention, 2, 24, 24, 4608, 4608, 128) is None
+DENSE = [
+    (causal, 4, 32, 8, 4096, 4096, 128),
+    (sdpa_with(lambda i, j: j <= i), 4, 32, 8, 4096, 4096, 128),
+    (lambda q, k, v: causal(q, k, v[..., :128]), 1, 128, 128, 4096, 4096, 192),
+]
 
 
-def test_heads_that_we_would_pad_go_to_cudnn():
-    assert choice(lambda q, k, v: causal(q, k, v[..., :128]), 1, 128, 128, 4096, 4096, 192) == "sdpa"
+def test_dense_attention_goes_to_the_gluon_kernel():
+    assert [choice(*case) for case in DENSE] == ["flash"] * 3
+
+
+def test_without_gluon_dense_attention_goes_to_cudnn():
+    portable = replace(H100, gluon=False)
+    assert [choice(*case, target=portable) for case in DENSE] == ["sdpa"] * 3
+    assert choice(F.scaled_dot_product_attention, 2, 24, 24, 4608, 4608, 128, target=portable) is None
+
+
+def test_gluon_kernels_take_only_what_they_serve():
+    large = problem(64, queries=4096)
+    assert ours.price("flash", large, H100, GRAPHS).plan.gluon and backward.price(large, H100, GRAPHS).plan.dkv.gluon
+    forced = replace(GRAPHS, gluon=True)
+    changes = {"itemsize": 4}, {"channels": 100}, {"channels": 32, "value_channels": 32}, {"channels": 512}
+    cases = [(replace(large, **change), H100, forced) for change in (*changes, {"cached": True})]
+    cases += [(large, profiles.target("a100"), forced), (large, H100, replace(GRAPHS, gluon=False))]
+    cases += [(large, H100, replace(forced, blocks=BlockSizes(32, None, 16)))]
+    for case in cases:
+        assert not ours.price("flash", *case).plan.gluon and not backward.price(*case).plan.dkv.gluon, case
 
 
 def test_a_small_hand_written_site_becomes_one_call():

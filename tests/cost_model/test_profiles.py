@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +29,7 @@ def square(length, items=32):
 
 
 def flash(problem, device):
-    return ours.price("flash", problem, device, ON_THE_GPU).time
+    return ours.price("flash", problem, device, replace(ON_THE_GPU, gluon=False)).time
 
 
 def write(path, facts=FACTS, slower=lambda length: 1.0):
@@ -77,6 +78,24 @@ def test_prices_follow_the_timings_between_and_beyond_them(tmp_path):
     for length in (300, 2000, 5000, 40_000):
         ratio = flash(square(length), device) / flash(square(length), Device.of(FACTS))
         assert ratio == pytest.approx(slower(length), rel=0.1)
+
+
+def test_a_profile_with_no_timings_of_the_gluon_kernels_borrows_the_h100s(tmp_path):
+    older = profiles.target(write(tmp_path / "gpu.json", slower=lambda _: 3.0))
+    for length in (300, 4000):
+        own, shipped, bare = (
+            ours.price("flash", square(length), device, replace(ON_THE_GPU, gluon=True)).time
+            for device in (older, H100, Device.of(FACTS))
+        )
+        assert own == shipped != bare
+
+
+@pytest.mark.parametrize(
+    ("version", "major", "known"), [("3.6.0", 9, True), ("3.60.0", 9, False), ("3.8.1", 10, False)]
+)
+def test_gluon_needs_sm_90_and_a_triton_that_we_know(gpu, monkeypatch, version, major, known):
+    monkeypatch.setattr(profiles, "distributions", lambda name: [SimpleNamespace(version=version)])
+    assert gpu(major=major).gluon == gpu("another", major).gluon == known
 
 
 def test_a_profile_as_target_changes_the_choice(tmp_path):

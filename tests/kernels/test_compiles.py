@@ -7,18 +7,36 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile(capability):
-    command = [sys.executable, "-m", "tests.kernels.offline", str(capability)]
+def compiled(module, *args):
+    command = [sys.executable, "-W", "error:attnfuse:UserWarning", "-m", f"tests.kernels.{module}", *map(str, args)]
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    rows = list(map(json.loads, done.stdout.splitlines()))
-    names = {"flash", "split_kv", "merge", "summary", "repair", "summary_by_keys", "delta"}
-    names |= {"backward_dkv", "backward_dq", "backward_captured", "append"}
+    return list(map(json.loads, done.stdout.splitlines()))
+
+
+def test_gluon_kernels_compile_and_the_main_ones_do_not_spill():
+    rows = compiled("offline_gluon")
+    names = {"flash_gluon", "backward_gluon", "latent_gluon", "dq_from_sums"}
+    assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
+    rows = [row for row in rows if row["kernel"].endswith("gluon")]
+    assert len(rows) == 16
+    # Short of registers, ptxas waits for each product before it starts the next.
+    assert [row for row in rows if 3 * row["waits"] > row["products"]] == []
+    # The backward for heads of 192 spills where it masks an edge.
+    main = [row for row in rows if "main" in row["case"] and not ("192" in row["case"] and "backward" in row["kernel"])]
+    assert len(main) == 9 and [row for row in main if row["spills"]] == []
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile(capability):
+    rows = compiled("offline", capability)
+    names = {"flash", "split_kv", "merge", "summary", "survey", "summary_of_survey", "repair", "append"}
+    names |= {"delta", "backward_dkv", "backward_dq"}
+    names |= {"summary_by_keys", "backward_captured"} if capability == 80 else set()
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
     main = [row for row in rows if row["kernel"] in ("attnfuse_flash", "attnfuse_split_kv")]
-    assert len(main) == (32 if capability == 90 else 25)
+    assert len(main) == (20 if capability == 90 else 24)
     for row in (row for row in main if row["case"].startswith(("paged", "contiguous"))):
         aligned = int(row["case"].split()[1]) % 8 == 0
         assert (row["wide"] > 0, row["narrow"] == 0) == (aligned, aligned), row

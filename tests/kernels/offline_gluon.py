@@ -1,0 +1,43 @@
+"""Compiles each variant of the Gluon kernels for sm_90, and prints what it uses."""
+
+from dataclasses import replace
+
+import torch
+
+import attnfuse
+from attnfuse.cost_model import backward, hopper, profiles
+from tests.kernels.no_gpu import pretend
+from tests.support import attention, causal, gradients, grid, masked, qkv
+
+pretend(90, profiles.target("h100"), lambda: label, lambda name: name.endswith(("gluon", "sums")))
+choose, offer = hopper.choose, hopper.backward
+hopper.choose = lambda *args: choose(*args[:3], replace(args[3], gluon=True))
+hopper.backward = lambda *args: [tile._replace(rate=1e6) if args[3] else tile for tile in offer(*args)]  # fused first
+backward.corrected = lambda *args: args[4].time
+
+
+def train(fn, *args, **options):
+    backend = attnfuse.backend(kernel="flash", strict=True, then="aot_eager", **options)
+    gradients(torch.compile(fn, backend=backend, dynamic=False), args)
+
+
+def operands(d, dv=None, length=1024):
+    return qkv(2, 4, length, length, d, dv=dv, kv_heads=2, dtype=torch.bfloat16)
+
+
+for d, dv in ((64, 64), (128, 128), (192, 128), (256, 256)):
+    label = f"main {d}"
+    train(causal, *operands(d, dv))
+label = "mask of data"
+train(masked(lambda i, j, keep: (j <= i) & keep, "min"), *operands(128, length=1000), torch.ones(2, 1, 1, 1000).bool())
+label = "program in whole tiles"
+table = torch.zeros(7)
+looked_up = attention(lambda s: torch.tanh(s) + table[(grid(s)[0] - grid(s)[1]) % 7].to(s.dtype))
+train(looked_up, *operands(64), deterministic=True)
+
+label, offsets = "varlen", torch.zeros(3, dtype=torch.int32)
+ragged = [x[0].transpose(0, 1) for x in qkv(1, 16, 8192, 8192, 64, dtype=torch.bfloat16)]
+gradients(lambda *x: attnfuse.functional.mla_varlen_attention(*x, offsets, offsets, 4096, 4096, causal=True), ragged)
+label = "main latent"
+q, cache = (torch.zeros(shape, dtype=torch.bfloat16) for shape in ((2, 1, 128, 576), (8, 64, 1, 576)))
+attnfuse.functional.mla_decode(q, cache, torch.zeros(2, 4, dtype=torch.int32), offsets[:2], 512, num_splits=2)
