@@ -56,6 +56,7 @@ nav:
       - patterns.md
       - functional.md
       - mla.md
+      - hopper.md
       - block-sizes.md
       - operators.md
   - Working on it:

@@ -169,7 +169,7 @@ def start_adding(total: tl.tensor, left: tl.tensor, right: tl.tensor, factors: t
 
 @triton.jit
 def add_block(Sums: tl.tensor, block: tl.tensor, product: tl.tensor, staging: tl.tensor) -> None:
-    """By the copy engine. Atomic adds from registers would hold up the warps for a third of their time."""
+    """By the copy engine. Atomic adds from registers would hold up the warps for a quarter of their time."""
     hopper.tma.store_wait(0)
     gather_warps()
     staging.store(in_register_order(hopper.warpgroup_mma_wait(0, deps=[product])))
