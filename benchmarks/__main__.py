@@ -15,7 +15,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--out", type=Path, default=page.PAGE.parent, help="the folder to write to (default: docs)")
-    parser.add_argument("--jobs", type=int, default=19, help="rows that compile at once; lower it on a GPU under 80 GB")
+    parser.add_argument("--jobs", type=int, default=20, help="rows that compile at once; lower it on a GPU under 80 GB")
     args = parser.parse_args()
     if unknown := set(args.suites) - SUITES.keys():
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")

@@ -24,7 +24,9 @@ def _work(suite: str, name: str, pipe: Connection, lock: Any) -> None:
         torch.cuda.empty_cache()
         pipe.send("ready")
         pipe.recv()
-        pipe.send(measure())
+        result = measure()
+        torch.cuda.empty_cache()
+        pipe.send(result)
         pipe.recv()
 
 

@@ -97,6 +97,8 @@ def backward(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[
     rows = 128 if both == 128 else 64 if both <= 320 else 32
     if fused and (rows * widths[0] != 2 * 64 * 64 or key_width(problem) - widths[0] not in (0, 64) or rows < 64):
         return []
+    if fused and 2 * problem.queries * (1 - problem.singles) < rows:  # its sums, in whole tiles, would dwarf dq
+        return []
 
     def size(plan: Plan) -> int:
         tiles = (plan.buffers * plan.block_kv + plan.stages * rows) * both + fused * 2 * plan.block_kv * rows

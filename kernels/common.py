@@ -1,6 +1,7 @@
 """What the launchers of all passes share: the fixed arguments that follow from a description and its operands."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -27,9 +28,19 @@ class Declined(Exception):
     """A Gluon kernel cannot copy the tiles of these operands, or did not compile. The portable kernels can serve."""
 
 
+def declined(error: Exception) -> Declined:
+    """Warns of the error that kept a Gluon kernel from compiling."""
+    cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+    warnings.warn(f"attnfuse: a Gluon kernel did not compile ({cause}); a portable one runs", stacklevel=2)
+    return Declined()
+
+
 def hopper(plan: Plan) -> Any:
     """The module that launches a Gluon plan. It is imported only for one, as other Tritons have other Gluons."""
-    return import_module("attnfuse.kernels.hopper.prepare") if plan.gluon else None
+    try:
+        return import_module("attnfuse.kernels.hopper.prepare") if plan.gluon else None
+    except (ImportError, AttributeError) as error:
+        raise declined(error) from error
 
 
 def numbers(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """The launches of the Gluon kernels."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from triton.errors import TritonError
 from triton.experimental.gluon import language as gl
 
 from attnfuse.ir.plan import Plan
-from attnfuse.kernels.common import Declined
+from attnfuse.kernels.common import Declined, declined
 from attnfuse.kernels.hopper.backward import attnfuse_backward_gluon
 from attnfuse.kernels.hopper.forward import attnfuse_flash_gluon
 from attnfuse.kernels.hopper.latent import attnfuse_latent_gluon
@@ -31,9 +30,7 @@ class _Launch(Launch):
         except (TritonError, RuntimeError) as error:
             if isinstance(error, torch.AcceleratorError) or "[CUDA]" in str(error):  # not the compiler's
                 raise
-            cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
-            warnings.warn(f"attnfuse: a Gluon kernel did not compile ({cause}); a portable one runs", stacklevel=2)
-            raise Declined from error
+            raise declined(error) from error
 
 
 def operands(examples: Sequence[Tensor], blocks: Sequence[int], ragged: bool) -> Operands:

@@ -130,6 +130,13 @@ def test_gluon_kernels_take_only_what_they_serve():
         assert not ours.price("flash", *case).plan.gluon and not backward.price(*case).plan.dkv.gluon, case
 
 
+def test_few_queries_do_not_take_the_fused_gluon_backward():
+    """Its sums hold whole tiles: for one query of 64 channels, 256 times the bytes of dq."""
+    for queries, fused in ((1, False), (16, False), (1024, True)):
+        plan = backward.price(problem(4096, queries=queries, d=64), H100, replace(GRAPHS, gluon=True)).plan
+        assert plan.dkv.gluon and (plan.dq is None) == fused
+
+
 def test_a_small_hand_written_site_becomes_one_call():
     fn = attention(lambda s: s + (torch.arange(128) > s.new_ones((1,)).cumsum(0)) * s.new_full((), -1e30))
     assert choice(fn, 1, 12, 12, 128, 128, 64) == "sdpa"

@@ -154,17 +154,20 @@ def test_a_sink_and_rows_that_see_no_key(ran):
     trains(ran, fn, *qkv(2, 2, 70, N, 64, kv_heads=1, dtype=HALF), keep, torch.randn(2).to(HALF))
 
 
-def test_dropout_is_the_same_in_every_pass(ran):
+@pytest.mark.parametrize("fused", ["fused"], indirect=True)
+@pytest.mark.parametrize("keys", [128, pytest.param(256, marks=pytest.mark.repeat)])
+def test_dropout_is_the_same_in_every_pass(ran, fused, keys):
     def fn(q, k, v):
         return F.dropout((q @ k.mT / 8).softmax(-1), 0.3) @ v
 
-    q, k, v = qkv(1, 2, 140, 256, 64, dv=256, dtype=HALF, device=DEVICE)
+    q, k, v = qkv(1, 2, 140, keys, 128, dv=keys, dtype=HALF, device=DEVICE)
     torch.manual_seed(1)
-    kept = test_backward.compiled(fn)(q * 0, k, torch.eye(256, device=DEVICE).to(HALF).expand_as(v).contiguous()) != 0
+    kept = test_backward.compiled(fn)(q * 0, k, torch.eye(keys, device=DEVICE).to(HALF).expand_as(v).contiguous()) != 0
     assert 0.68 < kept.float().mean() < 0.72
     torch._dynamo.reset()
     torch.manual_seed(1)
     trains(ran, fn, q, k, v, reference=lambda q, k, v: ((q @ k.mT / 8).softmax(-1) * kept / 0.7) @ v)
+    assert (SUMS in ran) == (keys == 128)
 
 
 def test_nan_spreads_as_in_eager(ran):
