@@ -13,9 +13,10 @@ class Suite(NamedTuple):
     rows: Iterable[str]
     ours: str  # the two columns of the speed-up
     peer: str | None
+    gigabytes: float = 2.5  # that a row holds while the others compile
 
 
-SUITES = {  # in this order, the rows that compile together fit in 80 GB
+SUITES = {
     "dense": Suite(kernels.dense, kernels.DENSE, "triton", "cuDNN"),
     "masks": Suite(kernels.masks, kernels.MASKS, "triton", "Flex"),
     "triangle": Suite(kernels.triangle, ["384 x 4 x 384 x 32"], "auto", "eager"),
@@ -26,12 +27,12 @@ SUITES = {  # in this order, the rows that compile together fit in 80 GB
     "mla-decode": Suite(mla.decode, mla.DECODE, "attnfuse", "by hand"),
     "mla-prefill": Suite(mla.prefill, ["forward", "backward"], "mla", "cuDNN"),
     "host": Suite(host.host, host.ROWS, "attnfuse", "SDPA"),
-    "training": Suite(models.training, models.TRAINING, "attnfuse", "Inductor"),
+    "training": Suite(models.training, models.TRAINING, "attnfuse", "Inductor", 5),
     "dense-backward": Suite(kernels.dense_backward, kernels.DENSE, "triton", "cuDNN"),
     "masks-training": Suite(kernels.masks_training, kernels.MASKS, "triton", "Flex"),
     "small-sites": Suite(models.small_sites, models.SMALL_SITES, "attnfuse", "Inductor"),
-    "models": Suite(models.models, models.MODELS, "attnfuse", "Inductor"),
-    "patched": Suite(models.patched, models.PATCHED, "patched", "eager"),
-    "long-context": Suite(models.long_context, models.LONG, "attnfuse", None),
+    "models": Suite(models.models, models.MODELS, "attnfuse", "Inductor", 6),
+    "patched": Suite(models.patched, models.PATCHED, "patched", "eager", 8),
+    "long-context": Suite(models.long_context, models.LONG, "attnfuse", None, 6),
     "cold-compile": Suite(lambda name: partial(models.cold_compile, name), ["sdpa", "eager"], "attnfuse", "Inductor"),
 }

@@ -14,6 +14,8 @@ import torch
 from benchmarks import timing
 from benchmarks.suites import SUITES
 
+_HELD = 50  # GB of 80; the rest is for the one row that runs `timing.alone`
+
 
 def _work(suite: str, name: str, pipe: Connection, lock: Any) -> None:
     warnings.simplefilter("ignore")
@@ -40,13 +42,26 @@ def _ask(pipe: Connection, message: str | None = None) -> Any:
         return None
 
 
+def _waves(rows: Sequence[tuple[str, str]], jobs: int) -> list[list[tuple[str, str]]]:
+    waves: list[list[tuple[str, str]]] = []
+    for row in rows:
+        if (
+            not waves
+            or len(waves[-1]) >= jobs
+            or sum(SUITES[suite].gigabytes for suite, _ in (*waves[-1], row)) > _HELD
+        ):
+            waves.append([])
+        waves[-1].append(row)
+    return waves
+
+
 def measure_all(rows: Sequence[tuple[str, str]], jobs: int) -> Iterator[dict[str, float] | None]:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
     lock, start = context.Lock(), time.perf_counter()
-    for first in range(0, len(rows), jobs):
+    for together in _waves(rows, jobs):
         wave = []
-        for row in rows[first : first + jobs]:
+        for row in together:
             ours, theirs = context.Pipe()
             process = context.Process(target=_work, args=(*row, theirs, lock))
             process.start()

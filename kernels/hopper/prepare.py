@@ -16,6 +16,7 @@ from attnfuse.kernels.hopper.backward import attnfuse_backward_gluon
 from attnfuse.kernels.hopper.forward import attnfuse_flash_gluon
 from attnfuse.kernels.hopper.latent import attnfuse_latent_gluon
 from attnfuse.kernels.hopper.pipes import tile_layout
+from attnfuse.kernels.hopper.tickets import attnfuse_clear
 from attnfuse.kernels.launch import Launch, Operands, Tiling
 from attnfuse.kernels.tiles import Static
 
@@ -60,7 +61,15 @@ def _persistent(
     launch = _Launch(kernel, programs, (*fixed, static), 4, 1, at_launch)
     if not (static.lower or static.upper or static.keep or static.varlen):
         return launch, lambda: None
-    return launch, partial(torch.zeros if tickets > programs else torch.empty, 1, dtype=torch.int32, device=device)
+    clear = Launch(attnfuse_clear, 1, (), 1, 1)
+
+    def counter() -> Tensor:
+        fresh = torch.empty(1, dtype=torch.int32, device=device)
+        if tickets > programs:
+            clear(fresh)
+        return fresh
+
+    return launch, counter
 
 
 flash, backward = (partial(_persistent, kernel) for kernel in (attnfuse_flash_gluon, attnfuse_backward_gluon))

@@ -22,6 +22,12 @@ from attnfuse.kernels.hopper.pipes import (
 
 
 @triton.jit
+def attnfuse_clear(Counter: tl.tensor) -> None:
+    """It costs the host less than `torch.zeros` does."""
+    tl.store(Counter, 0)
+
+
+@triton.jit
 def next_ticket(Counter: tl.tensor, ticket: tl.tensor, tickets: tl.tensor) -> tl.tensor:
     """`Counter` starts at 0. It is not touched if each program has one ticket."""
     following = ticket + tl.num_programs(0)
