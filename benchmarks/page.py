@@ -15,12 +15,12 @@ _CHARTED = {"models": "Whole models, over Inductor", "masks": "Masks, over FlexA
 
 
 def speedups(suite: str, table: Table) -> dict[str, float]:
-    _, _, ours, peer = SUITES[suite]
+    ours, peer = SUITES[suite].ours, SUITES[suite].peer
     return {name: row[peer] / row[ours] for name, row in table.items()} if peer else {}
 
 
 def markdown(suite: str, table: Table) -> str:
-    _, _, ours, peer = SUITES[suite]
+    ours, peer = SUITES[suite].ours, SUITES[suite].peer
     columns, ratios = list(dict.fromkeys(column for row in table.values() for column in row)), speedups(suite, table)
     rows = [["", *columns, *([f"{ours} over {peer}"] if peer else [])]]
     for name, row in table.items():
