@@ -16,8 +16,9 @@ from attnfuse.ir.plan import Plan, padded
 
 Pins = tuple[int | None, int | None]
 _PREFIX = "gluon "
-_SMALL_CHANGE = 768  # bytes of shared memory for barriers and notes
-# TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together.
+_RESERVED = 768  # bytes of shared memory for barriers and notes
+# TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together. They were
+# fitted on an H100; those of the backward hold while its rows stay in L2.
 _FORWARD = {128: (503, 1.1), 256: (745, 1.0), 1024: (770, 1.2)}
 _SHORT = Tile(Plan(64, 64, 4, 3, tma=True, gluon=True, buffers=2, resident=3), 420, 0.7)  # for heads of 64
 _FUSED = {128: (660, 0.8), 256: (780, 2.5), 1024: (600, 2.0)}
@@ -53,7 +54,8 @@ def _serves(problem: Problem, device: Device) -> bool:
 def _widths(problem: Problem, device: Device) -> tuple[int, int] | None:
     """Of the first product's tiles and of v's, if the persistent kernels serve."""
     widths = padded(problem.channels - problem.second), padded(problem.value_channels)
-    return widths if _serves(problem, device) and not problem.cached and min(widths) >= 64 >= max(widths) / 4 else None
+    suits = _serves(problem, device) and not problem.cached and all(64 <= width <= 256 for width in widths)
+    return widths if suits else None
 
 
 def _allows(pins: Pins, plan: Plan) -> bool:
@@ -66,7 +68,7 @@ def _first_that_fits(
     channels = key_width(problem) + padded(problem.value_channels)
     rate, overhead = next(found for most, found in rates.items() if channels <= most)
     rate *= _LOADED if problem.program_tiles and problem.program else 1
-    fit = (plan for plan in plans if _allows(pins, plan) and size(plan) + _SMALL_CHANGE <= device.shared_memory)
+    fit = (plan for plan in plans if _allows(pins, plan) and size(plan) + _RESERVED <= device.shared_memory)
     return [Tile(plan, rate, overhead) for plan in fit][:1]
 
 

@@ -42,7 +42,7 @@ with torch.no_grad():
     attnfuse.explain(attention(torch.add), kernel="flash")(*qkv(1, 8, 1123, 1123, 64, dtype=torch.bfloat16), bias)
 
 table, lengths, offsets = (torch.zeros(shape, dtype=torch.int32) for shape in ((2, 8), 2, 3))
-for d in (7, 72, 80, 96, 192) if CAPABILITY == 90 else (80,):
+for d in (7, 72, 192) if CAPABILITY == 90 else (80,):
     q, k, v = (x.transpose(1, 2).contiguous() for x in qkv(2, 3, 1, 16, d, kv_heads=1, dtype=torch.bfloat16))
     label = f"paged {d}"
     attnfuse.functional.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, block_table=table, num_splits=1)

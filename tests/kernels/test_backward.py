@@ -237,7 +237,7 @@ def test_dropout_draws_are_even_independent_and_fresh():
         return torch.stack([first, second])
 
     q, v = torch.zeros(1, 4, 128, 16, device=DEVICE), torch.eye(128, device=DEVICE).expand(1, 4, -1, -1)
-    fused = compiled(fn)
+    fused = compiled(fn, block_sizes={"block_q": 64, "block_kv": 64})
     torch.manual_seed(1)
     out = fused(q, v)
     draws = torch.cat([out, fused(q, v)]).ne(0).float() - 0.75

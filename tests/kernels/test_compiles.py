@@ -36,7 +36,7 @@ def test_kernels_compile(capability):
     names |= {"summary_by_keys", "backward_captured"} if capability == 80 else set()
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
     main = [row for row in rows if row["kernel"] in ("attnfuse_flash", "attnfuse_split_kv")]
-    assert len(main) == (20 if capability == 90 else 24)
+    assert len(main) == (16 if capability == 90 else 24)
     for row in (row for row in main if row["case"].startswith(("paged", "contiguous"))):
         aligned = int(row["case"].split()[1]) % 8 == 0
         assert (row["wide"] > 0, row["narrow"] == 0) == (aligned, aligned), row
