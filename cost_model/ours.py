@@ -94,9 +94,8 @@ def _best_tile(kernel: str, gluon: bool, problem: Problem, device: Device, setti
 
 def _times(kernel: str, problem: Problem, tile: Tile, device: Device) -> tuple[float, float]:
     """The GPU's and the host's."""
-    followers = (
-        (tile.plan.splits > 1) + problem.repair + tiles.counts_tickets(tile.plan, problem)
-    )  # merge, repair, fill
+    # The merge, the repair, and what clears the counter of tickets.
+    followers = (tile.plan.splits > 1) + problem.repair + tiles.counts_tickets(tile.plan, problem)
     gpu = tiles.time(problem, tile, problem.group if kernel == "split_kv" else 1, device) + followers * device.launch
     return gpu, Host.OPERATOR + (1 + followers) * Host.LAUNCH + tile.plan.tma * Host.TMA
 

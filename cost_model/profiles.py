@@ -17,7 +17,7 @@ from attnfuse.cost_model.stored import ProfileError
 if TYPE_CHECKING:
     import torch
 
-_MEASURED, _FOLDER = ("h100", "h200"), Path(__file__).with_name("measured")
+_MEASURED = ("h100", "h200")
 _GLUONS = "3.6", "3.7", "3.8"  # Gluon is experimental: another release might compile our kernels to something else
 _FROM_DATA_SHEETS = {"a100": Facts("NVIDIA A100", 80, 108, 166912, 40 << 20, "flash", 1.8, matmul_estimate(80, 108))}
 TARGETS = (*_MEASURED, *_FROM_DATA_SHEETS)
@@ -30,11 +30,7 @@ in_use: dict[
 def _read(path: Path) -> Device:
     calibration = stored.read(path)
     device = Device.of(calibration.facts, calibration)
-    lacking = (
-        device.gluon
-        and path != _FOLDER / "h100.json"
-        and not any(hopper.parse(name)[1] for name in calibration.timings)
-    )
+    lacking = device.gluon and not any(hopper.parse(name)[1] for name in calibration.timings)
     return replace(device, lender=_shipped("h100").calibration) if lacking else device
 
 
@@ -42,7 +38,7 @@ def _read(path: Path) -> Device:
 def _shipped(name: str) -> Device:
     if name in _FROM_DATA_SHEETS:
         return Device.of(_FROM_DATA_SHEETS[name])
-    return _read(_FOLDER / f"{name}.json")
+    return _read(Path(__file__).with_name("measured") / f"{name}.json")
 
 
 @lru_cache(maxsize=8)

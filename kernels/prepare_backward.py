@@ -111,6 +111,13 @@ class _Passes:
     def row_tiles(self, block: int) -> int:
         return self.items * cdiv(self.shape[-2], block)
 
+    def _by_keys(self, plan: Plan) -> tuple[tuple, tuple[int, int, int], int]:
+        """For a pass over keys: its summary's strides, (items of k, section, group), and its count of tiles."""
+        listed = common.summary_strides(self.attention.mask, self.shape, (), plan, by_keys=True)
+        shared = self.items // self.group
+        tiles = shared * common.tile_count(self.attention, self.shape[-1], plan.block_kv, self.sizes)
+        return listed, (shared, min(cdiv(plan.section, self.group), shared), self.group), tiles
+
     def dkv(self, plan: Plan, fused: bool, exact: bool = False) -> Callable[..., None]:
         """A `fused` pass also gives dq."""
         static, code = self._static(plan, exact)
@@ -120,13 +127,10 @@ class _Passes:
             self.cut.by_keys(), (rows, keys, keys, rows, keys, keys, rows, keys, keys), plan.tma, self.ragged
         )
         sums = Operands([total], [rows], main.tma and not INTERPRETED, self.ragged)
-        listed = common.summary_strides(self.attention.mask, self.shape, (), plan, by_keys=True)
+        listed, schedule, programs = self._by_keys(plan)
         strides = *main.strides[:4], *sums.strides, *main.strides[4:], listed
         static = replace(static, tma=main.tma, fused=fused, tma_add=sums.tma)
-        shared = self.items // self.group
-        section = min(cdiv(plan.section, self.group), shared)
-        fixed = self.numbers, strides, self.extent, self.layout, shared, section, self.group, code, static
-        programs = shared * common.tile_count(self.attention, self.shape[-1], keys, self.sizes)
+        fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, static
         launch = Launch(attnfuse_backward_dkv, programs, fixed, plan.warps, plan.stages)
         slope = by_score(self.attention.shown)
 
@@ -140,16 +144,14 @@ class _Passes:
         return run
 
     def gluon_dkv(self, plan: Plan, fused: bool) -> Callable[..., None]:
-        hopper, cut, mask = common.hopper(plan), self.cut, self.attention.mask
+        hopper, cut = common.hopper(plan), self.cut
         static, code = self._static(plan)
         rows, keys, device = plan.block_q, plan.block_kv, cut.dv.device
         blocks = [keys] * 3, [rows] * 3, [keys] * 3
         addressed = [hopper.operands(*pair, self.ragged) for pair in zip(cut.in_threes(), blocks, strict=True)]
-        listed = common.summary_strides(mask, self.shape, (), plan, by_keys=True)
-        strides, shared = (*(each.strides for each in addressed), listed), self.items // self.group
-        schedule = shared, min(cdiv(plan.section, self.group), shared), self.group, self.alike
-        fixed = self.numbers, strides, self.extent, self.layout, *schedule, code
-        tickets = shared * common.tile_count(self.attention, self.shape[-1], keys, self.sizes)
+        listed, schedule, tickets = self._by_keys(plan)
+        strides = *(each.strides for each in addressed), listed
+        fixed = self.numbers, strides, self.extent, self.layout, *schedule, self.alike, code
         summed = sum(padded(x.shape[-1]) for x in cut.in_threes()[2])  # two of these channels take a register
         busy = self.attention.dropout or not by_score(self.attention.shown).is_const
         static = replace(static, fused=fused, slab=64 if summed <= (128 if busy else 256) else 32)

@@ -192,7 +192,10 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
         repeats = pricer.repeats(problem)
         return Choice(best, reason, prices, pricer.setting, call=pricer.call, repeats=repeats, checked=pricer.checked)
     reason += "; its pages are read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
-    reason += "" if pricer.plain else pricer.in_gluon(best, problem)
-    tiles = BlockSizes() if pricer.plain else pricer.tiles(best, problem)
+    plans = [] if pricer.plain else pricer.plans(best, problem)
+    passes = zip(("forward", "backward")[: 1 + context.needs_gradients], plans, strict=False)
+    if in_gluon := " and ".join(name for name, plan in passes if plan.gluon):
+        reason += f"; {in_gluon} in Gluon"
+    tiles = BlockSizes(*(size for plan in plans for size in (plan.block_q, plan.block_kv)))  # a summary pins them
     form = pricer.match if pricer.paged or pricer.match.apart else None
     return Choice(best, reason, prices, pricer.setting, tiles, form=form, plain=pricer.plain)

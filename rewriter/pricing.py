@@ -14,7 +14,7 @@ from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.pytorch import Usage
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import sdpa
-from attnfuse.ir.plan import BlockSizes
+from attnfuse.ir.plan import Plan
 from attnfuse.patterns.axes import extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, arguments, example, hint, measure, symbolic
@@ -174,24 +174,15 @@ class Pricer:
         total = sum(latent.project(*each, match.dtype.itemsize, device, self.setting) for each in times)
         return total * (pytorch.TRAINING_BY_HAND if self.training else 1)
 
-    def tiles(self, kernel: str, problem: Problem) -> BlockSizes:
-        """Those of every pass that there is, at this trace's sizes. A summary is made for them, and so pins them."""
+    def plans(self, kernel: str, problem: Problem) -> list[Plan]:
+        """At this trace's sizes: those of the forward, then of the backward's one or two passes if it can have any."""
         kernel = ours.runs_as(kernel, self.match.attention.latent)
         plans = [ours.price(kernel, problem, self.kernel_device, self.setting).plan]  # type: ignore[union-attr]
         if self.match.differentiable:
             found = backward.price(problem, self.kernel_device, self.setting)
             assert found is not None
             plans += filter(None, (found.plan.dkv, found.plan.dq))
-        return BlockSizes(*(size for plan in plans for size in (plan.block_q, plan.block_kv)))
-
-    def in_gluon(self, kernel: str, problem: Problem) -> str:
-        """For the report: which passes take a Gluon kernel at this trace's sizes."""
-        device, kernel = self.kernel_device, ours.runs_as(kernel, self.match.attention.latent)
-        ahead = ours.price(kernel, problem, device, self.setting)
-        back = backward.price(problem, device, self.setting) if self.training and self.match.differentiable else None
-        passes = {"forward": ahead and ahead.plan.gluon, "backward": back and back.plan.dkv.gluon}
-        names = " and ".join(name for name, gluon in passes.items() if gluon)
-        return f"; {names} in Gluon" if names else ""
+        return plans
 
     def repeats(self, problem: Problem) -> bool:
         return pytorch.repeats(problem, self.call is not None and self.call.bias is not None, self.device)

@@ -37,6 +37,7 @@ from attnfuse.kernels.hopper.pipes import (
     release_sent,
     send,
     send_to_add,
+    start_product,
     take,
     tile_layout,
     write_note,
@@ -151,13 +152,6 @@ def meet(barrier: tl.tensor, turn: tl.tensor) -> tl.tensor:
     hopper.mbarrier.arrive(barrier.index(0))
     await_turn(barrier, turn, 0)
     return turn + 1
-
-
-@triton.jit
-def start_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    COLUMNS: tl.constexpr = b.shape[1]
-    nothing = gl.zeros([64, COLUMNS], tl.float32, product_layout(COLUMNS))
-    return hopper.warpgroup_mma(a, b, nothing, use_acc=False, is_async=True)
 
 
 @triton.jit

@@ -27,6 +27,7 @@ from attnfuse.kernels.hopper.pipes import (
     release_earlier,
     release_sent,
     send,
+    start_product,
     take,
     write_note,
 )
@@ -126,8 +127,7 @@ def produce(
 
 @triton.jit
 def start_scores(q: tl.tuple, k_lane: tl.tuple, slot: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    nothing = gl.zeros([64, C.block_kv], tl.float32, product_layout(C.block_kv))
-    score = hopper.warpgroup_mma(q[0], k_lane[1].index(slot).permute((1, 0)), nothing, use_acc=False, is_async=True)
+    score = start_product(q[0], k_lane[1].index(slot).permute((1, 0)))
     if C.second:
         score = hopper.warpgroup_mma(q[1], k_lane[2].index(slot).permute((1, 0)), score, is_async=True)
     return score

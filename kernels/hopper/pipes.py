@@ -51,6 +51,13 @@ def across(COUNT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def start_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    COLUMNS: tl.constexpr = b.shape[1]
+    nothing = gl.zeros([64, COLUMNS], tl.float32, product_layout(COLUMNS))
+    return hopper.warpgroup_mma(a, b, nothing, use_acc=False, is_async=True)
+
+
+@triton.jit
 def new_tiles(COUNT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], tile_layout(WIDTH))
 
