@@ -11,7 +11,7 @@ from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import ON_THE_GPU, Setting
 from attnfuse.cost_model.tiles import Tile
-from attnfuse.ir.plan import Plan, padded
+from attnfuse.ir.plan import BackwardPlan, Plan, padded
 
 KERNELS = ("flash", "split_kv")
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
@@ -156,10 +156,21 @@ def _summary_formula(_: str, problem: Problem, mask: int, device: Device) -> Est
     return Estimate(device.launch + walk + problem.summary / _SUMMARY_RATE)
 
 
-def with_summaries(priced: Priced, count: float, problem: Problem, device: Device, setting: Setting) -> float:
-    """The price of a kernel and of its share of summaries, if its mask needs any."""
+def _count_summaries(priced: Priced, back: BackwardPlan | None) -> int:
+    """The pass for dq reads `flash`'s summary if their tiles are the same."""
+    if back is None or back.dq is None:
+        return 1 if back is None else 2
+    same = (back.dq.block_q, back.dq.block_kv) == (priced.plan.block_q, priced.plan.block_kv)
+    return 2 if same and priced.kernel == "flash" else 3
+
+
+def with_summaries(
+    priced: Priced, back: BackwardPlan | None, share: float, problem: Problem, device: Device, setting: Setting
+) -> float:
+    """The price of a kernel, and of a `share` of the summaries that it and its backward need of their mask."""
     if not problem.summary:
         return priced.time
+    count = share * _count_summaries(priced, back)
     alone = corrected(_summary_formula, "summary", problem, 0, _summary_formula("", problem, 0, device), device)
     gpu, host = max(alone - device.launch + device.follow, 0), Host.OPERATOR + Host.LAUNCH * (1 + _is_surveyed(problem))
     return setting.cost(priced.gpu + count * gpu, priced.host + count * host, device)

@@ -50,6 +50,10 @@ class Mask:
         """Whether it is a band at fixed distances from the query, so that even the backward needs no summary."""
         return self.keep is None and all(map(_follows_the_query, self.parts))
 
+    def needs_summary(self, by_keys: bool) -> bool:
+        """For a pass whose programs hold keys, or else rows."""
+        return not self.is_diagonal if by_keys else self.keep is not None
+
 
 def _follows_the_query(bound: Expr) -> bool:
     """Whether `bound` is the query plus something that does not depend on it."""

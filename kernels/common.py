@@ -96,9 +96,7 @@ def mask_static(mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: P
 def summary_strides(
     mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan, by_keys: bool = False
 ) -> tuple:
-    records = (
-        summary_shape(mask, shape, packed, plan, by_keys) if mask.keep or (by_keys and not mask.is_diagonal) else [1]
-    )
+    records = summary_shape(mask, shape, packed, plan, by_keys) if mask.needs_summary(by_keys) else [1]
     return tuple(math.prod(records[dim + 1 :]) * (size > 1) for dim, size in enumerate(records))
 
 

@@ -116,13 +116,12 @@ class Pricer:
         if ours.unfit(problem):
             return None
         priced = ours.price(ours.runs_as(kernel, self.match.attention.latent), problem, self.kernel_device, setting)
-        back = backward.price(problem, self.kernel_device, setting) if self.match.differentiable else priced
-        if not priced or not back:
+        device, needed = self.kernel_device, self.match.differentiable
+        back = backward.price(problem, device, setting) if needed or self.training else None
+        if not priced or (needed and not back):
             return None
-        forward = ours.with_summaries(
-            priced, (1 + 2 * self.training) / self.sharers, problem, self.kernel_device, setting
-        )
-        return forward + self.training * back.time
+        time, plan = back if back and self.training else (0.0, None)
+        return time + ours.with_summaries(priced, plan, 1 / self.sharers, problem, device, setting)
 
     def join(self, problem: Problem) -> float:
         """What every candidate but `PACKED` pays for the gradient of a packed buffer."""

@@ -228,7 +228,7 @@ class Replacer:
         for part in () if not tiled else ("", "_dkv", "_dq") if match.differentiable else ("",):
             summaries.append(None)
             tile, rows = choice.tiles.of(part), match.group if packs and not part else ()
-            if all(tile) and (not attention.mask.is_diagonal if part == "_dkv" else attention.mask.keep):
+            if all(tile) and attention.mask.needs_summary(part == "_dkv"):
                 blocks = replace(blocks, **{f"block_q{part}": tile[0], f"block_kv{part}": tile[1]})
                 summaries[-1] = self._summary(match, tensors, rows, tile, part == "_dkv")
         if attention.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs

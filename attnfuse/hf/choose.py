@@ -72,7 +72,7 @@ def _launches(
         plans |= {"_dkv": back.plan.dkv, "_dq": back.plan.dq}
     summaries: list[Summary | None] = []
     for part, plan in plans.items():
-        if plan is None or (mask.is_diagonal if part == "_dkv" else mask.keep is None):
+        if plan is None or not mask.needs_summary(part == "_dkv"):
             summaries.append(None)
             continue
         pins |= {f"block_q{part}": plan.block_q, f"block_kv{part}": plan.block_kv}
@@ -104,7 +104,7 @@ def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
     if priced is None or (site.trains and back is None):
         return Choice(repeats=repeats)
     share = 1 if site.traced else 1 / _LAYERS
-    time = ours.with_summaries(priced, (1 + 2 * site.trains) * share, problem, device, setting)
+    time = ours.with_summaries(priced, back and back.plan, share, problem, device, setting)
     mask, bias = (copies.realign(size, device, setting) for size in site.copied)
     time += mask * share + bias + (back.time if back else 0.0)
     if not only_ours and time * device.margin >= theirs * SDPA_MARGIN:

@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import attnfuse
 from attnfuse.cost_model import backward, formulas, ours, profiles, pytorch, tiles
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.plan import BlockSizes
+from attnfuse.rewriter import spec
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.rewrite import Pass
@@ -82,6 +84,38 @@ def test_sdpa_is_priced_as_the_kernel_that_will_run():
         pytorch.backend(problem(d=d, itemsize=size), False, True, H100) for d, size in ((128, 2), (512, 2), (64, 4))
     ]
     assert found == ["cudnn", "math", "math"]
+
+
+@pytest.mark.parametrize(
+    ("trains", "blocks", "count"),
+    [
+        (False, {}, 1),
+        (True, {}, 2),  # the fused backward
+        (True, {"block_q": 64, "block_kv": 64, "block_q_dq": 64, "block_kv_dq": 64}, 2),
+        (True, {"block_q": 64, "block_kv": 64, "block_q_dq": 64, "block_kv_dq": 32}, 3),
+    ],
+)
+def test_a_site_is_charged_for_the_summaries_that_its_graph_makes(monkeypatch, trains, blocks, count):
+    charged, made, real = set(), [], ours._count_summaries
+
+    def count_summaries(priced, back):
+        if priced.kernel == "flash":
+            charged.add(real(priced, back))
+        return real(priced, back)
+
+    monkeypatch.setattr(ours, "_count_summaries", count_summaries)
+    monkeypatch.setattr(spec, "interpreted", lambda: H100)
+    args = [torch.empty(4, 16, 4096, 128, dtype=torch.float16, requires_grad=trains) for _ in range(3)]
+
+    def then(module, inputs, **_):
+        made.extend(module.graph.find_nodes(op="call_function", target=torch.ops.attnfuse.summary.default))
+        return lambda *_: [args[0]]
+
+    backend = attnfuse.backend(kernel="flash", then=then, strict=True, block_sizes=blocks)
+    with torch.set_grad_enabled(trains):
+        fused = torch.compile(lambda *given: F.scaled_dot_product_attention(*given), backend=backend)
+        fused(*args, torch.empty(4, 1, 4096, 4096, dtype=torch.bool))
+    assert charged == {len(made)} == {count}
 
 
 def choice(fn, b, h, kv_heads, queries, keys, d, cuda_graphs=False, masks=(), target=H100):
