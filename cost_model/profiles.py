@@ -17,10 +17,10 @@ from attnfuse.cost_model.stored import ProfileError
 if TYPE_CHECKING:
     import torch
 
-_MEASURED = ("h100", "h200")
+MEASURED = {name: Path(__file__).with_name("measured") / f"{name}.json" for name in ("h100", "h200")}
 _GLUONS = "3.6", "3.7", "3.8"  # Gluon is experimental: another release might compile our kernels to something else
 _FROM_DATA_SHEETS = {"a100": Facts("NVIDIA A100", 80, 108, 166912, 40 << 20, "flash", 1.8, matmul_estimate(80, 108))}
-TARGETS = (*_MEASURED, *_FROM_DATA_SHEETS)
+TARGETS = (*MEASURED, *_FROM_DATA_SHEETS)
 ESTIMATED = "This GPU's profile is estimated, so close calls stay with PyTorch; `attnfuse calibrate` measures one."
 in_use: dict[
     int, Device | None
@@ -38,7 +38,7 @@ def _read(path: Path) -> Device:
 def _shipped(name: str) -> Device:
     if name in _FROM_DATA_SHEETS:
         return Device.of(_FROM_DATA_SHEETS[name])
-    return _read(Path(__file__).with_name("measured") / f"{name}.json")
+    return _read(MEASURED[name])
 
 
 @lru_cache(maxsize=8)
@@ -79,7 +79,7 @@ def timed(name: str, multiprocessors: int | None) -> Device | None:
         except ProfileError as error:
             problem = str(error)
         warnings.warn(f"attnfuse: {problem}. It is ignored; `attnfuse calibrate` replaces it", stacklevel=2)
-    return next(filter(suits, map(_shipped, _MEASURED)), None)
+    return next(filter(suits, map(_shipped, MEASURED)), None)
 
 
 def estimate(index: int) -> Facts | None:

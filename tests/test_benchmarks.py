@@ -1,6 +1,11 @@
 """What the benchmarks do without a GPU."""
 
-from benchmarks import page, workers
+import pytest
+import torch
+
+from attnfuse.calibration import pool
+from attnfuse.cost_model import profiles, stored
+from benchmarks import page, retime, workers
 from benchmarks.suites import SUITES
 
 
@@ -18,3 +23,25 @@ def test_rows_that_compile_together_fit_in_memory():
     waves = workers._waves(rows, 20)
     assert [row for wave in waves for row in wave] == rows
     assert all(len(wave) <= 20 and sum(SUITES[name].gigabytes for name, _ in wave) <= 50 for wave in waves)
+
+
+def test_retiming_replaces_only_the_families_that_it_was_asked_for(monkeypatch, tmp_path):
+    old = stored.read(profiles.MEASURED["h200"])
+    timing = old.timings["flash"][0]._replace(time=7.0)
+
+    def events(work, *_):
+        for job in work.batches[0]:
+            yield from (pool.Event("warmed", job), pool.Event("measured", job, (job.runner, timing)))
+
+    monkeypatch.setattr(pool, "run", events)
+    monkeypatch.setattr(pool, "processes", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: old.facts.name)
+    assert retime.main(["summary", "--out", str(tmp_path)]) == 0
+    new = stored.read(tmp_path / "h200.json")
+    assert new.facts == old.facts and set(new.timings["summary"]) == {timing}
+    assert new.timings == {**old.timings, "summary": new.timings["summary"]}
+
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "another")
+    with pytest.raises(SystemExit):
+        retime.main(["summary", "--out", str(tmp_path)])

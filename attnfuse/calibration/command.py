@@ -44,12 +44,14 @@ def _start(facts: Facts) -> None:
     profiles.in_use[0] = profiles.running(Device.of(facts), facts)
 
 
-def _time_all(facts: Facts, end: float, jobs: int | None) -> tuple[dict[str, list[Timing]], Counter[str]]:
+def time_all(
+    batches: list[list[probes.Job]], facts: Facts, end: float, jobs: int | None
+) -> tuple[dict[str, list[Timing]], Counter[str]]:
     """The timings of each family, and the causes of failures."""
     timings: dict[str, list[Timing]] = defaultdict(list)
     failures: Counter[str] = Counter()
     counts: Counter[str] = Counter()
-    work = pool.Work(probes.batches(), runners.warm, runners.measure, partial(_start, facts))
+    work = pool.Work(batches, runners.warm, runners.measure, partial(_start, facts))
     total, start = sum(map(len, work.batches)), time.time()
     compiling = _COMPILING * (end - start)
     with closing(Bar()) as bar:
@@ -67,8 +69,9 @@ def _time_all(facts: Facts, end: float, jobs: int | None) -> tuple[dict[str, lis
     return timings, failures
 
 
-def _readable(calibration: Calibration, software: dict[str, str]) -> str:
+def readable(calibration: Calibration) -> str:
     """The text of the file, unless the backend would refuse it."""
+    software = {"attnfuse": version("attnfuse"), "torch": torch.__version__, "triton": version("triton")}
     text = stored.dumps(calibration, software)
     try:
         stored.parse(text.encode())
@@ -89,15 +92,14 @@ def calibrate(output: Path | None, seconds: float, jobs: int | None) -> str:
         path.parent.mkdir(parents=True, exist_ok=True)
     files.check(path)
     facts = _measured(estimate)
-    _readable(Calibration(facts, {}), {})
+    readable(Calibration(facts, {}))
     torch.cuda.empty_cache()
-    timings, failures = _time_all(facts, end, jobs)
+    timings, failures = time_all(probes.batches(), facts, end, jobs)
     trouble = [f"{count} failed with {cause}" for cause, count in failures.most_common(3)]
     if any(len(timings.get(family, ())) < _FEWEST for family in _NEEDED):
         advice = "; ".join(trouble) or "give it more --seconds"
         raise CannotCalibrate(f"too few problems were timed, so nothing was written: {advice}")
-    software = {"attnfuse": version("attnfuse"), "torch": torch.__version__, "triton": version("triton")}
-    files.write(_readable(Calibration(facts, timings), software), path)
+    files.write(readable(Calibration(facts, timings)), path)
     count = sum(map(len, timings.values()))
     summary = f"{facts.name}: {facts.matmul:.0f} TFLOP/s, {facts.bandwidth:.2f} TB/s, {count:,} timings."
     return "\n".join([summary, *trouble, f"Wrote {path}"])

@@ -70,6 +70,11 @@ def test_shipped_profiles_are_measured(name):
     assert all(len(device.calibration.timings[family]) > 100 for family in families)
 
 
+def test_the_h100s_profile_has_the_timings_that_others_borrow():
+    timings = stored.read(profiles.MEASURED["h100"]).timings
+    assert all(len(timings[f"gluon {name}"]) > 50 for name in ("flash", "split_kv", "backward"))
+
+
 def test_prices_follow_the_timings_between_and_beyond_them(tmp_path):
     def slower(length):
         return 3 - 2 * math.exp(-length / 1000)
