@@ -24,7 +24,8 @@ def _keys_pass(problem: Problem, tile: Tile, device: Device, products: float) ->
         problem, group=1, queries=problem.keys, keys=problem.queries, low=-problem.high, high=-problem.low
     )
     plan = replace(tile.plan, block_q=tile.plan.block_kv, block_kv=tile.plan.block_q)
-    once = tiles.time(flipped, tile._replace(plan=plan), 1, device, products) - device.launch
+    overhead = tile.overhead / problem.group if plan.gluon else tile.overhead  # its copies run on into the next head
+    once = tiles.time(flipped, tile._replace(plan=plan, overhead=overhead), 1, device, products) - device.launch
     return device.launch + problem.group * once
 
 

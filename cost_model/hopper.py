@@ -21,11 +21,11 @@ _RESERVED = 768  # bytes of shared memory for barriers and notes
 # fitted on an H100; those of the backward hold while its rows stay in L2.
 _FORWARD = {128: (503, 1.1), 256: (745, 1.0), 1024: (770, 1.2)}
 _SHORT = Tile(Plan(64, 64, 4, 3, tma=True, gluon=True, buffers=2, resident=3), 420, 0.7)  # for heads of 64
-_FUSED = {128: (660, 0.8), 256: (780, 2.5), 1024: (600, 2.0)}
-_KEYS_ONLY = {128: (620, 0.8), 320: (740, 1.5), 1024: (450, 3.0)}
+_FUSED = {128: (610, 0.8), 256: (720, 2.5), 1024: (550, 2.0)}
+_KEYS_ONLY = {128: (570, 0.8), 320: (680, 1.5), 1024: (420, 3.0)}
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
-_MISSES = 0.4  # by how much the backward slows once the rows of one item overflow L2
-_LOADED = 0.6  # of a rate, if the program loads tiles: nothing fetches those ahead
+_MISSES = 0.2  # by how much the backward slows once the rows of one item overflow L2
+_LOADED = 0.75  # of a rate, if the program loads tiles: nothing fetches those ahead
 
 
 def family(name: str, gluon: bool) -> str:

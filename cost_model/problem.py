@@ -50,6 +50,11 @@ class Problem:
         """How many sides of the band cut through the scores."""
         return (self.low > 1 - self.queries) + (self.high < self.keys - 1)
 
+    @property
+    def gathering(self) -> int:
+        """The part of `program` that it would save if it loaded the tiles that it gathers."""
+        return min(self.program // GATHER_COST, self.program_tiles) * (GATHER_COST - LOAD_COST)
+
     def alone(self) -> "Problem":
         """What is left of the problem without all that the rest of the batch can change."""
         alone = replace(self, items=1, summary=min(self.summary, 1))

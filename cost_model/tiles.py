@@ -194,7 +194,9 @@ def time(problem: Problem, tile: Tile, packed: int, device: Device, products: fl
     most = math.ceil(formulas.evaluate(formulas.MOST_STEPS, problem, shape) / plan.splits)
     channels = key_width(problem) + padded(problem.value_channels)
     rate = tile.rate * 1e6 * device.speed / MULTIPROCESSORS
-    step = plan.block_q * plan.block_kv * (2 * channels / rate + problem.program * _PROGRAM_STEP) * products
+    # A pass gathers once, whatever its products. In Gluon a gathered tile takes no longer than a loaded one.
+    instructions = (problem.program - problem.gathering) * products + problem.gathering * (not plan.gluon)
+    step = plan.block_q * plan.block_kv * (2 * channels / rate * products + instructions * _PROGRAM_STEP)
     if problem.uneven:
         return _uneven_time(problem, tile, packed, device, step, most)
     programs = formulas.evaluate(formulas.ROW_TILES, problem, shape) * plan.splits

@@ -1,4 +1,6 @@
 import itertools
+import statistics
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnfuse
 from attnfuse.cost_model import backward, formulas, ours, profiles, pytorch, tiles
+from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.plan import BlockSizes
@@ -169,6 +172,16 @@ def test_few_queries_do_not_take_the_fused_gluon_backward():
     for queries, fused in ((1, False), (16, False), (1024, True)):
         plan = backward.price(problem(4096, queries=queries, d=64), H100, replace(GRAPHS, gluon=True)).plan
         assert plan.dkv.gluon and (plan.dq is None) == fused
+
+
+@pytest.mark.parametrize(("family", "formula"), [("gluon flash", ours._formula), ("gluon backward", backward._formula)])
+def test_the_formulas_alone_come_near_the_timings_of_each_program_and_head(family, formula):
+    """Corrections mend only what a calibration got to."""
+    bare, ratios = Device.of(H100.calibration.facts), defaultdict(list)
+    for sizes, _, time in H100.calibration.timings[family]:
+        ratios[sizes.program, tiles.width(sizes)].append(time / formula(family, sizes, 0, bare).time)
+    medians = {kind: statistics.median(found) for kind, found in ratios.items() if len(found) >= 5}
+    assert len(medians) > 5 and all(2 / 3 < ratio < 3 / 2 for ratio in medians.values()), medians
 
 
 def test_a_small_hand_written_site_becomes_one_call():
