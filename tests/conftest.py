@@ -20,6 +20,15 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="all tests marked `crossed` or `repeat`, as on a GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    before = torch.get_rng_state()
+    report = yield
+    if report.passed and not torch.equal(before, torch.get_rng_state()):
+        report.outcome, report.longrepr = "failed", "it draws unseeded numbers on import; use tests.support.fixed"
+    return report
+
+
 @pytest.hookimpl(trylast=True)  # after -k
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--thorough") or torch.cuda.is_available()):

@@ -17,6 +17,14 @@ def qkv(b=2, h=3, nq=5, nk=7, d=8, *, kv_heads=None, dv=None, dtype=torch.float3
     return tuple(torch.randn(shape).to(device, dtype) for shape in shapes)
 
 
+def fixed(*shape, draw=torch.randn):
+    """Random numbers for a module's constants, the same in every process.
+
+    Every dtype holds them exactly. Rounded, one might cross a program's corner and get another gradient than in fp64.
+    """
+    return draw(shape, generator=torch.Generator().manual_seed(0)).bfloat16().half().float()
+
+
 def grid(scores):
     """Query positions as a column, key positions as a row."""
     rows, columns = (torch.arange(n, device=scores.device) for n in scores.shape[-2:])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import attnfuse
 from attnfuse.testing import assert_fused
-from tests.support import DEVICE, DTYPES, GPU, INF, attention, causal, grid, masked, needs_gpu, qkv
+from tests.support import DEVICE, DTYPES, GPU, INF, attention, causal, fixed, grid, masked, needs_gpu, qkv
 
 both_kernels = pytest.mark.parametrize("kernel", ["flash", "split_kv"])
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -101,10 +101,10 @@ PROGRAMS = {
     "soft cap": (lambda s, keep: (torch.tanh(s / 2) * 2).masked_fill(hidden(s, keep), -1e4), LEFT_PADDED),
     "alibi": (
         lambda s, slope: s + slope.to(s.dtype)[:, None, None] * (grid(s)[1] - grid(s)[0]).clamp(max=0),
-        torch.rand(2),
+        fixed(2, draw=torch.rand),
     ),
-    "bias": (lambda s, bias: (s + bias.to(s.dtype)).clamp(-2, 2) * -1.5, torch.randn(2, N, N)),
-    "table": (lambda s, table: s + table.to(s.dtype)[(grid(s)[0] - grid(s)[1]).clamp(-4, 4)], torch.randn(9)),
+    "bias": (lambda s, bias: (s + bias.to(s.dtype)).clamp(-2, 2) * -1.5, fixed(2, N, N)),
+    "table": (lambda s, table: s + table.to(s.dtype)[(grid(s)[0] - grid(s)[1]).clamp(-4, 4)], fixed(9)),
     "temperature": (lambda s, t: s / t, torch.tensor(0.7)),
     "sigmoid": (lambda s, t: torch.sigmoid(s) * t + (s.abs() + 1).sqrt().log(), torch.tensor(3.0)),
 }

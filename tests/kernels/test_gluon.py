@@ -13,7 +13,7 @@ from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla, test_varlen
 from tests.kernels import test_backward, test_forward
 from tests.kernels.test_forward import HALF, LAYOUTS, hidden
-from tests.support import DEVICE, GPU, INF, attention, causal, gradients, masked, needs_gpu, qkv
+from tests.support import DEVICE, GPU, INF, attention, causal, fixed, gradients, masked, needs_gpu, qkv
 
 pytestmark = pytest.mark.skipif(GPU and not profiles.of(torch.device("cuda")).gluon, reason="needs sm_90")
 FORWARD, BACKWARD, LATENT, SUMS = (
@@ -108,7 +108,7 @@ def test_masks(ran, name):
 
 PROGRAMS = test_forward.PROGRAMS | {
     "soft cap": (test_forward.PROGRAMS["soft cap"][0], LEFT_PADDED[1:, ..., 160:]),
-    "bias": (test_forward.PROGRAMS["bias"][0], torch.randn(2, 140, 140)),
+    "bias": (test_forward.PROGRAMS["bias"][0], fixed(2, 140, 140)),
 }
 
 

@@ -132,11 +132,11 @@ def test_a_declined_site_beside_a_fused_one_keeps_its_nodes():
 @pytest.mark.parametrize(
     ("args", "error", "words"),
     [
-        ((Layer(), arguments()), TypeError, "graph_module must be an fx.GraphModule, not Layer"),
-        ((fx.symbolic_trace(Layer()), torch.zeros(2)), TypeError, "example_inputs must be a list or tuple"),
-        ((fx.symbolic_trace(Layer()), arguments()[:1]), ValueError, "has 1 values, and the graph takes 2"),
+        (lambda: (Layer(), arguments()), TypeError, "graph_module must be an fx.GraphModule, not Layer"),
+        (lambda: (fx.symbolic_trace(Layer()), torch.zeros(2)), TypeError, "example_inputs must be a list or tuple"),
+        (lambda: (fx.symbolic_trace(Layer()), arguments()[:1]), ValueError, "has 1 values, and the graph takes 2"),
     ],
 )
 def test_bad_arguments(args, error, words):
     with pytest.raises(error, match=words):
-        attnfuse.rewrite(*args)
+        attnfuse.rewrite(*args())
