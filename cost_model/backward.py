@@ -30,8 +30,8 @@ def _keys_pass(problem: Problem, tile: Tile, device: Device, products: float) ->
 
 
 def _best(gluon: bool, problem: Problem, device: Device, setting: Setting) -> tuple[float, float, BackwardPlan] | None:
-    """The GPU's time, the host's, and the plan. Deterministic plans do not depend on the batch."""
-    basis = replace(problem, items=1) if setting.deterministic else problem
+    """The GPU's time, the host's, and the plan."""
+    basis = setting.basis(problem)
 
     def best(table: tiles.Table, part: str, products: float) -> tuple[float, float, Plan] | None:
         def times(sizes: Problem, tile: Tile) -> tuple[float, float]:
@@ -69,8 +69,7 @@ def _formula(family: str, problem: Problem, mask: int, device: Device) -> Estima
 @lru_cache(maxsize=4096)
 def price(problem: Problem, device: Device, setting: Setting) -> Priced | None:
     """None if the pinned tiles do not fit."""
-    basis = replace(problem, items=1) if setting.deterministic else problem
-    return hopper.choose(lambda gluon, sizes: _price(gluon, sizes, device, setting), problem, basis, setting)
+    return hopper.choose(lambda gluon, sizes: _price(gluon, sizes, device, setting), problem, setting)
 
 
 def _price(gluon: bool, problem: Problem, device: Device, setting: Setting) -> Priced | None:

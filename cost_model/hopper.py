@@ -12,7 +12,7 @@ from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.setting import Setting
 from attnfuse.cost_model.tiles import Tile, key_width
-from attnfuse.ir.plan import Plan, padded
+from attnfuse.ir.plan import ONE_SWEEP, Plan, padded
 
 Pins = tuple[int | None, int | None]
 _PREFIX = "gluon "
@@ -22,7 +22,7 @@ _RESERVED = 768  # bytes of shared memory for barriers and notes
 _FORWARD = {128: (503, 1.1), 256: (745, 1.0), 1024: (770, 1.2)}
 _SHORT = Tile(Plan(64, 64, 4, 3, tma=True, gluon=True, buffers=2, resident=3), 420, 0.7)  # for heads of 64
 _FUSED = {128: (610, 0.8), 256: (720, 2.5), 1024: (550, 2.0)}
-_KEYS_ONLY = {128: (570, 0.8), 320: (680, 1.5), 1024: (420, 3.0)}
+_KEYS_ONLY = {128: (570, 0.8), ONE_SWEEP: (680, 1.5), 1024: (420, 3.0)}
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
 _MISSES = 0.2  # by how much the backward slows once the rows of one item overflow L2
 _LOADED = 0.75  # of a rate, if the program loads tiles: nothing fetches those ahead
@@ -36,8 +36,9 @@ def parse(family: str) -> tuple[str, bool]:
     return family.removeprefix(_PREFIX), family.startswith(_PREFIX)
 
 
-def choose(price: Callable[[bool, Problem], Any], problem: Problem, basis: Problem, setting: Setting) -> Any:
-    """The `price` of the Gluon kernel or of the portable one, whichever is less for `basis`. None if neither serves."""
+def choose(price: Callable[[bool, Problem], Any], problem: Problem, setting: Setting) -> Any:
+    """The `price` of the Gluon kernel or of the portable one, whichever is less. None if neither serves."""
+    basis = setting.basis(problem)
     found = {gluon: priced for gluon in {False, setting.gluon is not False} if (priced := price(gluon, basis))}
     if not found:
         return None
@@ -96,7 +97,7 @@ def backward(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[
     if (widths := _widths(problem, device)) is None:
         return []
     both = key_width(problem) + widths[1]
-    rows = 128 if both == 128 else 64 if both <= 320 else 32
+    rows = 128 if both == 128 else 64 if both <= ONE_SWEEP else 32
     if fused and (rows * widths[0] != 2 * 64 * 64 or key_width(problem) - widths[0] not in (0, 64) or rows < 64):
         return []
     if fused and 2 * problem.queries * (1 - problem.singles) < rows:  # its sums, in whole tiles, would dwarf dq

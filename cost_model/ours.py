@@ -113,12 +113,11 @@ def _formula(family: str, problem: Problem, _: int, device: Device) -> Estimate 
 @lru_cache(maxsize=4096)
 def price(kernel: str, problem: Problem, device: Device, setting: Setting) -> Priced | None:
     """The cheapest plan for one of `KERNELS`. None if the pinned tiles do not fit."""
-    basis = problem.alone() if setting.deterministic else problem
-    return hopper.choose(lambda gluon, sizes: _price(kernel, gluon, sizes, device, setting), problem, basis, setting)
+    return hopper.choose(lambda gluon, sizes: _price(kernel, gluon, sizes, device, setting), problem, setting)
 
 
 def _price(kernel: str, gluon: bool, problem: Problem, device: Device, setting: Setting) -> Priced | None:
-    tile = _best_tile(kernel, gluon, problem.alone() if setting.deterministic else problem, device, setting)
+    tile = _best_tile(kernel, gluon, setting.basis(problem), device, setting)
     if tile is None:
         return None
     gpu = corrected(
@@ -140,7 +139,7 @@ def _price(kernel: str, gluon: bool, problem: Problem, device: Device, setting: 
 
 def cheapest(kernels: Sequence[str], problem: Problem, device: Device, setting: Setting) -> Priced | None:
     """The best of these kernels. Pinned splits rule out `flash`, and a deterministic choice ignores the batch."""
-    basis = problem.alone() if setting.deterministic else problem
+    basis = setting.basis(problem)
     names = ["split_kv"] if setting.splits > 1 and "split_kv" in kernels else kernels
     found = [priced for name in names if (priced := price(name, basis, device, setting))]
     return price(min(found, key=lambda priced: priced.time).kernel, problem, device, setting) if found else None

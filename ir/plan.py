@@ -59,6 +59,7 @@ def leading(channels: int) -> int:
 
 
 LINE = 16  # elements. Triton loads a tile of a captured tensor in vectors only if its rows are whole lines
+ONE_SWEEP = 320  # the most channels of dk and dv together that the registers of the Gluon backward hold
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary
 
 

@@ -12,7 +12,7 @@ from attnfuse.ir.attention import Attention
 from attnfuse.ir.derive import by_score, derivative
 from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
-from attnfuse.ir.plan import BackwardPlan, Plan, padded
+from attnfuse.ir.plan import ONE_SWEEP, BackwardPlan, Plan, padded
 from attnfuse.kernels import common, program
 from attnfuse.kernels.backward import attnfuse_backward_dkv, attnfuse_backward_dq
 from attnfuse.kernels.captured import attnfuse_backward_captured
@@ -155,7 +155,8 @@ class _Passes:
         summed = sum(padded(x.shape[-1]) for x in cut.in_threes()[2])  # two of these channels take a register
         busy = self.attention.dropout or not by_score(self.attention.shown).is_const
         static = replace(static, fused=fused, slab=64 if summed <= (128 if busy else 256) else 32)
-        sweeps = [static] if summed <= 320 else [replace(static, to_keys=False), replace(static, to_values=False)]
+        apart = replace(static, to_keys=False), replace(static, to_values=False)
+        sweeps = (static,) if summed <= ONE_SWEEP else apart
         launches = [hopper.backward(tickets, fixed, each, plan, device) for each in sweeps]
         row_tiles = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
         size = row_tiles * rows * sum(padded(x.shape[-1]) for x in cut.dq)

@@ -67,6 +67,17 @@ def test_deterministic_plans_ignore_the_lengths_that_other_sequences_bring(ragge
     assert len({(priced.kernel, replace(priced.plan, section=1)) for priced in found}) == 1
 
 
+@pytest.mark.parametrize("target", profiles.TARGETS)
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_a_deterministic_backward_ignores_the_lengths_of_a_ragged_batch(target, d):
+    setting, found = Setting(deterministic=True, two_passes=True), set()
+    for items, length in ((8, 16), (8, 128), (64, 512), (64, 4096), (2048, 900)):
+        sizes = replace(problem(items, queries=length, keys=length, d=d), high=0, ragged=True)
+        plan = backward.price(sizes, profiles.target(target), setting).plan
+        found.add((replace(plan.dkv, section=1), replace(plan.dq, section=1)))
+    assert len(found) == 1
+
+
 def test_deterministic_plans_ignore_the_batch():
     setting = Setting(cuda_graphs=True, deterministic=True)
     assert len({ours.price("split_kv", problem(items), H100, setting).plan for items in (1, 8, 512)}) == 1

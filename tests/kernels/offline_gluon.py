@@ -1,19 +1,16 @@
 """Compiles each variant of the Gluon kernels for sm_90, and prints what it uses."""
 
-from dataclasses import replace
-
 import torch
 
 import attnfuse
-from attnfuse.cost_model import backward, hopper, profiles
+from attnfuse.cost_model import profiles
+from tests.kernels import steer
 from tests.kernels.no_gpu import pretend
 from tests.support import attention, causal, gradients, grid, masked, qkv
 
 pretend(90, profiles.target("h100"), lambda: label, lambda name: name.endswith(("gluon", "sums")))
-choose, offer = hopper.choose, hopper.backward
-hopper.choose = lambda *args: choose(*args[:3], replace(args[3], gluon=True))
-hopper.backward = lambda *args: [tile._replace(rate=1e6) if args[3] else tile for tile in offer(*args)]  # fused first
-backward.corrected = lambda *args: args[4].time
+steer.take_gluon(setattr)
+steer.take_backward(setattr, fused=True)
 
 
 def train(fn, *args, **options):

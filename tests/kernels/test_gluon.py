@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import attnfuse
-from attnfuse.cost_model import backward, hopper, ours, profiles
+from attnfuse.cost_model import backward, ours, profiles
 from attnfuse.kernels.launch import Launch
 from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla, test_varlen
-from tests.kernels import test_backward, test_forward
+from tests.kernels import steer, test_backward, test_forward
 from tests.kernels.test_forward import HALF, LAYOUTS, hidden
 from tests.support import DEVICE, GPU, INF, attention, causal, fixed, gradients, masked, needs_gpu, qkv
 
@@ -26,11 +26,11 @@ N = 300
 @pytest.fixture(autouse=True)
 def ran(monkeypatch):
     """Takes a Gluon kernel wherever one serves, and gives the names of the kernels that were launched."""
-    names, choose, launch = set(), hopper.choose, Launch.__call__
+    names, launch = set(), Launch.__call__
     device = replace(spec.interpreted(), gluon=True)
     monkeypatch.setattr(spec, "interpreted", lambda: device)
     monkeypatch.setattr(spec, "_prepared", {})
-    monkeypatch.setattr(hopper, "choose", lambda *a: choose(*a[:3], replace(a[3], gluon=a[3].gluon is not False)))
+    steer.take_gluon(monkeypatch.setattr)
     monkeypatch.setattr(Launch, "__call__", lambda self, *a: names.add(self.kernel.__name__) or launch(self, *a))
     for module in (ours, backward):
         monkeypatch.setattr(module, "price", module.price.__wrapped__)
@@ -39,13 +39,8 @@ def ran(monkeypatch):
 
 @pytest.fixture(params=["two passes", "fused"])
 def fused(request, monkeypatch):
-    """Makes the other form of the backward dear."""
-    offer, wanted = hopper.backward, request.param == "fused"
-    monkeypatch.setattr(
-        hopper, "backward", lambda *a: [t if a[3] == wanted else t._replace(rate=1e-6) for t in offer(*a)]
-    )
-    monkeypatch.setattr(backward, "corrected", lambda *args: args[4].time)  # or the fit would keep these rates
-    return wanted
+    steer.take_backward(monkeypatch.setattr, request.param == "fused")
+    return request.param == "fused"
 
 
 def trains(ran, fn, *args, **options):
