@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
-_KNOWN = "3.6", "3.8"
+_KNOWN = "3.6", "3.7", "3.8"
+_UNUSED = (None,) * (_RELEASE == "3.8")  # the last argument of `make_tensordesc_arg`
 _runtime = triton.knobs.runtime
 
 
@@ -17,6 +19,17 @@ def hooked() -> bool:
     """Whether a tool wants to hear of launches, which only Triton's own way tells it of."""
     enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def in_context(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """For what encodes descriptors. That takes a CUDA context, which a thread lacks until its first work on the GPU."""
+    try:
+        return call(*args, **options)
+    except RuntimeError as error:
+        if "invalid device context" not in str(error):
+            raise
+    torch.cuda.set_device(torch.cuda.current_device())
+    return call(*args, **options)
 
 
 class _Address(int):
@@ -38,7 +51,7 @@ def encoded(form: Map, address: int) -> Sequence[Any]:
     """The launcher's arguments for a descriptor. They hold nothing of the memory but its address."""
     descriptor = object.__new__(type(form.blank))
     vars(descriptor).update(vars(form.blank), base=_Address(address))
-    return nvidia.make_tensordesc_arg(descriptor, form.metadata, *(() if _RELEASE == "3.6" else (None,)))
+    return in_context(nvidia.make_tensordesc_arg, descriptor, form.metadata, *_UNUSED)
 
 
 class Direct:
@@ -76,7 +89,7 @@ def bind(kernel: Any, grid: tuple[int, ...], tensors: Sequence[Any], fixed: tupl
     launcher, runner = kernel.run, kernel[grid]
 
     def ordinary(*tensors: Any) -> None:
-        runner(*tensors, *fixed)
+        in_context(runner, *tensors, *fixed)
 
     if _RELEASE not in _KNOWN or type(launcher) is not nvidia.CudaLauncher:
         return ordinary

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 from torch import Tensor
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -66,7 +65,7 @@ class Launch:
         return self._start(args, 1)
 
     def _start(self, args: tuple[Any, ...], stages: int) -> None:
-        compiled = self.kernel[self.grid](*args, num_stages=stages, **self.options)
+        compiled = direct.in_context(self.kernel[self.grid], *args, num_stages=stages, **self.options)
         self.run = direct.bind(compiled, self.grid, args[: len(args) - len(self.fixed)], self.fixed)
 
 
@@ -91,6 +90,7 @@ class Tiling(NamedTuple):
     block: list[int]
     steps: tuple[int, ...]  # the operand's strides, with those of the batch axes counted in that divisor
     layout: Any = None  # of a tile in shared memory, which a Gluon kernel must be told
+    kind: type = TensorDescriptor  # Gluon has its own
 
     @staticmethod
     def of(x: Tensor, block: Sequence[int], ragged: bool) -> "Tiling | None":
@@ -113,8 +113,7 @@ class Tiling(NamedTuple):
         return Tiling([extent, *x.shape[-2:]], [unit, step, 1], [1, *block], (*steps, 0, 0))
 
     def over(self, x: Tensor) -> Any:
-        kind = TensorDescriptor if self.layout is None or INTERPRETED else GluonDescriptor
-        descriptor = object.__new__(kind)  # its constructor repeats the checks above, at 3 µs a call
+        descriptor: Any = object.__new__(self.kind)  # its constructor repeats the checks above, at 3 µs a call
         descriptor.base, descriptor.shape, descriptor.strides = x, self.shape, self.strides
         descriptor.block_shape, descriptor.layout = self.block, self.layout
         return descriptor
@@ -124,7 +123,7 @@ class Operands:
     """How a kernel addresses its operands: all by the copy engine if that is `wanted` and can, or all directly.
 
     The kernel takes one for each of `blocks`; those that are missing at the end become None. For a Gluon kernel,
-    `layout` gives that of a block.
+    `gluon` adds to a tiling what that needs.
     """
 
     def __init__(
@@ -133,12 +132,12 @@ class Operands:
         blocks: Sequence[int],
         wanted: bool,
         ragged: bool,
-        layout: Callable[[list[int]], Any] | None = None,
+        gluon: Callable[[Tiling], Tiling] | None = None,
     ) -> None:
-        pairs = zip(examples, blocks, strict=False) if wanted and not (ragged and INTERPRETED and not layout) else ()
+        pairs = zip(examples, blocks, strict=False) if wanted and not (ragged and INTERPRETED and not gluon) else ()
         self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1])), ragged))]
-        if layout:
-            self.tilings = [tiling._replace(layout=layout(tiling.block)) for tiling in self.tilings]
+        if gluon:
+            self.tilings = list(map(gluon, self.tilings))
         self.missing = [None] * (len(blocks) - len(examples))
         self.tma = len(self.tilings) == len(examples)
         self.strides = tuple(t.steps for t in self.tilings) if self.tma else tuple(map(broadcast_strides, examples))

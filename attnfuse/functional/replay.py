@@ -41,7 +41,8 @@ def _describe(values: tuple, key: list[Any]) -> list[Tensor] | None:
             if trains and x.requires_grad:
                 return None
             try:
-                key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()
+                address = x.data_ptr()  # null where the memory was freed, as a sharded weight's is
+                key += x.shape, x.stride(), x.dtype, x.device, address and address % 16 + 1, x.is_neg()
             except RuntimeError:  # it is sparse or nested
                 return None
             tensors.append(x)

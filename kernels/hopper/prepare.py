@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from triton.errors import TritonError
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnfuse.ir.plan import Plan
 from attnfuse.kernels.common import Declined, declined
@@ -18,24 +19,35 @@ from attnfuse.kernels.hopper.latent import attnfuse_latent_gluon
 from attnfuse.kernels.hopper.pipes import tile_layout
 from attnfuse.kernels.hopper.tickets import attnfuse_clear
 from attnfuse.kernels.launch import Launch, Operands, Tiling
+from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.tiles import Static
 
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 _INTERPRETED_PROGRAMS = 2
+_failed: set[tuple] = set()  # Triton keeps no failure, and each new shape would wait seconds for it again
 
 
 class _Launch(Launch):
     def _compile(self, *tensors: Any) -> None:
+        variant = self.kernel, *self.fixed[-2:]  # its generated function and its `Static`
+        if variant in _failed:
+            raise Declined
         try:
             super()._compile(*tensors)
         except (TritonError, RuntimeError) as error:
             if isinstance(error, torch.AcceleratorError) or "[CUDA]" in str(error):  # not the compiler's
                 raise
+            _failed.add(variant)
             raise declined(error) from error
 
 
+def _for_gluon(tiling: Tiling, layout: Any = None) -> Tiling:
+    tiling = tiling._replace(layout=layout or tile_layout(tiling.block[-1], len(tiling.block)))
+    return tiling if INTERPRETED else tiling._replace(kind=TensorDescriptor)
+
+
 def operands(examples: Sequence[Tensor], blocks: Sequence[int], ragged: bool) -> Operands:
-    found = Operands(examples, blocks, True, ragged, lambda block: tile_layout(block[-1], len(block)))
+    found = Operands(examples, blocks, True, ragged, _for_gluon)
     if not found.tma:
         raise Declined
     return found
@@ -43,7 +55,7 @@ def operands(examples: Sequence[Tensor], blocks: Sequence[int], ragged: bool) ->
 
 def sums(size: int) -> Tiling:
     """Of so many fp32 numbers, in the blocks of `sums.py`."""
-    return Tiling([size // 64, 64], [64, 1], [64, 64], (), gl.NVMMASharedLayout(0, 32, 2))
+    return _for_gluon(Tiling([size // 64, 64], [64, 1], [64, 64], ()), gl.NVMMASharedLayout(0, 32, 2))
 
 
 def _persistent(

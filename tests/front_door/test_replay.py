@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from attnfuse import functional
 from attnfuse.functional import arguments, replay
 from attnfuse.kernels import direct
-from attnfuse.kernels.launch import Launch
+from attnfuse.kernels.launch import Launch, Tiling
 from attnfuse.rewriter import spec
 from tests.support import DEVICE, GPU, needs_gpu
 
@@ -193,6 +193,16 @@ def test_a_call_that_differs_is_checked(launches, checked):
     assert len(checked) == 4
 
 
+@without_gpu
+def test_freed_memory_is_not_replayed(launches, checked):
+    q, k, v = dense()
+    warm(functional.flash_attn_func, q, k, v)
+    k.untyped_storage().resize_(0)
+    with contextlib.suppress(RuntimeError):  # as its views raise
+        functional.flash_attn_func(q, k, v)
+    assert len(checked) == 3
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_call_that_does_more_than_launch_is_not_replayed(mode, launches, checked):
     q, k, v = dense()
@@ -207,6 +217,38 @@ def test_the_recorded_call_gives_its_result():
     args = dense(4)
     first, *rest = (functional.flash_attn_func(*args, causal=True) for _ in range(3))
     assert all(torch.equal(first, x) for x in rest)
+
+
+def test_a_thread_with_no_context_gets_one(monkeypatch):
+    def encode(descriptor, *_):
+        if not bound:
+            raise RuntimeError("Triton Error [CUDA]: Failed to create tensor map descriptor: invalid device context")
+        if descriptor.base.data_ptr() % 16:
+            raise RuntimeError("Triton Error [CUDA]: Failed to create tensor map descriptor: invalid argument")
+        return [descriptor.base.data_ptr()]
+
+    bound, x = [], normal(16, 16)
+    monkeypatch.setattr(direct.nvidia, "make_tensordesc_arg", encode)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", bound.append)
+    form = direct.Map(Tiling.of(x, (16, 16), False).over(x), None)
+    assert direct.encoded(form, 32) == [32]
+    with pytest.raises(RuntimeError, match="invalid argument"):
+        direct.encoded(form, 33)
+    assert bound == [3]
+
+
+@needs_gpu
+@pytest.mark.parametrize("earlier", [1, 2])
+def test_a_call_may_be_the_first_work_of_its_thread(earlier):
+    fn, make, options = CASES["long"]
+    args = make()
+    for _ in range(earlier):
+        want = fn(*args, **options)
+    fn.__wrapped__(*args, **options)  # leaves memory for the result with the allocator
+    direct.encoded.cache_clear()
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(fn, *args, **options).result(), want)
 
 
 @needs_gpu

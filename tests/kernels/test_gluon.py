@@ -222,13 +222,18 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_portable_one(ran,
     from attnfuse.kernels.hopper import prepare
 
     def fail(self, *_):
+        tries.append(self.kernel.__name__)
         raise RuntimeError("PassManager::run failed")
 
+    tries = []
+    monkeypatch.setattr(prepare, "_failed", set())
     monkeypatch.setattr(prepare._Launch, "_start", fail)
     monkeypatch.setattr(prepare._Launch, "_interpret", prepare._Launch._compile)
     with pytest.warns(UserWarning, match=r"did not compile \(RuntimeError: PassManager::run failed\)"):
         test_backward.check(causal, *qkv(1, 1, 20, 20, 64, dtype=HALF))
     assert {FORWARD, BACKWARD, "attnfuse_flash", "attnfuse_backward_dkv"} <= ran
+    test_backward.check(causal, *qkv(1, 1, 21, 21, 64, dtype=HALF))
+    assert tries == [FORWARD, BACKWARD]
 
 
 def test_the_report_says_which_ran():
