@@ -40,7 +40,8 @@ def row_tile_step(
         q2 = load_tile(sources[3], first, queries, C.block_q, C.second, C.second_width, C.ragged_rows, C)
         score = tl.dot(k2, q2.T, score, input_precision=C.precision)
     pull = tl.dot(v, grad.T, input_precision=C.precision)
-    used, dscore = pull_back(score, pull, terms, edge, (at, slot, first_key, column, env), q.dtype, PART, PROGRAM, C)
+    where = (at, row, slot, first_key, column, env)
+    used, dscore = pull_back(score, pull, terms, edge, where, q.dtype, PART, PROGRAM, C)
     dv = tl.dot(used, grad, sums[1], input_precision=C.precision)
     dk = tl.dot(dscore, q, sums[0], input_precision=C.precision)
     if C.fused:

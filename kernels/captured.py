@@ -75,6 +75,8 @@ def attnfuse_backward_captured(
                 (terms[0] < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
             )
             delta += terms[2]
+        if C.singular:
+            weights = tl.where(row < queries, weights, 0.0)
         dlogits = through_softmax(weights, True, pull, delta, slot, key, env, C)[1]
         slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
         total += dlogits * slope

@@ -85,7 +85,8 @@ def through_program(
 ) -> tl.tensor:
     """The gradient of the scores, short of `C.slope`: a constant slope is applied once, to the sums."""
     if not C.constant_slope:
-        dlogits *= PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.ragged)
+        slope = PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.ragged)
+        dlogits = tl.where(dlogits == 0, 0.0, dlogits * slope) if C.singular else dlogits * slope
     return dlogits
 
 
@@ -102,9 +103,11 @@ def pull_back(
     C: tl.constexpr,
 ) -> tl.tuple:
     """All that lies between the products of a pass over keys: the factors of dv, and of dk and dq."""
-    at, slot, first_key, column, env = where
+    at, row, slot, first_key, column, env = where
     logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
     weights = weights_of(logits, terms, PART, C)
+    if C.singular and C.ragged_rows:
+        weights = tl.where(row < env[3], weights, 0.0)
     if edge:
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
     used, dlogits = through_softmax(weights, edge, pull, terms[2], slot, first_key + column, env, C)

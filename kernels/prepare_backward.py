@@ -72,6 +72,11 @@ class _Cut(NamedTuple):
         return *self.inputs, self.dq[0], *self.second, *self.dq[1:]
 
 
+def _singular(slope: Expr) -> bool:
+    """Whether a zero can make it infinite or NaN. A logit that a score of 0 makes so has such a slope too."""
+    return slope.has("exp", "log", "sqrt") or any(not node.args[1].is_const for node in slope.find("div"))
+
+
 class _Passes:
     """Makes the launches of one backward."""
 
@@ -95,9 +100,8 @@ class _Passes:
         static, shared = common.describe(attention, factors, self.example.v, self.shape[-1], (), plan)
         slope = by_score(attention.logits if exact else attention.shown)
         static = replace(static, constant_slope=slope.is_const, slope=slope.value if slope.is_const else 1.0)
-        static = replace(
-            static, exact=exact, unit=self.unit, ragged_rows=self.ragged or self.shape[-2] % plan.block_q != 0
-        )
+        ragged_rows = self.ragged or self.shape[-2] % plan.block_q != 0
+        static = replace(static, exact=exact, unit=self.unit, ragged_rows=ragged_rows, singular=_singular(slope))
         if exact:
             static = common.unmasked(static, plan.block_q, plan.block_kv)
             shared = {"logits": attention.logits, "logits_slope": slope}

@@ -43,6 +43,7 @@ class Static:
     exact: bool = False  # a backward launch that serves only the repaired rows
     constant_slope: bool = False  # whether d logit / d score is just `slope`
     slope: float = 1.0
+    singular: bool = False  # the logit or its slope may be infinite or NaN on the zeros that pad a tile
     fused: bool = False  # the dk and dv kernel also adds to dq
     tma_add: bool = False
     one_loop: bool = False  # over full and edge tiles alike, with a branch

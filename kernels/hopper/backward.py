@@ -204,7 +204,7 @@ def start_sums(
         pulling = start_product(own[1], grad.permute((1, 0))) if C.to_keys else scoring
         row = tl.multiple_of((note >> 1) * C.block_q, C.block_q) + slab + across(C.slab, SCORES)
         at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, extent[0], queries, C)
-        where = (at, slot_of(member, row, sequence, extent[1], extent[1], C), first_key, column, env)
+        where = (at, row, slot_of(member, row, sequence, extent[1], extent[1], C), first_key, column, env)
         score, pull = hopper.warpgroup_mma_wait(0, deps=(scoring, pulling) + factors)[:2]  # noqa: RUF005
         top = terms.index(2 * slot).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
         delta = terms.index(2 * slot + 1).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]

@@ -68,6 +68,27 @@ def test_score_programs_and_what_they_capture(dtype, name):
     check(attention(program), *qkv(2, 2, N, N, 16, kv_heads=1, dtype=dtype), extra)
 
 
+# Each is finite on the data, but not on the zeros that fill a tile's last keys and rows.
+SINGULAR = {
+    "over a norm of each key": lambda s, x: s / x.to(s.dtype),
+    "a root of the score": lambda s, x: s.sqrt() * x.to(s.dtype),
+    "no value at a score of 0": lambda s, x: s * s.log() + x.to(s.dtype),
+    "a decay": lambda s, x: s * (x[:, None] - x.clamp(max=1) * 100 + 98).exp().to(s.dtype),
+    "over the distance to the end": lambda s, x: s / (N - grid(s)[1]).to(s.dtype) + x.to(s.dtype),
+}
+
+
+def singular(name, d, dtype):
+    q, k, v = qkv(1, 2, N, N, d, kv_heads=1, dtype=dtype)
+    return attention(SINGULAR[name]), q.abs() / 2, k.abs() / 2, v, torch.rand(N) + 1
+
+
+@pytest.mark.parametrize("name", SINGULAR)
+@pytest.mark.crossed
+def test_a_program_that_is_not_finite_on_padding(form, name):
+    check(*singular(name, 16, HALF if form == "fused" else torch.float32))
+
+
 CAPTURED = {
     "for each key": (lambda s, x: s + x[:, None, None], (2, 20)),
     "for each query": (lambda s, x: s * x[:, None], (9,)),

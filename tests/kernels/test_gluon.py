@@ -113,6 +113,12 @@ def test_score_programs(ran, name):
     trains(ran, attention(program), *qkv(1, 2, 140, 140, 64, kv_heads=1, dtype=HALF), extra)
 
 
+@pytest.mark.parametrize("name", ["over a norm of each key", "no value at a score of 0"])
+@pytest.mark.crossed
+def test_a_program_that_is_not_finite_on_padding(ran, fused, name):
+    trains(ran, *test_backward.singular(name, 64, HALF))
+
+
 @pytest.mark.repeat
 @pytest.mark.parametrize("d", [64, 128])
 def test_a_program_that_loads_with_no_mask_and_whole_tiles(ran, d):
