@@ -68,11 +68,7 @@ def test_shipped_profiles_are_measured(name):
     assert name.upper() in device.name and not device.estimated
     families = "flash", "split_kv", "backward", "pytorch cudnn", "pytorch cudnn training"
     assert all(len(device.calibration.timings[family]) > 100 for family in families)
-
-
-def test_the_h100s_profile_has_the_timings_that_others_borrow():
-    timings = stored.read(profiles.MEASURED["h100"]).timings
-    assert all(len(timings[f"gluon {name}"]) > 50 for name in ("flash", "split_kv", "backward"))
+    assert all(len(device.calibration.timings[f"gluon {family}"]) > 50 for family in families[:3])
 
 
 def test_prices_follow_the_timings_between_and_beyond_them(tmp_path):
