@@ -17,6 +17,7 @@ from attnfuse.ir.plan import ONE_SWEEP, Plan, padded
 Pins = tuple[int | None, int | None]
 _PREFIX = "gluon "
 _RESERVED = 768  # bytes of shared memory for barriers and notes
+_WIDEST_KEYS = 320  # channels of both products. With more, dk spills and its products run one at a time
 # TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together. They were
 # fitted on an H100; those of the backward hold while its rows stay in L2.
 _FORWARD = {128: (503, 1.1), 256: (745, 1.0), 1024: (770, 1.2)}
@@ -55,8 +56,8 @@ def _serves(problem: Problem, device: Device) -> bool:
 def _widths(problem: Problem, device: Device) -> tuple[int, int] | None:
     """Of the first product's tiles and of v's, if the persistent kernels serve."""
     widths = padded(problem.channels - problem.second), padded(problem.value_channels)
-    suits = _serves(problem, device) and not problem.cached and all(64 <= width <= 256 for width in widths)
-    return widths if suits else None
+    fits = all(64 <= width <= 256 for width in widths) and key_width(problem) <= _WIDEST_KEYS
+    return widths if fits and _serves(problem, device) and not problem.cached else None
 
 
 def _allows(pins: Pins, plan: Plan) -> bool:

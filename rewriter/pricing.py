@@ -15,9 +15,10 @@ from attnfuse.cost_model.pytorch import Usage
 from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import sdpa
 from attnfuse.ir.plan import Plan
-from attnfuse.patterns.axes import extent, leaves
+from attnfuse.patterns.axes import Run, extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, arguments, example, hint, measure, symbolic
+from attnfuse.patterns.operands import Operand
 from attnfuse.rewriter.forms import for_kernel, realigned
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.regimes import Guard
@@ -50,10 +51,19 @@ class Context:
 
 
 def _in_lines(match: Match) -> bool:
-    """Whether q, k and v can lie in the whole lines of 16 bytes that the Gluon kernels copy."""
-    held = [example(x.node) for x in (match.v, *(side for term in match.terms for side in (term.q, term.k)))]
-    steps = [n for x in held for size, n in zip(x.shape, x.stride(), strict=True) if hint(size) > 1 and hint(n) > 1]
-    return not any(hint(n) % 8 for n in (*steps, *(x.storage_offset() for x in held)))
+    """Whether q, k and v can lie in the whole lines of 16 bytes that the Gluon kernels copy, a row after a row."""
+    rows = set(leaves((*match.roles.query, *match.roles.key)))
+
+    def suits(operand: Operand, channel: Run) -> bool:
+        x, innermost = example(operand.node), set(leaves(channel)[-1:])
+        dims = zip(x.shape, x.stride(), operand.dims, strict=True)
+        steps = [(hint(step), set(leaves(run))) for size, step, run in dims if hint(size) > 1]
+        return not hint(x.storage_offset()) % 8 and all(
+            step == 1 or not (step % 8 or axes & innermost or (step == 0 and axes & rows)) for step, axes in steps
+        )
+
+    sides = [(side, term.channel) for term in match.terms for side in (term.q, term.k)]
+    return all(suits(*side) for side in (*sides, (match.v, match.roles.value_channel)))
 
 
 class Pricer:

@@ -171,7 +171,8 @@ def test_gluon_kernels_take_only_what_they_serve():
     assert ours.price("flash", large, H100, GRAPHS).plan.gluon and backward.price(large, H100, GRAPHS).plan.dkv.gluon
     forced = replace(GRAPHS, gluon=True)
     changes = {"itemsize": 4}, {"channels": 100}, {"channels": 32, "value_channels": 32}, {"channels": 512}
-    cases = [(replace(large, **change), H100, forced) for change in (*changes, {"cached": True})]
+    changes += {"channels": 384, "second": 128}, {"cached": True}
+    cases = [(replace(large, **change), H100, forced) for change in changes]
     cases += [(large, profiles.target("a100"), forced), (large, H100, replace(GRAPHS, gluon=False))]
     cases += [(large, H100, replace(forced, blocks=BlockSizes(32, None, 16)))]
     for case in cases:

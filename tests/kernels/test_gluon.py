@@ -59,7 +59,7 @@ def test_sizes(ran, dtype, nq, nk, d, dv):
 
 
 @pytest.mark.repeat
-@pytest.mark.parametrize(("d", "dv"), [(64, 128), (128, 64), (160, 160), (96, 256), (256, 64), (136, 128)])
+@pytest.mark.parametrize(("d", "dv"), [(64, 128), (128, 64), (160, 160), (96, 256), (256, 64), (136, 128), (320, 256)])
 def test_unequal_widths(ran, d, dv):
     trains(ran, causal, *qkv(1, 2, 200, 200, d, dv=dv, dtype=HALF))
 
@@ -242,13 +242,13 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_portable_one(ran,
     assert tries == [FORWARD, BACKWARD]
 
 
-def test_the_report_says_which_ran():
-    args = qkv(1, 1, 20, 20, 64, dtype=HALF, device=DEVICE)
-    aligned, padded = (
-        attnfuse.explain(causal, kernel="flash")(*map(place, args)).sites[0].reason
-        for place in (lambda x: x, LAYOUTS["padded rows"])
-    )
-    assert aligned.endswith("; forward in Gluon") and "Gluon" not in padded
+@pytest.mark.parametrize("layout", [*LAYOUTS, "one row for all"])
+def test_the_report_says_which_ran(ran, layout):
+    q, k, v = qkv(2, 2, 24, 24, 64, dtype=HALF, device=DEVICE)
+    args = q, k, LAYOUTS[layout](v) if layout in LAYOUTS else v[:, :, :1].expand(v.shape)
+    (site,) = attnfuse.explain(causal, kernel="flash")(*args).sites
+    test_backward.compiled(causal)(*args)
+    assert site.reason.endswith("; forward in Gluon") == (FORWARD in ran) == (layout in ("sequence first", "stride 0"))
 
 
 @needs_gpu
