@@ -120,7 +120,7 @@ def plot(results: list[Result], machine: str, path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--problems", type=int, default=156)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=4)
     parser.add_argument("--out", type=Path, default=page.PAGE.parent, help="the folder to write to (default: docs)")
     parser.add_argument("--times", type=Path, help="a JSON file for every price and time")
     args = parser.parse_args()
