@@ -1,4 +1,4 @@
-"""The host's time for one eager call that needs no gradient, beside that of SDPA on the same tensors."""
+"""The host's time for one eager call that is like earlier ones, beside that of SDPA on the same tensors."""
 
 import statistics
 import time
@@ -17,6 +17,7 @@ from benchmarks.timing import Measure, Run, check
 ROWS = {  # queries, keys
     "prefill 128": (128, 128),
     "prefill 2k": (2048, 2048),
+    "prefill 2k, with gradient": (2048, 2048),
     "varlen 2k": (2048, 2048),
     "decode 4k": (1, 4096),
     "operator 128": (128, 128),
@@ -52,6 +53,8 @@ def host(name: str) -> Measure:
     kind, (queries, keys) = name.split()[0], ROWS[name]
     q, k, v = (normal(1, length, 16, 128) for length in (queries, keys, keys))
     by_heads = [x.transpose(1, 2) for x in (q, k, v)]
+    for x in (q, k, v, *by_heads):
+        x.requires_grad_(name.endswith("gradient"))
     sdpa = partial(F.scaled_dot_product_attention, *by_heads, is_causal=queries > 1)
     runs = {"attnfuse": _ours(kind, q, k, v), "SDPA": sdpa}
     for _ in range(RECORDED + 1):
@@ -60,7 +63,8 @@ def host(name: str) -> Measure:
     check(name, got, sdpa().transpose(1, 2))
 
     def measure() -> dict[str, float]:
-        times = [{label: _once(run) for label, run in runs.items()} for _ in range(25)]
+        with torch.set_grad_enabled(q.requires_grad):
+            times = [{label: _once(run) for label, run in runs.items()} for _ in range(25)]
         return {label: statistics.median(one[label] for one in times) for label in runs}
 
     return measure
