@@ -1,13 +1,14 @@
 """Takes checked arguments in flash-attn's layouts to the kernels or to the CPU route, eagerly or in a graph."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnfuse.functional import cpu, cpu_gradients, describe, views, weights
+from attnfuse.functional import cpu, cpu_gradients, describe, eager, views, weights
 from attnfuse.functional.describe import Captured, Options
 from attnfuse.rewriter import packed
 from attnfuse.rewriter.operators import library
@@ -56,14 +57,6 @@ def _trains(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
-def _arranged(
-    queried: list[Tensor], keyed: list[Tensor], options: Options, direct: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    if not options.cached:  # each element is read many times, so strided channels cost more than a copy
-        queried, keyed = [[x if x.stride(-1) == 1 else x.contiguous() for x in part] for part in (queried, keyed)]
-    return views.arranged(queried, keyed, options.cached, direct)
-
-
 def _described(
     q: Tensor, k: Tensor, options: Options, captured: Captured, sizes: list[int]
 ) -> tuple[list[Tensor], list[int], str]:
@@ -82,7 +75,7 @@ def _gradients(
 ) -> list[Tensor]:
     q, k, v, grad, out, lse = operands
     rank, direct = q.ndim, not (traced or _trains(operands))
-    (q, grad, out), (k, v) = _arranged([q, grad, out], [k, v], options, direct)
+    (q, grad, out), (k, v) = views.arranged([q, grad, out], [k, v], options.cached, direct)
     rest = _described(q, k, options, captured, sizes)
     if kernels:
         found = ops.backward.default(q, k, v, *rest, [], grad, None, out, stats_of(lse, q.dtype), None, None)
@@ -109,20 +102,23 @@ def _attend(
         queried, keyed = [*queried, captured.q_rope], [*keyed, captured.k_rope]
     trains = _trains([*queried, *keyed])
     direct = not (trains or traced)
-    (q, *q_rope), (k, v, *k_rope) = _arranged(queried, keyed, options, direct)
+    one_node = trains and kernels and not (traced or options.cached) and len(queried) == 1 and eager.serves()
+    (q, *q_rope), (k, v, *k_rope) = views.arranged(queried, keyed, options.cached, direct or one_node)
     if q_rope:
         captured = captured._replace(q_rope=q_rope[0], k_rope=k_rope[0])
     rest = _described(q, k, options, captured, sizes)
 
     if not kernels:
         out, lse = (ops.on_cpu if traced else cpu.attend)(q, k, v, *rest, results > OUT)
-    elif trains and buffers and all(x.is_contiguous() for x in buffers):
-        last = len(buffers) - 1
-        places = [n for at, x in ((0, q), (last, k), (last, v)) for n in packed.place(at, buffers[at], x)]
-        out, lse, _ = ops.packed_qkv_train.default(buffers, places, *rest, None, None, None)
     elif trains or results > OUT:
-        train = ops.mla_train if options.mla else ops.cheapest_train
-        out, lse, _ = train.default(q, k, v, *rest, None, None, None)
+        if trains and buffers and all(x.is_contiguous() for x in buffers):
+            last = len(buffers) - 1
+            places = [n for at, x in ((0, q), (last, k), (last, v)) for n in packed.place(at, buffers[at], x)]
+            train, leaves = partial(ops.packed_qkv_train.default, buffers, places), buffers
+        else:
+            operator = ops.mla_train if options.mla else ops.cheapest_train
+            train, places, leaves = partial(operator.default, q, k, v), [], operands[:3]
+        out, lse, *_ = eager.Trained.apply(train, places, rest, *leaves) if one_node else train(*rest, None, None, None)
     else:
         out = (ops.mla if options.mla else ops.cheapest).default(q, k, v, *rest, None)
 

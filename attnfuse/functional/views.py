@@ -1,7 +1,7 @@
 """Between flash-attn's layouts, [..., tokens, heads, size], and the operators', [batch, kv heads, group, ...].
 
-A `direct` view is one `as_strided`, which halves the host's time. It is for eager calls that need no gradient, since
-its backward is slow, and a compiler may change the strides under it.
+A `direct` view is one `as_strided`, which halves the host's time. It is for eager calls whose gradient does not
+pass through it, since its backward is slow, and a compiler may change the strides under it.
 """
 
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ def arranged(
     queried: Sequence[Tensor], keyed: Sequence[Tensor], cached: bool, direct: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Tensors laid out as q is, and as k is. The first of `keyed` has all the kv heads; another may have just one."""
+    if not cached:  # each element is read many times, so strided channels cost more than a copy
+        queried, keyed = [[x if x.stride(-1) == 1 else x.contiguous() for x in part] for part in (queried, keyed)]
     heads, ragged = keyed[0].shape[-2], queried[0].ndim == 3
     return (
         [_by_heads(x, heads, ragged, direct) for x in queried],

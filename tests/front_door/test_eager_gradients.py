@@ -1,0 +1,89 @@
+"""An eager call's gradient is one node. It must do what the operators' own formulas do."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+from attnfuse import functional as F
+from attnfuse.functional import eager
+from tests.front_door.loops import HALF, offsets, randn
+
+OPTIONS = {"dropout_p": 0.25, "causal": True, "deterministic": True}
+
+
+def dense(x):
+    slopes = torch.linspace(0.1, 0.4, 4, device=x.device)
+    return F.flash_attn_func(x[:, :, 0], x[:, :, 1, :2], x[:, :, 2, 2:], alibi_slopes=slopes, **OPTIONS)
+
+
+def ragged(x):
+    q, k, v = x.flatten(0, 1).unbind(1)
+    ends = offsets(HALF, [3, 0, 7])
+    return F.flash_attn_varlen_func(q, k.mT.contiguous().mT, v, ends, ends, 7, 7, **OPTIONS)
+
+
+calls = pytest.mark.parametrize("call", [dense, ragged, partial(F.flash_attn_qkvpacked_func, **OPTIONS)])
+
+
+@pytest.fixture
+def x():
+    with torch.enable_grad():
+        yield randn(HALF, 2, 5, 3, 4, 8).requires_grad_()
+
+
+def gradient(call, x, during_backward=nullcontext):
+    torch.manual_seed(1)
+    x.grad, loss = None, call(x * 1).square().sum()
+    with during_backward():
+        loss.backward()
+    return x.grad
+
+
+def saving_attention(call, x):
+    kept = [torch.ops.attnfuse.cheapest_train.default, torch.ops.attnfuse.packed_qkv_train.default]
+    return checkpoint(call, x, use_reentrant=False, context_fn=partial(create_selective_checkpoint_contexts, kept))
+
+
+def offloaded(call, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous().clone(), lambda t: t):
+        return call(x)
+
+
+@calls
+def test_it_gives_the_formulas_gradient_however_it_is_saved(call, x, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(eager, "serves", lambda: False)
+        want = gradient(call, x)
+    assert type(call(x).grad_fn.next_functions[0][0].next_functions[0][0]).__name__ == "TrainedBackward"
+    assert torch.equal(gradient(call, x), want)
+    for wrap in (offloaded, saving_attention, partial(checkpoint, use_reentrant=True)):
+        assert torch.equal(gradient(partial(wrap, call), x), want), wrap
+    counter = FlopCounterMode(display=False)  # on for the second run of the checkpoint alone
+    assert torch.equal(gradient(partial(checkpoint, call, use_reentrant=False), x, lambda: counter), want)
+    assert counter.get_total_flops() > 0
+
+
+def test_compiled_autograd_gives_the_same(x):
+    compiled = partial(torch._dynamo.compiled_autograd._enable, torch.compile(backend="aot_eager"))
+    assert torch.equal(gradient(dense, x, compiled), gradient(dense, x))
+
+
+@calls
+def test_a_second_derivative_is_not_dropped_in_silence(call, x):
+    (first,) = torch.autograd.grad(call(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(first.square().sum() + x.sum(), x)
+
+
+@calls
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_write_to_what_was_saved_raises(call, written, x):
+    held = [x * 1]
+    held.append(call(held[0]))
+    held[written].mul_(2)
+    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
+        held[1].sum().backward()
