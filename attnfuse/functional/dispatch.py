@@ -45,7 +45,7 @@ def attend(
         return ops.attend(operands, list(captured), sizes, results, kernels, _VERSION, *options)
     if forward_ad._current_level >= 0:
         _refuse_tangents([*operands, *captured])
-    return _attend(operands, options, captured, sizes, results, kernels, q.is_meta or type(q) is not Tensor)
+    return _attend(operands, options, captured, sizes, results, kernels, views.is_traced(q))
 
 
 def gradients(operands: list[Tensor], options: Options, captured: Captured, sizes: list[int]) -> list[Tensor]:
@@ -55,6 +55,11 @@ def gradients(operands: list[Tensor], options: Options, captured: Captured, size
 
 def _trains(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def _compact(tensors: list[Tensor], options: Options) -> list[Tensor]:
+    """Without a cache each element is read many times, so strided channels cost more than a copy."""
+    return tensors if options.cached else [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
 
 
 def _described(
@@ -73,7 +78,7 @@ def _described(
 def _gradients(
     operands: list[Tensor], options: Options, captured: Captured, sizes: list[int], kernels: bool, traced: bool
 ) -> list[Tensor]:
-    q, k, v, grad, out, lse = operands
+    q, k, v, grad, out, lse = *_compact(operands[:5], options), operands[5]
     rank, direct = q.ndim, not (traced or _trains(operands))
     (q, grad, out), (k, v) = views.arranged([q, grad, out], [k, v], options.cached, direct)
     rest = _described(q, k, options, captured, sizes)
@@ -100,6 +105,7 @@ def _attend(
     queried, keyed = operands[:1], operands[1:3]
     if captured.q_rope is not None and captured.k_rope is not None:
         queried, keyed = [*queried, captured.q_rope], [*keyed, captured.k_rope]
+    queried, keyed = _compact(queried, options), _compact(keyed, options)
     trains = _trains([*queried, *keyed])
     direct = not (trains or traced)
     one_node = trains and kernels and not (traced or options.cached) and len(queried) == 1 and eager.serves()
@@ -111,13 +117,13 @@ def _attend(
     if not kernels:
         out, lse = (ops.on_cpu if traced else cpu.attend)(q, k, v, *rest, results > OUT)
     elif trains or results > OUT:
-        if trains and buffers and all(x.is_contiguous() for x in buffers):
+        if trains and buffers and all(x.is_contiguous() and x.stride(-1) == 1 for x in buffers):
             last = len(buffers) - 1
             places = [n for at, x in ((0, q), (last, k), (last, v)) for n in packed.place(at, buffers[at], x)]
             train, leaves = partial(ops.packed_qkv_train.default, buffers, places), buffers
         else:
             operator = ops.mla_train if options.mla else ops.cheapest_train
-            train, places, leaves = partial(operator.default, q, k, v), [], operands[:3]
+            train, places, leaves = partial(operator.default, q, k, v), [], [*queried, *keyed]
         out, lse, *_ = eager.Trained.apply(train, places, rest, *leaves) if one_node else train(*rest, None, None, None)
     else:
         out = (ops.mla if options.mla else ops.cheapest).default(q, k, v, *rest, None)

@@ -16,7 +16,7 @@ ops = torch.ops.attnfuse
 
 def serves() -> bool:
     """It must not depend on a mode or a profiler, as those may be on for only one of a checkpoint's two runs."""
-    return not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+    return not torch._C._are_functorch_transforms_active()
 
 
 class Trained(torch.autograd.Function):
@@ -38,7 +38,7 @@ class Trained(torch.autograd.Function):
         rest: tuple = saved[ctx.count :], *ctx.described, [], grad, grad_lse, out, stats, None, None
         if ctx.places:
             return None, None, None, *ops.packed_qkv_backward.default(leaves, ctx.places, *rest)
-        direct = type(grad) is Tensor and not torch.compiler.is_compiling()
+        direct = not (torch.compiler.is_compiling() or views.is_traced(grad))
         (q,), (k, v) = views.arranged(leaves[:1], leaves[1:], False, direct)
         found = ops.backward.default(q, k, v, *rest)
         return None, None, None, *[views.restored(x, leaves[0].ndim, direct) for x in found]

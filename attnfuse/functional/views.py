@@ -6,7 +6,17 @@ pass through it, since its backward is slow, and a compiler may change the strid
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` may hold no data, or what is done to it goes into a graph that may get other strides."""
+    if x.is_meta or type(x) is not Tensor or torch._C._is_tracing():
+        return True
+    return bool(torch._C._get_dispatch_mode(_PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_PROXY))
 
 
 def _by_heads(x: Tensor, heads: int, lead: bool, direct: bool) -> Tensor:
@@ -26,8 +36,6 @@ def arranged(
     queried: Sequence[Tensor], keyed: Sequence[Tensor], cached: bool, direct: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Tensors laid out as q is, and as k is. The first of `keyed` has all the kv heads; another may have just one."""
-    if not cached:  # each element is read many times, so strided channels cost more than a copy
-        queried, keyed = [[x if x.stride(-1) == 1 else x.contiguous() for x in part] for part in (queried, keyed)]
     heads, ragged = keyed[0].shape[-2], queried[0].ndim == 3
     return (
         [_by_heads(x, heads, ragged, direct) for x in queried],

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -87,3 +88,25 @@ def test_a_write_to_what_was_saved_raises(call, written, x):
     held[written].mul_(2)
     with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
         held[1].sum().backward()
+
+
+def test_strided_channels_are_saved_as_a_copy(x):
+    def attend(x, write=False):
+        k = x[:, :, 1].mT.contiguous().mT
+        out = F.flash_attn_func(x[:, :, 0], k, x[:, :, 2], deterministic=True)
+        k.mul_(1 - write)
+        return out
+
+    assert torch.equal(gradient(partial(attend, write=True), x), gradient(attend, x))
+
+
+@pytest.mark.parametrize(("trains", "pre_dispatch"), [(False, False), (False, True), (True, False)])
+def test_a_traced_graph_takes_other_strides(trains, pre_dispatch):
+    def step(q, k, v):
+        with torch.set_grad_enabled(trains):
+            out = F.flash_attn_func(q, k, v, deterministic=True)
+            return torch.stack(torch.autograd.grad(out, (q, k, v), out)) if trains else out
+
+    first = [randn(HALF, 2, 5, 2, 8).requires_grad_(trains) for _ in range(3)]
+    other = [randn(HALF, 2, 2, 5, 8).transpose(1, 2).requires_grad_(trains) for _ in range(3)]
+    assert torch.equal(make_fx(step, pre_dispatch=pre_dispatch)(*first)(*other), step(*other))

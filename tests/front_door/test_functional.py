@@ -89,6 +89,12 @@ def test_one_token(place):
     assert_accurate(F.flash_attn_qkvpacked_func, lambda x: loops.dense(*x.unbind(2))[0], qkv)
 
 
+def test_a_packed_head_of_one_channel_may_have_any_stride():
+    qkv = randn(HALF, 1, 2, 5, 3, 2).movedim(0, -1)
+    assert qkv.is_contiguous() and qkv.stride(-1) > 1
+    assert_accurate(F.flash_attn_qkvpacked_func, lambda x: loops.dense(*x.unbind(2))[0], qkv)
+
+
 def test_a_packed_gradient_is_written_in_place():
     qkv = randn(HALF, 1, 9, 3, 2, 16).requires_grad_()
     with torch.enable_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
