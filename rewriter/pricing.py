@@ -58,8 +58,9 @@ def _in_lines(match: Match) -> bool:
         x, innermost = example(operand.node), set(leaves(channel)[-1:])
         dims = zip(x.shape, x.stride(), operand.dims, strict=True)
         steps = [(hint(step), set(leaves(run))) for size, step, run in dims if hint(size) > 1]
-        return not hint(x.storage_offset()) % 8 and all(
-            step == 1 or not (step % 8 or axes & innermost or (step == 0 and axes & rows)) for step, axes in steps
+        return not hint(x.storage_offset()) % 8 and not any(
+            axes & rows if step == 1 else step % 8 or axes & innermost or (step == 0 and axes & rows)
+            for step, axes in steps
         )
 
     sides = [(side, term.channel) for term in match.terms for side in (term.q, term.k)]

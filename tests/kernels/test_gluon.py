@@ -242,10 +242,16 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_portable_one(ran,
     assert tries == [FORWARD, BACKWARD]
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS, "one row for all"])
+ROWS = {
+    "one row for all": lambda x: x[:, :, :1].expand(x.shape),
+    "overlapping rows": lambda x: x.as_strided(x.shape, (*x.stride()[:2], 1, 1)),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS | ROWS)
 def test_the_report_says_which_ran(ran, layout):
     q, k, v = qkv(2, 2, 24, 24, 64, dtype=HALF, device=DEVICE)
-    args = q, k, LAYOUTS[layout](v) if layout in LAYOUTS else v[:, :, :1].expand(v.shape)
+    args = q, k, (LAYOUTS | ROWS)[layout](v)
     (site,) = attnfuse.explain(causal, kernel="flash")(*args).sites
     test_backward.compiled(causal)(*args)
     assert site.reason.endswith("; forward in Gluon") == (FORWARD in ran) == (layout in ("sequence first", "stride 0"))

@@ -127,6 +127,7 @@ def test_the_choice_on_an_h100(queries, keys, absorbs):
     (site,) = attnfuse.explain(fn, target="h100")(*args).sites
     assert ("absorbed" in site.reason) == absorbs
     assert site.kernel == "mla" or not absorbs
+    assert "in Gluon" in site.reason or queries != 16  # then 256 rows share the latent
     assert site.candidates["mla"] < site.candidates["unchanged"] / 2
     (in_fp32,) = attnfuse.explain(fn, target="h100")(*(x.float() for x in args)).sites
     assert ("PyTorch's operators" in in_fp32.reason) == absorbs
