@@ -57,9 +57,10 @@ def _in_lines(match: Match) -> bool:
     def suits(operand: Operand, channel: Run) -> bool:
         x, innermost = example(operand.node), set(leaves(channel)[-1:])
         dims = zip(x.shape, x.stride(), operand.dims, strict=True)
-        steps = [(hint(step), set(leaves(run))) for size, step, run in dims if hint(size) > 1]
+        steps = [(hint(step), leaves(run)) for size, step, run in dims if hint(size) > 1]
+        # Only the last of a dimension's axes has its step. The others have multiples of it.
         return not hint(x.storage_offset()) % 8 and not any(
-            axes & rows if step == 1 else step % 8 or axes & innermost or (step == 0 and axes & rows)
+            rows & {*axes[-1:]} if step == 1 else step % 8 or innermost & {*axes} or (step == 0 and rows & {*axes})
             for step, axes in steps
         )
 

@@ -257,6 +257,17 @@ def test_the_report_says_which_ran(ran, layout):
     assert site.reason.endswith("; forward in Gluon") == (FORWARD in ran) == (layout in ("sequence first", "stride 0"))
 
 
+@pytest.mark.parametrize("rows_first", [True, False])
+def test_the_report_of_rows_and_channels_cut_from_one_axis(ran, rows_first):
+    def fn(q, k, flat):
+        return causal(q, k, flat.unflatten(-1, (24, 64)) if rows_first else flat.unflatten(-1, (64, 24)).mT)
+
+    q, k, v = qkv(2, 2, 24, 24, 64, dtype=HALF, device=DEVICE)
+    (site,) = attnfuse.explain(fn, kernel="flash")(q, k, v.flatten(2)).sites
+    test_backward.compiled(fn)(q, k, v.flatten(2))
+    assert site.reason.endswith("; forward in Gluon") == (FORWARD in ran) == rows_first
+
+
 @needs_gpu
 @pytest.mark.parametrize("d", [64, 128, 256])
 def test_many_jobs_for_each_program(ran, d):
