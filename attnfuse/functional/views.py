@@ -8,15 +8,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 def is_traced(x: Tensor) -> bool:
     """Whether `x` may hold no data, or what is done to it goes into a graph that may get other strides."""
-    if x.is_meta or type(x) is not Tensor or torch._C._is_tracing():
-        return True
-    return bool(torch._C._get_dispatch_mode(_PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_PROXY))
+    return x.is_meta or type(x) is not Tensor or torch._C._is_tracing() or get_proxy_mode() is not None
 
 
 def _by_heads(x: Tensor, heads: int, lead: bool, direct: bool) -> Tensor:
