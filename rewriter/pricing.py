@@ -57,11 +57,14 @@ def _in_lines(match: Match) -> bool:
     def suits(operand: Operand, channel: Run) -> bool:
         x, innermost = example(operand.node), set(leaves(channel)[-1:])
         dims = zip(x.shape, x.stride(), operand.dims, strict=True)
-        steps = [(hint(step), leaves(run)) for size, step, run in dims if hint(size) > 1]
-        # Only the last of a dimension's axes has its step. The others have multiples of it.
-        return not hint(x.storage_offset()) % 8 and not any(
-            rows & {*axes[-1:]} if step == 1 else step % 8 or innermost & {*axes} or (step == 0 and rows & {*axes})
-            for step, axes in steps
+
+        def in_lines(step: int, axes: Run) -> bool:
+            if step == 1:  # only the last of a dimension's axes has its step; the others have multiples of it
+                return rows.isdisjoint(axes[-1:])
+            return step % 8 == 0 and innermost.isdisjoint(axes) and (step != 0 or rows.isdisjoint(axes))
+
+        return hint(x.storage_offset()) % 8 == 0 and all(
+            in_lines(hint(step), leaves(run)) for size, step, run in dims if hint(size) > 1
         )
 
     sides = [(side, term.channel) for term in match.terms for side in (term.q, term.k)]
