@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 MEASURED = {name: Path(__file__).with_name("measured") / f"{name}.json" for name in ("h100", "h200")}
-_GLUONS = "3.6", "3.7", "3.8"  # Gluon is experimental: another release might compile our kernels to something else
+_GLUONS = "3.6", "3.7", "3.8", "3.9"  # Gluon is experimental: another release might compile our kernels to something else
 _FROM_DATA_SHEETS = {"a100": Facts("NVIDIA A100", 80, 108, 166912, 40 << 20, "flash", 1.8, matmul_estimate(80, 108))}
 TARGETS = (*MEASURED, *_FROM_DATA_SHEETS)
 ESTIMATED = "This GPU's profile is estimated, so close calls stay with PyTorch; `attnfuse calibrate` measures one."

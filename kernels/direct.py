@@ -10,8 +10,8 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
-_KNOWN = "3.6", "3.7", "3.8"
-_UNUSED = (None,) * (_RELEASE == "3.8")  # the last argument of `make_tensordesc_arg`
+_KNOWN = "3.6", "3.7", "3.8", "3.9"
+_UNUSED = (None,) * (_RELEASE in ("3.8", "3.9"))  # the last argument of `make_tensordesc_arg`
 _runtime = triton.knobs.runtime
 
 

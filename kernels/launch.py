@@ -20,7 +20,7 @@ from attnfuse.kernels.program import INTERPRETED
 watcher: ContextVar[list[tuple[Any, tuple]] | None] = ContextVar("attnfuse.watcher", default=None)
 
 
-def _mend_interpreter() -> None:
+def _mend_loop_bounds() -> None:
     """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 refuses."""
     from triton.runtime import interpreter
 
@@ -33,8 +33,22 @@ def _mend_interpreter() -> None:
     interpreter._patch_lang_tensor = patch
 
 
-if INTERPRETED and triton.__version__.startswith("3.6."):
-    _mend_interpreter()
+def _mend_masks() -> None:
+    """The interpreter broadcasts a comparison of scalars in their type, which Triton 3.9 refuses as a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    original = InterpreterBuilder.create_splat
+
+    def splat(builder: Any, kind: Any, x: Any) -> Any:
+        return original(builder, kind, TensorHandle(x.data, triton.language.int1) if x.data.dtype == bool else x)
+
+    InterpreterBuilder.create_splat = splat
+
+
+if INTERPRETED:
+    _mend_masks()
+    if triton.__version__.startswith("3.6."):
+        _mend_loop_bounds()
 
 
 class Launch:
@@ -44,7 +58,7 @@ class Launch:
         self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int, stages: int, registers: int | None = None
     ) -> None:
         self.kernel, self.grid, self.fixed, self.stages = kernel, (programs, 1, 1), fixed, stages
-        self.options = {"num_warps": warps, "maxnreg": registers}
+        self.options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}  # off from Triton 3.10 on
         self.run: Callable[..., Any] = self._interpret if INTERPRETED else self._compile
 
     def __call__(self, *tensors: Any) -> None:

@@ -241,13 +241,8 @@ _HOPPER = SimpleNamespace(
         expect=lambda barrier, size: barrier.data[0].note(1, _int(size)),
         wait=lambda barrier, phase: _me().pause(lambda: barrier.data[0].has_passed(_int(phase))),
     ),
-    tma=SimpleNamespace(
-        async_copy_global_to_shared=_fetch,
-        async_copy_shared_to_global=_send,
-        store_wait=lambda left: _finish(_me().sends, left),
-    ),
+    tma=SimpleNamespace(store_wait=lambda left: _finish(_me().sends, left)),
     async_copy=SimpleNamespace(
-        async_copy_global_to_shared=_copy,
         mbarrier_arrive=_arrive_after_copies,
         commit_group=lambda: None,
         wait_group=lambda left: None,
@@ -261,3 +256,4 @@ def install():
     for name in _MODULES:
         module = importlib.import_module(f"attnfuse.kernels.hopper.{name}")
         vars(module).update(gl=Language(), hopper=_HOPPER, gather_warps=lambda: None, send_to_add=_send_to_add)
+        vars(module).update(load_tile=_fetch, store_tile=_send, load_rows=_copy)

@@ -18,6 +18,7 @@ from attnfuse.kernels.hopper.pipes import (
     factor_layout,
     gather_warps,
     line_layout,
+    load_rows,
     new_numbers,
     new_ring,
     new_tiles,
@@ -78,7 +79,7 @@ def produce(
             channel = part % 2 * HALF + across(q_parts[part].shape[2], COPY)
             pointers = row_pointers(source, at, channel, C)
             inside = channel < (C.second if part == 2 else C.channels)
-            hopper.async_copy.async_copy_global_to_shared(q_parts[part].index(0), pointers, inside)
+            load_rows(q_parts[part].index(0), pointers, inside)
     for step in range(count):
         note = note_on(walk, start + step, band, C)
         first = (note >> 2) * 64
@@ -92,7 +93,7 @@ def produce(
                 )
             else:
                 found = dense_pointers(keys, first, env[2], row, channels, C.second if part == 2 else C.channels, C)
-            hopper.async_copy.async_copy_global_to_shared(k_parts[part].index(slot), found[0], found[1])
+            load_rows(k_parts[part].index(slot), found[0], found[1])
         hopper.async_copy.mbarrier_arrive(ring[0].index(slot), increment_count=False)
         write_note(notes, slot, (note,))
         publish(ring, slot)

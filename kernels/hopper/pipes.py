@@ -15,6 +15,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from attnfuse.kernels.memory import corner
 
 gather_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # of one partition; Triton 3.7 renamed it
+# Triton 3.8 renamed these. From 3.9 on, the old names raise.
+load_tile = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
+store_tile = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
+load_rows = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
 
 
 @triton.constexpr_function
@@ -126,7 +130,7 @@ def fetch(
 ) -> None:
     """Starts to copy a tile, with zeros past the length and the channels."""
     place = corner(source, first, length, C)
-    hopper.tma.async_copy_global_to_shared(source[0], place, ring[0].index(slot), tiles.index(slot))
+    load_tile(source[0], place, ring[0].index(slot), tiles.index(slot))
 
 
 @triton.jit
@@ -143,7 +147,7 @@ def release(ring: tl.tuple, slot: tl.tensor) -> None:
 @triton.jit
 def send(tile: tl.tensor, target: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> None:
     """Starts to copy a tile out. Its writers must have fenced and gathered."""
-    hopper.tma.async_copy_shared_to_global(target[0], corner(target, first, length, C), tile)
+    store_tile(target[0], corner(target, first, length, C), tile)
 
 
 @tl.core.builtin
