@@ -9,7 +9,7 @@ from attnfuse.cost_model import backward, formulas, ours, profiles, pytorch
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.setting import ON_THE_GPU
 from attnfuse.reports import Column, Roofline, Row, Table
-from attnfuse.traces.known import KNOWN
+from attnfuse.traces.known import KNOWN, MATH
 from attnfuse.traces.registry import with_plugins
 from attnfuse.traces.shapes import Shape
 from attnfuse.traces.stream import Trace, TraceError
@@ -31,6 +31,7 @@ _COLUMNS = [
     Column("attnfuse_us", "attnfuse µs"),
 ]
 _DEFAULT = "h100"
+_MOST_NAMES = 40  # in one note
 
 
 def _profile_of(gpu: dict[str, Any]) -> Device | None:
@@ -81,6 +82,11 @@ def _row(group: Group, device: Device) -> Row:
     return row
 
 
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
+
+
 def _notes(groups: list[Group], ties: Ties) -> list[str]:
     notes, total = [], ties.gpu_time
     if not groups:
@@ -94,8 +100,15 @@ def _notes(groups: list[Group], ties: Ties) -> list[str]:
             notes.append(f"Calls with no kernel in the trace, which the times leave out: {untimed}.")
     if ties.replays:
         notes.append("CUDA graphs were replayed. Their kernels belong to no operator, so record without them.")
-    if ties.strangers:
-        notes.append(f"No performance model for {', '.join(sorted(ties.strangers))}. Add one with --models.")
+    operators, kernels, time = ties.missed()
+    if operators:
+        notes.append(f"No performance model for {_listed(operators)}. The table leaves them out; see --models.")
+    if kernels:
+        notes.append(f"Kernels that are named like attention, and belong to no known operator: {_listed(kernels)}.")
+    if time:
+        notes.append(f"The attention that is left out takes another {time:.1f} µs, {time / total:.1%} of kernel time.")
+    if any(group.name == MATH for group in groups):
+        notes.append(f"{MATH} has no backward operator, so only its forward is counted.")
     for name, shape, *_ in groups:
         notes += [f"{name} has no FLOPs or bytes: {shape}."] if isinstance(shape, str) else shape.assumptions
     return list(dict.fromkeys(notes))

@@ -110,15 +110,15 @@ def test_a_shape_is_the_problem_of_the_real_functions():
         assert shape.problem() == described(shape), shape
 
 
-ATEN = [name for name in KNOWN if name.startswith("aten::")]
+ATEN = [name for name in KNOWN if name.startswith("aten::") and hasattr(torch.ops.aten, name[6:])]
 
 
 @pytest.mark.parametrize("name", ATEN)
 def test_aten_operators_by_their_real_schemas(table, name):
-    is_sdpa, is_backward = "scaled_dot" in name, name.endswith("backward")
+    is_sdpa, is_backward = "scaled_dot" in name or "cudnn" in name, name.endswith("backward")
     q, k = ([2, 8, 5, 64], [2, 2, 9, 64]) if is_sdpa else ([2, 5, 8, 64], [2, 9, 2, 64])
-    values = {"query": q, "key": k, "value": k, "is_causal": True, "dropout_p": 0.1}
-    values["attn_bias"] = values["attn_mask"] = [5, 9]
+    values = {"query": q, "key": k, "value": k, "is_causal": True, "custom_mask_type": 1, "dropout_p": 0.1}
+    values["bias"] = values["attn_bias"] = values["attn_mask"] = [5, 9]
     names = [argument.name for argument in getattr(torch.ops.aten, name[6:]).default._schema.arguments]
     (row,) = table([operator(name, *map(values.get, names))]).rows
     bottom_right = "flash" in name and "cpu" not in name
