@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import attnfuse
 from attnfuse import files, reports
-from attnfuse.cost_model.profiles import TARGETS
+from attnfuse.cost_model.profiles import MEASURED, TARGETS, path_for
 from attnfuse.errors import ModelError, first_line
 from attnfuse.progress import progress
 from attnfuse.rewriter.options import KERNELS, OptionError
@@ -154,18 +154,19 @@ def _compare(args: argparse.Namespace) -> None:
 
 @_with_torch()
 def _explain(args: argparse.Namespace) -> None:
-    from attnfuse import dry_run
+    from attnfuse import dry_run, models
 
     flags = {field.name: getattr(args, field.name) for field in fields(dry_run.Request)}
     flags["dtype"] = _dtype(args.dtype)
     request = dry_run.Request(**flags)
-    _report(lambda: dry_run.table(request), args, args.model)
+    _report(lambda: dry_run.table(request), args, [args.model], models.homes(args.model))
 
 
 def _trace(args: argparse.Namespace) -> None:
     from attnfuse import traces
 
-    _report(lambda: traces.table(args.file, args.target, args.models), args, args.file)
+    calibrated = [path for path in path_for("any").parent.glob("*.json") if files.is_foreign(path)]
+    _report(lambda: traces.table(args.file, args.target, args.models), args, [args.file, *args.models, *calibrated], [])
 
 
 @_with_torch()
@@ -180,7 +181,7 @@ def _export(args: argparse.Namespace) -> None:
     try:
         lowering.require()
         if args.output:
-            files.check(args.output)
+            files.check(args.output, homes=None if args.model else ())  # an index may name shards anywhere
         with redirect_stdout(sys.stderr):  # whatever the model prints is no part of the MLIR
             workload = load(args.model, args.batch or 2, args.tokens, torch.device("cpu"), _dtype(args.dtype))
             with progress("exporting") if sys.stderr.isatty() else nullcontext():
@@ -206,11 +207,14 @@ def _calibrate(args: argparse.Namespace) -> None:
         raise _BadInput(first_line(error)) from None
 
 
-def _report(make: Callable[[], reports.Table], args: argparse.Namespace, source: str | Path | None) -> None:
-    outputs, inputs = args.output, [Path(os.path.expanduser(name)) for name in (source, args.target) if name]
+def _report(
+    make: Callable[[], reports.Table], args: argparse.Namespace, sources: list[Any], homes: list[Path] | None
+) -> None:
+    outputs, inputs = args.output, [Path(os.path.expanduser(name)) for name in (*sources, args.target) if name]
+    inputs += MEASURED.values()
     try:
         for path in outputs:
-            reports.check(path, inputs)
+            reports.check(path, inputs, homes)
         with progress("working") if sys.stderr.isatty() else nullcontext():
             table = make()
         try:

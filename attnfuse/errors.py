@@ -6,4 +6,7 @@ class ModelError(ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """With the lines that it announces by ending in a colon."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    count = next((at for at, line in enumerate(lines, 1) if not line.endswith(":")), len(lines))
+    return " ".join(lines[:count]) or type(error).__name__

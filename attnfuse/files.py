@@ -1,10 +1,14 @@
-"""Writes text to a file, whole or not at all."""
+"""Writes text to a file, whole or not at all, and never over an input."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+# How our reports and MLIR begin.
+_OURS = re.compile(rb'{\s*"format": "attnfuse-report"|"(module","sites|operator","shape)"|#(map|loc)\d* = |module\b.*{')
 
 
 @contextmanager
@@ -26,11 +30,47 @@ def _draft(path: Path) -> Iterator[tuple[Path, Path]]:
             draft.unlink()
 
 
-def check(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Raises now what `write` would raise after the slow work, or if it would replace one of `inputs`."""
+def check(path: Path, inputs: Iterable[Path] = (), homes: Iterable[Path] | None = ()) -> None:
+    """Raises now what `write` would raise after the slow work, or if it would replace an input.
+
+    Those are `inputs`, and whatever may be a model's file in the folders `homes`, or anywhere if that is None.
+    """
     with _draft(path) as (_, final):
-        if final.exists() and any(other.exists() and final.samefile(other) for other in inputs):
+        if not final.exists():
+            return
+        if _among(final, inputs):
             raise OSError("it is the input")
+        if is_foreign(final):
+            if homes is None:
+                raise OSError(
+                    "it is no earlier output, and may be one of the model's files; remove it, or name another"
+                )
+            if _among(final, _files_under(homes)):
+                raise OSError("it is one of the model's files")
+
+
+def _among(path: Path, others: Iterable[Path]) -> bool:
+    return any(os.path.exists(other) and path.samefile(other) for other in others)
+
+
+def _files_under(folders: Iterable[Path]) -> Iterator[Path]:
+    seen = set()
+    for top in folders:
+        for folder, inner, names in os.walk(top, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:
+                inner.clear()
+            seen.add(real)
+            yield from (Path(folder, name) for name in names)
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether a file holds data that is no earlier report or export."""
+    with path.open("rb") as file:
+        head = file.read(256)
+    if not head or _OURS.match(head) or path.suffix.lower() in (".html", ".mlir"):
+        return False
+    marks = {".json": b"{[", ".csv": b",;\t"}.get(path.suffix.lower())
+    return marks is None or path.name == "config.json" or any(mark in head for mark in marks)
 
 
 def write(text: str, path: Path) -> None:

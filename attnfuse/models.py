@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from attnfuse import configs
 from attnfuse.errors import ModelError, first_line
 
 GPU_TOKENS = 1024
@@ -88,6 +89,19 @@ def is_factory(name: str) -> bool:
     return bool(re.fullmatch(r"[\w.]+:[\w.]+", name)) and not Path(name).exists()
 
 
+def homes(name: str | None) -> list[Path] | None:
+    """The folders that hold the model's files. None for a factory, which may read any file."""
+    if name is None:
+        return []
+    if is_factory(name):
+        return None
+    if (path := Path(name)).exists():
+        return [path] if path.is_dir() else [path.parent, path.resolve().parent]
+    with reading(name):
+        from huggingface_hub.constants import HF_HUB_CACHE
+    return [Path(HF_HUB_CACHE)]
+
+
 def find_factory(name: str) -> Any:
     module, _, path = name.partition(":")
     sys.path.insert(0, os.getcwd())
@@ -124,14 +138,13 @@ def reading(name: str) -> Iterator[Any]:
     try:
         yield transformers
     except Exception as error:  # the hub, the file system and the library each have their own
-        raise ModelError(
-            f"cannot load the model {name!r} from a folder or from Hugging Face: {first_line(error)}"
-        ) from None
+        where = "" if Path(name).exists() else " from a folder or from Hugging Face"
+        raise ModelError(f"cannot load the model {name!r}{where}: {configs.cause(error)}") from None
 
 
 def _from_transformers(name: str, batch: int, tokens: int) -> Workload:
     with reading(name) as transformers:
-        model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+        model = transformers.AutoModel.from_pretrained(name, config=configs.read(name), trust_remote_code=False)
     return with_inputs(model, batch, tokens)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from attnfuse import models
+from attnfuse import configs, models
 from attnfuse.dry_run.fakes import Fakes, blank, hollow
 from attnfuse.errors import ModelError
 from attnfuse.models import Workload
@@ -92,7 +92,7 @@ def _from_config(name: str, request: Request, fakes: Fakes) -> Workload:
     if path.is_dir() and not (path / "config.json").exists():
         raise ModelError(f"cannot load the model {name!r}: the folder has no config.json")
     with models.reading(name) as transformers, torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = configs.read(name) or transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         chosen = {"attn_implementation": request.attention} if request.attention else {}
         model = transformers.AutoModel.from_config(config, dtype=dtype, trust_remote_code=False, **chosen)
     with fakes:

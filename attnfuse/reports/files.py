@@ -17,9 +17,9 @@ def _format(path: Path) -> Callable[[Table], str]:
     return _FORMATS[path.suffix.lower()]
 
 
-def check(path: Path, inputs: Iterable[Path] = ()) -> None:
+def check(path: Path, inputs: Iterable[Path] = (), homes: Iterable[Path] | None = ()) -> None:
     _format(path)
-    files.check(path, inputs)
+    files.check(path, inputs, homes)
 
 
 def write(table: Table, path: Path) -> None:
