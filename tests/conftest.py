@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -13,10 +14,12 @@ if not torch.cuda.is_available():
     importlib.import_module("tests.simulator").install()  # only now may Triton be imported
 os.environ["ATTNFUSE_PROFILES"] = os.devnull  # not the calibration of whoever runs the tests
 torch.set_num_threads(1)
+_scenarios = Counter()  # of the random ones, by door and outcome
 
 
 def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=48, help="random programs for the property test")
+    parser.addoption("--programs", type=int, help="random programs for each property test")
+    parser.addoption("--first-seed", type=int, default=0, help="that of the first random program")
     parser.addoption("--thorough", action="store_true", help="all tests marked `crossed` or `repeat`, as on a GPU")
 
 
@@ -38,8 +41,28 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # so that later collections pass over all that is imported
 
 
-def pytest_sessionfinish():
+def pytest_runtest_logreport(report):
+    if report.when == "call":
+        _scenarios.update(tuple(value) for name, value in report.user_properties if name == "scenario")
+
+
+def _too_few_are_fused():
+    """The other doors are our own functions, and leave nothing alone."""
+    compiled = Counter({key: n for key, n in _scenarios.items() if key[0] in ("backend", "patch")})
+    return compiled.total() >= 10 and 2 * (compiled["backend", "fused"] + compiled["patch", "fused"]) < compiled.total()
+
+
+def pytest_terminal_summary(terminalreporter):
+    for (door, outcome), count in sorted(_scenarios.items()):
+        terminalreporter.line(f"{count:5} scenarios through {door}: {outcome}")
+    if _too_few_are_fused():
+        terminalreporter.line("FAILED: under half of the scenarios through the backend and patch were fused", red=True)
+
+
+def pytest_sessionfinish(session):
     gc.unfreeze()  # or IREE reports leaks at exit
+    if _too_few_are_fused() and not hasattr(session.config, "workerinput"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(autouse=True)

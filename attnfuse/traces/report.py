@@ -104,7 +104,7 @@ def _notes(groups: list[Group], ties: Ties) -> list[str]:
     if operators:
         notes.append(f"No performance model for {_listed(operators)}. The table leaves them out; see --models.")
     if kernels:
-        notes.append(f"Kernels that are named like attention, and belong to no known operator: {_listed(kernels)}.")
+        notes.append(f"Kernels that are named like attention, but that no counted call launched: {_listed(kernels)}.")
     if time:
         notes.append(f"The attention that is left out takes another {time:.1f} µs, {time / total:.1%} of kernel time.")
     if any(group.name == MATH for group in groups):

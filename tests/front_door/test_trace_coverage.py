@@ -28,7 +28,7 @@ def call(op, dtype="c10::Half", **values):
 
 
 def left_out(found):
-    return " ".join(note for note in found.notes if re.search("No performance model|no known operator|left out", note))
+    return " ".join(note for note in found.notes if re.search("No performance model|no counted call|left out", note))
 
 
 def test_every_attention_operator_of_pytorch_is_known_or_named(table):
@@ -95,7 +95,7 @@ def test_what_is_left_out_is_named_with_its_time(table):
     )
     assert "10.0 µs, 10.0%" in found.notes[0]
     assert f"model for flash_attn_3::fwd, {flex}." in left_out(found)
-    assert "operator: my::PagedAttention." in left_out(found) and "40.0 µs, 40.0%" in left_out(found)
+    assert "launched: my::PagedAttention." in left_out(found) and "40.0 µs, 40.0%" in left_out(found)
 
 
 def test_wrappers_parts_and_neighbours_get_no_note(table):

@@ -1,15 +1,17 @@
-"""`pytest tests/patterns/test_random_programs.py --programs 5000` is the long mode."""
+"""`--programs N` is the long mode, and `--first-seed N` gives other programs. Each test is named after its seed."""
 
 import torch
 
 import attnfuse
 from attnfuse.api import run_once
 from tests.patterns.programs import write
+from tests.patterns.trials import Trial
 from tests.support import GPU, gradients
 
 
 def pytest_generate_tests(metafunc):
-    seeds = range(metafunc.config.getoption("--programs"))
+    first, count = metafunc.config.getoption("--first-seed"), metafunc.config.getoption("--programs")
+    seeds = range(first, first + (count or (20 if metafunc.function is test_scenario else 48)))
     if metafunc.function is test_gradients:
         seeds = [seed for seed in seeds[::3] if write(seed).must_fuse]
     metafunc.parametrize("seed", seeds)
@@ -42,3 +44,8 @@ def test_gradients(seed):
     for got, want in zip(gradients(fused, program.inputs), gradients(fn, program.inputs), strict=True):
         largest = want.nan_to_num(0, 0, 0).abs().max().clamp(min=1).item()
         torch.testing.assert_close(got[want.isfinite()], want[want.isfinite()], rtol=0, atol=5e-5 * largest)
+
+
+def test_scenario(seed, record_property):
+    trial = Trial(seed)
+    record_property("scenario", (trial.scenario.door, trial.judge()))
