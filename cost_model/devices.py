@@ -57,6 +57,7 @@ class Device:
     calibration: Calibration | None = None
     gluon: bool = False  # whether our kernels for sm_90 can run
     lender: Calibration | None = None  # has the timings of those kernels, if `calibration` lacks them
+    tensor_memory: bool = False  # Blackwell's for data centres, where products of 64 rows or more are summed
 
     @staticmethod
     def of(facts: Facts, calibration: Calibration | None = None) -> "Device":
@@ -74,6 +75,7 @@ class Device:
             estimated=calibration is None or calibration.facts != facts,
             calibration=calibration,
             gluon=facts.capability == 90,
+            tensor_memory=facts.capability // 10 in (10, 11),
         )
 
     @property

@@ -5,8 +5,6 @@ import re
 import warnings
 from dataclasses import replace
 from functools import cache, lru_cache
-from importlib.metadata import distributions
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +16,6 @@ if TYPE_CHECKING:
     import torch
 
 MEASURED = {name: Path(__file__).with_name("measured") / f"{name}.json" for name in ("h100", "h200")}
-_GLUONS = "3.6", "3.7", "3.8", "3.9"  # Gluon is experimental: another release might compile our kernels to something else
 _FROM_DATA_SHEETS = {"a100": Facts("NVIDIA A100", 80, 108, 166912, 40 << 20, "flash", 1.8, matmul_estimate(80, 108))}
 TARGETS = (*MEASURED, *_FROM_DATA_SHEETS)
 ESTIMATED = "This GPU's profile is estimated, so close calls stay with PyTorch; `attnfuse calibrate` measures one."
@@ -96,14 +93,12 @@ def estimate(index: int) -> Facts | None:
     return Facts(gpu.name, capability, count, *memory, sdpa, bandwidth, matmul_estimate(capability, count))
 
 
-def _gluon_is_known() -> bool:
-    return any(".".join(found.version.split(".")[:2]) in _GLUONS for found in islice(distributions(name="triton"), 1))
-
-
 def running(device: Device, facts: Facts) -> Device:
-    """What a kernel may use is for the GPU and the installed Triton to say, not for a file."""
-    gluon = facts.capability == 90 and _gluon_is_known()
-    return replace(device, shared_memory=facts.shared_memory, hopper=facts.capability // 10 == 9, gluon=gluon)
+    """What a kernel may use is for the GPU to say, not for a file."""
+    gpu = Device.of(facts)
+    return replace(
+        device, shared_memory=gpu.shared_memory, hopper=gpu.hopper, gluon=gpu.gluon, tensor_memory=gpu.tensor_memory
+    )
 
 
 def _gpu(index: int) -> Device | None:

@@ -25,7 +25,7 @@ def _tile(block_q: int, block_kv: int, warps: int, stages: int, rate: float, ove
     return Tile(Plan(block_q, block_kv, warps, stages, tma=tma), rate, overhead)
 
 
-# By bytes of an element, then by the widest head that the tiles serve. The last of each fits any GPU.
+# By bytes of an element, then by the widest head that the tiles serve.
 Table = dict[int, dict[int, list[Tile]]]
 FLASH: Table = {
     2: {
@@ -89,6 +89,7 @@ _PROGRAM_STEP = 4.4e-6  # µs of one multiprocessor, for one instruction on one 
 _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its own latency
 _WITHOUT_TMA = 0.93  # of the rate with it
 _GATHERED = 0.6  # likewise, for keys that are read row by row from a cache
+_HALVED, _FMA = 0.55, 0.25  # estimates of the same, for half of a tile, and for fp32 without the tensor cores
 _TAIL = 0.32  # of the longest program, by which uneven work outlasts even work
 _ROW_ROUNDS, _KEY_ROUNDS = 2.5, 0.95  # jobs for each program, in the sections of a persistent kernel
 _STREAM = 0.027  # TB/s that one program reads
@@ -103,14 +104,37 @@ def width(problem: Problem) -> int:
     return max(key_width(problem), padded(problem.value_channels))
 
 
-def shared_memory(problem: Problem, plan: Plan, part: str = "") -> int:
-    """For the forward pass, or the backward's "_dkv" or "_dq"."""
-    both = key_width(problem) + padded(problem.value_channels) * bool(part or not problem.latent)
+def shared_memory(problem: Problem, plan: Plan, device: Device, part: str = "", fused: bool = False) -> int:
+    """For the forward pass, or the backward's "_dkv" or "_dq". Fitted to what Triton allocates."""
+    keys, values = key_width(problem), padded(problem.value_channels)
+    both = keys + values * bool(part or not problem.latent)
     held, streamed = (plan.block_kv, plan.block_q) if part == "_dkv" else (plan.block_q, plan.block_kv)
-    extra = problem.program_tiles * plan.block_q * plan.block_kv * (plan.stages - 1)
-    # Tiles too short for Hopper's asynchronous products are read into registers, which frees a buffer.
-    buffers = max(plan.stages - (not part and plan.block_q < 64 and problem.itemsize == 2), 1)
-    return (held * (both if part else key_width(problem)) + buffers * streamed * both + extra) * problem.itemsize
+    size = held * (both if part else keys) + problem.program_tiles * held * streamed * (plan.stages - 1)
+    if device.hopper:  # tiles too short for its asynchronous products are read into registers, which frees a buffer
+        size += max(plan.stages - (not part and held < 64 and problem.itemsize == 2), 1) * streamed * both
+    elif device.tensor_memory and held >= 64:
+        transposed = {"": 2 * values * problem.latent, "_dkv": both, "_dq": keys}[part]
+        size += streamed * (plan.stages * both + transposed)
+    else:
+        size += max(plan.stages - 1, bool(part)) * streamed * both + _scratch(problem, plan, part, fused)
+    return size * problem.itemsize
+
+
+def _scratch(problem: Problem, plan: Plan, part: str, fused: bool) -> int:
+    """Of `mma.sync`, whose factors pass through shared memory into registers. In fp32 each is cut in two for that."""
+    rows, columns, keys, values = plan.block_q, plan.block_kv, key_width(problem), padded(problem.value_channels)
+    widest, single = max(padded(problem.channels - problem.second), values), plan.stages == 1
+    if plan.fma and problem.itemsize == 4:
+        return columns * (keys * fused if part else widest)
+    if problem.itemsize == 2:
+        if part:
+            return max((1 + (part == "_dkv")) * rows * columns, single * rows * widest, fused * columns * keys)
+        return rows * columns + single * columns * widest * (1 + problem.latent)
+    if part == "_dkv":
+        return (columns + rows * (rows != columns)) * widest + 2 * fused * columns * keys
+    if part == "_dq":
+        return rows * (widest if single else keys + values)
+    return rows * keys + columns * widest + 2 * rows * columns * (rows < 64)
 
 
 def measured(table: Table, problem: Problem) -> list[Tile]:
@@ -139,15 +163,21 @@ def offer(table: Table, problem: Problem, device: Device, pins: tuple[int | None
             found.append(tile)
         if not (crowded and plan.tma and device.hopper):
             found.append(tile._replace(plan=replace(plan, tma=False), rate=tile.rate * _WITHOUT_TMA**plan.tma))
-    return resolve(found, problem, device, pins, part)
+    return resolve(found, problem, device, pins, part, table is FUSED)
 
 
 def resolve(
-    offered: list[Tile], problem: Problem, device: Device, pins: tuple[int | None, int | None], part: str
+    offered: list[Tile],
+    problem: Problem,
+    device: Device,
+    pins: tuple[int | None, int | None],
+    part: str,
+    fused: bool = False,
 ) -> list[Tile]:
     """The one place where pinned sizes meet the defaults: a size that is not pinned is the offered tile's own.
 
-    A tile keeps as many of its stages as shared memory holds, and is dropped if that is none.
+    A tile keeps as many of its stages as shared memory holds. If that is none, it shrinks, or is dropped if it is
+    pinned. The very smallest is kept in any case, as a launch can still cut v.
     """
     plans = [replace(t.plan, block_q=pins[0] or t.plan.block_q, block_kv=pins[1] or t.plan.block_kv) for t in offered]
     exact = [tile for tile, plan in zip(offered, plans, strict=True) if tile.plan == plan]
@@ -157,12 +187,19 @@ def resolve(
         )
         for t, plan in zip(offered, plans, strict=True)
     ]
-    found = []
-    for tile in exact or resized:
-        shallower = (replace(tile.plan, stages=stages) for stages in range(tile.plan.stages, 0, -1))
-        if fit := next((p for p in shallower if shared_memory(problem, p, part) <= device.shared_memory), None):
-            found.append(tile._replace(plan=fit, rate=tile.rate * 0.8 ** (tile.plan.stages - fit.stages)))
-    return found
+
+    def fit(tile: Tile) -> Tile | None:
+        for stages in range(tile.plan.stages, 0, -1):
+            plan = replace(tile.plan, stages=stages)
+            if shared_memory(problem, plan, device, part, fused) <= device.shared_memory:
+                return tile._replace(plan=plan, rate=tile.rate * 0.8 ** (tile.plan.stages - stages))
+        if any(pins) or device.hopper:  # the tables have Hopper's smaller tiles, with their measured rates
+            return None
+        if (smaller := tile.plan.smaller()) is None:
+            return tile._replace(plan=replace(tile.plan, stages=1))
+        return fit(Tile(smaller, tile.rate * (_FMA if smaller.fma else _HALVED), tile.overhead))
+
+    return [found for tile in exact or resized if (found := fit(tile))]
 
 
 def counts_tickets(plan: Plan, problem: Problem) -> bool:

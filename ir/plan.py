@@ -1,7 +1,7 @@
 """Launch plans: what the cost model decides and the kernels obey."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -39,6 +39,15 @@ class Plan:
     gluon: bool = False  # Hopper's warp-specialised kernel, whose `warps` are those of its consumers
     buffers: int = 1  # in that kernel, for the tile that a program holds; with 2 the next one loads meanwhile
     resident: int = 1  # its programs on one multiprocessor
+    fma: bool = False  # fp32 is multiplied without the tensor cores, whose three passes need a second copy of a tile
+
+    def smaller(self) -> "Plan | None":
+        """The next to try, if this one does not fit."""
+        if self.block_kv > self.block_q:
+            return replace(self, block_kv=self.block_kv // 2)
+        if self.block_q > SMALLEST_TILE:
+            return replace(self, block_q=self.block_q // 2)
+        return None if self.fma else replace(self, fma=True)
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ def leading(channels: int) -> int:
     return half if half >= 128 and channels - half <= min(half // 2, 128) else channels
 
 
+SMALLEST_TILE = 16  # the least side of a product
 LINE = 16  # elements. Triton loads a tile of a captured tensor in vectors only if its rows are whole lines
 ONE_SWEEP = 320  # the most channels of dk and dv together that the registers of the Gluon backward hold
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary

@@ -2,12 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from attnfuse.ir import dropout
@@ -18,6 +21,7 @@ from attnfuse.kernels.launch import broadcast_strides
 from attnfuse.kernels.tiles import Static
 
 Parts = dict[str, Expr | None]
+SMALL = Plan(64, 64)  # the most that a kernel takes that seldom runs
 
 
 def cdiv(a: int, b: int) -> int:
@@ -25,22 +29,38 @@ def cdiv(a: int, b: int) -> int:
 
 
 class Declined(Exception):
-    """A Gluon kernel cannot copy the tiles of these operands, or did not compile. The portable kernels can serve."""
+    """A Gluon kernel cannot copy the tiles of these operands, or is at fault. The portable kernels can serve."""
 
 
-def declined(error: Exception) -> Declined:
-    """Warns of the error that kept a Gluon kernel from compiling."""
-    cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
-    warnings.warn(f"attnfuse: a Gluon kernel did not compile ({cause}); a portable one runs", stacklevel=2)
-    return Declined()
+@cache
+def warn_of_gluon(fault: str) -> None:
+    """Once for each fault."""
+    told = f"attnfuse: under Triton {triton.__version__} a Gluon kernel {fault}; a portable one runs, which is slower"
+    warnings.warn(told, stacklevel=2)
+
+
+@contextmanager
+def declining() -> Iterator[None]:
+    """Turns what keeps a Gluon kernel from compiling into a warning and `Declined`."""
+    try:
+        yield
+    except (Declined, Warning, torch.AcceleratorError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if "[CUDA]" in str(error):  # the driver's
+            raise
+        cause: BaseException = error
+        while cause.__cause__:  # Triton wraps it once for each call on the way
+            cause = cause.__cause__
+        text = " ".join(str(getattr(cause, "error_message", None) or cause).split())
+        warn_of_gluon(f"did not compile ({type(cause).__name__}: {text[:400]})")
+        raise Declined from error
 
 
 def hopper(plan: Plan) -> Any:
     """The module that launches a Gluon plan. It is imported only for one, as other Tritons have other Gluons."""
-    try:
+    with declining():
         return import_module("attnfuse.kernels.hopper.prepare") if plan.gluon else None
-    except (ImportError, AttributeError) as error:
-        raise declined(error) from error
 
 
 def numbers(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:
@@ -135,7 +155,7 @@ def describe(
         second=second,
         second_width=padded(second),
         latent=attention.latent and q.shape[-1] == v.shape[-1],
-        precision="tf32x3" if q.dtype == torch.float32 else "ieee",  # as accurate as fp32, on the tensor cores
+        precision="tf32x3" if q.dtype == torch.float32 and not plan.fma else "ieee",  # both are as accurate as fp32
         base2=base2,
         shown_scale=shown_scale,
         plain_scale=plain_scale,
@@ -149,9 +169,9 @@ def describe(
     return static, {"shown": shown, "plain": plain, **mask_parts(attention.mask), **(cache.parts if cache else {})}
 
 
-def small_tile(q: Tensor, v: Tensor, budget: int) -> int:
+def small_tile(q: Tensor, v: Tensor, budget: int, most: Plan) -> int:
     """The side of the tiles of a kernel that seldom runs: at most `budget` bytes of an operand."""
-    return max(16, min(64, budget // (padded(max(q.shape[-1], v.shape[-1])) * q.element_size())))
+    return max(16, min(most.block_q, budget // (padded(max(q.shape[-1], v.shape[-1])) * q.element_size())))
 
 
 def unmasked(static: Static, block_q: int, block_kv: int) -> Static:

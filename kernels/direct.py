@@ -9,9 +9,9 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-_RELEASE = ".".join(triton.__version__.split(".")[:2])
+RELEASE = ".".join(triton.__version__.split(".")[:2])
 _KNOWN = "3.6", "3.7", "3.8", "3.9"
-_UNUSED = (None,) * (_RELEASE in ("3.8", "3.9"))  # the last argument of `make_tensordesc_arg`
+_UNUSED = (None,) * (RELEASE in ("3.8", "3.9"))  # the last argument of `make_tensordesc_arg`
 _runtime = triton.knobs.runtime
 
 
@@ -77,7 +77,7 @@ def _starter(kernel: Any, grid: tuple[int, ...], fixed: tuple[Any, ...]) -> Call
     x, y, z = grid
     head = kernel.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     scratch, described = (None, None), (kernel.packed_metadata, None, None, None)  # with no hooks
-    if _RELEASE == "3.6":
+    if RELEASE == "3.6":
         before = *head, *scratch, *described
         return lambda *args: launch(x, y, z, stream(device), *before, *args, *fixed)
     rest = *head, *described, *scratch, launcher.arg_annotations, launcher.kernel_signature
@@ -91,7 +91,7 @@ def bind(kernel: Any, grid: tuple[int, ...], tensors: Sequence[Any], fixed: tupl
     def ordinary(*tensors: Any) -> None:
         in_context(runner, *tensors, *fixed)
 
-    if _RELEASE not in _KNOWN or type(launcher) is not nvidia.CudaLauncher:
+    if RELEASE not in _KNOWN or type(launcher) is not nvidia.CudaLauncher:
         return ordinary
     if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
         return ordinary

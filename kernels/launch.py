@@ -51,6 +51,14 @@ if INTERPRETED:
         _mend_loop_bounds()
 
 
+class TooLarge(OutOfResources):
+    """The kernel of a `launch` does not fit the GPU, even with one stage. It has not started."""
+
+    def __init__(self, required: int, limit: int, name: str, launch: Any = None) -> None:
+        super().__init__(required, limit, name)
+        self.launch = launch
+
+
 class Launch:
     """Later calls must pass tensors of the first call's dtypes and 16-byte alignment, and descriptors like its own."""
 
@@ -76,7 +84,10 @@ class Launch:
         for stages in range(self.stages, 1, -1):
             with contextlib.suppress(OutOfResources):
                 return self._start(args, stages)
-        return self._start(args, 1)
+        try:
+            return self._start(args, 1)
+        except OutOfResources as error:
+            raise TooLarge(error.required, error.limit, error.name, self) from None
 
     def _start(self, args: tuple[Any, ...], stages: int) -> None:
         compiled = direct.in_context(self.kernel[self.grid], *args, num_stages=stages, **self.options)

@@ -20,7 +20,6 @@ from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.gradient import attnfuse_delta
 from attnfuse.kernels.hopper.sums import attnfuse_dq_from_sums
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
-from attnfuse.kernels.prepare_summary import summary
 from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.tiles import Static
 
@@ -80,7 +79,9 @@ def _singular(slope: Expr) -> bool:
 class _Passes:
     """Makes the launches of one backward."""
 
-    def __init__(self, attention: Attention, group: Sequence[int], example: Saved, sizes: Sequence[int]) -> None:
+    def __init__(
+        self, attention: Attention, group: Sequence[int], example: Saved, sizes: Sequence[int], small: Plan
+    ) -> None:
         self.attention, self.example = attention, example
         self.shape = (*example.q.shape[:-1], example.k.shape[-2])
         self.extent, self.items, _ = common.extent(self.shape, ())
@@ -89,7 +90,8 @@ class _Passes:
         self.alike = self.group if attention.mask.axes.isdisjoint(group) and attention.mask.lower is None else 1
         self.numbers, self.shapes = common.numbers(example.tensors, sizes), [x.shape for x in example.tensors]
         self.cut = _Cut.of(attention, example)
-        self.side = common.small_tile(example.q, example.v, 8192)
+        self.side = common.small_tile(example.q, example.v, 8192, small)
+        self.small = Plan(self.side, self.side, 4, 1, section=self.items, fma=small.fma)
         self.unit = stride_unit(*self.cut.by_keys(), *self.cut.dq, example.out)
         self.layout, self.sizes = common.layout(attention, example.k, example.tensors, sizes), sizes
         self.ragged = attention.ragged is not None
@@ -109,7 +111,7 @@ class _Passes:
 
     def delta(self) -> Launch:
         strides = broadcast_strides(self.example.out), broadcast_strides(self.example.grad)
-        static = self._static(Plan(self.side, self.side))[0]
+        static = self._static(self.small)[0]
         return Launch(attnfuse_delta, self.row_tiles(self.side), (strides, self.extent, static), 4, 1)
 
     def row_tiles(self, block: int) -> int:
@@ -199,7 +201,7 @@ class _Passes:
             tuple(n if keep == side else 1 for n, keep in zip(whole, kept, strict=True)) for side in (True, False)
         )
         logits = self.attention.logits
-        static, code = self._static(Plan(self.side, self.side), logits=logits, load_slope=derivative(logits, load))
+        static, code = self._static(self.small, logits=logits, load_slope=derivative(logits, load))
         strides = tuple(map(broadcast_strides, (*self.cut.inputs, *self.cut.second)))
         static = replace(static, ragged=True, zero_sum=self.attention.sink is None and self.example.grad_lse is None)
         fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
@@ -222,19 +224,19 @@ def backward(
     sizes: Sequence[int],
     wanted: Sequence[int],
     ordered: bool,
+    small: Plan,
 ) -> Callable[[Saved], list[Tensor]]:
-    """A function that gives dq, dk, dv, and the gradients of the captured tensors at the positions `wanted`."""
-    passes, fused = _Passes(attention, group, example, sizes), plan.dq is None
+    """A function that gives dq, dk, dv, and the gradients of the captured tensors at the positions `wanted`.
+
+    `small` is the most that the kernels for repaired rows and for captured tensors may take.
+    """
+    small = replace(small, fma=small.fma or plan.dkv.fma)
+    passes, fused = _Passes(attention, group, example, sizes, small), plan.dq is None
     shape, side, repaired = passes.shape, passes.side, attention.dead in ("mean", "redo")
     delta = passes.delta()
     keys_pass = (passes.gluon_dkv if plan.dkv.gluon else passes.dkv)(plan.dkv, fused)
     rows_pass = plan.dq and passes.dq(plan.dq)
-    mask, listing = attention.mask, None
-    if plan.dq and mask.keep and example.by_rows is None:  # the graph was traced for the fused form
-        varied = [size if axis in mask.axes else 1 for axis, size in enumerate(shape[:-2])]
-        listing = summary(mask, [*varied, *shape[-2:]], (), plan.dq, False, example.tensors, sizes, example.q.device)
-    exact = Plan(side, side, 4, 1, section=passes.items)
-    exact_passes = (passes.dkv(exact, False, True), passes.dq(exact, True)) if repaired else None
+    exact_passes = (passes.dkv(passes.small, False, True), passes.dq(passes.small, True)) if repaired else None
     loads = {load: passes.captured(load) for load in attention.logits.find("load") if load.value in wanted}
     sink_loads = [load for load in attention.sink.find("load") if load.value in wanted] if attention.sink else []
     if attention.ragged and (loads or sink_loads):
@@ -249,9 +251,7 @@ def backward(
         delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo)
         keys_pass(cut, (saved.stats, deltas, saved.by_keys, None), saved.tensors)
         if rows_pass:
-            rows_pass(
-                cut, (saved.stats, deltas, listing(saved.tensors) if listing else saved.by_rows, None), saved.tensors
-            )
+            rows_pass(cut, (saved.stats, deltas, saved.by_rows, None), saved.tensors)
         if exact_passes:
             exact_passes[0](cut, (saved.stats, deltas, None, todo), saved.tensors)
             exact_passes[1](cut, (saved.stats, deltas, None, todo), saved.tensors)

@@ -26,8 +26,12 @@ def forward(
     plan: Plan,
     operands: tuple[Tensor, Tensor, Tensor, Sequence[Tensor]],
     sizes: Sequence[int],
+    small: Plan,
 ) -> Callable[..., Tensor]:
-    """A function of (q, k, v, summary, captured tensors, marks to fill), for operands laid out as these are."""
+    """A function of (q, k, v, summary, captured tensors, marks to fill), for operands laid out as these are.
+
+    `small` is the most that the repair may take.
+    """
     hopper = common.hopper(plan)
     q, k, v, tensors = operands
     example = empty_result(attention, q, v)
@@ -67,9 +71,10 @@ def forward(
     merge = Launch(attnfuse_merge, items * cdiv(rows, joined) * (width // channels), fixed, 4, 1)
     partial_size = items * rows * plan.splits * (width + 4)
 
-    side = common.small_tile(q, v, 16384)
+    side = common.small_tile(q, v, 16384, small)
     span = min(SPAN.value, cdiv(cdiv(rows * items, _REPAIR_PROGRAMS), side) * side)
     exact = common.unmasked(static, min(side, plan.block_q), side)
+    exact = replace(exact, precision="ieee") if small.fma else exact
     repair = Launch(
         attnfuse_repair, items * cdiv(rows, span), (numbers, strides, extent, layout, span, code, exact), 4, 2
     )

@@ -15,7 +15,7 @@ from attnfuse.ir.plan import Plan, summary_shape
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.names import FORWARDS
-from attnfuse.rewriter.spec import Spec, kernel_device, launch, launch_planned, layouts, loads
+from attnfuse.rewriter.spec import Spec, kernel_device, launch, launch_planned, layouts, loads, on_device, priced_anyhow, recall
 
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
 library = torch.library.Library("attnfuse", "DEF")
@@ -28,26 +28,21 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
 
 
-def _nothing(attention: Attention, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    if marks := rest[-1]:
+def _nothing(attention: Attention, q: Tensor, v: Tensor, marks: tuple[Tensor, Tensor] | None) -> Tensor:
+    if marks:
         marks[0].fill_(-math.inf)
     return empty_result(attention, q, v).zero_()
 
 
-def _prepare_forward(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int], spec: Spec
-) -> Callable[..., Tensor]:
-    from attnfuse.kernels import prepare_forward
+def _plan_forward(kernel: str, q: Tensor, v: Tensor, sizes: Sequence[int], spec: Spec) -> Any:
+    from attnfuse.kernels.fitting import Forward
 
-    if spec.record.is_empty(q.shape, v.shape, sizes):
-        return partial(_nothing, spec.record)
     problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
+    if reason := ours.unfit(problem):
+        raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]}: {reason}")
     kernels = ours.KERNELS if kernel == "cheapest" else (ours.runs_as(kernel, spec.record.latent),)
-    priced = None if ours.unfit(problem) else ours.cheapest(kernels, problem, kernel_device(q.device), spec.setting)
-    if priced is None:
-        raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
-    packed = spec.group if priced.kernel == "split_kv" else ()
-    return prepare_forward.forward(priced.kernel, spec.record, packed, priced.plan, (q, k, v, tensors), sizes)
+    priced = priced_anyhow(partial(ours.cheapest, kernels, problem, kernel_device(q.device)), spec.setting)
+    return Forward(spec.record, spec.group, sizes, spec.setting.blocks, {"": priced.plan}, priced.kernel)
 
 
 def forward(
@@ -65,8 +60,12 @@ def forward(
         label(q, v, sizes, spec, backward=False)
     device = q.device
     key = kernel, spec, device, q.dtype, marks is None, *layouts((q, k, v, *tensors)), *sizes
-    prepare = partial(_prepare_forward, kernel, q, k, v, tensors, sizes)
-    return launch_planned(key, prepare, spec, device, q, k, v, summary, tensors, marks)
+    if run := recall(key):
+        return on_device(device, run, q, k, v, summary, tensors, marks)
+    if (attention := loads(spec).record).is_empty(q.shape, v.shape, sizes):
+        return _nothing(attention, q, v, marks)
+    plan = partial(_plan_forward, kernel, q, v, sizes)
+    return launch_planned(key, plan, spec, device, q, k, v, summary, tensors, marks)
 
 
 def forward_fake(

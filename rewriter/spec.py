@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,14 +107,19 @@ def launch(key: tuple, prepare: Callable[[], Callable[..., Any]], device: torch.
     return result
 
 
-def launch_planned(key: tuple, prepare: Callable[[Spec], Any], text: str, device: torch.device, *args: Any) -> Any:
-    """The same for the launcher of a `Spec`, which takes the portable kernels if a Gluon kernel declines."""
+def launch_planned(key: tuple, plan: Callable[[Spec], Any], text: str, device: torch.device, *args: Any) -> Any:
+    """The same for a pass of `kernels/fitting.py`. Its first call may take other kernels or tiles than were planned."""
     if run := _prepared.get(key):
         return on_device(device, run, *args)
-    from attnfuse.kernels.common import Declined
+    from attnfuse.kernels.hopper.trust import begin
 
     spec = loads(text)
-    try:
-        return launch(key, partial(prepare, spec), device, *args)
-    except Declined:
-        return launch(key, partial(prepare, spec._replace(setting=replace(spec.setting, gluon=False))), device, *args)
+    portable = spec._replace(setting=replace(spec.setting, gluon=False))
+    result, run = on_device(device, begin, lambda gluon: plan(spec if gluon else portable), args)
+    keep(key, run)
+    return result
+
+
+def priced_anyhow(price: Callable[[Setting], Any], setting: Setting) -> Any:
+    """At a launch, pinned tiles that do not fit give way. They may be those of a summary for another kernel."""
+    return price(setting) or price(replace(setting, blocks=BlockSizes()))

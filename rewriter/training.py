@@ -17,7 +17,7 @@ from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.names import FORWARDS
 from attnfuse.rewriter.operators import OPERANDS, define, forward, forward_fake, library
-from attnfuse.rewriter.spec import Spec, kernel_device, launch_planned, layouts, loads
+from attnfuse.rewriter.spec import Spec, kernel_device, launch_planned, layouts, loads, priced_anyhow
 
 ops = torch.ops.attnfuse
 
@@ -160,18 +160,18 @@ def backward(
     saved = prepare_backward.Saved(grad, grad_lse, q, k, v, out, stats, by_keys, by_rows, tuple(tensors), grads)
     reproducible = torch.are_deterministic_algorithms_enabled()
 
-    def prepare(spec: Spec) -> Callable[..., list[Tensor]]:
+    def plan(spec: Spec) -> Any:
+        from attnfuse.kernels.fitting import Backward
+
         setting = replace(spec.setting, two_passes=spec.setting.two_passes or reproducible)
         problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
-        priced = backward_cost.price(problem, kernel_device(q.device), setting)
-        if priced is None:
-            raise ValueError(f"attnfuse: no backward tile holds heads of {q.shape[-1]} and {v.shape[-1]} on this GPU")
-        ordered = setting.deterministic or reproducible
-        return prepare_backward.backward(spec.record, spec.group, priced.plan, saved, sizes, wanted, ordered)
+        found = priced_anyhow(partial(backward_cost.price, problem, kernel_device(q.device)), setting).plan
+        plans, ordered = {"_dkv": found.dkv, "_dq": found.dq}, setting.deterministic or reproducible
+        return Backward(spec.record, spec.group, sizes, setting.blocks, plans, wanted, ordered)
 
     flags = reproducible, grad_lse is None, tuple(wanted)
     key = text, q.device, q.dtype, flags, *layouts((q, k, v, grad, out, *grads, *tensors)), *sizes
-    return launch_planned(key, prepare, text, q.device, saved)
+    return launch_planned(key, plan, text, q.device, saved)
 
 
 _SUMMARIES = "Tensor? by_keys, Tensor? by_rows"

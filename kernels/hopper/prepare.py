@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.errors import TritonError
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnfuse.ir.plan import Plan
-from attnfuse.kernels.common import Declined, declined
+from attnfuse.kernels.common import Declined, declining
 from attnfuse.kernels.hopper.backward import attnfuse_backward_gluon
 from attnfuse.kernels.hopper.forward import attnfuse_flash_gluon
 from attnfuse.kernels.hopper.latent import attnfuse_latent_gluon
@@ -33,12 +32,11 @@ class _Launch(Launch):
         if variant in _failed:
             raise Declined
         try:
-            super()._compile(*tensors)
-        except (TritonError, RuntimeError) as error:
-            if isinstance(error, torch.AcceleratorError) or "[CUDA]" in str(error):  # not the compiler's
-                raise
+            with declining():
+                super()._compile(*tensors)
+        except Declined:
             _failed.add(variant)
-            raise declined(error) from error
+            raise
 
 
 def _for_gluon(tiling: Tiling, layout: Any = None) -> Tiling:

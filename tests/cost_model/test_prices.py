@@ -89,7 +89,7 @@ def test_every_head_has_a_plan_that_fits(kernel, blocks):
     for device, d, itemsize in itertools.product(map(profiles.target, profiles.TARGETS), (1, 40, 96, 256, 512), (2, 4)):
         sizes = problem(queries=100, d=d, itemsize=itemsize)
         plan = ours.price(kernel, sizes, device, Setting(blocks)).plan
-        assert tiles.shared_memory(sizes, plan) <= device.shared_memory
+        assert tiles.shared_memory(sizes, plan, device) <= device.shared_memory
         assert (plan.block_q, plan.block_kv) == (blocks.block_q or plan.block_q, blocks.block_kv or plan.block_kv)
 
 

@@ -91,12 +91,9 @@ def test_a_profile_with_no_timings_of_the_gluon_kernels_borrows_the_h100s(tmp_pa
         assert own == shipped != bare
 
 
-@pytest.mark.parametrize(
-    ("version", "major", "known"), [("3.6.0", 9, True), ("3.60.0", 9, False), ("3.8.1", 10, False)]
-)
-def test_gluon_needs_sm_90_and_a_triton_that_we_know(gpu, monkeypatch, version, major, known):
-    monkeypatch.setattr(profiles, "distributions", lambda name: [SimpleNamespace(version=version)])
-    assert gpu(major=major).gluon == gpu("another", major).gluon == known
+@pytest.mark.parametrize("major", [9, 10])
+def test_gluon_needs_sm_90(gpu, major):
+    assert gpu(major=major).gluon == gpu("another", major).gluon == (major == 9)
 
 
 def test_a_profile_as_target_changes_the_choice(tmp_path):
