@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
-from attnfuse.ir.plan import SMALLEST_TILE, BlockSizes, BackwardPlan, Plan, padded
+from attnfuse.ir.plan import SMALLEST_TILE, BackwardPlan, BlockSizes, Plan, padded
 from attnfuse.kernels import prepare_backward, prepare_forward
 from attnfuse.kernels.backward import attnfuse_backward_dkv, attnfuse_backward_dq
 from attnfuse.kernels.common import SMALL

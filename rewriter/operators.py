@@ -15,7 +15,17 @@ from attnfuse.ir.plan import Plan, summary_shape
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.names import FORWARDS
-from attnfuse.rewriter.spec import Spec, kernel_device, launch, launch_planned, layouts, loads, on_device, priced_anyhow, recall
+from attnfuse.rewriter.spec import (
+    Spec,
+    kernel_device,
+    launch,
+    launch_planned,
+    layouts,
+    loads,
+    on_device,
+    priced_anyhow,
+    recall,
+)
 
 # `Library.define` and `impl` cost half as much for each call as `custom_op`.
 library = torch.library.Library("attnfuse", "DEF")

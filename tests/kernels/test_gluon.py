@@ -5,9 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from triton.compiler.errors import CompilationError
 
 import attnfuse
 from attnfuse.cost_model import backward, ours, profiles
+from attnfuse.kernels import common, direct
+from attnfuse.kernels.hopper import trust
 from attnfuse.kernels.launch import Launch
 from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla, test_varlen
@@ -32,6 +35,8 @@ def ran(monkeypatch):
     monkeypatch.setattr(spec, "_prepared", {})
     steer.take_gluon(monkeypatch.setattr)
     monkeypatch.setattr(Launch, "__call__", lambda self, *a: names.add(self.kernel.__name__) or launch(self, *a))
+    monkeypatch.setattr(trust, "TESTED", (direct.RELEASE,))
+    common.warn_of_gluon.cache_clear()
     for module in (ours, backward):
         monkeypatch.setattr(module, "price", module.price.__wrapped__)
     return names
@@ -229,17 +234,17 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_portable_one(ran,
 
     def fail(self, *_):
         tries.append(self.kernel.__name__)
-        raise RuntimeError("PassManager::run failed")
+        raise CompilationError("source", None) from AttributeError("no such\nfunction")
 
     tries = []
     monkeypatch.setattr(prepare, "_failed", set())
     monkeypatch.setattr(prepare._Launch, "_start", fail)
     monkeypatch.setattr(prepare._Launch, "_interpret", prepare._Launch._compile)
-    with pytest.warns(UserWarning, match=r"did not compile \(RuntimeError: PassManager::run failed\)"):
+    with pytest.warns(UserWarning, match=r"did not compile \(AttributeError: no such function\)") as told:
         test_backward.check(causal, *qkv(1, 1, 20, 20, 64, dtype=HALF))
     assert {FORWARD, BACKWARD, "attnfuse_flash", "attnfuse_backward_dkv"} <= ran
     test_backward.check(causal, *qkv(1, 1, 21, 21, 64, dtype=HALF))
-    assert tries == [FORWARD, BACKWARD]
+    assert tries == [FORWARD, BACKWARD] and len([each for each in told if "Gluon" in str(each.message)]) == 1
 
 
 ROWS = {
