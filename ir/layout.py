@@ -1,6 +1,7 @@
 """Where the sequences lie, if q, k and v are not dense. The rest of a description holds for each sequence alone.
 
-Offsets, lengths and page numbers are data. The kernels clamp them, so bad ones give wrong values but no stray access.
+Offsets, lengths and page numbers are data. The kernels clamp them, so that bad ones cause no stray access, and assert
+that they are in range. The exception is a cache with no `source`, whose pages the graph checks.
 """
 
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Cache:
     slot: Expr
     first: Expr | None = None
     stop: Expr | None = None
+    source: str = ""  # the argument of the functions that gives the pages: "block_table" or "cache_batch_idx"
 
     def keeps_together(self, block: int) -> bool:
         """Whether each tile of `block` keys lies in neighbouring slots of one page."""

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from attnfuse.ir.plan import padded
+from attnfuse.kernels.checks import require
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.launch import Launch
 
@@ -117,6 +118,15 @@ def attnfuse_append(
         source = _heads(q, strides[5], sequence, token, head)
         asked = _turned(source, strides[5][3], channel, inside, cos, sin, strides, position, HALF, INTERLEAVED)
         tl.store(_heads(turned, strides[2], sequence, token, head) + channel * strides[2][3], asked, inside)
+
+    require(fits | (token >= new), "attnfuse: cache_seqlens must be at least 0, and leave room in the cache for k")
+    if table is not None:
+        require((page >= 0) & (page < pages) | ~fits, "attnfuse: block_table must give each key a page of the cache")
+    if rows is not None:
+        require((page >= 0) & (page < pages) | ~fits, "attnfuse: cache_batch_idx must be a row of the cache")
+    if HALF > 0:
+        turns = (token < new) | (token < tl.where(STEPS > 0, queries, tl.minimum(queries, 1)))
+        require((place < positions) | ~turns, "attnfuse: rotary_cos must have the position of each query and new key")
 
 
 def prepare(tensors: tuple[Any, ...], interleaved: bool, steps: bool) -> Callable[..., None]:

@@ -17,6 +17,7 @@ from attnfuse.ir import dropout
 from attnfuse.ir.attention import Attention, Mask, split_scale
 from attnfuse.ir.expr import KEY, QUERY, Expr, number
 from attnfuse.ir.plan import Plan, leading, padded, summary_shape
+from attnfuse.kernels.checks import LANES
 from attnfuse.kernels.launch import broadcast_strides
 from attnfuse.kernels.tiles import Static
 
@@ -89,6 +90,15 @@ def tile_count(attention: Attention, length: int, block: int, sizes: Sequence[in
     return length // block + number(attention.ragged.sequences, sizes) + 2 if attention.ragged else cdiv(length, block)
 
 
+def checkers(attention: Attention, q: Tensor, sizes: Sequence[int]) -> int:
+    """How many programs check the offsets, lengths and pages of a call."""
+    ragged, cache = attention.ragged, attention.cache
+    sequences = number(ragged.sequences, sizes) if ragged else len(q)
+    if cache:
+        return sequences if cache.source or cache.first or cache.stop else 0
+    return cdiv(sequences, LANES.value) if ragged else 0
+
+
 def products(attention: Attention, q: Tensor, k: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """q and k, then those of a second product if there is one."""
     if attention.second:
@@ -140,7 +150,7 @@ def describe(
         )
     if cache := attention.cache:
         first, stop = cache.first is not None, cache.stop is not None
-        static = replace(static, together=cache.keeps_together(plan.block_kv))
+        static = replace(static, together=cache.keeps_together(plan.block_kv), source=cache.source)
         static = replace(static, cached=True, first=first, stop=stop, ragged=bool(static.ragged) or first or stop)
     base2 = q.dtype != torch.float32
     (shown, shown_scale), (plain, plain_scale) = (

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.memory import load_keys, load_queries, source_of, store_rows, store_tile
 from attnfuse.kernels.sequences import cached_keys, item_in, sequence_of, slot_of, tile_count
@@ -151,6 +152,8 @@ def attnfuse_flash(
     item, tile = schedule(tl.program_id(0), items, row_tiles, section)
     tile = row_tiles - 1 - tile  # under a causal mask, late rows are the slowest
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
+    if C.checks:
+        needed = ~check_indices(tensors, numbers, extent, layout, PROGRAM, C) & needed
     if needed:
         attend(
             Q,
@@ -197,6 +200,8 @@ def attnfuse_split_kv(
     """Splits share the tiles that are visited, not the keys, so an unused part of a cache leaves none idle."""
     item, tile, split = schedule_splits(items, extent[3], splits, C)
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
+    if C.checks:
+        needed = ~check_indices(tensors, numbers, extent, layout, PROGRAM, C) & needed
     if needed:
         attend(
             Q,
@@ -229,6 +234,7 @@ def attnfuse_merge(
     numbers: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
+    layout: tl.tuple,
     splits: tl.tensor,
     PROGRAM: tl.constexpr,
     ROWS: tl.constexpr,
@@ -237,6 +243,8 @@ def attnfuse_merge(
     C: tl.constexpr,
 ) -> None:
     """Joins all the splits of `ROWS` rows of one item, in `WIDTH` channels."""
+    if C.checks and check_indices(tensors, numbers, extent, layout, PROGRAM, C):
+        return
     shape, queries, keys, rows, plane = extent
     rest, first = tl.program_id(0) // (C.value_width // WIDTH), tl.program_id(0) % (C.value_width // WIDTH) * WIDTH
     item = rest // tl.cdiv(rows, ROWS)

@@ -10,12 +10,14 @@ from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, padded
 from attnfuse.kernels import common, program
+from attnfuse.kernels.checks import attnfuse_check
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.forward import attnfuse_flash, attnfuse_merge, attnfuse_split_kv
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
 from attnfuse.kernels.repair import SPAN, attnfuse_repair
 
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
+_WGMMA_ROWS = 64  # products of so many rows may use it, and their kernel must then hold no assertion
 _MERGED = 2048  # numbers that a program of the merge reads
 
 
@@ -56,6 +58,8 @@ def forward(
     shared = min(plan.section, items) if kernel == "flash" else plan.splits
     fixed: tuple = numbers, steps, extent, layout, items, shared, code
     programs = items * common.tile_count(attention, rows, plan.block_q, sizes) * plan.splits
+    checkers = common.checkers(attention, q, sizes)
+    inside = checkers if not split and plan.block_q < _WGMMA_ROWS else 0
     counter: Callable[[], Tensor | None] = lambda: None  # noqa: E731
     if persistent:
         main, counter = hopper.flash(programs, fixed, static, plan, device)
@@ -63,12 +67,20 @@ def forward(
         main = hopper.latent(programs, fixed, static, examples)
     else:
         function = attnfuse_flash if kernel == "flash" else attnfuse_split_kv
-        main = Launch(function, programs, (*fixed, replace(static, tma=addressed.tma)), plan.warps, plan.stages)
+        fixed = *fixed, replace(static, tma=addressed.tma, checks=inside > 0)
+        main = Launch(function, programs + inside, fixed, plan.warps, plan.stages)
+    check = None
+    if checkers and not (split or inside):
+        overlaps = not persistent and q.is_cuda and torch.cuda.get_device_capability(device) >= (9, 0)
+        check = Launch(attnfuse_check, checkers, (numbers, extent, layout, code, overlaps, static), 4, 1)
+        main.options["launch_pdl"] = overlaps
+        counter = lambda: torch.empty(1, dtype=torch.int32, device=device) if persistent else None  # noqa: E731
     all_splits, width = 1 << (plan.splits - 1).bit_length(), padded(v.shape[-1])
     channels = min(width, _MERGED // all_splits)
     joined = _MERGED // (all_splits * channels)
-    fixed = numbers, strides[3], extent, plan.splits, code, joined, all_splits, channels, static
-    merge = Launch(attnfuse_merge, items * cdiv(rows, joined) * (width // channels), fixed, 4, 1)
+    merging = replace(static, checks=checkers > 0)
+    fixed = numbers, strides[3], extent, layout, plan.splits, code, joined, all_splits, channels, merging
+    merge = Launch(attnfuse_merge, items * cdiv(rows, joined) * (width // channels) + checkers, fixed, 4, 1)
     partial_size = items * rows * plan.splits * (width + 4)
 
     side = common.small_tile(q, v, 16384, small)
@@ -93,6 +105,8 @@ def forward(
         lse, stats = marks or (None, None)
         extra, captured = (listed, unfit, partial, stats, lse, counter()), tuple(tensors)
         q, k, *second = common.products(attention, q, k, tensors)
+        if check:
+            check(extra[5], captured)
         main(*addressed(q, k, v, out, *second), extra, captured)
         if split:
             merge(out, extra, captured)

@@ -56,6 +56,8 @@ class Static:
     together: bool = False  # a tile lies in neighbouring slots of one page
     first: bool = False  # which ends of the cache are given
     stop: bool = False
+    source: str = ""  # the argument that gives its pages
+    checks: bool = False  # the grid ends in the programs of `checks.py`
     stages: int = 0  # of a Gluon kernel: buffers for the tiles that stream by
     buffers: int = 0  # and for the tile that a program holds
     registers: int = 0  # of a consumer's thread

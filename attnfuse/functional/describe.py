@@ -86,7 +86,8 @@ def _cache(at: dict[str, int], page_size: int, first_size: int) -> Cache:
     elif "key_offsets" in at:
         stop = _sub(cast(load("key_offsets", _add(index(0), const(1))), _INT), cast(load("key_offsets"), _INT))
     first = cast(load("leftpad"), _INT) if "leftpad" in at else None
-    return Cache(_size(first_size), page, slot, first, stop)
+    source = "block_table" if "table" in at else "cache_batch_idx" if "rows" in at else ""
+    return Cache(_size(first_size), page, slot, first, stop, source)
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,104 @@
+"""Device-side assertions on the offsets, lengths and pages that the functions are given.
+
+They run in programs of their own, which join a launch that a call makes anyway. But ptxas serialises every `wgmma` of a
+kernel that holds an assertion, so those kernels get none. Addresses are clamped all the same: other programs run on
+until an assertion has stopped them.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from attnfuse.kernels.program import INTERPRETED
+from attnfuse.kernels.sequences import clamp
+
+LANES = tl.constexpr(512)  # numbers that are checked in one step
+
+if INTERPRETED:  # which drops `device_assert`
+
+    def require(holds: tl.tensor, MESSAGE: str) -> None:
+        if not holds.handle.data.all():
+            raise IndexError(MESSAGE)
+
+else:
+
+    @triton.jit
+    def require(holds: tl.tensor, MESSAGE: tl.constexpr) -> None:
+        tl.device_assert(holds, MESSAGE)
+
+
+@triton.jit
+def _ends(Offsets: tl.tensor, stride: tl.tensor, at: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """The lengths of these sequences, and whether each lies among the tokens."""
+    start, stop = tl.load(Offsets + at.to(tl.int64) * stride), tl.load(Offsets + (at + 1).to(tl.int64) * stride)
+    return stop - start, (start >= 0) & (start <= stop) & (stop <= tokens)
+
+
+@triton.jit
+def _check_cache(
+    number: tl.tensor, env: tl.tuple, pages: tl.tensor, slots: tl.tensor, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> None:
+    """One sequence's ends, and the pages of the keys that its queries see. `env` counts the places."""
+    places, queries, zero = env[2], env[3], tl.cast(0, tl.int32)
+    at = (number, zero, zero, zero)
+    stop = PROGRAM("stop", 0, at, 0, env, False) if C.stop else zero + places
+    first = PROGRAM("first", 0, at, 0, env, False) if C.first else zero
+    if C.stop and C.varlen:
+        require((stop >= 0) & (stop <= places), "attnfuse: cu_seqlens_k must rise by 0 to the places of block_table")
+    elif C.stop:
+        require((stop >= 0) & (stop <= places), "attnfuse: cache_seqlens must be from 0 to the places of a sequence")
+    if C.first:
+        require((first >= 0) & ((first <= stop) | (stop == 0)), "attnfuse: cache_leftpad must be from 0 to the length")
+    start, end = clamp(first, 0, places), clamp(stop, 0, places)
+    if C.lower:
+        start += clamp(PROGRAM("lower", 0, at, 0, (env[0], env[1], end - start, queries), False), 0, places)
+    if (start < end) & (queries > 0):
+        if C.source == "cache_batch_idx":
+            row = PROGRAM("page", 0, at, 0, env, False)
+            require((row >= 0) & (row < pages), "attnfuse: cache_batch_idx must be a row of the cache")
+        if C.source == "block_table":
+            last = (end - 1) // slots
+            for entry in range(start // slots, last + 1, LANES):
+                page = PROGRAM("page", 0, at, tl.minimum(entry + tl.arange(0, LANES), last) * slots, env, False)
+                require((page >= 0) & (page < pages), "attnfuse: block_table must give each key a page of the cache")
+
+
+@triton.jit
+def check_indices(
+    tensors: tl.tuple, numbers: tl.tuple, extent: tl.tuple, layout: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """Whether this is one of the `common.checkers` that end the grid. Each takes a cached sequence, or many offsets."""
+    sequences = layout[0] if C.varlen else extent[0][0]
+    number = tl.program_id(0) - tl.num_programs(0) + (sequences if C.cached else (sequences + LANES - 1) // LANES)
+    if number >= 0:
+        queries = extent[1]
+        if C.varlen:
+            at = number if C.cached else tl.minimum(number * LANES + tl.arange(0, LANES), sequences - 1)
+            queries, inside = _ends(tensors[C.query_offsets], layout[3], at, extent[1])
+            require(inside, "attnfuse: cu_seqlens_q must never decrease, and be from 0 to the number of tokens")
+            if not C.cached:
+                inside = _ends(tensors[C.key_offsets], layout[4], at, extent[2])[1]
+                require(inside, "attnfuse: cu_seqlens_k must never decrease, and be from 0 to the number of tokens")
+        if C.cached:
+            env = (tensors, numbers, extent[2], queries)
+            _check_cache(number, env, layout[1], layout[2], PROGRAM, C)
+    return number >= 0
+
+
+@triton.jit
+def attnfuse_check(
+    Counter: tl.tensor,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    extent: tl.tuple,
+    layout: tl.tuple,
+    PROGRAM: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Runs before a kernel that can hold no assertion. It clears that one's `Counter`, or else may run beside it."""
+    if OVERLAPS:
+        gdc_launch_dependents()
+    if Counter is not None:
+        tl.store(Counter, 0)
+    check_indices(tensors, numbers, extent, layout, PROGRAM, C)
