@@ -55,9 +55,10 @@ def _seed(q: Tensor, options: Options, fixed: Any, rng_name: str) -> Tensor | No
 def _with_padding(query_offsets: Tensor, key_offsets: Tensor, room: int) -> tuple[Tensor, ...]:
     """Offsets that make three sequences of each: itself, its padded queries with no key, its padded keys with no query.
 
-    Padding then meets nothing, so it costs no work and gets zeros, whatever it holds.
+    Padding then meets nothing, so it costs no work and gets zeros, whatever it holds. A length that does not fit makes
+    them decrease, which the kernels refuse.
     """
-    lengths = torch.stack([query_offsets, key_offsets]).diff().clamp(0, room)
+    lengths = torch.stack([query_offsets, key_offsets]).diff().clamp(-1, room + 1)
     starts = torch.arange(query_offsets.shape[0], dtype=torch.int32, device=query_offsets.device) * room
     (query_stops, key_stops), ends = (starts[:-1] + lengths).unbind(), starts[1:]
     cuts = torch.stack([query_stops, ends, ends], 1), torch.stack([key_stops, key_stops, ends], 1)
@@ -108,14 +109,16 @@ def flash_attn_varlen_qkvpacked(
     starts at `b * max_seqlen`, the offsets still sum the true lengths, and padding gets zeros.
     """
     operands, options = _operands(qkv, batches.RAGGED), _options(scale, dropout, causal, training)
-    sizes = batches.check_sequences(qkv, qkv, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    where, sizes = batches.check_sequences(qkv, qkv, sequences, padded=varlen_padded)
+    offsets: Any = where[:2]
     if varlen_padded:
         count, room = sizes[0], qkv.shape[0] // max(sizes[0], 1)
         for label, given in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
             if qkv.shape[0] != count * (room if isinstance(given, Tensor) else given):
                 raise bad("qkv", f"have {count} * {label} ({given}) tokens if varlen_padded", qkv.shape[0])
         sizes = [3 * count, room, room]
-        cu_seqlens_q, cu_seqlens_k = _with_padding(cu_seqlens_q, cu_seqlens_k, room)
-    captured = Captured(cu_seqlens_q, cu_seqlens_k, seed=_seed(qkv, options, fixed_seed_offset, rng_name))
+        offsets = _with_padding(offsets[0], offsets[1], room)
+    captured = Captured(offsets[0], offsets[1], seed=_seed(qkv, options, fixed_seed_offset, rng_name))
     found = dispatch.attend(operands, options, captured, sizes, dispatch.WEIGHTS if return_softmax else dispatch.OUT)
     return found[0], found[2][:: 3 if varlen_padded else 1] if return_softmax else None

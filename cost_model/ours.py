@@ -142,7 +142,12 @@ def cheapest(kernels: Sequence[str], problem: Problem, device: Device, setting: 
     basis = setting.basis(problem)
     names = ["split_kv"] if setting.splits > 1 and "split_kv" in kernels else kernels
     found = [priced for name in names if (priced := price(name, basis, device, setting))]
-    return price(min(found, key=lambda priced: priced.time).kernel, problem, device, setting) if found else None
+
+    def with_checks(priced: Priced) -> float:
+        apart = problem.uneven and priced.plan.checks_apart and not tiles.counts_tickets(priced.plan, problem)
+        return priced.time + apart * device.follow
+
+    return price(min(found, key=with_checks).kernel, problem, device, setting) if found else None
 
 
 def _is_surveyed(problem: Problem) -> bool:

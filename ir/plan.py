@@ -49,6 +49,11 @@ class Plan:
             return replace(self, block_q=self.block_q // 2)
         return None if self.fma else replace(self, fma=True)
 
+    @property
+    def checks_apart(self) -> bool:
+        """Whether checking indices takes a launch: there is no merge, and an assertion would serialise its `wgmma`."""
+        return self.splits == 1 and self.block_q >= 64
+
 
 @dataclass(frozen=True)
 class BackwardPlan:

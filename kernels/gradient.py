@@ -14,6 +14,7 @@ for the others, in plane 1 for all.
 import triton
 import triton.language as tl
 
+from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.memory import load_rows, source_of
 from attnfuse.kernels.softmax import LOG2E
@@ -120,11 +121,15 @@ def attnfuse_delta(
     Grad: tl.tensor,
     saved: tl.tuple,
     Todo: tl.tensor,
+    tensors: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
+    layout: tl.tuple,
     C: tl.constexpr,
 ) -> None:
     """Also marks the row tiles that need the exact pass: those with a repaired row whose gradient is not zero."""
+    if C.checks and check_indices(tensors, (), extent, layout, None, C):
+        return
     Stats, Delta, GradLse = saved
     shape, queries, _, _, plane = extent
     item = tl.program_id(0) // tl.cdiv(queries, C.block_q)

@@ -111,8 +111,10 @@ class _Passes:
 
     def delta(self) -> Launch:
         strides = broadcast_strides(self.example.out), broadcast_strides(self.example.grad)
-        static = self._static(self.small)[0]
-        return Launch(attnfuse_delta, self.row_tiles(self.side), (strides, self.extent, static), 4, 1)
+        checkers = common.checkers(self.attention, self.example.q, self.sizes)  # there may have been no forward
+        static = replace(self._static(self.small)[0], checks=checkers > 0)
+        fixed = strides, self.extent, self.layout, static
+        return Launch(attnfuse_delta, self.row_tiles(self.side) + checkers, fixed, 4, 1)
 
     def row_tiles(self, block: int) -> int:
         return self.items * cdiv(self.shape[-2], block)
@@ -248,7 +250,8 @@ def backward(
         cut, grads, dq = _Cut.of(attention, saved), list(saved.grads), saved.grads[0]
         deltas = torch.empty((2, *shape[:-1], 1), dtype=torch.float32, device=dq.device)
         todo = torch.empty(marks, dtype=torch.int8, device=dq.device) if repaired else None
-        delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo)
+        offsets = saved.tensors if attention.ragged else ()
+        delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo, offsets)
         keys_pass(cut, (saved.stats, deltas, saved.by_keys, None), saved.tensors)
         if rows_pass:
             rows_pass(cut, (saved.stats, deltas, saved.by_rows, None), saved.tensors)

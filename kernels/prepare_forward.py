@@ -17,7 +17,6 @@ from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_
 from attnfuse.kernels.repair import SPAN, attnfuse_repair
 
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
-_WGMMA_ROWS = 64  # products of so many rows may use it, and their kernel must then hold no assertion
 _MERGED = 2048  # numbers that a program of the merge reads
 
 
@@ -59,7 +58,7 @@ def forward(
     fixed: tuple = numbers, steps, extent, layout, items, shared, code
     programs = items * common.tile_count(attention, rows, plan.block_q, sizes) * plan.splits
     checkers = common.checkers(attention, q, sizes)
-    inside = checkers if not split and plan.block_q < _WGMMA_ROWS else 0
+    inside = 0 if split or plan.checks_apart else checkers
     counter: Callable[[], Tensor | None] = lambda: None  # noqa: E731
     if persistent:
         main, counter = hopper.flash(programs, fixed, static, plan, device)
@@ -70,7 +69,7 @@ def forward(
         fixed = *fixed, replace(static, tma=addressed.tma, checks=inside > 0)
         main = Launch(function, programs + inside, fixed, plan.warps, plan.stages)
     check = None
-    if checkers and not (split or inside):
+    if checkers and plan.checks_apart:
         overlaps = not persistent and q.is_cuda and torch.cuda.get_device_capability(device) >= (9, 0)
         check = Launch(attnfuse_check, checkers, (numbers, extent, layout, code, overlaps, static), 4, 1)
         main.options["launch_pdl"] = overlaps

@@ -12,7 +12,7 @@ from attnfuse.rewriter.spec import launch, layouts
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     half, wide = cos.shape[1], torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table[positions.clamp(0, len(table) - 1)].unsqueeze(2).to(wide) for table in (cos, sin))
+    cos, sin = (table[positions].unsqueeze(2).to(wide) for table in (cos, sin))
     a, b = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
     out = x.clone()
     out[..., a], out[..., b] = x[..., a] * cos - x[..., b] * sin, x[..., b] * cos + x[..., a] * sin
@@ -21,7 +21,7 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: b
 
 def _in_pytorch(tensors: tuple, interleaved: bool, steps: bool) -> None:
     k_cache, v_cache, turned, k, v, q, cos, sin, lengths, rows, table = tensors
-    (pages, slots), start = k_cache.shape[:2], lengths.long()[:, None]
+    slots, start = k_cache.shape[1], lengths.long()[:, None]
     place = start + torch.arange(k.shape[1], device=k.device)
     if turned is not None:
         turned.copy_(_turn(q, cos, sin, start + steps * torch.arange(q.shape[1], device=q.device), interleaved))
@@ -29,10 +29,9 @@ def _in_pytorch(tensors: tuple, interleaved: bool, steps: bool) -> None:
     if table is None:
         page = (torch.arange(len(k), device=k.device) if rows is None else rows)[:, None].expand(place.shape)
     else:
-        page = table.gather(1, (place // slots).clamp(0, table.shape[1] - 1))
-    fits = (place >= 0) & (place < slots * (1 if table is None else table.shape[1])) & (page >= 0) & (page < pages)
+        page = table.gather(1, place // slots)
     for cache, new in ((k_cache, k), (v_cache, v)):
-        cache[page[fits], place[fits] % slots] = new[fits]
+        cache[page, place % slots] = new
 
 
 def _append(*args: Any) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnfuse.cost_model.tiles import WIDEST_HEAD
+from attnfuse.functional.views import is_traced
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FAR = 1 << 28  # a window this wide hides nothing
@@ -82,8 +84,13 @@ def whole(x: Any) -> Any:
     return int(x) if not isinstance(x, Whole) and isinstance(x, Integral) else x
 
 
+def _item(x: Any) -> Any:
+    """The number in a tensor of one element. Unlike `tolist`, this tells a recording that the call reads data."""
+    return x.detach().item() if isinstance(x, Tensor) and x.numel() == 1 else x
+
+
 def splits(given: Any) -> int:
-    count = whole(given)
+    count = whole(_item(given))
     if not isinstance(count, Whole) or count < 0:
         raise bad("num_splits", "be an int from 0 up", repr(given))
     return count  # type: ignore[return-value]
@@ -115,9 +122,9 @@ def slopes(x: Any, q: Tensor, sequences: int) -> None:
 
 
 def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    if not isinstance(x, (float, int, torch.SymFloat, Real)):
+    value: Any = x if type(x) is float else _item(x)
+    if not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise bad(name, "be a number", type(x).__name__, TypeError)
-    value: Any = x
     if not (low <= value < high and value > -math.inf):
         raise bad(name, "be finite" if low == -math.inf else f"be at least {low} and below {high}", x)
     return float(value)
@@ -127,10 +134,21 @@ def scale(name: str, x: Any) -> float | None:
     return None if x is None else number(name, x)
 
 
+def scales(x: Any, q: Tensor) -> tuple[Any, Tensor | None]:
+    """`softmax_scale` as it is, or else a tensor for the kernels to read, if the host cannot or would have to wait."""
+    if not isinstance(x, Tensor) or x.numel() != 1:
+        return x, None
+    if x.is_cpu and not (torch.compiler.is_compiling() or is_traced(x.data)):
+        return x, None
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return None, x.detach().reshape(()).to(q.device, wide, copy=torch.is_grad_enabled())  # a backward reads it again
+
+
 def scores(softmax_scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float | None, int, int, float]:
     """The first four `Options`."""
-    sides = [whole(side) for side in window] if isinstance(window, (tuple, list)) else []
+    listed = isinstance(window, (tuple, list)) or (isinstance(window, (Tensor, np.ndarray)) and window.ndim > 0)
+    sides = [side if type(side) is int else whole(_item(side)) for side in window] if listed else []
     if not (len(sides) == 2 and isinstance(sides[0], Whole) and isinstance(sides[1], Whole)):
         raise bad("window_size", "be two ints, (left, right)", window, TypeError)
     left, right = [side if 0 <= side < _FAR else -1 for side in sides]
-    return scale("softmax_scale", softmax_scale), left, 0 if causal else right, number("softcap", softcap, 0)
+    return scale("softmax_scale", softmax_scale), left, 0 if causal else right, max(number("softcap", softcap), 0.0)

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from attnfuse.functional import arguments, dispatch, indices
+from attnfuse.functional import arguments, dispatch, indices, paged
 from attnfuse.functional.arguments import autocast, bad
 from attnfuse.functional.describe import Captured, Options
 from attnfuse.functional.replay import replayed
@@ -14,6 +15,7 @@ from attnfuse.functional.replay import replayed
 DENSE, RAGGED = ("batch", "tokens", "heads", "head size"), ("tokens", "heads", "head size")
 PAGED = ("pages", "page size", "heads", "head size")
 _SEQUENCES = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+_DENSE = Captured()
 
 
 def draw_seed(q: Tensor, dropout: float) -> Tensor | None:
@@ -28,8 +30,12 @@ def check_sequences(
     table: Tensor | None = None,
     names: Sequence[str] = _SEQUENCES,
     left: int = -1,
-) -> list[int]:
-    """Checks both offsets, both longest lengths and any block table. Gives the sizes of `describe.spec`."""
+    padded: bool = False,
+) -> tuple[Captured, list[int]]:
+    """Checks both offsets, both longest lengths and any block table. Gives what `describe.spec` is told of them.
+
+    If `padded`, each sequence has an equal share of the tokens to lie in.
+    """
     query_offsets, key_offsets = given[:2]
     arguments.offsets(names[0], query_offsets, q)
     arguments.offsets(names[1], key_offsets, q)
@@ -39,13 +45,17 @@ def check_sequences(
         arguments.block_table(table, "k", k, q, count)
         room = table.shape[1] * k.shape[1]
     queries, keys = arguments.longest(names[2], given[2], q.shape[0]), arguments.longest(names[3], given[3], room)
-    if indices.wanted():
-        indices.offsets(names[0], query_offsets, q.shape[0], int(given[2]))
-        indices.offsets(names[1], key_offsets, room if table is None else None, min(int(given[3]), room))
-        if table is not None:
-            stop = key_offsets.diff()
-            indices.pages(table, k, indices.first_seen(stop, query_offsets.diff(), left), stop)
-    return [count, queries, keys] if table is None else [count, queries, keys, room]
+    where = Captured(query_offsets, key_offsets, table=table)
+    if indices.on_host(q):
+        limits = indices.Limits(q.shape[0], room, k.shape[0], k.shape[1], left)
+        if padded:
+            limits = limits._replace(longest_query=room // max(count, 1), longest_key=room // max(count, 1))
+        elif indices.wanted():
+            limits = limits._replace(longest_query=int(given[2]), longest_key=int(given[3]))
+        where = indices.checked(q, where, limits, names)
+    elif guard_or_false(k.shape[0] == 0):
+        indices.refuse_keys(names[1], key_offsets.diff())
+    return where, [count, queries, keys] if table is None else [count, queries, keys, room]
 
 
 def _unpacked(name: str, x: Any, dims: Sequence[str]) -> list[Tensor]:
@@ -74,25 +84,22 @@ def _attend(
     arguments.operands(names, q, k, v, dims, dims if table is None else PAGED)
     if not sequences:
         arguments.same_batch(names, q, k)
+    fixed, scale = arguments.scales(scale, q)
     options = Options(
-        *arguments.scores(scale, causal, window, softcap),
+        *arguments.scores(fixed, causal, window, softcap),
         dropout=arguments.number("dropout_p", dropout, 0, 1),
         deterministic=bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
         cached=table is not None,
     )
-    sizes = check_sequences(q, k, sequences, table, sequence_names, options.left) if sequences else []
+    where, sizes = check_sequences(q, k, sequences, table, sequence_names, options.left) if sequences else (_DENSE, [])
     arguments.slopes(slopes, q, sizes[0] if sequences else q.shape[0])
     if table is not None and options.dropout:
         raise bad("dropout_p", "be 0 with a block_table", dropout)
-    if table is not None and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        raise RuntimeError("attnfuse: there is no backward with a block_table; call this under torch.no_grad()")
-    offsets = sequences[:2] if sequences else (None, None)
-    captured = Captured(offsets[0], offsets[1], table=table, slopes=slopes, seed=draw_seed(q, options.dropout))
-    if not probabilities:
-        return dispatch.attend(operands, options, captured, sizes, dispatch.OUT)[0]
-    if options.dropout:
-        return tuple(dispatch.attend(operands, options, captured, sizes, dispatch.WEIGHTS))
-    return *dispatch.attend(operands, options, captured, sizes, dispatch.LSE), q.new_empty(0)
+    seed = draw_seed(q, options.dropout)
+    captured = Captured(where[0], where[1], table=where.table, slopes=slopes, scale=scale, seed=seed)
+    results = dispatch.OUT if not probabilities else dispatch.WEIGHTS if options.dropout else dispatch.LSE
+    found = (dispatch.attend if table is None else paged.attend)(operands, options, captured, sizes, results)
+    return found[0] if not probabilities else tuple(found) if options.dropout else (*found, q.new_empty(0))
 
 
 @replayed
@@ -177,7 +184,7 @@ def flash_attn_varlen_func(
     """`flash_attn_func` on sequences that lie end to end, [tokens, heads, size], between int32 offsets [batch + 1].
 
     Tokens of no sequence get zeros. The lse is [heads, tokens]. With a `block_table` [batch, pages per sequence],
-    k and v are [pages, page size, kv heads, size], and there is no backward.
+    k and v are [pages, page size, kv heads, size], and a backward raises.
     """
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k

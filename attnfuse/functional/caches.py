@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from attnfuse.functional import arguments, indices
 from attnfuse.functional.arguments import INT32, Whole, bad
@@ -11,10 +12,12 @@ from attnfuse.functional.describe import Captured
 
 
 def places(q: Tensor, cache: Tensor, lengths: Any, table: Any, rows: Any = None, leftpad: Any = None) -> Captured:
+    """A number for the lengths stays one until they are `checked`."""
     batch, lengths = q.shape[0], arguments.whole(lengths)
-    if isinstance(lengths, Whole):  # as data, a new length needs no new plan
-        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
-    for name, x in (("cache_seqlens", lengths), ("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
+    if isinstance(rows, Tensor) and rows.ndim == 1 and rows.shape[0] > batch:
+        rows = rows[:batch]
+    given = None if isinstance(lengths, Whole) else lengths
+    for name, x in (("cache_seqlens", given), ("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
         if x is not None:
             arguments.tensor(name, x, ("batch",), INT32, q)
             arguments.shaped(name, x, (batch,))
@@ -27,27 +30,21 @@ def places(q: Tensor, cache: Tensor, lengths: Any, table: Any, rows: Any = None,
     return Captured(lengths=lengths, rows=rows, leftpad=leftpad, table=table)
 
 
-def sizes(cache: Tensor, where: Captured, new: int = 0) -> list[int]:
-    """Those of `describe.spec`."""
-    capacity = cache.shape[1] * (1 if where.table is None else where.table.shape[1])
-    return [capacity] if where.lengths is None else [capacity, new]
-
-
-def check_indices(q: Tensor, cache: Tensor, where: Captured, new: int = 0, left: int = -1) -> None:
-    """`new` keys are about to be written, and the window reaches `left` keys back."""
-    lengths, capacity = where.lengths, sizes(cache, where)[0]
-    if lengths is None:
-        lengths = torch.full(q.shape[:1], capacity, device=q.device)
-    why = f"{new} new keys must fit in {capacity} places" if new else "the places of a sequence"
-    indices.within("cache_seqlens", lengths, 0, capacity - new, why)
-    first = indices.first_seen(lengths + new, q.shape[1], left)
-    if where.leftpad is not None:
-        indices.within("cache_leftpad", where.leftpad, 0, lengths, "the length")
-        first = first.maximum(where.leftpad)
-    if where.rows is not None:
-        indices.within("cache_batch_idx", where.rows, 0, len(cache) - 1, "the rows of the cache")
-    if where.table is not None:
-        indices.pages(where.table, cache, first.minimum(lengths), lengths + new)
+def checked(
+    q: Tensor, cache: Tensor, where: Captured, left: int = -1, new: int = 0, positions: int = 0, turned: int = 0
+) -> tuple[Captured, list[int]]:
+    """Checks what the host can read, given the last `indices.Limits`. Also gives the sizes of `describe.spec`."""
+    pages, slots = cache.shape[:2]
+    capacity = slots * (1 if where.table is None else where.table.shape[1])
+    limits = indices.Limits(q.shape[1], capacity, pages, slots, left, new, positions, turned)
+    if isinstance(where.lengths, Whole):  # as data, a new length needs no new plan
+        indices.length(where.lengths, limits)
+        where = where._replace(lengths=torch.full(q.shape[:1], where.lengths, dtype=torch.int32, device=q.device))
+    if indices.on_host(q):
+        where = indices.checked(q, where, limits)
+    elif where.lengths is not None and guard_or_false(pages * slots == 0):
+        indices.refuse_keys("cache_seqlens", where.lengths)
+    return where, [capacity] if where.lengths is None else [capacity, new]
 
 
 def detached(x: Any) -> Any:

@@ -57,8 +57,7 @@ def _dense(
 
 def pieces(offsets: Tensor, total: int) -> list[int]:
     """Of the tokens before the first sequence, of each sequence, and of the tokens after the last."""
-    ends = offsets.clamp(0, total).cummax(0).values.tolist()
-    return [stop - start for start, stop in pairwise([0, *ends, total])]
+    return [stop - start for start, stop in pairwise([0, *offsets.tolist(), total])]
 
 
 def _behind_the_window(attention: Attention, queries: int, keys: int) -> int:

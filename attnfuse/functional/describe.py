@@ -39,6 +39,7 @@ class Captured(NamedTuple):
     leftpad: Tensor | None = None
     table: Tensor | None = None
     slopes: Tensor | None = None  # [kv heads, group], perhaps after a batch dimension
+    scale: Tensor | None = None  # in the place of the options'
     q_rope: Tensor | None = None  # the operands of a second product, in the layouts of q and k
     k_rope: Tensor | None = None
     seed: Tensor | None = None
@@ -62,9 +63,9 @@ def _mask(options: Options, shift: Expr) -> Mask:
     return Mask(*(step and _add(index(QUERY), step) for step in (below, above)))
 
 
-def _logits(options: Options, scale: float, dtype: torch.dtype, slope: Expr | None, shift: Expr) -> Expr:
+def _logits(options: Options, scale: Expr, dtype: torch.dtype, slope: Expr | None, shift: Expr) -> Expr:
     wide = torch.promote_types(dtype, torch.float32)
-    logits = apply("mul", wide, make("score", (), wide), const(scale / (options.softcap or 1), wide))
+    logits = apply("mul", wide, make("score", (), wide), scale)
     if options.softcap:  # a tanh of 16 bits may be the GPU's fast one
         logits = apply("mul", wide, apply("tanh", dtype, logits), const(options.softcap, wide))
     if slope is not None:
@@ -110,7 +111,11 @@ def spec(
         ragged = Ragged(at["query_offsets"], key_offsets, _size(0), _size(1), _size(2))
     cache = _cache(at, page_size, 3 if ragged else 0) if options.cached else None
     scale = (channels + rope) ** -0.5 if options.scale is None else options.scale
-    logits, mask = _logits(options, scale, dtype, slope, shift), _mask(options, shift)
+    wide, cap = torch.promote_types(dtype, torch.float32), options.softcap or 1
+    factor = const(scale / cap, wide)
+    if "scale" in at:
+        factor = apply("mul", wide, make("load", (), wide, at["scale"]), const(1 / cap, wide))
+    logits, mask = _logits(options, factor, dtype, slope, shift), _mask(options, shift)
     second = Second(at["q_rope"], at["k_rope"], const(rope), () if options.cached else (1,)) if rope else None
     layout = ragged, cache, second, options.mla and options.cached
     attention = Attention(logits, mask, logits, logits, "zero", True, None, (0, 3, 1, 2), options.dropout, *layout)

@@ -1,24 +1,49 @@
-"""The opt-in check of offsets, lengths and page numbers, which reads them and so makes the host wait."""
+"""The host's check of offsets, lengths and page numbers. It reads them, so on a GPU it runs only if it is asked for.
 
-from collections.abc import Iterator
+There the kernels assert the same (`kernels/checks.py`).
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from attnfuse.functional import views
 from attnfuse.functional.arguments import bad
+from attnfuse.functional.describe import Captured
 from attnfuse.rewriter.operators import library
 
 _checking = ContextVar("attnfuse.check_indices", default=False)
 checking = _checking.get
+_INDICES = Captured._fields.index("table") + 1  # so many of the first fields
+
+
+class Limits(NamedTuple):
+    """The sizes that a call's indices must keep to."""
+
+    queries: int  # the tokens of q, if it is ragged; else those of each sequence
+    keys: int  # the tokens of k, or the places of each sequence in a cache
+    pages: int = 0  # or rows
+    slots: int = 0
+    left: int = -1  # how far back the window reaches
+    new: int = 0  # keys that are about to be written
+    positions: int = 0  # of the rotary tables
+    turned: int = 0  # how many of those are read, from a sequence's length on
+    longest_query: int = 1 << 31
+    longest_key: int = 1 << 31
 
 
 @contextmanager
 def check_indices() -> Iterator[None]:
-    """Within it, eager calls raise a ValueError that names the first bad offset, length or page number.
+    """Within it, eager calls on a GPU raise a ValueError that names the first bad offset, length or page number.
 
-    Each call then waits for the GPU. Outside it, bad ones give wrong values, but touch no memory outside the tensors.
+    Each call then waits for the GPU, and `max_seqlen` is checked too. Outside it, a bad one fails a device-side
+    assertion, after which the process cannot use the GPU.
     """
     token = _checking.set(True)
     try:
@@ -31,48 +56,103 @@ def wanted() -> bool:
     return not torch.compiler.is_compiling() and _checking.get()
 
 
-def within(name: str, x: Tensor, low: Tensor | int, high: Tensor | int, why: str, used: Tensor | bool = True) -> None:
-    wrong = (((x < low) | (x > high)) & used).nonzero()
-    if len(wrong):
-        at = tuple(wrong[0].tolist())
-        first, last = (int(torch.as_tensor(end).expand(x.shape)[at]) for end in (low, high))
-        raise bad(f"{name}{list(at)}", f"be from {first} to {last} ({why})", int(x[at]))
+def on_host(q: Tensor) -> bool:
+    return not q.is_cuda or wanted()
 
 
-def offsets(name: str, x: Tensor, tokens: int | None, longest: int) -> None:
-    x = x.long()
-    if tokens is not None:
-        within(name, x, 0, tokens, "the number of tokens")
-    before = torch.cat([x[:1], x[:-1]])
-    within(name, x, before, before + longest, f"a sequence has 0 to {longest} tokens")
+def _within(name: str, at: Sequence[int], x: Any, low: Any, high: Any, why: str, *sizes: Any) -> None:
+    """The `sizes` go into `why` only on failure, as printing a symbolic one would fix it."""
+    if guard_or_false(x < low) or guard_or_false(x > high):
+        raise bad(f"{name}{list(at) or ''}", f"be from {low} to {high} ({why.format(*sizes)})", x)
 
 
-def first_seen(stop: Tensor, queries: Tensor | int, left: int) -> Tensor:
-    """The first place that a query sees, under a window that reaches `left` keys back."""
-    return stop - queries - left if left >= 0 else torch.zeros_like(stop)
+def length(x: Any, limits: Limits, at: Sequence[int] = ()) -> None:
+    """One of `cache_seqlens`."""
+    why = "{} new keys must fit in {} places" if limits.new else "the places of a sequence"
+    _within("cache_seqlens", at, x, 0, limits.keys - limits.new, why, limits.new, limits.keys)
+    if limits.turned:
+        why = "rotary_cos has {} positions"
+        _within("cache_seqlens", at, x, 0, limits.positions - limits.turned, why, limits.positions)
 
 
-def pages(table: Tensor, k: Tensor, first: Tensor, stop: Tensor) -> None:
-    """Only the entries that hold one of the places from `first` to before `stop` count."""
-    size = k.shape[1]
-    starts = torch.arange(table.shape[1], device=table.device) * size
-    used = starts.maximum(first[:, None]) < (starts + size).minimum(stop[:, None])
-    within("block_table", table, 0, k.shape[0] - 1, "the pages of the cache", used)
+def _lengths(name: str, ends: list[int], tokens: int | None, longest: int) -> list[int]:
+    if tokens is not None and (min(ends) < 0 or max(ends) > tokens):
+        for at, end in enumerate(ends):
+            _within(name, [at], end, 0, tokens, "the number of tokens")
+    for at, (start, stop) in enumerate(pairwise(ends), 1):
+        if not start <= stop <= start + longest:
+            _within(name, [at], stop, start, start + longest, f"a sequence has 0 to {longest} tokens")
+    return [stop - start for start, stop in pairwise(ends)]
+
+
+def _check(given: Sequence[Tensor | None], limits: Limits, names: Sequence[str]) -> None:
+    query_ends, key_ends, lengths, rows, leftpad, table = ([] if x is None else x.tolist() for x in given)
+    count = len(lengths or rows or leftpad or table)
+    queries, stops = [limits.queries] * count, [limits.keys] * count
+    if query_ends:
+        queries = _lengths(names[0], query_ends, limits.queries, min(limits.longest_query, limits.queries))
+        stops = _lengths(names[1], key_ends, None if table else limits.keys, min(limits.longest_key, limits.keys))
+    for at in range(count):
+        first, stop = leftpad[at] if leftpad else 0, lengths[at] + limits.new if lengths else stops[at]
+        if lengths:
+            length(lengths[at], limits, [at])
+        if leftpad and (stop or first < 0):  # a sequence of no keys is padding
+            _within("cache_leftpad", [at], first, 0, stop, "the length")
+        seen = max(first, stop - queries[at] - limits.left) if limits.left >= 0 else first
+        if (start := min(seen if queries[at] else stop, stop - limits.new)) == stop:
+            continue
+        if rows:
+            _within("cache_batch_idx", [at], rows[at], 0, limits.pages - 1, "the rows of the cache")
+        if table:
+            for entry in range(start // limits.slots, (stop - 1) // limits.slots + 1):
+                if not 0 <= (page := table[at][entry]) < limits.pages:
+                    _within("block_table", [at, entry], page, 0, limits.pages - 1, "the pages of the cache")
+
+
+def checked(q: Tensor, where: Captured, limits: Limits, names: Sequence[str] = ("", "")) -> Captured:
+    """For tensors `on_host`. `names` are those of the offsets. Using the result keeps the check in a graph."""
+    given = list(where[:_INDICES])
+    if not (torch.compiler.is_compiling() or views.is_traced(q)):
+        _check(given, limits, names)
+        return where
+    present = [at for at, x in enumerate(given) if x is not None]
+    copies = torch.ops.attnfuse.checked.default(given, list(limits), names[0], names[1]) if present else []
+    return where._replace(**{Captured._fields[at]: x for at, x in zip(present, copies, strict=True)})
+
+
+def refuse_keys(name: str, lengths: Tensor) -> None:
+    """For an empty k on a GPU, where no kernel runs that could assert this."""
+    torch._assert_async(~lengths.any(), f"attnfuse: {name} must give no sequence a key, as there is none")
+
+
+def _checked(given: list[Tensor | None], limits: list[int], *names: str) -> list[Tensor]:
+    _check(given, Limits(*limits), names)
+    return [x.clone(memory_format=torch.contiguous_format) for x in given if x is not None]
 
 
 def _covering(x: Tensor, tokens: int, name: str) -> Tensor:
     """A copy of offsets that start at 0, never decrease and end at `tokens`. Using it keeps the check in a graph."""
-    offsets(name, x, tokens, tokens)
-    for at, end in ((0, 0), (len(x) - 1, tokens)):
-        if x[at] != end:
-            raise bad(f"{name}[{at}]", f"be {end}", int(x[at]))
+    ends = x.tolist()
+    _lengths(name, ends, tokens, tokens)
+    for at, end in ((0, 0), (len(ends) - 1, tokens)):
+        if ends[at] != end:
+            raise bad(f"{name}[{at}]", f"be {end}", ends[at])
     return x.clone(memory_format=torch.contiguous_format)
 
 
-library.define(
-    "covering(Tensor offsets, SymInt tokens, str name) -> Tensor",
-    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
+def _define(name: str, schema: str, run: Any, fake: Any) -> None:
+    library.define(name + schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
+
+
+_define(
+    "checked",
+    "(Tensor?[] indices, SymInt[] limits, str query_name, str key_name) -> Tensor[]",
+    _checked,
+    lambda given, *_: [x.new_empty(x.shape) for x in given if x is not None],
 )
-library.impl("covering", _covering, "CompositeExplicitAutograd")
-torch.library.register_fake("attnfuse::covering", lambda x, *_: x.new_empty(x.shape), lib=library)
+_define(
+    "covering", "(Tensor offsets, SymInt tokens, str name) -> Tensor", _covering, lambda x, *_: x.new_empty(x.shape)
+)
 covering = torch.ops.attnfuse.covering.default

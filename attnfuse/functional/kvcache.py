@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional import append, arguments, caches, dispatch, indices
+from attnfuse.functional import append, arguments, caches, dispatch
 from attnfuse.functional.arguments import autocast, bad
 from attnfuse.functional.batches import DENSE, PAGED
 from attnfuse.functional.describe import Options
 from attnfuse.functional.replay import replayed
 
 
-def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, lengths: Tensor | None) -> None:
+def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, lengths: Any) -> None:
     for name, x, cache in (("k", k, k_cache), ("v", v, v_cache)):
         arguments.tensor(name, x, DENSE, (q.dtype,), q)
         arguments.shaped(name, x, (q.shape[0], k.shape[1], *cache.shape[2:]))
@@ -65,33 +65,30 @@ def flash_attn_with_kvcache(
     q, k, v = autocast(q, k_cache.dtype), autocast(k, k_cache.dtype), autocast(v, k_cache.dtype)
     arguments.operands(("q", "k_cache", "v_cache"), q, k_cache, v_cache, DENSE, dims)
     where = caches.places(q, k_cache, cache_seqlens, block_table, cache_batch_idx, cache_leftpad)
-    lengths: Any = where.lengths
     if k is not None or v is not None:
-        _check_new(q, k_cache, v_cache, k, v, lengths)
+        _check_new(q, k_cache, v_cache, k, v, where.lengths)
     if rotary_cos is not None or rotary_sin is not None:
         _check_rotary(q, k, rotary_cos, rotary_sin)
     arguments.slopes(alibi_slopes, q, q.shape[0])
+    fixed, scale = arguments.scales(softmax_scale, q)
     options = Options(
-        *arguments.scores(softmax_scale, causal, window_size, softcap),
+        *arguments.scores(fixed, causal, window_size, softcap),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         splits=arguments.splits(num_splits),
         cached=True,
     )
     new, steps = 0 if k is None else k.shape[1], options.left >= 0 or options.right >= 0
-    if indices.wanted():
-        caches.check_indices(q, k_cache, where, new, options.left)
-        if rotary_cos is not None:
-            last = len(rotary_cos) - max(new, q.shape[1] if steps else 1)
-            indices.within("cache_seqlens", lengths, 0, last, f"rotary_cos has {len(rotary_cos)} positions")
+    rotary = () if rotary_cos is None else (rotary_cos.shape[0], torch.sym_max(new, q.shape[1] if steps else 1))
+    where, sizes = caches.checked(q, k_cache, where, options.left, new, *rotary)
 
     q, k_cache, v_cache = caches.detached(q), caches.detached(k_cache), caches.detached(v_cache)
     if k is not None:
         turned = None if rotary_cos is None else q.new_empty(q.shape)
         read = caches.detached(k), caches.detached(v), q, caches.detached(rotary_cos), caches.detached(rotary_sin)
         flags = bool(rotary_interleaved), bool(steps), dispatch.uses_kernels(q)
-        append.operator(k_cache, v_cache, turned, *read, lengths, cache_batch_idx, block_table, *flags)
+        append.operator(k_cache, v_cache, turned, *read, where.lengths, where.rows, where.table, *flags)
         q = q if turned is None else turned
-    captured = where if alibi_slopes is None else where._replace(slopes=alibi_slopes)
+    captured = where if alibi_slopes is None and scale is None else where._replace(slopes=alibi_slopes, scale=scale)
     results = dispatch.LSE if return_softmax_lse else dispatch.OUT
-    found = dispatch.attend([q, k_cache, v_cache], options, captured, caches.sizes(k_cache, where, new), results)
+    found = dispatch.attend([q, k_cache, v_cache], options, captured, sizes, results)
     return tuple(found) if return_softmax_lse else found[0]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model.tiles import WIDEST_HEAD, WIDEST_SECOND
-from attnfuse.functional import arguments, caches, dispatch, indices
+from attnfuse.functional import arguments, caches, dispatch
 from attnfuse.functional.arguments import Whole, autocast, bad
 from attnfuse.functional.batches import DENSE, PAGED, RAGGED, check_sequences
 from attnfuse.functional.describe import Captured, Options
@@ -53,11 +53,10 @@ def _prefill(q: Any, k: Any, v: Any, k_rope: Any, sequences: Sequence[Any], opti
     arguments.operands(("q", "k", "v"), q_nope, k, v, dims, dims)
     if not sequences:
         arguments.same_batch(("q", "k"), q, k)
-    sizes = check_sequences(q, k, sequences) if sequences else []
+    where, sizes = check_sequences(q, k, sequences) if sequences else (Captured(), [])
     if k_rope is not None and not (k_rope.shape[-1] and dispatch.uses_kernels(q)):  # SDPA has one product only
         q_nope, k, q_rope, k_rope = q, torch.cat([k, k_rope.expand(*k.shape[:-1], -1)], -1), None, None
-    offsets = sequences[:2] if sequences else (None, None)
-    captured = Captured(offsets[0], offsets[1], q_rope=q_rope, k_rope=k_rope)
+    captured = Captured(where.query_offsets, where.key_offsets, q_rope=q_rope, k_rope=k_rope)
     found = dispatch.attend([q_nope, k, v], options, captured, sizes, dispatch.LSE if with_lse else dispatch.OUT)
     return tuple(found) if with_lse else found[0]
 
@@ -157,9 +156,8 @@ def mla_decode(
     where = caches.places(q, k_cache, cache_seqlens, block_table)
     scale = arguments.scale("softmax_scale", softmax_scale)
     options = options_of(scale, causal, False, arguments.splits(num_splits), cached=True)
-    if indices.wanted():
-        caches.check_indices(q, k_cache, where)
+    where, sizes = caches.checked(q, k_cache, where)
     captured = where._replace(q_rope=q_rope, k_rope=rope) if rope.shape[-1] else where
     results = dispatch.LSE if return_softmax_lse else dispatch.OUT
-    found = dispatch.attend([q, k_cache, k_cache], options, captured, caches.sizes(k_cache, where), results)
+    found = dispatch.attend([q, k_cache, k_cache], options, captured, sizes, results)
     return tuple(found) if return_softmax_lse else found[0]

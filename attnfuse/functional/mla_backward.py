@@ -71,11 +71,11 @@ def mla_varlen_backward(
     of tokens. Without it, tokens of no sequence get zeros.
     """
     operands, names = _operands(do, q, k, v, o, lse, RAGGED), ("cu_seqlens_q", "cu_seqlens_kv", "q", "k")
-    sequences = check_sequences(q, k, (cu_seqlens_q, cu_seqlens_kv, q.shape[0], k.shape[0]), None, names)[0]
+    where, (sequences, *_) = check_sequences(q, k, (cu_seqlens_q, cu_seqlens_kv, q.shape[0], k.shape[0]), None, names)
     options = options_of(arguments.scale("sm_scale", sm_scale), is_causal, deterministic)
     if validate_inputs:
         cu_seqlens_q = indices.covering(cu_seqlens_q, q.shape[0], names[0])
-        cu_seqlens_kv = indices.covering(cu_seqlens_kv, k.shape[0], names[1])
+        where = Captured(cu_seqlens_q, indices.covering(cu_seqlens_kv, k.shape[0], names[1]))
     sizes = [sequences, 0, 0]  # with no longest length given, the plan is made for the mean
-    dq, dk, dv = dispatch.gradients(operands, options, Captured(cu_seqlens_q, cu_seqlens_kv), sizes)
+    dq, dk, dv = dispatch.gradients(operands, options, where, sizes)
     return dq, dk, dv

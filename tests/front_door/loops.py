@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from attnfuse.functional import dispatch
+from attnfuse.functional import dispatch, indices
 from tests.support import DEVICE, DTYPES, GPU
 
 KERNELS = [(DEVICE, dtype) for dtype in DTYPES]
@@ -30,6 +30,15 @@ def cases(*lists):
 
 def without_kernels(monkeypatch):
     monkeypatch.setattr(dispatch, "uses_kernels", lambda q: q.is_cuda)
+
+
+def unchecked(monkeypatch):
+    """Leaves the interpreter only its clamps, as for the programs that run on until an assertion has stopped them."""
+    if GPU:
+        pytest.skip("only the interpreter can run past a failed assertion")
+    monkeypatch.setattr(indices, "on_host", lambda _: False)
+    for module in ("checks", "append"):
+        monkeypatch.setattr(f"attnfuse.kernels.{module}.require", lambda *_: None)
 
 
 def randn(place, *shape):

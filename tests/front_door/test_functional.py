@@ -235,7 +235,7 @@ def zeros(*shape, dtype=torch.float16, device=DEVICE):
         ({"alibi_slopes": zeros(2, dtype=torch.float32)}, r"alibi_slopes must have shape \[4\], not \[2\]"),
         ({"alibi_slopes": zeros(4)}, "alibi_slopes must have dtype torch.float32"),
         ({"dropout_p": 1.0}, "dropout_p must be at least 0 and below 1, not 1.0"),
-        ({"softcap": -1.0}, "softcap must be at least 0"),
+        ({"softcap": math.inf}, "softcap must be finite"),
         ({"softmax_scale": math.nan}, "softmax_scale must be finite, not nan"),
         ({"window_size": 4}, "window_size must be two ints"),
     ],

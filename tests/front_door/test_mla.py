@@ -162,7 +162,7 @@ def test_one_length_for_all(place, length, kv_heads):
     assert_decodes([out], q, cache[:, :length], 16)
 
 
-@routes()
+@routes([HALF])
 @pytest.mark.parametrize(
     ("lengths", "table", "message"),
     [
@@ -171,15 +171,16 @@ def test_one_length_for_all(place, length, kv_heads):
         ([5, 3], [[0], [2**30]], r"block_table\[1, 0\] must be from 0 to 1"),
     ],
 )
-def test_bad_indices_stay_inside(place, lengths, table, message):
+def test_bad_indices_stay_inside(monkeypatch, place, lengths, table, message):
     """NaN surrounds the caches, so a stray read would show."""
     q, (cache, rope) = randn(place, 2, 1, 2, 24), (loops.guarded(randn(place, 2, 16, 1, n))[0] for n in (16, 8))
     args = q, cache, ints(place, table), ints(place, lengths)
+    with F.check_indices(), pytest.raises(ValueError, match=message):
+        F.mla_decode(*args, rope_cache=rope)
+    loops.unchecked(monkeypatch)
     out = F.mla_decode(*args, rope_cache=rope)
     assert out.isfinite().all()
     assert_decodes([out[:1]], q[:1], torch.cat([cache, rope], -1)[:1, :5], 16)
-    with F.check_indices(), pytest.raises(ValueError, match=message):
-        F.mla_decode(*args, rope_cache=rope)
 
 
 @needs_gpu

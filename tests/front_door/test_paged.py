@@ -162,7 +162,7 @@ def test_append(place, layout, half, interleaved, options):
     assert_decodes([out], turned(q, bool(options)), sequences, **options)
 
 
-@routes()
+@routes([HALF])
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -174,7 +174,7 @@ def test_append(place, layout, half, interleaved, options):
         ({"block_table": [[0], [2**30]]}, r"block_table\[1, 0\] must be from 0 to 1"),
     ],
 )
-def test_bad_indices_stay_inside(place, change, message):
+def test_bad_indices_stay_inside(monkeypatch, place, change, message):
     """The second sequence's are bad: it must write nothing, read none of the NaN around, and leave the first alone."""
     (k_cache, k_intact), (v_cache, v_intact) = (loops.guarded(randn(place, 2, 16, 1, 16)) for _ in range(2))
     q, k, v = (randn(place, 2, 2, 1, 16) for _ in range(3))
@@ -184,6 +184,7 @@ def test_bad_indices_stay_inside(place, change, message):
     with F.check_indices(), pytest.raises(ValueError, match=message):
         F.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, *rotary, **given)
     assert torch.equal(torch.stack([k_cache, v_cache]), expected)
+    loops.unchecked(monkeypatch)
     out = F.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, *rotary, **given)
     expected[:, 0, 3:5] = torch.stack([k[0], v[0]])
     assert torch.equal(torch.stack([k_cache, v_cache]), expected) and k_intact() and v_intact()

@@ -83,18 +83,19 @@ def test_dropout_is_what_the_signs_say(place):
     assert_accurate(lambda *x: ours(*x)[0], lambda *x: loops.ragged(*x, *ends, **options)[0], *args)
 
 
-@routes()
+@routes([HALF])
 @pytest.mark.parametrize("ends", [[0, 9, 2**31 - 1], [-(2**31), 5, 3], [30, -4, 12]])
-def test_bad_offsets_stay_inside(place, ends):
+def test_bad_offsets_stay_inside(monkeypatch, place, ends):
     """NaN surrounds the operands, so a stray read would show."""
     args, intact = zip(*(loops.guarded(randn(place, 12, 1, 16)) for _ in range(3)), strict=True)
     cu, good = ints(place, ends), offsets(place, [6, 6])
+    with F.check_indices(), pytest.raises(ValueError, match=r"cu_seqlens_k\[[02]\] must be from 0 to 12"):
+        F.flash_attn_varlen_func(*args, good, cu, 12, 12)
+    loops.unchecked(monkeypatch)
     for given in ((cu, good), (good, cu)):
         (out,), _ = loops.results(lambda *x, given=given: F.flash_attn_varlen_func(*x, *given, 12, 12), args, True)
         assert all(check() for check in intact)
         assert given[0] is cu or out.isfinite().all()  # bad query offsets may leave rows unwritten
-    with F.check_indices(), pytest.raises(ValueError, match=r"cu_seqlens_k\[[02]\] must be from 0 to 12"):
-        F.flash_attn_varlen_func(*args, good, cu, 12, 12)
 
 
 @routes()
