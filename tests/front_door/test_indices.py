@@ -135,7 +135,7 @@ def test_the_kernels_assert(monkeypatch, case):
 )
 def test_a_check_takes_several_steps(monkeypatch, make, given, name):
     monkeypatch.setattr(indices, "on_host", lambda _: False)
-    monkeypatch.setattr("attnfuse.kernels.forward.attend", lambda *_: None)
+    monkeypatch.setattr("attnfuse.kernels.forward.sequence_of", lambda *_: (None, None, False))
     with pytest.raises(InterpreterError, match=name):
         run(make, given)
 
@@ -184,8 +184,9 @@ def test_a_compiled_call_raises_before_it_writes():
 
 def test_compiled_lengths_share_a_graph():
     fn, args, _ = decode(ON_CPU, new=1, positions=9)
-    compiled = torch.compile(fn, backend="aot_eager", dynamic=True)
-    compiled(*args, cache_seqlens=3)
+    compiled = torch.compile(fn, backend="eager")
+    for length in (3, 4):
+        compiled(*args, cache_seqlens=length)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(compiled(*args, cache_seqlens=8), fn(*args, cache_seqlens=8))
     with pytest.raises(ValueError, match="rotary_cos"):
