@@ -7,16 +7,19 @@ from torch import Tensor
 
 from attnfuse.hf.visible import Visible
 
+Shape = tuple[int, ...]  # of the scores: batch, heads, queries, keys
+
 
 class Numbers(NamedTuple):
     scale: float
     softcap: float  # 0 for none
     dropout: float
     growing: bool  # each step brings a new count of keys
+    additive: bool  # a row whose keys are all hidden gets what eager attention's additions give it, and not zeros
 
 
 class Call(NamedTuple):
-    """softmax(cap(q . k * scale) + bias) @ v over the visible keys and the sink. A row that sees none gives zeros."""
+    """softmax(cap(q . k * scale) + bias) @ v over the visible keys and the sink."""
 
     q: Tensor  # [batch, heads, queries, channels]
     k: Tensor  # [batch, kv heads, keys, channels], as is v

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnfuse.functional import describe
 from attnfuse.hf.call import Call, Numbers
-from attnfuse.ir.attention import HIDDEN, Attention, Mask
+from attnfuse.ir.attention import ABSORBING, Attention, Mask
 from attnfuse.ir.build import apply, both, cast, where
 from attnfuse.ir.evaluate import visible
 from attnfuse.ir.expr import KEY, QUERY, Expr, const, index, make
@@ -74,15 +74,20 @@ def attention(form: Form) -> Attention:
     base = loads(describe.spec(options, (None,) * len(describe.Captured._fields), form.dtype, 1, 0, 0)).record
     shown = plain = base.logits if bias is None else apply("add", _WIDE, base.logits, cast(bias, _WIDE))
     keep = clear = [x for x in (present, dense) if x is not None and x.dtype == torch.bool]
+    lower = _bound("maximum", 0 if form.low else None, first)
+    upper = _bound("minimum", int(form.low) if form.high else None, last)
+    allowed = visible(Mask(lower, upper, both(*keep)))
     if dense is not None and dense.dtype.is_floating_point:
         addend = cast(dense, _WIDE)
         shown = apply("add", _WIDE, plain, addend)
         clear = [*keep, apply("eq", torch.bool, addend, const(0, _WIDE))]
-        keep = [*keep, apply("lt", torch.bool, const(HIDDEN, _WIDE), addend)]
-    lower = _bound("maximum", 0 if form.low else None, first)
-    upper = _bound("minimum", int(form.low) if form.high else None, last)
+        lowest = max(ABSORBING, torch.finfo(form.dtype if form.numbers.additive else dense.dtype).min)
+        keep = [*keep, apply("lt", torch.bool, const(lowest, _WIDE), addend)]
     mask = Mask(lower, upper, both(*keep), both(*clear)) if keep else Mask(lower, upper)
-    # A bias may hold a mask of its own, and sink a whole row.
-    logits = shown if bias is None else where(visible(mask), shown, const(-math.inf, _WIDE))
-    dead = "zero" if bias is None else "redo"
+    logits = shown
+    if bias is not None:  # beside a bias, "sdpa" too hides a key by adding finfo.min
+        logits = apply("add", _WIDE, shown, where(allowed, const(0, _WIDE), const(torch.finfo(_WIDE).min, _WIDE)))
+    elif form.numbers.additive:
+        logits = where(allowed, shown, const(-math.inf, _WIDE))
+    dead = "redo" if form.numbers.additive else "zero"
     return replace(base, logits=logits, mask=mask, shown=shown, plain=plain, dead=dead, sink=sink and cast(sink, _WIDE))

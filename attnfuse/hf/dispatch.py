@@ -173,7 +173,8 @@ def _composite(
 # Like `attnfuse::attend`, it hides the pricing from Dynamo and dissolves when the graph is traced further.
 library.define(
     "attend_layer(Tensor q, Tensor k, Tensor v, Tensor?[] masks, SymInt? low, SymInt? high, Tensor? bias, "
-    "Tensor? sink, bool kernels, str version, float scale, float softcap, float dropout, bool growing) -> Tensor",
+    "Tensor? sink, bool kernels, str version, float scale, float softcap, float dropout, bool growing, "
+    "bool additive) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 library.impl("attend_layer", _composite, "CompositeImplicitAutograd")

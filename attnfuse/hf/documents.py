@@ -16,13 +16,3 @@ def from_offsets(of_queries: Tensor, of_keys: Tensor, batch: int, queries: int, 
     document = torch.searchsorted(of_queries[1:-1].long().contiguous(), tokens, right=True)
     before = torch.arange(batch, device=of_queries.device)[:, None] * keys
     return of_keys[document] - before, of_keys[document + 1] - before - 1
-
-
-def check_offsets(name: str, offsets: Tensor, tokens: int) -> None:
-    """Waits for the device."""
-    values = offsets.tolist()
-    if values[0] != 0 or values[-1] != tokens or values != sorted(values):
-        raise ValueError(
-            f"attnfuse: {name} must rise from 0 to {tokens}, the count of tokens in this attention, "
-            f"but it runs from {values[0]} to {values[-1]}" + ", and falls on the way" * (values != sorted(values))
-        )

@@ -1,5 +1,6 @@
 """The attention interface: reads transformers' arguments as a `Call`."""
 
+import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,18 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from attnfuse.hf import compilers, dispatch, documents, keywords, plain, sharing
-from attnfuse.hf.call import Call, Numbers
+from attnfuse.hf import compilers, dispatch, keywords, models, packing, plain, sharing
+from attnfuse.hf.call import Call, Numbers, Shape
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
-from attnfuse.hf.masks import can_read
-from attnfuse.hf.sharing import Shared, once, once_for
+from attnfuse.hf.notes import Notes, altered, notes_of
+from attnfuse.hf.sharing import Shared, once
 from attnfuse.hf.visible import Visible, compact
-from attnfuse.ir.attention import HIDDEN
+from attnfuse.ir.attention import ABSORBING
 from attnfuse.patching.checkpoints import Routes, may_be_checkpointed
 from attnfuse.patterns.memory import is_dtensor
 from attnfuse.rewriter.sharding import sdpa_is_replaced
 
-Shape = tuple[int, ...]  # of the scores: batch, heads, queries, keys
 _weighted: WeakKeyDictionary[torch.nn.Module, Routes] = WeakKeyDictionary()  # the calls that gave their weights
 
 
@@ -75,46 +75,12 @@ def _given(mask: Tensor, shape: Shape, layer: Any) -> tuple[Visible, Tensor | No
         raise TypeError(f"attnfuse: attention_mask must be a tensor, not {type(mask).__name__}")
     if mask.requires_grad and torch.is_grad_enabled():
         mask = _fitted(mask, shape)
-        seen = mask > HIDDEN
-        return Visible(dense=seen), torch.where(seen, mask, 0.0), {}
+        seen = mask > max(ABSORBING, torch.finfo(mask.dtype).min)
+        return Visible(dense=seen | ~seen.any(-1, keepdim=True)), mask, {}
     shared = sharing.of(mask, layer)
     name = None if torch.compiler.is_compiling() else shape
     visible, shared = once(shared, name, lambda: (Visible(dense=_fitted(mask, shape).detach()), {}))
     return visible, None, shared
-
-
-def _by_offsets(
-    visible: Visible, of_queries: Tensor | None, of_keys: Tensor | None, shape: Shape, q: Tensor
-) -> Visible:
-    batch, _, queries, keys = shape
-    if of_queries is None or of_keys is None:
-        raise ValueError("attnfuse: cu_seq_lens_q and cu_seq_lens_k must be given together")
-    if of_queries.ndim != 1 or of_queries.shape != of_keys.shape or len(of_keys) < 2 or of_keys.is_floating_point():
-        raise ValueError(
-            "attnfuse: cu_seq_lens_q and cu_seq_lens_k must each hold documents + 1 whole numbers; "
-            f"got the shapes {tuple(of_queries.shape)} and {tuple(of_keys.shape)}"
-        )
-    banded, readable = visible.low is not None or visible.high is not None, can_read(of_queries)
-    if readable:
-        documents.check_offsets("cu_seq_lens_q", of_queries, batch * queries)
-        documents.check_offsets("cu_seq_lens_k", of_keys, batch * keys)
-    elif torch.compiler.is_compiling():
-        torch._assert_async(of_keys[-1] == batch * keys, "attnfuse: cu_seq_lens_k must end at the count of tokens")
-    if banded and (queries != keys or (readable and of_queries.tolist() != of_keys.tolist())):
-        raise ValueError("attnfuse: under a causal or sliding mask, cu_seq_lens_q and cu_seq_lens_k must be equal")
-    if batch == 1 and len(of_keys) == 2:
-        return visible
-    return visible.within(*documents.from_offsets(of_queries.to(q.device), of_keys.to(q.device), batch, queries, keys))
-
-
-def _by_positions(visible: Visible, positions: Tensor, shape: Shape) -> Visible:
-    """transformers looks for documents only where there is no cache, yet a model makes one by default."""
-    if positions.ndim != 2 or positions.shape[0] not in (1, shape[0]) or positions.shape[1] != shape[2]:
-        return visible
-    starts = positions == 0
-    if can_read(positions) and not starts[:, 1:].any():
-        return visible
-    return visible.within(*documents.from_labels(starts.cumsum(1)))
 
 
 def _selected(visible: Visible, indices: Tensor, shape: Shape) -> Visible:
@@ -127,7 +93,7 @@ def _selected(visible: Visible, indices: Tensor, shape: Shape) -> Visible:
     if visible.dense is None:
         return visible.with_dense(chosen)
     dense = visible.dense[..., :keys]
-    return visible.with_dense(torch.where(chosen, dense, HIDDEN * 2) if dense.is_floating_point() else dense & chosen)
+    return visible.with_dense(torch.where(chosen, dense, -math.inf) if dense.is_floating_point() else dense & chosen)
 
 
 @torch.compiler.assume_constant_result
@@ -165,6 +131,17 @@ def _wants_weights(asked: bool | None, layer: torch.nn.Module) -> bool:
     return _weighted[layer].takes_detour(wanted)  # the hooks are gone when a checkpoint must do again as it did
 
 
+def _cuts_keys(window: Any, keys: int) -> bool:
+    return not isinstance(window, int) or window < keys
+
+
+def _check_keywords(layer: torch.nn.Module, keywords_left: dict[str, Any]) -> None:
+    names = tuple([name for name, x in keywords_left.items() if x is not None])
+    tensors = tuple([isinstance(keywords_left[name], Tensor) for name in names])
+    if names and (why := keywords.refusal(type(layer), names, tensors)):
+        raise NotImplementedError(why)
+
+
 def attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -188,35 +165,34 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """A mask says all about causality and windows, as in eager attention. Where there is none, `is_causal` counts."""
-    if others and (why := keywords.refusal(type(module), tuple(name for name, x in others.items() if x is not None))):
-        raise NotImplementedError(why)
-    if not 0 <= dropout < 1:
-        raise ValueError(f"attnfuse: dropout must be at least 0 and below 1, not {dropout}")
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"attnfuse: dropout must be from 0 to 1, not {dropout}")
     q, k, v = _operands(query, key, value)
     shape, mask, compiling = (*q.shape[:3], k.shape[2]), attention_mask, torch.compiler.is_compiling()
 
-    shared: Shared = {}
-    bias, growing, unsplit = None, False, False
-    if isinstance(mask, LazyMask):
-        growing, unsplit = mask.growing, mask.unsplit
-        if goes_by_values(mask, dropout) or mask.extent != (shape[0], 1, *shape[2:]):
-            mask = written_out(mask)
+    shared: Shared | None = None
+    bias, notes = None, notes_of(mask)
+    if isinstance(mask, LazyMask) and (goes_by_values(mask, dropout) or mask.extent != (shape[0], 1, *shape[2:])):
+        mask, notes = written_out(mask), altered(mask.attnfuse_notes)
     if isinstance(mask, LazyMask):
         visible, shared = mask.visible, {} if compiling else sharing.of(mask.token, module)
     elif mask is not None:
         visible, bias, shared = _given(mask, shape, module)
     else:
         if is_causal is None:
-            is_causal = getattr(module, "is_causal", False) and keywords.means_is_causal(type(module))
+            is_causal = getattr(module, "is_causal", False) and models.means_is_causal(type(module))
         visible = _implied(shape, bool(is_causal))
-        if cu_seq_lens_q is not None:
-            shared = once(sharing.of(cu_seq_lens_q, module), None if compiling else (visible, shape), dict)
+        notes = Notes(shape[2], True, None if visible.high is None else shape[2], unsplit=True)
+    others["position_ids"] = position_ids
+    if sliding_window is not None and visible.low is None and visible.dense is None:
+        others["sliding_window"] = sliding_window if _cuts_keys(sliding_window, shape[3]) else None
+    _check_keywords(module, others)
 
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        offsets = cu_seq_lens_q, cu_seq_lens_k
-        visible, shared = once_for(shared, offsets, lambda: (_by_offsets(visible, *offsets, shape, q), {}))
-    elif unsplit and position_ids is not None:
-        visible, shared = once_for(shared, [position_ids], lambda: (_by_positions(visible, position_ids, shape), {}))
+    growing, foreign = notes is not None and notes.growing, notes is None or notes.altered
+    if notes is not None and notes.queries < shape[2]:  # a row that serves them all
+        notes = Notes(shape[2], *notes[1:])
+    offsets = cu_seq_lens_q, cu_seq_lens_k
+    visible, shared = packing.split(module, visible, shared, notes, position_ids, offsets, shape, q)
     if indices is not None:
         visible, shared = _selected(visible, indices, shape), {}
 
@@ -229,7 +205,9 @@ def attention(
     scale = q.shape[3] ** -0.5 if scaling is None else scaling
     if isinstance(scale, Tensor):
         q, scale = (q * scale).to(q.dtype), 1.0
-    call = Call(q, k, v, visible, bias, sink, Numbers(float(scale), float(softcap or 0), float(dropout), growing))
+    additive = bias is not None or (foreign and visible.addend is not None)
+    numbers = Numbers(float(scale), float(softcap or 0), float(dropout), growing, additive)
+    call = Call(q, k, v, visible, bias, sink, numbers)
 
     weighted = _wants_weights(output_attentions, module)
     if _sdpa_is_hooked() or is_dtensor(q):
@@ -237,4 +215,6 @@ def attention(
         return _across_ranks(call, weighted or sliding_window is not None or cu_seq_lens_q is not None), None
     if weighted:
         return plain.written_out(call)
+    if dropout == 1:
+        return plain.written_out(call)[0], None
     return plain.attend(call, {}, True) if compilers.wants_pytorch() else dispatch.attend(call, shared), None

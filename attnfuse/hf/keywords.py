@@ -1,74 +1,132 @@
 """Decides what becomes of the keywords that the attention function does not implement.
 
-A model hands its attention whatever its own `forward` was given, so most of them mean nothing here.
+A model hands its attention whatever its own `forward` was given, so most of them mean nothing here. One matters if the
+layer's eager attention reads it, if flash-attn would, or if the layer passes it in place of work that it does itself
+under "eager" and "sdpa".
 """
 
+import dis
 import inspect
 import sys
 import warnings
+from collections.abc import Iterator
 from functools import cache
+from types import CellType, CodeType
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 _INERT = frozenset(
     {
         # for the loss, the outputs, the cache and other kinds of layer
         *("cache_position", "labels", "logits_to_keep", "num_items_in_batch", "return_dict", "seq_idx"),
-        *("shift_labels", "use_cache"),
+        *("shift_labels", "use_cache", "image_sizes", "interpolate_pos_encoding"),
+        # what a mask says already
+        *("position_ids", "sliding_window"),
         # hints for flash-attn
         *("deterministic", "max_length_k", "max_length_q", "max_seqlen"),
     }
 )
 # Only the attention function can apply these, whatever the model's eager one does.
-_REFUSED = frozenset({"alibi_slopes", "block_indices", "block_table", "head_mask", "read_index", "write_index"})
+_REFUSED = frozenset(
+    {
+        *("alibi_slopes", "block_indices", "head_mask"),
+        *("block_table", "cache_seqlens", "k_cache", "page_table", "read_index", "v_cache", "write_index"),
+    }
+)
 
 
-def _read_by_eager(layer: type) -> set[str]:
-    """The names that the eager attention functions beside the layer take, or may look up in their keywords."""
-    names: set[str] = set()
-    for owner in layer.__mro__:
-        for name, function in vars(sys.modules.get(owner.__module__, sys)).items():
-            if "eager_attention" in name and inspect.isfunction(function):
-                names |= {*inspect.signature(function).parameters}
-                names |= {x for x in inspect.unwrap(function).__code__.co_consts if isinstance(x, str)}
-    return names
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
+
+
+def _operands(function: Any, *kinds: str) -> set[str]:
+    """The names that its instructions of these kinds load."""
+    found = [x.argval for x in _instructions(function.__code__) if any(kind in x.opname for kind in kinds)]
+    return {x for item in found for x in (item if isinstance(item, tuple) else [item])}
+
+
+def _strings(code: CodeType) -> set[str]:
+    """These include the keywords of its calls."""
+    found = [x for item in code.co_consts for x in (item if isinstance(item, tuple | frozenset) else [item])]
+    return {x for x in found if type(x) is str}.union(*(_strings(x) for x in found if isinstance(x, CodeType)))
+
+
+def _functions(items: Any) -> list[Any]:
+    """Those written in Python, without their decorators."""
+    return [x for x in map(inspect.unwrap, filter(inspect.isfunction, items)) if inspect.isfunction(x)]
+
+
+def _callees(function: Any, layer: type) -> list[Any]:
+    outer = [cell.cell_contents for cell in function.__closure__ or () if CellType() != cell]
+    names = _operands(function, "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+    return _functions([*outer, *(function.__globals__.get(name, getattr(layer, name, None)) for name in names)])
 
 
 @cache
-def _refusal(layer: type, names: tuple[str, ...]) -> str:
+def _methods(layer: type) -> list[Any]:
+    return _functions(x for owner in layer.__mro__ if owner is not torch.nn.Module for x in vars(owner).values())
+
+
+def _is_attention(function: Any) -> bool:
+    """By its signature: a module, q, k, v and a mask, and then keywords."""
+    code = function.__code__
+    return code.co_argcount >= 5 and bool(code.co_flags & inspect.CO_VARKEYWORDS or "dropout" in code.co_varnames)
+
+
+def _eager(layer: type) -> list[Any]:
+    """The attention functions that the layer falls back on, or else the eager ones that stand beside it."""
+    called = [x for method in _methods(layer) for x in _callees(method, layer) if x not in _methods(layer)]
+    modules = [vars(sys.modules.get(owner.__module__, sys)) for owner in layer.__mro__]
+    beside = _functions(x for module in modules for name, x in module.items() if "eager_attention" in name)
+    return [x for x in called if _is_attention(x) and x.__name__ != "forward"] or beside
+
+
+def _read_by_eager(layer: type) -> set[str]:
+    """Their parameters, and the strings that they, or whatever gets their keywords, may look up."""
+    names: set[str] = set()
+    functions = _eager(layer)
+    for function in functions:
+        spec, used = inspect.getfullargspec(function), _operands(function, "LOAD_FAST", "LOAD_DEREF")
+        names |= {*spec.args, *spec.kwonlyargs} - (_INERT - used) | _strings(function.__code__)
+        if spec.varkw in used:
+            functions += [x for x in dict.fromkeys(_callees(function, layer)) if x not in functions]
+    return names
+
+
+def _is_passed_instead(layer: type, name: str, is_tensor: bool) -> bool:
+    """Whether the layer names the keyword itself, and does something else under transformers' own implementations."""
+    strings = set().union(*(_strings(method.__code__) for method in _methods(layer)))
+    return name in strings and not strings.isdisjoint(("eager", "sdpa")) and (is_tensor or not _eager(layer))
+
+
+@cache
+def _refusal(layer: type, names: tuple[str, ...], tensors: tuple[bool, ...]) -> str:
     unknown = [name for name in names if name not in _INERT and not name.startswith("output_")]
-    if not unknown:
-        return ""
-    if needed := sorted({*unknown} & (_REFUSED | _read_by_eager(layer))):
+    read = _REFUSED | _read_by_eager(layer)
+    needed = [
+        name
+        for name, is_tensor in zip(names, tensors, strict=True)
+        if name in read or (name in unknown and _is_passed_instead(layer, name, is_tensor))
+    ]
+    if needed:
         return (
-            f"attnfuse: {layer.__name__} passes {', '.join(needed)} to its attention, which attnfuse does not "
+            f"attnfuse: {layer.__name__} passes {', '.join(sorted(needed))} to its attention, which attnfuse does not "
             'implement; use attn_implementation="eager" with attnfuse.patch or torch.compile(backend="attnfuse")'
         )
-    warnings.warn(
-        f"attnfuse: ignoring {', '.join(unknown)} in the attention of {layer.__name__}: attnfuse does not know it, "
-        "and the model's eager attention does not read it",
-        stacklevel=2,
-    )
+    if unknown:
+        warnings.warn(
+            f"attnfuse: ignoring {', '.join(unknown)} in the attention of {layer.__name__}: attnfuse does not know it, "
+            "and the model's eager attention does not read it",
+            stacklevel=2,
+        )
     return ""
 
 
 @torch.compiler.assume_constant_result
-def refusal(layer: type, names: tuple[str, ...]) -> str:
+def refusal(layer: type, names: tuple[str, ...], tensors: tuple[bool, ...]) -> str:
     """Why these keywords cannot be left out, or "" if they can. Any that is not known to be harmless warns once."""
-    return _refusal(layer, names)
-
-
-@cache
-def _means_is_causal(layer: type) -> bool:
-    beside = vars(sys.modules.get(layer.__module__, sys)).values()
-    models: list[Any] = [x for x in beside if isinstance(x, type) and issubclass(x, PreTrainedModel)]
-    own = [model._supports_sdpa for model in models if model.__module__ == layer.__module__]
-    return any(own) or not own
-
-
-@torch.compiler.assume_constant_result
-def means_is_causal(layer: type) -> bool:
-    """Eager attention never reads that attribute, so in a model that refuses "sdpa" it may hold anything."""
-    return _means_is_causal(layer)
+    return _refusal(layer, names, tensors)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._guards import TracingContext
 
+from attnfuse.hf.notes import Notes, altered, noted
 from attnfuse.hf.sharing import unrecorded
 from attnfuse.hf.visible import Visible
 
@@ -35,8 +36,7 @@ class LazyMask(Tensor):
 
     visible: Visible
     extent: tuple[int, ...]  # its shape, which is slow to ask for through `__torch_function__`
-    growing: bool  # the keys come from a cache that is longer at each step
-    unsplit: bool  # transformers has not looked for documents in the positions, and they may hold some
+    attnfuse_notes: Notes
     written: Tensor | None
     copied: bool  # its values are out of our sight, as in a copy on which a checkpointed layer may run again
     converted: dict[tuple[torch.dtype, torch.device], "LazyMask"]
@@ -63,24 +63,28 @@ class LazyMask(Tensor):
             source.copied = True
         if func in _ALIASES:
             args[0].copied = True
-        return func(*_values(args), **{name: _values(value) for name, value in kwargs.items()})
+        result = func(*_values(args), **{name: _values(value) for name, value in kwargs.items()})
+        # What a model makes of its mask, such as the last rows of it, still lacks the documents.
+        for source in args:
+            if isinstance(source, LazyMask) and _has_the_keys(result, source):
+                return noted(result, altered(source.attnfuse_notes))
+        return result
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyMask(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
+def _has_the_keys(result: Any, mask: LazyMask) -> bool:
+    return isinstance(result, Tensor) and result.ndim == 4 and result.shape[3] == mask.extent[3]
+
+
 def lazy_mask(
-    visible: Visible,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device | str,
-    growing: bool,
-    unsplit: bool,
+    visible: Visible, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, notes: Notes
 ) -> LazyMask:
     # NaN shows any read that gets past `__torch_function__`.
     token = torch.full((), math.nan, dtype=dtype, device=device)
     mask = token.expand(shape).as_subclass(LazyMask)
-    mask.visible, mask.extent, mask.growing, mask.unsplit = visible, shape, growing, unsplit
+    mask.visible, mask.extent, mask.attnfuse_notes = visible, shape, notes
     mask.written, mask.copied, mask.converted, mask.token = None, False, {}, token
     return mask
 
@@ -90,7 +94,7 @@ def _converted(mask: LazyMask, dtype: torch.dtype, device: torch.device) -> Lazy
         return mask
     if (key := (dtype, device)) not in mask.converted:
         moved = mask.visible.moved(device)
-        mask.converted[key] = lazy_mask(moved, mask.extent, dtype, device, mask.growing, mask.unsplit)
+        mask.converted[key] = lazy_mask(moved, mask.extent, dtype, device, mask.attnfuse_notes)
     return mask.converted[key]
 
 
@@ -110,7 +114,8 @@ def goes_by_values(mask: LazyMask, dropout: float) -> bool:
     """Whether the model may have written to it, or the layer must do just what it will do again with a copy."""
     if torch.compiler.is_compiling():
         return mask.written is not None
-    if dropout and not torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True):
+    differs = dropout or mask.visible.present is not None  # in its draws, or in rows that see no key
+    if differs and not torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True):
         mask.copied = True  # a reentrant checkpoint hands its arguments to the hooks only after the layer has run
     return mask.copied or (mask.written is not None and (mask.written.is_inference() or mask.written._version > 0))
 

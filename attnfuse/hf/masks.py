@@ -10,10 +10,12 @@ from transformers.utils.import_utils import is_tracing
 
 from attnfuse.hf import compilers, documents
 from attnfuse.hf.lazy import lazy_mask
+from attnfuse.hf.notes import Notes, noted
 from attnfuse.hf.visible import Visible, compact, in_lines
 
 Term = tuple[str, Any]
 _DYNAMO_READS_CLOSURES = torch.__version__ >= "2.14"  # it compares as a version
+_FLASH_REFUSES_OVERLAYS = hasattr(library, "_raise_if_flash_attention_drops_overlays")
 
 # A closure is known by its code, which all that one factory makes have in common.
 _FACTORIES = {
@@ -31,13 +33,17 @@ _CODES = [
 ]
 
 
+def _reads_closures() -> bool:
+    return _DYNAMO_READS_CLOSURES or not torch.compiler.is_dynamo_compiling()
+
+
 def _terms(function: Callable[..., Any], positions: Tensor | None = None) -> list[Term]:
     """What `function` joins by `and`. `positions` stand in for the indices, from which they differ by document."""
     if function is library.bidirectional_mask_function:
         return []
     if function is library.causal_mask_function:
         return [("causal", None)]
-    if torch.compiler.is_dynamo_compiling() and not _DYNAMO_READS_CLOSURES:
+    if not _reads_closures():
         return [("unknown", None)]
     code = getattr(function, "__code__", None)
     kinds = [kind for kind, known in _CODES if code is known]
@@ -82,6 +88,21 @@ def _structure(terms: list[Term], queries: int, keys: int, q_offset: int, kv_off
     return visible.banded(max(lows) + shift if lows else None, min(highs) + shift if highs else None, queries, keys)
 
 
+def _eager_mask(given: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """In transformers 5.17, `eager_mask` copies its zero from the host, which a CUDA graph cannot capture."""
+    seen = library.sdpa_mask(**given, allow_is_causal_skip=False)
+    return torch.where(seen, torch.zeros((), dtype=dtype, device=seen.device), torch.finfo(dtype).min)
+
+
+def _is_unpadded(attention_mask: Tensor | None, queries: int, keys: int) -> bool | Tensor:
+    """As `flash_attention_mask` finds it, with no wait for the device. A lone query is spared the work."""
+    if attention_mask is None:
+        return True
+    if queries == 1 or attention_mask.ndim != 2 or attention_mask.shape[1] < keys:
+        return False
+    return attention_mask[:, attention_mask.shape[1] - keys :].bool().all()
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -103,10 +124,8 @@ def make_mask(
     given |= {"mask_function": mask_function, "use_vmap": use_vmap}
     # A step over a static cache: the mask is one row, and goes into a compiled graph as an input.
     static = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
-    if compilers.is_exporting() or compilers.is_faking() or static:
-        seen = library.sdpa_mask(**given, allow_is_causal_skip=False)
-        # In transformers 5.17, `eager_mask` copies its zero from the host, which a CUDA graph cannot capture.
-        return torch.where(seen, torch.zeros((), dtype=dtype, device=seen.device), torch.finfo(dtype).min)
+    if static:
+        return noted(_eager_mask(given, dtype), Notes(1, attention_mask is None))
 
     terms, shape = _terms(mask_function), (batch_size, 1, q_length, kv_length)
     kinds = [kind for kind, _ in terms]
@@ -115,25 +134,39 @@ def make_mask(
     known = not isinstance(q_offset, Tensor) and not isinstance(kv_offset, Tensor)
     fresh = known and q_offset == 0 and kv_offset == 0
     causal = "causal" in kinds or (allow_is_causal_skip and "unknown" in kinds)
-    unsplit = fresh and causal and attention_mask is None and "documents" not in kinds
-    growing = known and causal and not fresh
+    refused = _FLASH_REFUSES_OVERLAYS and (use_vmap or ("unknown" in kinds and _reads_closures()))
+    unsplit = (fresh or not known) and "documents" not in kinds and not refused
+    filled = None if not causal else q_length + (q_offset - kv_offset if known else 0)
+
+    def notes(unpadded: bool | Tensor | None = None) -> Notes:
+        if unpadded is None:
+            unpadded = _is_unpadded(attention_mask, q_length, kv_length)
+        if not known and unpadded is not False:  # a graph learns only as it runs whether a static cache is empty
+            unpadded = (q_offset + kv_offset == 0) & unpadded
+        return Notes(q_length, unpadded, filled, unsplit, known and causal and not fresh)
+
+    if compilers.is_exporting() or compilers.is_faking():
+        return noted(_eager_mask(given, dtype), notes())
     flat = attention_mask is None or (attention_mask.ndim == 2 and attention_mask.shape[0] in (1, batch_size))
     if not (known and flat and _is_understood(kinds, use_vmap, not fresh or q_length != kv_length)):
         dense = library.sdpa_mask(**given, allow_is_causal_skip=False).bool()
         dense = dense if compilers.wants_pytorch() else in_lines(compact(dense))  # once, for all layers of a graph too
-        return lazy_mask(Visible(dense=dense), shape, dtype, device, growing, unsplit)
+        return lazy_mask(Visible(dense=dense), shape, dtype, device, notes())
 
-    visible = _structure(terms, q_length, kv_length, q_offset, kv_offset)
+    visible, unpadded = _structure(terms, q_length, kv_length, q_offset, kv_offset), None
     if attention_mask is not None:
         present = library.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         present = present[:, kv_offset : kv_offset + kv_length].bool()
         reached = present if visible.high is None else present[:, : max(visible.high + q_length, 0)]
-        if not (can_read(present) and reached.all()):
+        if can_read(present) and reached.all():
+            unpadded = True if reached.shape == present.shape else None
+        else:
+            unpadded = False if can_read(present) else None
             present = present[:, None, None].clone(memory_format=torch.contiguous_format)
             visible = Visible(visible.low, visible.high, visible.first, visible.last, present)
     if allow_is_bidirectional_skip and visible.is_plain and visible.high is None and not causal:
         return None
-    return lazy_mask(visible, shape, dtype, device, growing, unsplit)
+    return lazy_mask(visible, shape, dtype, device, notes(unpadded))
 
 
 def can_read(x: Tensor) -> bool:

@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnfuse.hf import compilers
 from attnfuse.hf.call import Call
-from attnfuse.hf.sharing import Shared, once
+from attnfuse.hf.sharing import Shared, once, unrecorded
 from attnfuse.hf.visible import Visible, block
+from attnfuse.ir.attention import SUNK
+from attnfuse.ir.sdpa import ABSORBS, SAFE_FILL
 from attnfuse.patterns.memory import is_dtensor
 
 _ROWS = 256  # of a block. PyTorch's CPU kernel is as fast on this many as on all
@@ -22,13 +25,42 @@ def _whole(call: Call) -> tuple[slice, slice]:
     return slice(0, call.q.shape[2]), slice(0, call.k.shape[2])
 
 
-def _additive(visible: Visible, rows: slice, columns: slice, like: Tensor) -> Tensor | None:
-    """Not boolean: for a wholly false row, cuDNN does not give zeros."""
-    seen = visible.written_out(rows, columns, like.device)
-    if seen is None:
+def _fill(dtype: torch.dtype) -> float:
+    return max(SAFE_FILL, torch.finfo(dtype).min)
+
+
+def _settled(addend: Tensor, dtype: torch.dtype) -> Tensor:
+    """For SDPA in `dtype`. A row that absorbs its scores must overflow neither in the cast nor in SDPA's kernels."""
+    top = addend.amax(-1, keepdim=True)
+    absorbs = (top <= max(ABSORBS[torch.float32], torch.finfo(dtype).min)) & (top > -math.inf)
+    return addend.to(dtype).masked_fill(absorbs, -math.inf).masked_fill_(absorbs & (addend == top), _fill(dtype))
+
+
+def _additive(call: Call, rows: slice, columns: slice, dtype: torch.dtype) -> Tensor | None:
+    """All of the mask but the bias. Not boolean: for a wholly false row, cuDNN does not give zeros."""
+    visible, addend = call.visible, call.visible.addend
+    if addend is not None and call.numbers.additive:
+        visible = visible.with_dense(None)
+    seen = visible.written_out(rows, columns, call.q.device)
+    if addend is None and seen is None:
         return None
-    addend = like.new_zeros(()) if visible.addend is None else block(visible.addend, rows, columns).to(like.dtype)
-    return torch.where(seen, addend, -math.inf)
+    mask = call.q.new_zeros((), dtype=dtype) if addend is None else block(addend, rows, columns)
+    if seen is not None:  # beside a bias, "sdpa" too hides a key with a finite number
+        mask = torch.where(seen, mask, -math.inf if call.bias is None else _fill(mask.dtype))
+    if addend is not None and call.numbers.additive and not compilers.wants_pytorch():
+        return _settled(mask, dtype)
+    return mask.to(dtype)
+
+
+def _addend(call: Call, shared: Shared, part: tuple[slice, slice] | None, dtype: torch.dtype) -> Tensor | None:
+    """The mask and the bias."""
+    rows, columns = part or _whole(call)
+    key = "additive", dtype, call.bias is None, call.numbers.additive, part and rows.start
+    mask = once(shared, key, lambda: _additive(call, rows, columns, dtype))
+    if call.bias is None:
+        return mask
+    bias = block(call.bias, rows, columns).to(dtype)
+    return bias if mask is None else bias + mask
 
 
 def _can_steady(out: Tensor) -> bool:
@@ -44,11 +76,9 @@ def sdpa(call: Call, shared: Shared, repeats: bool = False, part: tuple[slice, s
     plain, mask = visible.is_plain and bias is None and part is None, None
     causal = plain and visible.high is not None
     if not plain:
-        key = "additive", q.dtype, part and rows.start
-        mask = once(shared, key, lambda: _additive(visible, rows, columns, q))
-    if bias is not None:
-        bias = block(bias, rows, columns).to(q.dtype)
-        mask = (bias if mask is None else bias + mask).expand(-1, -1, -1, columns.stop - columns.start).contiguous()
+        mask = _addend(call, shared, part, q.dtype)
+    if mask is not None and bias is not None:
+        mask = mask.expand(-1, -1, -1, columns.stop - columns.start).contiguous()
     if part:
         q, k, v = q[:, :, rows], k[:, :, columns], v[:, :, columns]
     elif causal and k.shape[2] > q.shape[2]:  # a static cache. The flash kernel takes only a square
@@ -66,18 +96,21 @@ def sdpa(call: Call, shared: Shared, repeats: bool = False, part: tuple[slice, s
 
 def written_out(call: Call, part: tuple[slice, slice] | None = None) -> tuple[Tensor, Tensor]:
     """The result and the weights."""
-    q, k, v, visible, bias, sink, numbers = call
+    q, k, v, visible, _, sink, numbers = call
     rows, columns = part or _whole(call)
     q, k, v = q[:, :, rows], _repeated(k[:, :, columns], q.shape[1]), _repeated(v[:, :, columns], q.shape[1])
     scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * numbers.scale
     if numbers.softcap:
         scores = (scores / numbers.softcap).tanh() * numbers.softcap
-    for addend in (bias, visible.addend):
-        if addend is not None:
-            scores = scores + block(addend, rows, columns)
-    seen = visible.written_out(rows, columns, q.device)
-    if seen is not None:
+    empty = None
+    if numbers.additive and (addend := _addend(call, {}, part, scores.dtype)) is not None:
+        empty = (addend == -math.inf).all(-1, keepdim=True)
+        scores = scores + addend.masked_fill(empty, 0.0)
+    elif (seen := visible.written_out(rows, columns, q.device)) is not None:
+        if visible.addend is not None:
+            scores = scores + block(visible.addend, rows, columns)
         scores = scores.masked_fill(~seen, torch.finfo(scores.dtype).min)
+        empty = ~seen.any(-1, keepdim=True) if sink is None else None
     if sink is None:
         weights = scores.softmax(-1)
     else:
@@ -85,8 +118,7 @@ def written_out(call: Call, part: tuple[slice, slice] | None = None) -> tuple[Te
         weights = torch.cat([scores, column], -1).softmax(-1)[..., :-1]
     weights = F.dropout(weights.to(v.dtype), numbers.dropout, training=numbers.dropout > 0)
     out = weights @ v
-    if seen is not None and sink is None:  # after the product, so that the backend still finds plain attention
-        empty = ~seen.any(-1, keepdim=True)
+    if empty is not None:  # after the product, so that the backend still finds plain attention
         out, weights = out.masked_fill(empty, 0.0), weights.masked_fill(empty, 0.0)
     return out.transpose(1, 2).contiguous(), weights
 
@@ -108,12 +140,29 @@ def _parts(visible: Visible, queries: int, keys: int) -> list[tuple[slice, slice
     return found
 
 
+def _sinks_a_row(call: Call, shared: Shared) -> bool:
+    """Whether the backward of SDPA's fused CPU kernel would lose a row's sum of weights beside its addend."""
+    fused = not call.numbers.dropout and not (call.bias is not None and call.bias.requires_grad)
+    if not (call.numbers.additive and fused and call.trains) or torch._C._are_functorch_transforms_active():
+        return False
+    addend = _addend(call, shared, None, call.q.dtype)
+    assert addend is not None
+    top = addend.amax(-1)
+    return bool(((top <= SUNK) & (top > -math.inf)).any())
+
+
 def attend(call: Call, shared: Shared, traced: bool, repeats: bool = False) -> Tensor:
     """On a CPU it goes block by block, which skips what the band and the documents hide."""
     visible, queries, keys = call.visible, call.q.shape[2], call.k.shape[2]
+    on_host = not traced and call.q.is_cpu and keys and call.q.numel()
+    suits = call.suits_sdpa and not (on_host and unrecorded(lambda: _sinks_a_row(call, shared)))
     bounded = visible.low is not None or visible.high is not None or visible.first is not None
-    gains = not call.suits_sdpa or (bounded and not visible.is_plain)
-    if traced or not (gains and call.q.is_cpu and queries > _ROWS and keys and call.q.numel()):
-        return sdpa(call, shared, repeats) if call.suits_sdpa else written_out(call)[0]
+    gains = not suits or (bounded and not visible.is_plain)
+    if call.bias is not None and (
+        visible.present is not None or visible.dense is not None
+    ):  # a row may average all keys
+        gains = False
+    if not (on_host and gains and queries > _ROWS):
+        return sdpa(call, shared, repeats) if suits else written_out(call)[0]
     parts = once(shared, "parts", lambda: _parts(visible, queries, keys))
-    return torch.cat([sdpa(call, shared, False, p) if call.suits_sdpa else written_out(call, p)[0] for p in parts], 1)
+    return torch.cat([sdpa(call, shared, False, p) if suits else written_out(call, p)[0] for p in parts], 1)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from attnfuse.ir.attention import HIDDEN
 from attnfuse.ir.plan import LINE
 
 
@@ -20,7 +19,7 @@ class Visible(NamedTuple):
     first: Tensor | None = None  # int32, one for each row: first <= key <= last
     last: Tensor | None = None
     present: Tensor | None = None  # bool, one for each key
-    dense: Tensor | None = None  # bool, or an addend that hides at `HIDDEN`. It may run on past the keys
+    dense: Tensor | None = None  # bool, or an addend that hides at finfo.min. It may run on past the keys
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -48,7 +47,7 @@ class Visible(NamedTuple):
             first, last = torch.maximum(first, self.first), torch.minimum(last, self.last)
         return Visible(self.low, self.high, first, last, self.present, self.dense)
 
-    def with_dense(self, dense: Tensor) -> "Visible":
+    def with_dense(self, dense: Tensor | None) -> "Visible":
         return Visible(self.low, self.high, self.first, self.last, self.present, dense)
 
     def moved(self, device: torch.device) -> "Visible":
@@ -70,7 +69,7 @@ class Visible(NamedTuple):
             tests.append(self.present[..., columns])
         if self.dense is not None:
             dense = block(self.dense, rows, columns)
-            tests.append(dense > HIDDEN if dense.is_floating_point() else dense)
+            tests.append(dense > torch.finfo(dense.dtype).min if dense.is_floating_point() else dense)
         return reduce(torch.bitwise_and, tests) if tests else None
 
 

@@ -110,17 +110,15 @@ def test_masks(name, route):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_part_at_once_over_several_tiles(dtype, route):
     n, cap = 140, 2.0
-    given = {"mask_function": library.sliding_window_causal_mask_function(70), "device": DEVICE}
+    parts = library.sliding_window_causal_mask_function(70), labelled([0] * 100 + [1] * 40)
+    given = {"mask_function": library.and_masks(*parts), "device": DEVICE}
     given["attention_mask"] = padding(n, (9, n))
     mask, seen = make_mask(1, n, n, **given, dtype=dtype), library.sdpa_mask(1, n, n, **given)
-    offsets, document = tensor([0, 100, 100, n]), torch.arange(n, device=DEVICE) >= 100
-    seen = seen & (document[:, None] == document)
     extras = (torch.randn(shape).to(DEVICE, dtype) for shape in ((1, 1, n, n), (1, 2, n, 1)))
     args = *operands(n, n, 1, dtype=dtype), *extras
 
     def ours(q, k, v, bias, sinks):
-        more = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "softcap": cap}
-        return attention(LAYER, q, k, v, mask, position_bias=bias, sinks=sinks, **more)[0]
+        return attention(LAYER, q, k, v, mask, position_bias=bias, sinks=sinks, softcap=cap)[0]
 
     found = gradients(ours, args)
     eager, exact = (gradients(lambda *x: reference(seen, *x, cap), xs) for xs in (args, [x.double() for x in args]))
@@ -140,14 +138,78 @@ def test_left_padding_gives_zeros_and_no_gradient(dtype, route):
 def test_a_mask_for_each_head_with_empty_rows(kind, route):
     seen, bias = torch.rand(2, 2, 5, 7, device=DEVICE) < 0.6, torch.randn(2, 2, 5, 7, device=DEVICE)
     seen[0, 1, 2] = seen[1, 0, 0] = False
-    fills = torch.full_like(bias, -math.inf).index_fill(0, tensor([1]), torch.finfo().min)
     args = operands(5, 7) + (bias,) * (kind == "learned")
     bias = 0.0 if kind == "boolean" else bias
 
     def ours(q, k, v, bias=bias):
-        return attention(LAYER, q, k, v, seen if kind == "boolean" else torch.where(seen, bias, fills))[0]
+        return attention(LAYER, q, k, v, seen if kind == "boolean" else torch.where(seen, bias, -math.inf))[0]
 
     assert_trains_like(ours, lambda q, k, v, bias=bias: reference(seen, q, k, v, bias), args)
+
+
+def added(addend, q, k, v, cap=None):
+    """As eager attention does it."""
+    return reference(tensor([True]), q, k, v, addend, cap=cap)
+
+
+@pytest.mark.crossed
+@pytest.mark.parametrize("kind", ["given", "learned", "capped"])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo().min])
+def test_a_row_that_lies_wholly_under_a_finite_addend(fill, kind, route):
+    """The scores are whole numbers, so that adding -1e4 rounds nothing."""
+    mask = torch.full((2, 1, 20, 20), fill, device=DEVICE).triu(1)
+    mask[0, :, :, :3], mask[1, :, 18], mask[1, :, 18, 5] = fill, fill, -math.inf
+    (q, k, v), cap = operands(20, 20, d=16), 3.0 if kind == "capped" and fill < -1e4 else None
+    args = ((q.round() * 4, k.round(), v) if fill == -1e4 else (q, k, v)) + (mask,) * (kind == "learned")
+
+    def ours(q, k, v, mask=mask):
+        return attention(LAYER, q, k, v, mask, softcap=cap)[0]
+
+    assert_trains_like(ours, lambda q, k, v, mask=mask: added(mask, q, k, v, cap), args)
+
+
+def test_an_addend_of_ten_thousand_hides_no_key_with_a_larger_score(route):
+    q, k, v = operands(3, 3, 1, d=16)
+    q, k[:, :, 2] = torch.ones_like(q), 5000.0
+    mask = torch.full((1, 1, 3, 3), -1e4, device=DEVICE).triu(1)
+    assert_close(attention(LAYER, q, k, v, mask)[0], v[:, :, None, 2].expand(-1, 3, 2, -1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_wide_mask_that_sinks_a_row_of_narrow_scores(dtype, route):
+    args, mask = operands(4, 4, 1, dtype=dtype), torch.zeros(1, 1, 4, 4, device=DEVICE)
+    mask[..., 1, :] = torch.finfo().min
+    q, k, v = args[0] / 64, *args[1:]
+    assert (attention(LAYER, q, k, v, mask)[0][0, 1] - v[0].float().mean(1)).abs().max() < 0.05
+
+
+def test_beside_a_bias_a_row_of_padding_is_as_under_eager_and_sdpa(route):
+    given = {"attention_mask": padding(20, (0, 0), (17, 20)), "device": DEVICE}
+    mask, addend = make_mask(2, 20, 20, **given), library.eager_mask(2, 20, 20, **given)
+    bias = torch.randn(1, 2, 20, 20, device=DEVICE)
+    ours, args = lambda *x: attention(LAYER, *x, mask, position_bias=bias)[0], operands(20, 20)
+    assert_close(ours(*args), added(bias + addend, *args))
+    if route == "kernels" or not GPU:  # there SDPA's own backward is off
+        assert_trains_like(ours, lambda *x: added(bias + addend, *x), args)
+
+
+def test_a_compiled_step_knows_the_mask_of_a_static_cache_for_ours(monkeypatch):
+    """Only the caller's own masks need the kernel that serves sunk rows."""
+    take("kernels", monkeypatch)
+    spy, args = Spy("aot_eager"), operands(1, 8)
+    step = torch.compile(lambda mask, *x: attention(LAYER, *x, mask)[0], backend=spy, fullgraph=True)
+    given = {"attention_mask": padding(4, (0, 0), (2, 4)), "allow_is_causal_skip": False, "device": DEVICE}
+    mask = make_mask(2, 1, 8, q_offset=tensor(3), **given)
+    assert_close(step(mask, *args), reference(mask == 0, *args))
+    assert_close(step(mask.clone(), *args), added(mask, *args))
+
+
+def test_offsets_may_count_cached_keys(route):
+    args, mask = operands(3, 5), make_mask(2, 3, 5, q_offset=2, device=DEVICE)
+    got = attention(LAYER, *args, mask, cu_seq_lens_q=tensor([0, 1, 3, 6]), cu_seq_lens_k=tensor([0, 3, 5, 10]))[0]
+    seen = mask == 0
+    seen[0, 0, 1:, :3] = False
+    assert_close(got, reference(seen, *args))
 
 
 def test_offsets_in_cross_attention_run_through_the_batch(route):
@@ -402,6 +464,43 @@ def test_unknown_keywords():
                 attention(layer, *args, **{name: 2.0})
     with pytest.warns(UserWarning, match="ignoring mystery"):
         attention(layer, *args, mystery=2.0)
+
+
+def _gated(out, **kwargs):
+    return out * kwargs["output_gate"]
+
+
+def _written_out(module, query, key, value, attention_mask, sliding_window=None, cache_position=None, **kwargs):
+    return _gated(query[..., :sliding_window, :], **kwargs)
+
+
+class FallsBack(torch.nn.Module):
+    def forward(self, interface, *args, **kwargs):
+        return (interface or _written_out)(self, *args, **kwargs)
+
+
+class Branches(torch.nn.Module):
+    def forward(self, name, interface, q, k, v, mask, chosen, **kwargs):
+        if name in ("eager", "sdpa"):
+            mask, chosen = mask & chosen, None
+        return interface(self, q, k, v, mask, chosen_keys=chosen, **kwargs)
+
+
+def test_a_keyword_matters_wherever_the_model_reads_it():
+    args = *operands(4, 4), None
+    for name in ("output_gate", "sliding_window"):
+        with pytest.raises(NotImplementedError, match=f"FallsBack passes {name}"):
+            FallsBack()(attention, *args, **{name: 2})
+    want = attention(LAYER, *args)[0]
+    assert torch.equal(FallsBack()(attention, *args, cache_position=tensor([0]), sliding_window=4)[0], want)
+    with pytest.raises(NotImplementedError, match="Branches passes chosen_keys"):
+        Branches()("attnfuse", attention, *args, tensor([True]))
+    with pytest.warns(UserWarning, match="ignoring weights_of_the_loss"):
+        assert torch.equal(Branches()("attnfuse", attention, *args, None, weights_of_the_loss=tensor([1]))[0], want)
+
+
+def test_dropping_every_weight():
+    assert not attention(LAYER, *operands(2, 2), None, 1.0)[0].any()
 
 
 @pytest.mark.parametrize(
