@@ -21,7 +21,7 @@ class Driver:
         self.capability = capability
 
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps compiled kernels by device
 
     def get_current_stream(self, device=None):
         return 0

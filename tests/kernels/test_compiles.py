@@ -46,3 +46,10 @@ def test_kernels_compile(capability):
     assert [
         row for row in main if "bfloat16" in row["case"] and "table" not in row["case"] and row["stack"] > 256
     ] == []
+
+
+def test_wide_heads_fit_the_other_gpus():
+    rows = compiled("offline_wide")  # which raises if a call does not fit
+    for capability in (80, 86, 89, 100, 120):
+        names = {row["kernel"].removeprefix("attnfuse_") for row in rows if row["case"] == capability}
+        assert names >= {"flash", "backward_dkv"} and ("split_kv" in names) == (capability in (86, 100, 120))
