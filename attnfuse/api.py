@@ -1,6 +1,7 @@
 """The public functions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -13,6 +14,7 @@ from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.propagate import example_values
 from attnfuse.rewriter.report import Report, Site
 from attnfuse.rewriter.rewrite import Pass
+from attnfuse.rewriter.scope import locate, read_paths
 
 
 def backend(**options: Any) -> Callable[..., Any]:
@@ -32,6 +34,7 @@ def rewrite(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **optio
         raise TypeError(f"attnfuse: example_inputs must be a list or tuple, not {type(example_inputs).__name__}")
     given = parse(options)
     guarded = any("example_value" in node.meta for node in graph_module.graph.nodes)  # by Dynamo
+    given = replace(given, verdicts=(locate if guarded else read_paths)(graph_module, given.globs))
     context = Context(bool(given.inductor.get("triton.cudagraphs")), open_ended=not guarded)
     with example_values(graph_module, example_inputs):
         return Report(Pass(given, context).run(graph_module))

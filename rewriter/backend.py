@@ -1,6 +1,7 @@
 """The `torch.compile` backend."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -13,6 +14,7 @@ from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Report
 from attnfuse.rewriter.rewrite import Pass
+from attnfuse.rewriter.scope import locate
 
 
 def _guard(condition: sympy.Basic) -> bool:
@@ -31,14 +33,22 @@ def _guard(condition: sympy.Basic) -> bool:
 
 
 class Backend:
-    """Rewrites each graph and hands it on. Sites are added to `report`, if there is one."""
+    """Rewrites each graph and hands it on. Sites are added to `report`, if there is one.
+
+    A caller that has given the nodes their paths passes the `verdicts` of the globs on those.
+    """
 
     __name__ = "attnfuse"
 
     def __init__(
-        self, options: Mapping[str, Any], report: Report | None = None, untraced: Mapping[str, int] | None = None
+        self,
+        options: Mapping[str, Any],
+        report: Report | None = None,
+        untraced: Mapping[str, int] | None = None,
+        verdicts: Mapping[str, bool] | None = None,
     ) -> None:
         self.options, self.report, self.untraced = dict(options), report, untraced or {}
+        self.verdicts = verdicts
         parse(self.options, pricing_only=report is not None)  # bad options fail here, not at the first call
 
     def __eq__(self, other: object) -> bool:
@@ -57,6 +67,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         given = parse({**self.options, **(options or {})}, pricing_only=self.report is not None)
+        given = replace(given, verdicts=locate(module, given.globs) if self.verdicts is None else self.verdicts)
         try:
             settings = {**torch._inductor.list_mode_options(mode or "default"), **given.inductor}
         except RuntimeError as error:

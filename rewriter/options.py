@@ -4,12 +4,12 @@ import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from fnmatch import fnmatchcase
 from typing import Any
 
 from attnfuse.cost_model import profiles
 from attnfuse.cost_model.devices import Device
 from attnfuse.ir.plan import BlockSizes
+from attnfuse.rewriter.globs import Globs
 
 KERNELS = ("auto", "triton", "flash", "split_kv", "packed_qkv", "mla", "sdpa", "reference")
 BLOCKS = (16, 32, 64, 128, 256)
@@ -30,19 +30,18 @@ class Options:
     block_sizes: BlockSizes = field(default_factory=BlockSizes)
     deterministic: bool = False
     inductor: Mapping[str, Any] = field(default_factory=dict)
+    verdicts: Mapping[str, bool] = field(default_factory=dict)  # of the globs, on the paths of a model that is at hand
+
+    @property
+    def globs(self) -> Globs:
+        return Globs(self.include, self.exclude)
 
     def allows(self, module: str) -> bool:
-        """Whether a site in the module of this path may be touched. A glob also covers what lies inside its match."""
-        parts = module.split(".")
-        paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-
-        def covered(globs: Iterable[str]) -> bool:
-            return any(fnmatchcase(path, glob) for glob in globs for path in paths)
-
-        return (self.include is None or covered(self.include)) and not covered(self.exclude)
+        """Whether a site in the module of this path may be touched."""
+        return self.verdicts[module] if module in self.verdicts else self.globs.allows(module)
 
 
-_OURS = [option.name for option in fields(Options) if option.name != "inductor"]
+_OURS = [option.name for option in fields(Options) if option.name not in ("inductor", "verdicts")]
 
 
 def _nearest(word: object, known: Iterable[str]) -> str:

@@ -10,9 +10,12 @@ from pathlib import PurePath
 from torch import fx
 
 from attnfuse.cost_model.problem import Problem
+from attnfuse.rewriter.owners import PATH
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # of a layer, in a module's path
 _MOST_RUNS = 4
+_VARIABLE = re.compile(r"\b[LG]\['[^']*'\](?:\[\d+\]|\.__self__|\.__closure__\[\d+\]\.cell_contents)*")
+_STEP = re.compile(r"""\['(.*?)'\](?=$|[.[])|\["(.*?)"\](?=$|[.[])|\[(\d+)\]|\.([^.[]+)""")
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,15 @@ def _runs(numbers: list[int]) -> str:
 
 def module_of(node: fx.Node) -> str:
     """The path, as `named_modules` gives it, of the module that runs a node."""
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    path = str(stack[-1][0]) if stack else ""
-    path = re.sub(r"^[LG]\['[^']*'\](\[\d+\]|\.__self__|\.__closure__\[\d+\]\.cell_contents)*", "", path)
-    path = re.sub(r"getattr\((.*), '([^']*)'\)", r"\1.\2", path)
-    parts = re.sub(r"\['?([^]']*)'?\]", r".\1", path).split(".")
-    return ".".join(part for part in parts if part not in ("", "_modules", "_orig_mod"))
+    stack = node.meta.get("nn_module_stack") or {}
+    path = str(list(stack.values())[-1][0]) if stack else ""
+    if PATH in stack or not _VARIABLE.search(path):
+        return path
+    path = _VARIABLE.sub("", path, 1)  # what is left of Dynamo's expression for the module
+    while (shorter := re.sub(r"^getattr\((.*), ('.*?'|\".*?\")\)", r"\1[\2]", path)) != path:
+        path = shorter
+    parts = (next(filter(None, groups), "") for groups in _STEP.findall(path))
+    return ".".join(part for part in parts if part not in ("", "__dict__", "_modules", "_orig_mod"))
 
 
 def source_of(node: fx.Node) -> str:

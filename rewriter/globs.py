@@ -1,0 +1,75 @@
+"""What `include` and `exclude` cover: in a path, and in a model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # a glob may leave these out
+
+
+def _spellings(path: str) -> set[str]:
+    return {path, ".".join(part for part in path.split(".") if part not in _WRAPPERS)}
+
+
+def _matches(glob: str, paths: Iterable[str]) -> set[str]:
+    """A glob that is one of the paths means just that, whatever characters it holds."""
+    glob = f"{glob}.".removeprefix("_orig_mod.")[:-1]
+    spelled = [(path, spelling) for path in paths for spelling in _spellings(path)]
+    same = {path for path, spelling in spelled if spelling == glob}
+    return same or {path for path, spelling in spelled if fnmatchcase(spelling, glob)}
+
+
+def _around(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts) + 1)]
+
+
+@dataclass(frozen=True)
+class Globs:
+    """A glob also covers what lies inside its match."""
+
+    include: tuple[str, ...] | None
+    exclude: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.include is not None or bool(self.exclude)
+
+    def on_paths(self, paths: Iterable[str]) -> dict[str, bool]:
+        """Whether each is allowed, where the modules are not at hand."""
+        around = {path: _around(path) for path in paths}
+        known = {outer for each in around.values() for outer in each}
+
+        def covered(globs: Iterable[str]) -> set[str]:
+            matched = {path for glob in globs for path in _matches(glob, known)}
+            return {path for path, each in around.items() if not matched.isdisjoint(each)}
+
+        included, excluded = covered(self.include or ()), covered(self.exclude)
+        return {path: (self.include is None or path in included) and path not in excluded for path in around}
+
+    def allows(self, path: str) -> bool:
+        return self.on_paths([path])[path]
+
+    def verdicts(self, models: Sequence[nn.Module]) -> dict[nn.Module, bool]:
+        """Whether each module of these models is allowed. One that has several paths is covered under any of them."""
+        named = [pair for model in models for pair in model.named_modules(remove_duplicate=False)]
+
+        def covered(globs: Iterable[str]) -> set[nn.Module]:
+            paths = {path for glob in globs for path in _matches(glob, dict(named))}
+            return {inner for path, module in named if path in paths for inner in module.modules()}
+
+        included, excluded = covered(self.include or ()), covered(self.exclude)
+        return {module: (self.include is None or module in included) and module not in excluded for _, module in named}
+
+    def complaint(self, paths: Iterable[str], where: str) -> str | None:
+        """About the globs that match none of these paths, if there are any."""
+        known = {outer for path in ("", *paths) for outer in _around(path)}
+        given = ("include", self.include or ()), ("exclude", self.exclude)
+        void = [f"{name}={glob!r}" for name, globs in given for glob in globs if not _matches(glob, known)]
+        advice = "include and exclude take globs on the paths that named_modules() gives"
+        return f"attnfuse: no module of {where} matches {' or '.join(void)}; {advice}" if void else None
+
+
+def paths_in(*models: nn.Module) -> list[str]:
+    return [path for model in models for path, _ in model.named_modules(remove_duplicate=False)]
