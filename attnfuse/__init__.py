@@ -53,6 +53,13 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+def _restore(kind: str, *args: Any) -> Any:
+    """The one name of ours in a pickled patched model. It must stay here, and take what it has ever been given."""
+    from attnfuse.patching import restore
+
+    return restore(kind, *args)
+
+
 def _import_all() -> None:
     for name in __all__:
         _resolve(name)

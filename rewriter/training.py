@@ -35,7 +35,11 @@ def autograd_on() -> Iterator[None]:
 
 
 def no_second_derivative(*_: Any) -> NoReturn:
-    raise RuntimeError("attnfuse has no second derivative; keep this module out with the option exclude")
+    raise RuntimeError(
+        "attnfuse has no second derivative of its fused attention. Compute this attention in plain PyTorch, outside "
+        "of torch.compile: with torch.compiler.set_stance('force_eager'), or with attn_implementation='eager' in "
+        "transformers"
+    )
 
 
 def _save(ctx: Any, inputs: tuple, output: Any) -> None:

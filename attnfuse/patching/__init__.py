@@ -4,6 +4,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from attnfuse.patching.forward import Forward
+from attnfuse.patching.frames import Settings
 from attnfuse.patching.record import ATTRIBUTE, Patch, is_compiled
 from attnfuse.rewriter.options import parse
 
@@ -43,6 +45,11 @@ def unpatch(model: Model) -> Model:
     for module in model.modules():
         Patch.remove(module)
     return model
+
+
+def restore(kind: str, *args: Any) -> Any:
+    """A part of a pickled patch. The pickle then gives it its state, in Python's own types."""
+    return Settings(*args) if kind == "settings" else object.__new__({"forward": Forward, "patch": Patch}[kind])
 
 
 def _check(model: object) -> None:

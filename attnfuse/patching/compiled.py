@@ -1,6 +1,5 @@
 """Runs a patched module in its graphs, and warns if they do not fuse its attention."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnfuse.patching.checkpoints import saves_through_hooks
+from attnfuse.patching.checkpoints import in_backward, may_be_checkpointed, saves_through_hooks
 from attnfuse.patching.frames import Frame, Kind, Settings, call_original, join
 from attnfuse.patching.payoff import Payoff, is_weighed
 from attnfuse.patching.watch import tensors
@@ -46,6 +45,13 @@ class Compiled:
         if _has_global_hooks():
             self._warn("there are hooks on all modules, which a graph that was traced without them would skip")
             return True
+        if self._module._backward_hooks and not self._module._is_full_backward_hook:
+            self._warn("a hook of register_backward_hook would see the gradients of the whole graph")
+            return True
+        # A checkpoint's recomputation goes the way of its first run.
+        if self._settings.needs_second_derivatives and torch.is_grad_enabled() and not in_backward():
+            self._warn("a second derivative or a batched backward was asked of it")
+            return True
         return False
 
     def run(self, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -59,7 +65,7 @@ class Compiled:
 
     def _compiled(self, own: Callable[..., Any] | None, args: tuple, kwargs: dict[str, Any]) -> Any:
         function = type(self._module).forward if own is None else None
-        kind = function, saves_through_hooks() and self._sizes_changed((args, kwargs))
+        kind = function, saves_through_hooks() and self._sizes_changed((args, kwargs)), may_be_checkpointed()
         if kind not in self._frames:
             self._frames[kind] = Frame(kind, self._module, self._path, self._settings)
         try:
@@ -75,6 +81,8 @@ class Compiled:
             self._warn("Dynamo traced no attention in it; TORCH_LOGS=graph_breaks may show why")
         elif frame.is_full:
             self._warn("it was compiled too often; TORCH_LOGS=recompiles shows why")
+        elif frame.unfused:
+            self._warn(frame.unfused, "unfused")
         elif not any(site.kernel or site.candidates for site in frame.sites):
             self._warn(max(frame.sites, key=lambda site: (site.matched, site._suspicious)).reason, "unfused")
 
@@ -88,7 +96,5 @@ class Compiled:
         return sizes != self._checkpointed_sizes
 
     def _warn(self, why: str, how: str = "uncompiled") -> None:
-        if not self._warned:
-            self._warned = True
-            kind = type(self._module).__name__
-            warnings.warn(f"attnfuse: a patched {kind} runs its attention {how}: {why}", stacklevel=2)
+        self._warned = True
+        self._settings.warn_once(f"attnfuse: a patched {type(self._module).__name__} runs its attention {how}: {why}")

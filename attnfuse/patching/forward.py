@@ -1,6 +1,8 @@
 """What stands in for a module's `forward`."""
 
+import copy
 import inspect
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,15 +18,22 @@ from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from attnfuse import _restore
 from attnfuse.patching.checkpoints import Routes, in_backward
 from attnfuse.patching.compiled import Compiled
-from attnfuse.patching.frames import Settings, call_original, clone
+from attnfuse.patching.frames import Settings, call_original, clone, join
 from attnfuse.patching.watch import Watcher
 
 if TYPE_CHECKING:
     from attnfuse.patching.record import Patch
 
 _KEPT = "module", "path", "previous", "settings", "stage"  # in a copy or a pickle
+_COPIERS = "__reduce_ex__", "_replicate_for_data_parallel"
+_MODULE_GLOBALS = vars(nn.modules.module)
+_COPY = (
+    "attnfuse: a shallow copy of a patched module, such as a replica of nn.DataParallel, runs uncompiled; "
+    "use copy.deepcopy or DistributedDataParallel"
+)
 _thread = threading.local()
 
 
@@ -32,6 +41,7 @@ class Stage(Enum):
     OFF = "off"
     WATCHED = "watched"
     COMPILED = "compiled"
+    COPIED = "copied"  # in a shallow copy, which runs uncompiled
 
 
 def _is_traced() -> bool:
@@ -55,7 +65,10 @@ def _bound(module: nn.Module) -> Callable[..., Any] | None:
 
 
 class Forward:
-    """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy."""
+    """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy.
+
+    A shallow copy would share it, and so run the weights of the original. So it also stands in for the `_COPIERS`.
+    """
 
     # With no `__dict__`, `functools.wraps` copies none of this.
     __slots__ = ("__weakref__", *_KEPT, "bound", "compiled", "start", "patch", "routes")
@@ -65,17 +78,45 @@ class Forward:
         self.module, self.path, self.settings, self.stage = module, path, settings, Stage.OFF
         self.previous: Callable[..., Any] | None = None  # the instance's own `forward`, if it had one
         self.patch: weakref.ref[Patch] | None = None  # weak, so that copying one layer does not copy the model
+        self._reset()
+
+    def _reset(self) -> None:
+        from torch._dynamo.eval_frame import skip_code
+
+        skip_code(Forward.__call__.__code__)  # as a frame of its own, all models would share its recompile limit
         self.compiled: Compiled | None = None
         self.bound, self.start, self.routes = _bound(self.module), clone(call_original), Routes()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _KEPT}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, ("forward",), {name: getattr(self, name) for name in _KEPT} | {"stage": self.stage.value}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
-        self.bound, self.start, self.routes = _bound(self.module), clone(call_original), Routes()
-        self.compiled, self.patch = None, getattr(self, "patch", None)
+        self.stage, self.patch = Stage(self.stage), getattr(self, "patch", None)
+        self._reset()
+        if self.stage is not Stage.OFF:
+            self._watch_copies()
+
+    def _watch_copies(self) -> None:
+        vars(self.module).update(zip(_COPIERS, (self._reduce_module, self._replicate_module), strict=True))
+
+    def _reduce_module(self, protocol: int) -> Any:
+        reduced: Any = type(self.module).__reduce_ex__(self.module, protocol)
+        if sys._getframe(1).f_code is copy.copy.__code__:
+            return self._adopt, (copy._reconstruct(self.module, None, *reduced),)  # type: ignore[attr-defined]
+        if len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        return *reduced[:2], {name: value for name, value in reduced[2].items() if name not in _COPIERS}, *reduced[3:]
+
+    def _replicate_module(self) -> nn.Module:
+        return self._adopt(type(self.module)._replicate_for_data_parallel(self.module))
+
+    def _adopt(self, twin: nn.Module) -> nn.Module:
+        """Gives a shallow copy a `forward` of its own."""
+        self.leave(twin)
+        Forward(twin, self.path, self.settings).turn(Stage.COPIED)
+        return twin
 
     @property
     def own(self) -> Callable[..., Any] | None:
@@ -107,6 +148,8 @@ class Forward:
             self.previous, own["forward"] = own.get("forward"), self
         elif stage is Stage.OFF:
             self.leave(self.module)
+        if stage is not Stage.OFF:
+            self._watch_copies()
         if stage is Stage.COMPILED and self.stage is not stage:
             self.routes.begin()
         if stage is not Stage.COMPILED and self.compiled is not None:
@@ -117,6 +160,9 @@ class Forward:
     def leave(self, module: nn.Module) -> None:
         """`module` is its own, or a shallow copy of that."""
         own = vars(module)
+        for name in _COPIERS:
+            if getattr(own.get(name), "__self__", None) is self:
+                del own[name]
         if own.get("forward") is not self:
             return
         if self.previous is None:
@@ -132,6 +178,13 @@ class Forward:
             return self.start(self.module, self.own, *args, **kwargs)
         if self.stage is Stage.OFF:
             return self.__wrapped__(*args, **kwargs)
+        caller = sys._getframe(1)
+        twin = caller.f_locals.get("self") if caller.f_globals is _MODULE_GLOBALS else self.module
+        if twin is not self.module and self._is_shared_with(twin):
+            return self._adopt(twin).forward(*args, **kwargs)
+        if self.stage is Stage.COPIED:
+            self.settings.warn_once(_COPY)
+            return self.__wrapped__(*args, **kwargs)
         watcher = getattr(_thread, "watcher", None)
         if self.stage is Stage.COMPILED:
             return watcher.ignore(partial(self._run, args, kwargs)) if watcher else self._run(args, kwargs)
@@ -139,6 +192,11 @@ class Forward:
         if watcher and not torch._C._are_functorch_transforms_active():
             return watcher.call(self, original)
         return original() if in_backward() or _is_traced() else self._watch(original)
+
+    def _is_shared_with(self, other: Any) -> bool:
+        """As after a copy of `__dict__`, and unlike a module that was merely given this one's `forward`."""
+        own = vars(other)
+        return own.get("forward") is self and own.get("_forward_hooks") is self.module._forward_hooks
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.compiled is None:
@@ -167,7 +225,9 @@ def _settle(watcher: Watcher[Forward]) -> bool:
     escaped = False
     for attention in watcher.attentions():
         site = attention.site.owner
-        if not site.settings.parsed.allows(site.path):
+        inside = {module: path for path, module in site.module.named_modules()}
+        path = next((inside[module] for module in attention.running if module in inside), "")
+        if not site.settings.parsed.allows(join(site.path, path)):
             continue
         if (call := attention.holder()) is None:
             escaped = True

@@ -1,20 +1,27 @@
 """One copy of a `forward` under Dynamo and our backend."""
 
+import copy
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
 
+from attnfuse import _restore
+from attnfuse.patching.backward import Differentiable
+from attnfuse.patching.kept import BYPASSED, Kept, keep
 from attnfuse.patching.payoff import is_weighed, metered
-from attnfuse.patching.sharing import Shared
+from attnfuse.patching.sharing import Built, Shared
+from attnfuse.patterns.nodes import example
+from attnfuse.rewriter import owners
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.options import parse
-from attnfuse.rewriter.report import Report, Site, module_of
+from attnfuse.rewriter.report import Report, Site
 
 _WHILE_TRACING = {
     "recompile_limit": 64,  # training or not, with a mask or a cache or not, sizes of 1: more than Dynamo's 8
@@ -25,21 +32,43 @@ _WHILE_TRACING = {
 }
 _numbers = itertools.count()
 
-Kind = tuple[Any, bool]  # the class's `forward`, or None for an instance's own; and whether all sizes are symbolic
+# The class's `forward`, or None for an instance's own; whether all sizes are symbolic; whether it is in a checkpoint.
+Kind = tuple[Any, bool, bool]
 
 
 class Settings:
     """The options of one `patch`, and the work that its modules share."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options, self.parsed = options, parse(options)
+    def __init__(self, options: dict[str, Any], verdicts: dict[str, bool] | None = None) -> None:
+        self.options, self.parsed = options, replace(parse(options), verdicts=verdicts or {})
         self.shared = Shared(self.parsed)
+        self.needs_second_derivatives = False  # that the graphs cannot give
+        self._said: set[str] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Settings":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Settings, (self.options,)
+        return _restore, ("settings", self.options, self.parsed.verdicts)
+
+    def resolve(self, model: nn.Module) -> None:
+        if globs := self.parsed.globs:
+            verdicts, named = globs.verdicts([model]), model.named_modules(remove_duplicate=False)
+            self.parsed = replace(self.parsed, verdicts={path: verdicts[module] for path, module in named})
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=3)
+
+    def give_up(self, why: str) -> NoReturn:
+        self.needs_second_derivatives = True
+        raise RuntimeError(
+            "attnfuse: a patched module that ran compiled has no second derivative (create_graph=True) and no batched "
+            f"backward, since {why}. "
+            "Run the forward again: from now on the original modules run wherever gradients are on. To avoid this "
+            "error, call attnfuse.unpatch(model) first, or leave the module out with attnfuse.patch(model, exclude=...)"
+        )
 
 
 def join(*paths: str) -> str:
@@ -68,9 +97,10 @@ class Frame:
         self._module, self._path, self._settings = weakref.ref(module), path, settings
         self.sites: list[Site] = []  # of every graph so far, with paths inside the module
         self.is_full = False  # Dynamo has reached its limit
+        self.unfused = ""  # why one of its graphs runs as it was traced
         # One for each trace. After a graph break some are the user's own, and count against any torch.compile's limit.
         self._codes: list[CodeType] = []
-        function, dynamic = kind
+        function, dynamic, self._may_run_again = kind
         # A clone of `forward` itself also keeps what follows a graph break apart from other instances.
         self._direct = (
             isinstance(function, FunctionType)
@@ -99,13 +129,16 @@ class Frame:
         """As `torch.compile`, with settings that hold only while one of these frames is being traced."""
         from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 
+        owners.start_noting()
         note = self._note
         # An integer of the module that changes, as a position in its cache does, becomes symbolic like a size.
         counters = {"allow_unspec_int_on_nn_module": not dynamic}
 
         class Configured(CatchErrorsWrapper):
             def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-                with compile_lock, torch._dynamo.config.patch(_WHILE_TRACING | counters):
+                # A backward that writes over what was saved for it could not serve `retain_graph=True`.
+                intact = torch._functorch.config.patch(donated_buffer=False)
+                with compile_lock, torch._dynamo.config.patch(_WHILE_TRACING | counters), intact:
                     result = super().__call__(frame, *args, **kwargs)
                 note(frame.f_code, result.guarded_code is not None)
                 return result
@@ -116,29 +149,40 @@ class Frame:
         return context(self._function)
 
     def _backend(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        from torch._dynamo.symbolic_convert import InstructionTranslator
-
-        def build() -> tuple[Callable[..., Any], list[Site]]:
-            report = Report()
-            compiled = Backend(self._settings.options, report)(graph, inputs)
-            return compiled, [replace(s, module=s.module.removeprefix(self._path).lstrip(".")) for s in report.sites]
-
-        paths = self._locate(graph, InstructionTranslator.current_tx().f_locals.get("self"))
-        places = tuple((path, self._settings.parsed.allows(join(self._path, path))) for path in paths)
-        compiled, sites = self._settings.shared.get(graph, places, build)
+        paths = self._locate(graph)
+        verdicts = {path: self._settings.parsed.allows(join(self._path, path)) for path in paths}
+        extra = tuple(paths), tuple(verdicts.values()), self._may_run_again
+        compiled, sites = self._settings.shared.get(graph, extra, lambda: self._build(graph, inputs, verdicts))
         self.sites += sites
+        if any(site.reason == BYPASSED for site in sites):
+            self.unfused = BYPASSED
         return metered(compiled, graph, sites) if is_weighed(self._settings.parsed) else compiled
 
-    def _locate(self, graph: fx.GraphModule, traced: object) -> list[str]:
+    def _build(self, graph: fx.GraphModule, inputs: Sequence[Any], verdicts: dict[str, bool]) -> Built:
+        def rewrite(module: fx.GraphModule, **options: Any) -> Built:
+            report, whole = Report(), {join(self._path, path): verdict for path, verdict in verdicts.items()}
+            compiled = Backend(self._settings.options | options, report, None, whole)(module, inputs)
+            return compiled, [replace(s, module=s.module.removeprefix(self._path).lstrip(".")) for s in report.sites]
+
+        results = map(example, graph.graph.output_node().all_input_nodes)
+        trains = any(getattr(result, "requires_grad", False) for result in results)
+        if not Kept(graph, self._may_run_again):
+            original = copy.deepcopy(graph) if trains else graph
+            compiled, sites = rewrite(graph)
+        else:  # it runs operator by operator, where autograd sees each tensor
+            original, (compiled, sites) = graph, keep(graph, self._may_run_again, rewrite)
+        if trains:
+            compiled = Differentiable(compiled, original, any(site.kernel for site in sites), self._settings.give_up)
+        return compiled, sites
+
+    def _locate(self, graph: fx.GraphModule) -> list[str]:
         """Gives each node its path in the whole model, for the report and the globs. Returns those in the module."""
         module = self._module()
-        inside = dict(module.named_modules()) if module is not None else {}
-        base = next((path for path, child in inside.items() if child is traced), "")
+        inside = {child: path for path, child in module.named_modules()} if module is not None else {}
+        caller = next((child for child in owners.running() if child in inside), module)
         paths = []
-        for node in (n for g in graph.modules() if isinstance(g, fx.GraphModule) for n in g.graph.nodes):
-            parts = module_of(node).split(".")  # which may start with the way through a wrapper
-            tails = (join(base, *parts[start:]) for start in range(len(parts)))
-            paths.append(next((tail for tail in tails if tail in inside), base))
-            last = {"attnfuse": (join(self._path, paths[-1]), type(inside.get(paths[-1])))}
-            node.meta["nn_module_stack"] = {**(node.meta.get("nn_module_stack") or {}), **last}
+        for node in owners.all_nodes(graph):
+            child = next((owner.module for owner in owners.owners(node) if owner.module in inside), caller)
+            paths.append("" if child is None else inside[child])
+            owners.set_path(node, join(self._path, paths[-1]), child)
         return paths

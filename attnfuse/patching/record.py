@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from attnfuse import _restore
 from attnfuse.patching.forward import Forward, Stage
 from attnfuse.patching.frames import Settings, join
+from attnfuse.rewriter.globs import paths_in
 from attnfuse.rewriter.report import Report, Site, fold_paths
 
 ATTRIBUTE = "attnfuse_patch"
@@ -44,6 +46,9 @@ class Patch:
         self._settings = Settings(options)
         self._forwards: dict[str, Forward] = {}
         self._warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, ("patch",), {"_settings": self._settings, "_forwards": self._forwards, "_warned": self._warned}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -86,9 +91,7 @@ class Patch:
         return options == self._settings.options and in_place and alone
 
     def watch(self, model: nn.Module) -> None:
-        from torch._dynamo.eval_frame import skip_code
-
-        skip_code(Forward.__call__.__code__)  # as a frame of its own, all models would share its recompile limit
+        self._settings.resolve(model)
         for path, module in _walk(model, "", set()):
             self._watch_one(path, module)
         self._warned = False
@@ -97,19 +100,22 @@ class Patch:
     def looked_at(self, top: Forward, escaped: bool) -> None:
         """After a watched call of `top`."""
         self._release_the_enclosed()
+        model, globs = self._forwards[""].module, self._settings.parsed.globs
+        if void := globs and globs.complaint(paths_in(model), f"the patched {type(model).__name__}"):
+            self._settings.warn_once(void)
         around = [forward for path, forward in self._forwards.items() if _is_inside(top.path, path)]
         if escaped and around and all(forward.stage is not Stage.COMPILED for forward in around):
             for forward in [*around, top]:  # one of them may drop the probabilities
                 self._watch_one(forward.path, forward.module)
             return
         hope = top.path and any(not _is_inside(top.path, path) for path in self._at(Stage.WATCHED))
-        if self.modules or hope or self._warned:
+        if self.modules or hope or void or self._warned:
             return
         self._warned = True
         why = "the call computed no attention"
         if escaped:
             why = "it returns its attention probabilities, as with need_weights=True or output_attentions=True"
-        elif self._settings.parsed.include is not None or self._settings.parsed.exclude:
+        elif globs:
             why += " in a module that include and exclude allow"
         warnings.warn(f"attnfuse: nothing in {type(top.module).__name__} was patched: {why}", stacklevel=6)
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from attnfuse.patterns.core import SOFTMAXES
 from attnfuse.patterns.products import PRODUCTS, SDPA
+from attnfuse.rewriter.owners import running
 
 Owner = TypeVar("Owner")
 _WHOLE = SDPA | {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
@@ -33,6 +34,7 @@ class Call(Generic[Owner]):
 class Attention:
     calls: tuple[Call, ...]  # those that enclose every step so far, outermost first
     site: Call  # the innermost at the softmax
+    running: list[nn.Module]  # there, innermost first; also those that were not entered by their `forward`
     by_hand: bool = False
     complete: bool = False
 
@@ -131,7 +133,7 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         return result
 
     def _whole(self, probabilities: list[Tensor]) -> None:
-        self._found.append(Attention(self._calls, self._calls[-1], complete=True))
+        self._found.append(Attention(self._calls, self._calls[-1], list(running()), complete=True))
         self._mark(probabilities, _Role(probabilities=frozenset(self._found[-1:])))
 
     def _step(self, name: str, roles: list[_Role], inputs: list[Tensor]) -> _Role:
@@ -142,7 +144,8 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
             return _PLAIN
         latest = max(roles, key=lambda role: role.when)
         if latest.scores and (name in SOFTMAXES or name == "exp"):
-            self._found.append(Attention(_shared(latest.scores, self._calls), self._calls[-1], name == "exp"))
+            calls = _shared(latest.scores, self._calls)
+            self._found.append(Attention(calls, self._calls[-1], list(running()), name == "exp"))
             return _Role(probabilities=frozenset(self._found[-1:]))
         if name == "sum":  # a denominator, which may divide after the second product
             held = frozenset(attention for attention in held if not attention.by_hand)

@@ -5,15 +5,16 @@ import functools
 import gc
 import inspect
 import io
+import pickle
 import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import BaseTorchDispatchMode
@@ -22,67 +23,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnfuse
 from attnfuse.patching import frames, payoff
-from tests.support import DEVICE, GPU, Spy
-
-QUICK = {"kernel": "reference", "then": "eager"}
-
-
-class Attention(nn.Module):
-    def __init__(self, spelling="softmax", returns_weights=False, dropout=0.0):
-        super().__init__()
-        self.qkv, self.drop = nn.Linear(8, 24), nn.Dropout(dropout)
-        self.spelling, self.returns_weights = spelling, returns_weights
-
-    def forward(self, x, scale=0.5):
-        q, k, v = self.qkv(x).chunk(3, -1)
-        if self.spelling == "sdpa":
-            return F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None])[:, 0]
-        scores = torch.einsum("...ic,...jc->...ij", q, k) * scale
-        if self.spelling == "by hand":
-            weights = (scores - scores.amax(-1, keepdim=True)).exp()
-            return weights @ v / weights.sum(-1, keepdim=True)
-        weights = scores.softmax(-1)
-        out = self.drop(weights @ v)
-        return {"out": out, "weights": [weights.mean(0)]} if self.returns_weights else out
-
-
-class Router(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate, self.experts = nn.Linear(8, 3), nn.Linear(8, 24)
-
-    def forward(self, x):
-        return (self.gate(x).softmax(-1)[..., None, :] @ self.experts(x).unflatten(-1, (3, 8)))[..., 0, :]
-
-
-class Block(nn.Module):
-    def __init__(self, **kind):
-        super().__init__()
-        self.attn, self.mlp = Attention(**kind), Router()
-
-    def forward(self, x):
-        out = self.attn(x)
-        return self.mlp(x + (out["out"] if isinstance(out, dict) else out))
-
-
-def stack(layers=2, **kind):
-    return nn.Sequential(*(Block(**kind) for _ in range(layers))).to(DEVICE)
-
-
-def sample(length=5):
-    return torch.randn(2, length, 8, device=DEVICE)
-
-
-def ready(model, *args, **options):
-    """The patched model after its first call, and a copy from before."""
-    original = copy.deepcopy(model)
-    assert attnfuse.patch(model, **QUICK | options) is model
-    model(*args or [sample()])
-    return model, original
-
-
-def fused(model):
-    return {site.module for site in model.attnfuse_patch.sites if site.kernel}
+from tests.front_door.patch_support import QUICK, Attention, Block, Router, fused, ready, sample, stack
+from tests.support import DEVICE, GPU, Spy, needs_gpu
 
 
 def attributes(model):
@@ -203,6 +145,34 @@ def test_globs_are_on_the_paths_of_the_whole_model():
     assert (model.attnfuse_patch.modules, fused(model)) == (["1"], {"1.attn"})
 
 
+def test_globs_take_any_path_of_a_module():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.odd = nn.ModuleDict({key: Attention() for key in ("a[0]", "a0", "it's")})
+            self.method, self.alias = Method(), self.odd["it's"]
+
+        def forward(self, x):
+            return self.method.attend(sum(layer(x) for layer in self.odd.values()))
+
+    class Method(nn.Module):
+        def attend(self, x):
+            return (x @ x.mT).softmax(-1) @ x
+
+    for options, want in (
+        ({"exclude": ["odd.a[0]", "alias", "method"]}, {"odd.a0"}),
+        ({"include": ["odd.a[0]", "method"]}, {"odd.a[0]", "method"}),
+    ):
+        model, _ = ready(Model().to(DEVICE), **options)
+        model(sample())
+        assert fused(model) == want
+
+
+def test_a_glob_that_matches_nothing_is_warned_of():
+    with pytest.warns(UserWarning, match="matches exclude='2';"):
+        ready(stack(), exclude=["1", "2"])
+
+
 def test_bad_arguments_fail_at_once_and_change_nothing():
     model = stack()
     before = attributes(model)
@@ -285,6 +255,93 @@ def test_a_copy_is_patched_and_uses_its_own_weights(duplicate, calls):
     attnfuse.unpatch(twin)
     assert_close([model(x) for _ in range(calls)], results)
     assert len(model.attnfuse_patch.modules) == calls
+
+
+def test_a_pickle_holds_one_name_of_ours():
+    names = set()
+
+    class Lists(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    model, _ = ready(stack(), exclude="1")
+    data = pickle.dumps(model)
+    assert Lists(io.BytesIO(data)).load().attnfuse_patch.modules == ["0.attn"]
+    assert {name for name in names if name.startswith("attnfuse")} == {"attnfuse._restore"}
+    assert "builtins.getattr" not in names  # as for a method of ours
+
+
+@pytest.mark.parametrize("release", [1, 2])
+def test_pickles_of_earlier_releases_load(release):
+    """Each holds two encoder layers, patched with exclude="1": before the first call, and after the second."""
+    x = torch.randn(2, 5, 4)
+    for model in torch.load(Path(__file__).with_name(f"patched-{release}.pt"), weights_only=False):
+        want = attnfuse.unpatch(copy.deepcopy(model))(x)
+        for _ in range(2):
+            assert_close(model(x), want)
+        assert fused(model) == {"0.self_attn"}
+        assert copy.copy(model[0]).forward is not model[0].forward
+
+
+def by_hand(module):
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
+def replica(module):
+    return module._replicate_for_data_parallel()
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+@pytest.mark.parametrize(
+    ("duplicate", "call"), [(copy.copy, "forward"), (replica, "forward"), (replica, "__call__"), (by_hand, "__call__")]
+)
+def test_a_shallow_copy_runs_its_own_weights(duplicate, call, calls):
+    model, other, x = Attention().to(DEVICE), Attention().to(DEVICE), sample()
+    want = model(x)
+    attnfuse.patch(model, **QUICK)
+    for _ in range(calls):
+        model(x)
+    with pytest.warns(UserWarning, match="shallow copy") as caught:
+        for twin in (duplicate(model), duplicate(duplicate(model))):
+            twin._modules = other._modules
+            assert_close(getattr(twin, call)(x), other(x))
+    assert len(caught) == 1
+    assert_close(model(x), want)
+    assert model.attnfuse_patch.modules == [""]
+
+
+@needs_gpu
+def test_data_parallel_trains_its_replicas():
+    (model, original), x = ready(stack()), sample()
+    with torch.enable_grad(), pytest.warns(UserWarning, match="DataParallel"):
+        replicas = nn.parallel.replicate(model, [0])
+        assert_close(
+            *(torch.autograd.grad(f(x).sum(), m.parameters()) for f, m in ((*replicas, model), [original] * 2))
+        )
+
+
+def test_a_module_that_is_given_a_patched_forward_is_no_copy():
+    (model, original), other, x = ready(Attention().to(DEVICE)), Attention().to(DEVICE), sample()
+    other.forward = model.forward
+    assert_close(other(x), original(x))
+
+
+def test_weights_and_children_that_are_swapped_take_effect():
+    (model, original), other, x = ready(stack(1)), stack(1), sample()
+    model(x)
+    assert_close(torch.func.functional_call(model, dict(other.named_parameters()), x), other(x))
+    for change in (
+        lambda attn: setattr(attn, "qkv", copy.deepcopy(other[0].attn.qkv)),
+        lambda attn: nn.utils.parametrize.register_parametrization(attn.qkv, "weight", nn.Tanh()),
+        lambda attn: setattr(attn.qkv, "forward", lambda x: x.repeat(1, 1, 3)),
+        lambda attn: setattr(attn, "drop", nn.Tanh()),
+    ):
+        for each in (model, original):
+            change(each[0].attn)
+        assert_close(model(x), original(x))
 
 
 def test_unpatch_frees_a_shallow_copy_from_its_original():

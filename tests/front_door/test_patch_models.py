@@ -60,6 +60,21 @@ def test_checkpointed_training_steps():
     assert [bool(site.kernel) for site in model.attnfuse_patch.sites] == [True, True]
 
 
+def test_a_cache_that_is_filled_in_training_gets_gradients_and_is_fused():
+    pair = patched(models.build("llama", "sdpa", DEVICE, num_hidden_layers=1), then="aot_eager")
+    inputs = models.inputs("llama", device=DEVICE)
+
+    @torch.enable_grad()
+    def step(model):
+        result = model(**inputs, labels=inputs["input_ids"], use_cache=True)
+        cached = result.past_key_values.layers[0]
+        return torch.autograd.grad(result.loss, [cached.keys, cached.values, *model.parameters()])
+
+    for _ in range(2):
+        assert_close(*map(step, pair), **CLOSE)
+    assert [site.kernel for site in pair[0].attnfuse_patch.sites] == ["reference"]
+
+
 def test_attentions_can_still_be_asked_for_and_the_model_saved(tmp_path):
     model, original = patched(models.build("gpt2", "eager", DEVICE, num_hidden_layers=1))
     inputs = models.inputs("gpt2", device=DEVICE)

@@ -1,0 +1,107 @@
+"""Tensors that leave a graph and are also used in it: what a hook, a cache or the module itself keeps.
+
+To autograd a compiled graph is one node, so no gradient would pass through them.
+"""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, fx
+
+from attnfuse.patching.sharing import Built
+from attnfuse.patterns.nodes import example, name, with_example
+
+BYPASSED = "a hook or the module keeps a tensor that would get no gradient from the fused operator"
+
+
+def _results(graph: fx.Graph) -> list[fx.Node]:
+    results: list[fx.Node] = []
+    fx.map_arg(graph.output_node().args, results.append)
+    return results
+
+
+def _ancestors(node: fx.Node) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    waiting = [node]
+    while waiting:
+        new = set(waiting.pop().all_input_nodes) - found
+        found |= new
+        waiting += new
+    return found
+
+
+class Kept:
+    """Made before the graph is rewritten, and true if it has such tensors.
+
+    A reentrant checkpoint first runs without gradients, and its two runs must draw alike. So where the graph
+    `may_run_again`, every floating-point tensor counts.
+    """
+
+    def __init__(self, module: fx.GraphModule, may_run_again: bool) -> None:
+        self._module, self._nodes = module, set(module.graph.nodes)
+        self._counts: Callable[[Tensor], bool] = (
+            Tensor.is_floating_point if may_run_again else lambda x: x.requires_grad
+        )
+        results = _results(module.graph)
+        self._places = [at for at, node in enumerate(results) if self._is_used(node)]
+        self._in_a_region = any(map(self._is_used, filter(None, map(self._in_its_region, results))))
+
+    def __bool__(self) -> bool:
+        return bool(self._places) or self._in_a_region
+
+    def shield(self) -> None:
+        """Puts each behind an operator that returns its argument, and that matching does not look through."""
+        graph = self._module.graph
+        for kept in {_results(graph)[at] for at in self._places}:
+            with graph.inserting_after(kept):
+                shield = graph.call_function(torch.ops.aten.resolve_neg.default, (kept,))
+            shield.meta = with_example(kept.meta, example(kept))
+            kept.replace_all_uses_with(shield)
+            shield.args = (kept,)
+            self._nodes.add(shield)
+        self._module.recompile()
+
+    def is_bypassed(self) -> bool:
+        """Whether the rewritten graph may have gone back past one, as from a view to the tensor behind it."""
+        results = _results(self._module.graph)
+        new = [node for node in self._module.graph.nodes if node not in self._nodes and self._has_gradient(node)]
+        for kept in (results[at] for at in self._places):
+            before = _ancestors(kept)
+            read = {x for node in new if node is not kept and node not in before for x in node.all_input_nodes}
+            if any(map(self._has_gradient, read & before)):
+                return True
+        return self._in_a_region
+
+    def _is_used(self, node: fx.Node) -> bool:
+        users = (user for user in node.users if user.op != "output" and name(user) != "detach")
+        return isinstance(example(node), Tensor) and self._has_gradient(node) and any(map(self._has_gradient, users))
+
+    def _has_gradient(self, node: fx.Node) -> bool:
+        """True also of a node with no value, such as an assignment."""
+        value = example(node)
+        values: Iterable[object] = value if isinstance(value, list | tuple) else [value]
+        return value is None or any(isinstance(x, Tensor) and self._counts(x) for x in values)
+
+    def _in_its_region(self, node: fx.Node) -> fx.Node | None:
+        """The node that this result is inside a checkpoint, if it comes from one."""
+        region, at = node.args if node.target is operator.getitem else (None, None)
+        if not isinstance(region, fx.Node) or name(region) != "tag_activation_checkpoint":
+            return None
+        body = self._module.get_submodule(str(region.all_input_nodes[0].target))
+        return body.graph.output_node().args[0][at]  # type: ignore[index, union-attr]
+
+
+def keep(graph: fx.GraphModule, may_run_again: bool, rewrite: Callable[..., Built]) -> Built:
+    """Fuses the graph if each kept tensor can stay on the gradient's way. `graph` itself does not change."""
+    for shielded in (False, True):  # a shield on the probabilities would hide why their site is left alone
+        module = copy.deepcopy(graph)
+        kept = Kept(module, may_run_again)
+        if shielded:
+            kept.shield()
+        compiled, sites = rewrite(module, then=lambda rewritten, *_, **__: rewritten.forward)
+        if not any(site.kernel for site in sites) or not kept.is_bypassed():
+            return compiled, sites
+    return graph.forward, [replace(s, kernel=None, reason=BYPASSED, candidates={}) if s.kernel else s for s in sites]
