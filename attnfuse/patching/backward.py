@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from attnfuse.patching.checkpoints import saves_through_hooks
 
 _SPARE = 2**20  # bytes of inputs that a call may hold for this, beyond those that its backward saves anyway
+_GONE = "its inputs are gone by then, as under autocast or in a checkpoint"
+_WRITTEN = "an input, a weight or a buffer was written to in the call or after it"
 _OPAQUE = "its graph is not one plain step of autograd's, as when it keeps a tensor or holds a checkpoint"
 
 
@@ -44,15 +46,20 @@ class Differentiable:
         kinds = {device.type for device in self._devices if torch.amp.is_autocast_available(device.type)}
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
         self._has_regions = any(isinstance(child, fx.GraphModule) for child in original.children())
+        self._writes = False
         self._unsaved: list[int] | None = None
         self._functions: set[type] = set()  # AOTAutograd's, whose backward is now ours
         self._places: dict[int, int] = {}  # if there is one such function: which result each of its outputs is
 
     def __call__(self, *args: Any) -> Any:
         versions, results = _versions(args), self._compiled(*args)
-        if self._places or self._study(results):
-            node = results[next(iter(self._places.values()))].grad_fn
-            node.attnfuse_inputs = (args, versions) if self._cost(args, node) <= _SPARE else None
+        if not self._places:
+            self._writes = _versions(args) != versions
+            if not self._study(results):
+                return results
+        node = results[next(iter(self._places.values()))].grad_fn
+        # An input that is written to leads back to the node, so neither could be freed.
+        node.attnfuse_inputs = None if self._writes or self._cost(args, node) > _SPARE else (args, versions)
         return results
 
     def _study(self, results: Sequence[Any]) -> bool:
@@ -99,10 +106,10 @@ class Differentiable:
             self._give_up(_OPAQUE)
         if node.attnfuse_inputs is None:
             _ = node.saved_tensors  # which raises as in eager, if an earlier backward has freed them
-            self._give_up("its inputs are gone by then, as under autocast or in a checkpoint")
+            self._give_up(_WRITTEN if self._writes else _GONE)
         args, versions = node.attnfuse_inputs
         if _versions(args) != versions:
-            self._give_up("an input, a weight or a buffer was written to in the call or since")
+            self._give_up(_WRITTEN)
         with torch.enable_grad():  # on views, since one input may come from another, and is owed only its own part
             views = {at: x.view_as(x) for at, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad}
             results = self._replay([views.get(at, x) for at, x in enumerate(args)])

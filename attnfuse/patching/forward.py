@@ -206,7 +206,7 @@ class Forward:
         return self.compiled.run(self.own, args, kwargs)
 
     def _watch(self, original: Callable[[], Any]) -> Any:
-        watcher: Watcher[Forward] = Watcher()
+        watcher: Watcher[Forward] = Watcher(bool(self.settings.parsed.globs))
         _thread.watcher = watcher
         try:
             with watcher:
@@ -225,8 +225,7 @@ def _settle(watcher: Watcher[Forward]) -> bool:
     escaped = False
     for attention in watcher.attentions():
         site = attention.site.owner
-        inside = {module: path for path, module in site.module.named_modules()}
-        path = next((inside[module] for module in attention.running if module in inside), "")
+        path = next((path for path, module in site.module.named_modules() if module is attention.caller), "")
         if not site.settings.parsed.allows(join(site.path, path)):
             continue
         if (call := attention.holder()) is None:

@@ -34,7 +34,7 @@ class Call(Generic[Owner]):
 class Attention:
     calls: tuple[Call, ...]  # those that enclose every step so far, outermost first
     site: Call  # the innermost at the softmax
-    running: list[nn.Module]  # there, innermost first; also those that were not entered by their `forward`
+    caller: nn.Module | None  # whose method runs the softmax, which need not be a `forward`
     by_hand: bool = False
     complete: bool = False
 
@@ -81,8 +81,9 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, finds_callers: bool) -> None:
         super().__init__()
+        self._finds_callers = finds_callers  # a look at a frame keeps its locals alive until it ends
         self.ran: dict[Owner, None] = {}
         self._found: list[Attention] = []
         self._calls: tuple[Call, ...] = ()
@@ -132,8 +133,11 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
                 self._mark(outputs, self._step(name, [self._role(tensor) for tensor in inputs], inputs))
         return result
 
+    def _caller(self) -> nn.Module | None:
+        return next(running(), None) if self._finds_callers else None
+
     def _whole(self, probabilities: list[Tensor]) -> None:
-        self._found.append(Attention(self._calls, self._calls[-1], list(running()), complete=True))
+        self._found.append(Attention(self._calls, self._calls[-1], self._caller(), complete=True))
         self._mark(probabilities, _Role(probabilities=frozenset(self._found[-1:])))
 
     def _step(self, name: str, roles: list[_Role], inputs: list[Tensor]) -> _Role:
@@ -145,7 +149,7 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         latest = max(roles, key=lambda role: role.when)
         if latest.scores and (name in SOFTMAXES or name == "exp"):
             calls = _shared(latest.scores, self._calls)
-            self._found.append(Attention(calls, self._calls[-1], list(running()), name == "exp"))
+            self._found.append(Attention(calls, self._calls[-1], self._caller(), name == "exp"))
             return _Role(probabilities=frozenset(self._found[-1:]))
         if name == "sum":  # a denominator, which may divide after the second product
             held = frozenset(attention for attention in held if not attention.by_hand)
