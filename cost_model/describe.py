@@ -88,7 +88,7 @@ def describe(
         min(_diagonal(mask.upper, (queries, keys), sizes, max, keys), keys - 1),
         *_program(attention),
         summary=0 if mask.keep is None else elements(mask.keep.axes, shape),
-        repair=attention.dead in ("mean", "redo"),
+        repair=attention.repair is not None,
         dropout=attention.dropout > 0,
         fill=fill,
         singles=singles,

@@ -20,10 +20,9 @@ import torch
 from attnfuse.ir.expr import QUERY, Expr, make, number
 from attnfuse.ir.layout import Cache, Ragged
 
-HIDDEN = -9984.0  # a constant at or below this hides a key: -1e4, as bf16 holds it
-ABSORBING = -1e20  # adding a score to a constant this low leaves the constant
+HIDDEN = -9984.0  # a key is hidden if its logit is known to be this low, whatever its score: -1e4, as bf16 holds it
 SUNK = -5e3  # in a row whose best logit is this low, hidden keys and the source's rounding may matter
-HIDDEN_BY_DATA = SUNK - 1e4  # so a bias this low lies 1e4 under the best logit of any other row
+ABSORBING = -1e20  # adding a score to a constant this low leaves the constant
 
 Dead = Literal["none", "nan", "zero", "mean", "redo"]
 
@@ -93,6 +92,13 @@ class Attention:
     cache: Cache | None = None
     second: Second | None = None
     latent: bool = False  # v is k, or its leading channels, in the same memory
+    shallow: bool = False  # large scores can take a row's visible keys down to the logits of its hidden ones
+    muted: Expr | None = None  # of a shallow one: the hidden keys, if their weights are set to 0 after the softmax
+
+    @property
+    def repair(self) -> Literal["mean", "redo"] | None:
+        """How the rows are served for which skipping the hidden keys is not enough."""
+        return "redo" if self.shallow or self.dead == "redo" else "mean" if self.dead == "mean" else None
 
     @property
     def rank(self) -> int:
@@ -101,8 +107,7 @@ class Attention:
 
     def expressions(self) -> Iterator[Expr]:
         yield from (*self.mask.parts, self.logits, self.shown, self.plain)
-        if self.sink is not None:
-            yield self.sink
+        yield from filter(None, (self.sink, self.muted))
         if self.cache is not None:
             yield from self.cache.parts.values()
 

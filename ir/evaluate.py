@@ -153,13 +153,15 @@ def attend(
 
         logits = with_sink(torch.where(evaluate(visible(attention.mask)), evaluate(attention.shown, score), -math.inf))
         best = logits.amax(-1, keepdim=True)
-        if attention.dead == "redo":
+        if attention.repair == "redo":
             logits = torch.where(best <= SUNK, with_sink(evaluate(attention.logits, score, True)), logits)
-        elif attention.dead == "mean":
+        elif attention.repair == "mean":
             logits = logits.masked_fill(best == -math.inf, 0.0)
         empty = (logits == -math.inf).all(-1, keepdim=True) & attention.zero_if_empty
         weights = logits.masked_fill(empty, 0.0).softmax(-1).masked_fill(empty, 0.0)
         weights = weights[..., : shape[-1]]
+        if attention.muted is not None:
+            weights = weights.masked_fill(evaluate(attention.muted), 0.0)
         if attention.dropout:
             weights = torch.where(
                 dropout.kept(tensors[-1], shape, attention.dropout), weights / (1 - attention.dropout), 0.0

@@ -1,7 +1,9 @@
 """Expresses a description as one call of PyTorch's SDPA, where that gives the same values."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -10,11 +12,15 @@ from attnfuse.ir.build import apply, cast, where
 from attnfuse.ir.evaluate import visible
 from attnfuse.ir.expr import QUERY, TRUE, Expr, const, index
 
+aten = torch.ops.aten
 # SDPA's GPU kernels multiply by log2(e), which overflows finfo.min and leaves a huge remainder of other large fills.
 # A power of two comes through exactly, so a row that holds nothing else gives the mean of v.
 SAFE_FILL = -(2.0**100)
 # From here down a dtype's numbers lie 32 or more apart, so the source's addition loses the score.
 ABSORBS = {torch.bfloat16: -(2.0**12), torch.float32: -(2.0**28)}
+# By an element's size. SDPA's backward rebuilds the weights from one log-sum-exp, whose rounding shows from here on.
+# No fill that hides a key, and no addend that absorbs a score, is within the reach of such logits either.
+LARGEST_LOGIT = {2: 1024.0, 4: 256.0, 8: 1024.0}
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,16 @@ def fills(attention: Attention) -> bool:
     return any(node.has("score") for node in attention.logits.find("where"))
 
 
+def largest_score(q: Any, k: Any, call: Callable[..., Any] = lambda op, *args, **more: op(*args, **more)) -> Any:
+    """A bound on the size of q . k, or NaN. Every operation goes through `call`, as in `Evaluator`."""
+    norms = (call(aten.linalg_vector_norm.default, call(aten.detach.default, x), 2, [-1]) for x in (q, k))
+    return call(aten.mul.Tensor, *(call(aten.to.dtype, call(aten.amax.default, x), torch.float32) for x in norms))
+
+
 def express(attention: Attention, dtype: torch.dtype) -> Call | None:
     if attention.sink is not None or (attention.dead == "mean" and dtype == torch.float16):  # too narrow to absorb
+        return None
+    if attention.muted is not None and attention.dead == "redo":
         return None
     mask, zero = attention.mask, const(0, dtype)
     found = _affine(attention.logits if attention.dead == "redo" else attention.shown, dtype)

@@ -2,6 +2,7 @@
 
 Given a `DQ`, the first also adds to dq atomically, which saves two of seven products but varies from run to run.
 With `C.exact` they serve the repaired rows alone, over all keys, and add to what the ordinary launch wrote.
+With `C.large` they do so for the rows of large logits, as parts of `large.py`, which gives them their tickets.
 """
 
 import triton
@@ -34,7 +35,7 @@ def row_tile_step(
     slot = first_slot + row
     q = load_tile(sources[0], first, queries, C.block_q, C.channels, C.width, C.ragged_rows, C)
     grad = load_tile(sources[1], first, queries, C.block_q, C.value_channels, C.value_width, C.ragged_rows, C)
-    terms = row_terms(saved, slot, row < queries, PART == "logits", C)
+    terms = row_terms(saved, slot, row < queries, PART, C)
     score = tl.dot(k, q.T, input_precision=C.precision)
     if C.second:
         q2 = load_tile(sources[3], first, queries, C.block_q, C.second, C.second_width, C.ragged_rows, C)
@@ -55,10 +56,10 @@ def row_tile_step(
 
 
 @triton.jit
-def any_marked(Todo: tl.tensor, count: tl.tensor) -> tl.tensor:
-    found = tl.zeros([1024], tl.int8)
-    for first in range(0, count, 1024):
-        found |= tl.load(Todo + first + tl.arange(0, 1024), first + tl.arange(0, 1024) < count, 0)
+def any_marked(Todo: tl.tensor, count: tl.tensor, STEP: tl.constexpr = 1024) -> tl.tensor:
+    found = tl.zeros([STEP], tl.int8)
+    for first in range(0, count, STEP):
+        found |= tl.load(Todo + first + tl.arange(0, STEP), first + tl.arange(0, STEP) < count, 0)
     return tl.max(found) != 0
 
 
@@ -87,14 +88,16 @@ def attnfuse_backward_dkv(
     C: tl.constexpr,
 ) -> None:
     """`items` counts those of k and v. Each has `group` items of q, whose gradients are summed here."""
-    Stats, Delta, Summary, Todo = Extra
+    Stats, Delta, Summary, Todo = Extra[0], Extra[1], Extra[2], Extra[3]
     shape, tokens, plane = extent[0], extent[1], extent[4]
-    shared, key_tile = schedule(tl.program_id(0), items, tile_count(extent[2], layout, C.block_kv, C), section)
+    ticket = Extra[4] if C.large else tl.program_id(0)
+    shared, key_tile = schedule(ticket, items, tile_count(extent[2], layout, C.block_kv, C), section)
     sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C)
     queries, keys = sequence[2], sequence[4]
     env = (tensors, numbers, keys, queries)
     row_tiles = tl.cdiv(queries, C.block_q)
-    marked = any_marked(Todo + shared.to(tl.int64) * group * row_tiles, group * row_tiles) if C.exact else needed
+    marks = group * tl.cdiv(tokens, C.block_q)
+    marked = any_marked(Todo + shared.to(tl.int64) * marks, marks) & needed if C.exact or C.large else needed
     if marked:
         first_key = tl.multiple_of(key_tile * C.block_kv, C.block_kv)
         origin = locate(shared * group, tl.zeros([1, 1], tl.int32), shape, queries, C)
@@ -124,6 +127,12 @@ def attnfuse_backward_dkv(
                 for tile in range(0, row_tiles):
                     if tl.load(Todo + item.to(tl.int64) * row_tiles + tile) != 0:
                         sums = row_tile_step(sums, tile, True, work, "logits", PROGRAM, C)
+            elif C.large:
+                for tile in range(0, row_tiles):
+                    row = tl.minimum(tl.cast(tile, tl.int32) * C.block_q + tl.arange(0, C.block_q), queries - 1)
+                    start, stop = row_bounds(locate(item, row, shape, queries, C), env, PROGRAM, C)
+                    if (tl.min(start) < first_key + C.block_kv) & (tl.max(stop) > first_key):
+                        sums = row_tile_step(sums, tile, True, work, "large", PROGRAM, C)
             elif Summary is None:
                 bounds = key_bounds(at, first_key + tl.arange(0, C.block_kv)[:, None], env, PROGRAM, C)
                 first, first_full, last_full, last = band_tiles(bounds, queries, C.block_q, C.upper, C.lower)
@@ -178,7 +187,7 @@ def key_tile_step(
     weights = weights_of(logits, terms, PART, C)
     if edge:
         weights = hide(weights, 0.0, at, first, column, bounds, env, PROGRAM, C)
-    dlogits = through_softmax(weights, edge, pull, terms[2], slot, first + column, env, C)[1]
+    dlogits = through_softmax(weights, edge, pull, terms[2], at, slot, first + column, env, PROGRAM, C)[1]
     dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C).to(q.dtype)
     dq2 = tl.dot(dscore, k2, dq[1], input_precision=C.precision) if C.second else dq[1]
     return tl.dot(dscore, k, dq[0], input_precision=C.precision), dq2
@@ -205,14 +214,18 @@ def attnfuse_backward_dq(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    Stats, Delta, Summary, Todo = Extra
+    Stats, Delta, Summary, Todo = Extra[0], Extra[1], Extra[2], Extra[3]
+    PART: tl.constexpr = "logits" if C.exact else "large" if C.large else "shown"
     shape, tokens, plane = extent[0], extent[1], extent[4]
     row_tiles = tile_count(tokens, layout, C.block_q, C)
-    item, row_tile = schedule(tl.program_id(0), items, row_tiles, section)
+    item, row_tile = schedule(Extra[4] if C.large else tl.program_id(0), items, row_tiles, section)
     sequence, row_tile, needed = sequence_of(row_tiles - 1 - row_tile, tensors, extent, layout, False, C)
     queries, keys = sequence[2], sequence[4]
     env = (tensors, numbers, keys, queries)
     marked = tl.load(Todo + item.to(tl.int64) * row_tiles + row_tile) != 0 if C.exact else needed
+    if C.large:
+        marks = tl.cdiv(tokens, C.block_q)
+        marked = any_marked(Todo + item.to(tl.int64) * marks, marks) & needed
     if marked:
         first_row = row_tile * C.block_q
         row = first_row + tl.arange(0, C.block_q)[:, None]
@@ -222,7 +235,7 @@ def attnfuse_backward_dq(
         grad_source = source_of(Grad, at, strides[3], sequence[1], C)
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
         grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
-        terms = row_terms((Stats, Delta, tl.cast(plane, tl.int64)), slot, row < queries, C.exact, C)
+        terms = row_terms((Stats, Delta, tl.cast(plane, tl.int64)), slot, row < queries, PART, C)
         bounds = row_bounds(at, env, PROGRAM, C)
         k_source = source_of(K, at, strides[1], sequence[3], C)
         v_source = source_of(V, at, strides[2], sequence[3], C)
@@ -239,8 +252,8 @@ def attnfuse_backward_dq(
         dq = (tl.zeros(q.shape, tl.float32), tl.zeros(q2.shape, tl.float32))
         if C.one_loop:
             for place in range(0, count):
-                tile, edge, _clear = step_of(walk, place, C.keep)
-                dq = key_tile_step(dq, tile, edge, work, "logits" if C.exact else "shown", PROGRAM, C)
+                tile, edge, _clear = step_of(walk, place, C.keep and not C.large)
+                dq = key_tile_step(dq, tile, True if C.large else edge, work, PART, PROGRAM, C)
         else:
             for tile in range(first_full, first_full + full):
                 dq = key_tile_step(dq, tile, False, work, "plain", PROGRAM, C)

@@ -63,13 +63,18 @@ def attnfuse_backward_captured(
             k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, True, C)
             score = tl.dot(q2, k2.T, score, input_precision=C.precision)
         pull = tl.dot(grad, v.T, input_precision=C.precision)
-        terms = row_terms(saved, slot, row < queries, False, C)
+        terms = row_terms(saved, slot, row < queries, "shown", C)
         logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
         weights = weights_of(logits, terms, "shown", C)
-        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
         delta = terms[2]
-        if C.dead == "redo" or C.dead == "mean":
-            terms = row_terms(saved, slot, row < queries, True, C)
+        if C.any_size:
+            terms = row_terms(saved, slot, row < queries, "large", C)
+            if tl.min(terms[0]) < float("inf"):
+                weights += weights_of(logits, terms, "large", C)
+            delta += terms[2]
+        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+        if C.repair != "":
+            terms = row_terms(saved, slot, row < queries, "logits", C)
             logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
             weights = tl.where(
                 (terms[0] < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
@@ -77,7 +82,7 @@ def attnfuse_backward_captured(
             delta += terms[2]
         if C.singular:
             weights = tl.where(row < queries, weights, 0.0)
-        dlogits = through_softmax(weights, True, pull, delta, slot, key, env, C)[1]
+        dlogits = through_softmax(weights, True, pull, delta, at, slot, key, env, PROGRAM, C)[1]
         slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
         total += dlogits * slope
         if SUMS == "keys" and C.zero_sum:

@@ -156,6 +156,9 @@ def describe(
     (shown, shown_scale), (plain, plain_scale) = (
         split_scale(expr) if base2 else (expr, 1.0) for expr in (attention.shown, attention.plain)
     )
+    any_size = base2 and attention.repair != "redo"
+    if any_size and plain_scale != shown_scale:  # a row has one factor in all its tiles
+        (shown, shown_scale), (plain, plain_scale) = (attention.shown, 1.0), (attention.plain, 1.0)
     static = replace(
         static,
         channels=q.shape[-1],
@@ -169,14 +172,16 @@ def describe(
         base2=base2,
         shown_scale=shown_scale,
         plain_scale=plain_scale,
+        any_size=any_size,
         sink=attention.sink is not None,
-        dead=attention.dead,
+        repair=attention.repair or "",
         zero_if_empty=attention.zero_if_empty,
         dropout=dropout.threshold(attention.dropout),
         dropout_scale=1 / (1 - attention.dropout),
         one_loop=_one_loop(attention, static),
     )
-    return static, {"shown": shown, "plain": plain, **mask_parts(attention.mask), **(cache.parts if cache else {})}
+    parts: Parts = {"shown": shown, "plain": plain, "muted": attention.muted, **mask_parts(attention.mask)}
+    return static, parts | (cache.parts if cache else {})
 
 
 def small_tile(q: Tensor, v: Tensor, budget: int, most: Plan) -> int:
@@ -184,7 +189,8 @@ def small_tile(q: Tensor, v: Tensor, budget: int, most: Plan) -> int:
     return max(16, min(most.block_q, budget // (padded(max(q.shape[-1], v.shape[-1])) * q.element_size())))
 
 
-def unmasked(static: Static, block_q: int, block_kv: int) -> Static:
+def unmasked(attention: Attention, static: Static, block_q: int, block_kv: int) -> Static:
     """For the passes that serve repaired rows, over all keys."""
-    fields = {"lower": False, "upper": False, "keep": False, "base2": False, "ragged": True, "one_loop": True}
-    return replace(static, block_q=block_q, block_kv=block_kv, **fields)  # type: ignore[arg-type]
+    muted = attention.muted is not None
+    static = replace(static, lower=False, upper=False, keep=False, ragged=True, one_loop=True)
+    return replace(static, block_q=block_q, block_kv=block_kv, base2=False, any_size=False, muted=muted)

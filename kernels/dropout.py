@@ -20,3 +20,12 @@ def kept(slot: tl.tensor, key: tl.tensor, env: tl.tuple, C: tl.constexpr) -> tl.
     seed = tl.load(env[0][len(env[0]) - 1])
     lots = mix((slot + seed).to(tl.uint32)) ^ mix((key + (seed >> 32)).to(tl.uint32))
     return mix(lots) >= tl.cast(C.dropout, tl.uint32)
+
+
+@triton.jit
+def meets_v(
+    at: tl.tuple, slot: tl.tensor, key: tl.tensor, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """The weights that are neither dropped nor muted."""
+    keep = kept(slot, key, env, C) if C.dropout else True
+    return (PROGRAM("muted", 0, at, key, env, True) == 0) & keep if C.muted else keep

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attnfuse.kernels.checks import check_indices
-from attnfuse.kernels.dropout import kept
+from attnfuse.kernels.dropout import meets_v
 from attnfuse.kernels.memory import load_keys, load_queries, source_of, store_rows, store_tile
 from attnfuse.kernels.sequences import cached_keys, item_in, sequence_of, slot_of, tile_count
 from attnfuse.kernels.softmax import begin, finish, leave_marks, leave_sums, partial_of, update, weight
@@ -40,7 +40,7 @@ def visit(
         if C.latent
         else load_keys(v_source, first, cache, at, env, C.value_channels, C.value_width, RAGGED, PROGRAM, C)
     )
-    keep = kept(slot, first + column, env, C) if C.dropout else True
+    keep = meets_v(at, slot, first + column, env, PROGRAM, C) if C.dropout or C.muted else True
     return update(state, logits, keep, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
 
 
@@ -100,7 +100,7 @@ def attend(
         start = count * split // splits
         stop = count * (split + 1) // splits
 
-    state = begin(C.block_q, C.value_width)
+    state = begin(C)
     if C.one_loop:
         for place in range(start, stop):
             tile, edge, _clear = step_of(walk, place, C.keep)

@@ -2,12 +2,12 @@
 
 The forward pass leaves four numbers for each row, in planes of `Stats`:
 
-    0  the best logit; in base 2, with the log of the sum added. +inf in a row that was empty or repaired
+    0  the best logit; in base 2, with the log of the sum added. +inf in a row that is empty, repaired or large
     1  log2 of the sum of weights
-    2  the best logit of a repaired row. Under a huge fill, adding the log of the sum to it would change nothing
+    2  the best logit of a repaired row, or of a large one, which would swallow the log of the sum. Else 0
     3  the sink's weight
 
-`Delta` holds sum(out * grad), less the gradient of an ordinary row's log-sum-exp: in plane 0 for ordinary rows and 0
+`Delta` holds sum(out * grad), less the gradient of the row's log-sum-exp: in plane 0 for ordinary rows and 0
 for the others, in plane 1 for all.
 """
 
@@ -15,21 +15,26 @@ import triton
 import triton.language as tl
 
 from attnfuse.kernels.checks import check_indices
-from attnfuse.kernels.dropout import kept
+from attnfuse.kernels.dropout import meets_v
 from attnfuse.kernels.memory import load_rows, source_of
-from attnfuse.kernels.softmax import LOG2E
+from attnfuse.kernels.softmax import LOG2E, factor_at, gap
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
 
 @triton.jit
-def row_terms(saved: tl.tuple, slot: tl.tensor, valid: tl.tensor, EXACT: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """(top, log of the sum, delta). A row that this pass must not serve gets weights of 0."""
+def row_terms(saved: tl.tuple, slot: tl.tensor, valid: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """(top, log of the sum, delta). A row that this pass must not serve gets weights of 0.
+
+    The `PART` "logits" serves the repaired rows, "large" the large ones, and any other the ordinary ones.
+    """
     Stats, Delta, plane = saved
     top = tl.load(Stats + slot, valid, float("inf"))
-    if EXACT:
+    if PART == "logits" or PART == "large":
         valid = valid & (top == float("inf"))
         top = tl.load(Stats + 2 * plane + slot, valid, float("inf"))
         valid = valid & (top > float("-inf"))  # every logit is -inf
+        if C.repair != "redo":
+            valid = valid & (top != 0 if PART == "large" else top == 0)
         top = tl.where(valid, top, float("inf"))
         log_sum = tl.load(Stats + plane + slot, valid, float("inf"))
         delta = tl.load(Delta + plane + slot, valid, 0.0)
@@ -41,12 +46,14 @@ def row_terms(saved: tl.tuple, slot: tl.tensor, valid: tl.tensor, EXACT: tl.cons
 
 @triton.jit
 def weights_of(logits: tl.tensor, terms: tl.tuple, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    if PART == "logits" and C.dead == "mean":
+    if PART == "logits" and C.repair == "mean":
         weights = tl.broadcast_to(tl.exp2(-terms[1]), logits.shape)
-    elif PART != "logits" and C.base2:
-        weights = tl.exp2(logits * ((C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E) - terms[0])
+    elif PART == "logits" or not C.base2:
+        weights = tl.exp2(gap(logits, terms[0]) * LOG2E - terms[1])
+    elif PART == "large":
+        weights = tl.exp2(tl.fma(logits, factor_at(terms[0], C), -terms[0]) - terms[1])
     else:
-        weights = tl.exp2((logits - terms[0]) * LOG2E - terms[1])
+        weights = tl.exp2(tl.fma(logits, (C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E, -terms[0]))
     return weights
 
 
@@ -56,15 +63,17 @@ def through_softmax(
     edge: tl.tensor,
     pull: tl.tensor,
     delta: tl.tensor,
+    at: tl.tuple,
     slot: tl.tensor,
     key: tl.tensor,
     env: tl.tuple,
+    PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
     """From `pull` = grad . v: the weights that met v, short of dropout's scale, and the gradient of the logits."""
     used = weights
-    if C.dropout:
-        keep = kept(slot, key, env, C)
+    if C.dropout or C.muted:
+        keep = meets_v(at, slot, key, env, PROGRAM, C)
         used = tl.where(keep, weights, 0.0)
         pull = tl.where(keep, pull * C.dropout_scale, 0.0)
     dlogits = weights * (pull - delta)
@@ -111,7 +120,7 @@ def pull_back(
         weights = tl.where(row < env[3], weights, 0.0)
     if edge:
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-    used, dlogits = through_softmax(weights, edge, pull, terms[2], slot, first_key + column, env, C)
+    used, dlogits = through_softmax(weights, edge, pull, terms[2], at, slot, first_key + column, env, PROGRAM, C)
     return used.to(DTYPE), through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(DTYPE)
 
 
@@ -121,13 +130,14 @@ def attnfuse_delta(
     Grad: tl.tensor,
     saved: tl.tuple,
     Todo: tl.tensor,
+    Large: tl.tensor,
     tensors: tl.tuple,
     strides: tl.tuple,
     extent: tl.tuple,
     layout: tl.tuple,
     C: tl.constexpr,
 ) -> None:
-    """Also marks the row tiles that need the exact pass: those with a repaired row whose gradient is not zero."""
+    """Also marks the row tiles that have a repaired row whose gradient is not zero, and those with a `Large` row."""
     if C.checks and check_indices(tensors, (), extent, layout, None, C):
         return
     Stats, Delta, GradLse = saved
@@ -142,6 +152,9 @@ def attnfuse_delta(
     unfit = tl.load(Stats + slot, row < queries, 0.0) == float("inf")
     pulled = delta - tl.load(GradLse + slot, row < queries, 0.0) if GradLse is not None else delta
     tl.store(Delta + slot, tl.where(unfit, 0.0, pulled), row < queries)
-    tl.store(Delta + plane + slot, tl.where(unfit, delta, pulled), row < queries)
+    tl.store(Delta + plane + slot, pulled, row < queries)
     if Todo is not None:
         tl.store(Todo + tl.program_id(0), tl.max((unfit & (grad != 0)).to(tl.int8)))
+    if Large is not None:
+        large = tl.load(Stats + 2 * tl.cast(plane, tl.int64) + slot, row < queries, 0.0) != 0
+        tl.store(Large + tl.program_id(0), tl.max(large.to(tl.int8)))

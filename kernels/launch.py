@@ -45,8 +45,20 @@ def _mend_masks() -> None:
     InterpreterBuilder.create_splat = splat
 
 
+def _mend_products() -> None:
+    """NumPy rounds a score by its place in the tile. The backward must meet the forward's, as it does on a GPU."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(_: Any, a: Any, b: Any, total: Any, *__: Any) -> Any:
+        product = np.matmul(a.data, b.data, dtype=np.float64) + total.data
+        return TensorHandle(product.astype(total.data.dtype), total.dtype.scalar)
+
+    InterpreterBuilder.create_dot = dot
+
+
 if INTERPRETED:
     _mend_masks()
+    _mend_products()
     if triton.__version__.startswith("3.6."):
         _mend_loop_bounds()
 

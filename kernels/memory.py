@@ -197,11 +197,11 @@ def store_tile(
     CHANNELS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """An exact pass adds to what is there."""
+    """A pass that serves only some rows adds to what is there."""
     if C.tma:
         target[0].store(corner(target, first, length, C), tile.to(DTYPE).reshape(target[0].block_shape))
     else:
         pointers, inside = tile_pointers(target, first, length, tile.shape[0], CHANNELS, tile.shape[1], C)
-        if C.exact:
+        if C.exact or C.large:
             tile += tl.load(pointers, inside, 0.0).to(tl.float32)
         tl.store(pointers, tile.to(DTYPE), inside)

@@ -19,9 +19,12 @@ from attnfuse.kernels.captured import attnfuse_backward_captured
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.gradient import attnfuse_delta
 from attnfuse.kernels.hopper.sums import attnfuse_dq_from_sums
+from attnfuse.kernels.large import attnfuse_backward_large
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
 from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.tiles import Static
+
+_LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
 
 
 class Saved(NamedTuple):
@@ -96,7 +99,7 @@ class _Passes:
         self.layout, self.sizes = common.layout(attention, example.k, example.tensors, sizes), sizes
         self.ragged = attention.ragged is not None
 
-    def _static(self, plan: Plan, exact: bool = False, **parts: Expr) -> tuple[Static, object]:
+    def _static(self, plan: Plan, exact: bool = False, large: bool = False, **parts: Expr) -> tuple[Static, object]:
         attention = self.attention
         factors = *self.cut.inputs[:2], *self.cut.second
         static, shared = common.describe(attention, factors, self.example.v, self.shape[-1], (), plan)
@@ -105,8 +108,10 @@ class _Passes:
         ragged_rows = self.ragged or self.shape[-2] % plan.block_q != 0
         static = replace(static, exact=exact, unit=self.unit, ragged_rows=ragged_rows, singular=_singular(slope))
         if exact:
-            static = common.unmasked(static, plan.block_q, plan.block_kv)
-            shared = {"logits": attention.logits, "logits_slope": slope}
+            static = common.unmasked(attention, static, plan.block_q, plan.block_kv)
+            shared = {"logits": attention.logits, "logits_slope": slope, "muted": attention.muted}
+        if large:
+            static, shared = replace(static, large=True, one_loop=True), {**shared, "large": shared["shown"]}
         return static, program.write({"slope": slope, **shared, **parts}, self.shapes, self.shape[-1])
 
     def delta(self) -> Launch:
@@ -193,6 +198,22 @@ class _Passes:
         launch = Launch(attnfuse_backward_dq, programs, fixed, plan.warps, plan.stages)
         return lambda cut, *rest: launch(*main(*cut.by_rows()), *rest)
 
+    def large(self) -> Callable[..., None] | None:
+        """For the rows of large logits, if the forward leaves those to it."""
+        static, code = self._static(self.small, large=True)
+        if not static.any_size:
+            return None
+        by_keys, by_rows = (tuple(map(broadcast_strides, side)) for side in (self.cut.by_keys(), self.cut.by_rows()))
+        strides = (*by_keys[:4], by_rows[4], *by_keys[4:], (0,)), (*by_rows, (0,))
+        fixed = self.numbers, strides, self.extent, self.layout, self.items, self.group, code, static
+        launch = Launch(attnfuse_backward_large, min(self.row_tiles(self.side), _LARGE_PROGRAMS), fixed, 4, 1)
+
+        def run(cut: _Cut, *rest: tuple) -> None:
+            second = (*cut.second, cut.dq[1], cut.dk[1]) if cut.second else (None,) * 4
+            launch((*cut.inputs, cut.dq[0], cut.dk[0], cut.dv, *second), *rest)
+
+        return run
+
     def captured(self, load: Expr) -> Callable[..., Tensor]:
         """Gives the gradient of a load at full rank. Only one that varies with query and key has both dimensions."""
         *batch, queries, keys = self.shape
@@ -205,7 +226,8 @@ class _Passes:
         logits = self.attention.logits
         static, code = self._static(self.small, logits=logits, load_slope=derivative(logits, load))
         strides = tuple(map(broadcast_strides, (*self.cut.inputs, *self.cut.second)))
-        static = replace(static, ragged=True, zero_sum=self.attention.sink is None and self.example.grad_lse is None)
+        zero_sum = self.attention.sink is None and self.example.grad_lse is None
+        static = replace(static, ragged=True, zero_sum=zero_sum, muted=self.attention.muted is not None)
         fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
         launch = Launch(attnfuse_backward_captured, math.prod(own), fixed, 4, 2)
         size = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
@@ -234,11 +256,12 @@ def backward(
     """
     small = replace(small, fma=small.fma or plan.dkv.fma)
     passes, fused = _Passes(attention, group, example, sizes, small), plan.dq is None
-    shape, side, repaired = passes.shape, passes.side, attention.dead in ("mean", "redo")
+    shape, side, repaired = passes.shape, passes.side, attention.repair is not None
     delta = passes.delta()
     keys_pass = (passes.gluon_dkv if plan.dkv.gluon else passes.dkv)(plan.dkv, fused)
     rows_pass = plan.dq and passes.dq(plan.dq)
     exact_passes = (passes.dkv(passes.small, False, True), passes.dq(passes.small, True)) if repaired else None
+    large_pass = passes.large()
     loads = {load: passes.captured(load) for load in attention.logits.find("load") if load.value in wanted}
     sink_loads = [load for load in attention.sink.find("load") if load.value in wanted] if attention.sink else []
     if attention.ragged and (loads or sink_loads):
@@ -250,14 +273,17 @@ def backward(
         cut, grads, dq = _Cut.of(attention, saved), list(saved.grads), saved.grads[0]
         deltas = torch.empty((2, *shape[:-1], 1), dtype=torch.float32, device=dq.device)
         todo = torch.empty(marks, dtype=torch.int8, device=dq.device) if repaired else None
+        large = torch.empty(marks, dtype=torch.int8, device=dq.device) if large_pass else None
         offsets = saved.tensors if attention.ragged else ()
-        delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo, offsets)
+        delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo, large, offsets)
         keys_pass(cut, (saved.stats, deltas, saved.by_keys, None), saved.tensors)
         if rows_pass:
             rows_pass(cut, (saved.stats, deltas, saved.by_rows, None), saved.tensors)
         if exact_passes:
             exact_passes[0](cut, (saved.stats, deltas, None, todo), saved.tensors)
             exact_passes[1](cut, (saved.stats, deltas, None, todo), saved.tensors)
+        if large_pass:
+            large_pass(cut, (saved.stats, deltas, large), saved.tensors)
         if not wanted:
             return grads
 

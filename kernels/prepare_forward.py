@@ -41,10 +41,10 @@ def forward(
     extent, items, rows = common.extent(shape, packed)
     factors = q, k, *second = common.products(attention, q, k, tensors)
     static, parts = common.describe(attention, factors, v, shape[-1], packed, plan)
-    split, repaired = plan.splits > 1, attention.dead in ("mean", "redo")
+    split, repaired = plan.splits > 1, attention.repair is not None
     static = replace(static, split=split, unit=stride_unit(q, k, v, example, *second))
     layout = common.layout(attention, k, tensors, sizes)
-    parts |= {"logits": attention.logits if attention.dead == "redo" else None, "sink": attention.sink}
+    parts |= {"logits": attention.logits if attention.repair == "redo" else None, "sink": attention.sink}
     code = program.write(parts, [x.shape for x in tensors], shape[-1])
     numbers, strides = common.numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example, *second)))
 
@@ -84,7 +84,7 @@ def forward(
 
     side = common.small_tile(q, v, 16384, small)
     span = min(SPAN.value, cdiv(cdiv(rows * items, _REPAIR_PROGRAMS), side) * side)
-    exact = common.unmasked(static, min(side, plan.block_q), side)
+    exact = common.unmasked(attention, static, min(side, plan.block_q), side)
     exact = replace(exact, precision="ieee") if small.fma else exact
     repair = Launch(
         attnfuse_repair, items * cdiv(rows, span), (numbers, strides, extent, layout, span, code, exact), 4, 2

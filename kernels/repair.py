@@ -1,4 +1,4 @@
-"""Gives rows with no visible key what the source gives them.
+"""Gives rows with no visible key, and those of large logits, what the source gives them.
 
 The forward kernels skip hidden keys, and mark the rows where that is not enough. Under a finite fill such a row is
 the mean of v, which needs no scores. Otherwise it is computed again over all keys, with the source's own rounding.
@@ -66,7 +66,7 @@ def attnfuse_repair(
         env = (tensors, numbers, keys, queries)
         channel = tl.arange(0, C.value_width)[None, :]
         cache = (keys, layout[1], layout[2], 0, keys)
-        if C.dead == "mean":
+        if C.repair == "mean":
             mean = mean_value(v_source, cache, corner, env, PROGRAM, C)
         for first in range(start, stop, C.block_q):
             row = first + tl.arange(0, C.block_q)[:, None]
@@ -74,7 +74,7 @@ def attnfuse_repair(
             at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
             slot = item.to(tl.int64) * rows + row
             target = source_of(Out, at, strides[3], 0, C)
-            if C.dead == "mean":
+            if C.repair == "mean":
                 store_rows(target, at, channel, mean, unfit != 0, C)
                 keep_stats(Extra[3], slot, unfit != 0, (0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane)
             elif tl.max(unfit) != 0:
@@ -85,7 +85,7 @@ def attnfuse_repair(
                 else:
                     q2, k2_source = q, k_source
                 work = (q, q2, k_source, k2_source, v_source, cache, at, slot, 0, env)
-                state = begin(C.block_q, C.value_width)
+                state = begin(C)
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
                 result = finish(state, at, env, PROGRAM, C)

@@ -1,4 +1,11 @@
-"""The online softmax. Its state is (weighted sum of values, best logit, sum of weights) for each row."""
+"""The online softmax. Its state is (weighted sum of values, best logit, sum of weights) for each row.
+
+In 16 bits it works in base 2: a weight is exp2(logit * factor - top), with one fused multiply-add. The factor is the
+scale times log2(e), and `top` is the best logit times the factor, rounded. That rounding scales all the weights of a
+row alike, and so cancels, as long as they stay finite.
+"""
+
+import math
 
 import triton
 import triton.language as tl
@@ -7,28 +14,71 @@ from attnfuse.ir import attention
 
 LOG2E = tl.constexpr(1.4426950408889634)
 SUNK = tl.constexpr(attention.SUNK)
+LARGE = tl.constexpr(-attention.SUNK * LOG2E.value)  # from this `top` on, adding the log of the sum would round it
+HUGE = tl.constexpr(2.0**24)  # and from this one on, fp32 holds no fractions
+_FUSES = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+@triton.constexpr_function
+def lowest_top(base2: bool, repair: str) -> float:
+    """Where `top` starts. In base 2 that is finite, which saves a test in each step.
+
+    Where sunk rows are redone it is far enough down for them, and keeps a tile of huge fills from overflowing.
+    """
+    return float("-inf") if not base2 else -(2.0**20) if repair == "redo" else -3.4028234663852886e38
 
 
 @triton.jit
-def begin(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    return tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+def begin(C: tl.constexpr) -> tl.tuple:
+    top = tl.full([C.block_q], lowest_top(C.base2, C.repair), tl.float32)
+    return tl.zeros([C.block_q, C.value_width], tl.float32), top, tl.zeros([C.block_q], tl.float32)
+
+
+@triton.constexpr_function
+def coarse(scale: float) -> float:
+    return 2.0 ** math.ceil(math.log2(scale / math.log(2)))
+
+
+@triton.jit
+def factor_at(top: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The factor of a row. Under a huge `top` it is rounded up to a power of two, so that the product is exact.
+
+    That at most doubles the gaps between logits, which by then are as small as their own rounding or leave no weight.
+    """
+    return tl.where(tl.abs(top) < HUGE, C.shown_scale * LOG2E, coarse(C.shown_scale))
+
+
+@triton.jit
+def gap(logit: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """logit - top, and exactly 0 for the best one: a compiler would fuse it with the product that made the logit."""
+    if _FUSES:
+        difference = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [logit, top], tl.float32, True, 1)
+    else:
+        difference = logit - top
+    return difference
 
 
 @triton.jit
 def weight(logit: tl.tensor, top: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """exp(logit - top). Outside base 2 the difference comes first: finfo.min times log2(e) would overflow."""
-    gap = logit - tl.where(top == float("-inf"), 0.0, top)
-    return tl.exp2(gap if C.base2 else gap * LOG2E)
+    return tl.exp2(logit - top if C.base2 else gap(logit, tl.where(top == float("-inf"), 0.0, top)) * LOG2E)
 
 
 @triton.jit
 def weigh(top: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """A tile's weights, by how much the earlier ones shrink, and the new `top`. `best` is the tile's own.
 
-    In base 2, `logits` still lack a positive `factor`, their scale times log2(e), which rides on the subtraction.
+    In base 2, `logits` still lack their `factor`.
     """
     new_top = tl.maximum(top, best * factor if C.base2 else best)
-    weights = weight(logits * factor if C.base2 else logits, new_top[:, None], C)
+    if C.any_size:
+        own = factor_at(new_top, C)
+        new_top = tl.maximum(top, best * own)
+        weights = tl.exp2(tl.fma(logits, own[:, None], -new_top[:, None]))
+    elif C.base2:
+        weights = tl.exp2(tl.fma(logits, factor, -new_top[:, None]))
+    else:
+        weights = weight(logits, new_top[:, None], C)
     return weights, weight(top, new_top, C), new_top
 
 
@@ -39,7 +89,7 @@ def update(
     """Takes in one tile."""
     weights, shrink, top = weigh(state[1], logits, tl.max(logits, 1), SCALE * LOG2E, C)
     total = state[2] * shrink + tl.sum(weights, 1)
-    if C.dropout:
+    if C.dropout or C.muted:
         weights = tl.where(keep, weights, 0.0)
     return tl.dot(weights.to(v.dtype), v, state[0] * shrink[:, None], input_precision=C.precision), top, total
 
@@ -54,6 +104,8 @@ def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, 
     sunk = 0.0
     if C.sink:
         sink = PROGRAM("sink", 0, at, 0, env, False).to(tl.float32) * (LOG2E if C.base2 else 1.0)
+        if C.any_size:
+            sink = tl.where(tl.abs(sink) < HUGE, sink, sink * (coarse(C.shown_scale) / (C.shown_scale * LOG2E)))
         new_top = tl.maximum(top, sink)
         shrink = weight(top, new_top, C)
         sunk = weight(sink, new_top, C)
@@ -61,7 +113,7 @@ def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, 
         kept = shrink * C.dropout_scale
         top = new_top
     scale = tl.where(total == 0, 0.0, kept / total) if C.zero_if_empty else kept / total
-    unfit = top <= (SUNK * LOG2E if C.base2 else SUNK) if C.dead == "redo" else total == 0
+    unfit = (tl.abs(top) >= LARGE if C.base2 else top <= SUNK) if C.repair == "redo" else total == 0
     return acc * scale, unfit, (top, total, tl.where(total == 0, 0.0, sunk / total))
 
 
@@ -91,10 +143,13 @@ def leave_marks(
     if Extra[1] is not None:
         tl.store(Extra[1] + slot, unfit.to(tl.int8), valid)
     if Extra[3] is not None:
-        log_sum = tl.log2(stats[1])
-        tl.store(Extra[3] + slot, tl.where(unfit, float("inf"), stats[0] + log_sum if C.base2 else stats[0]), valid)
+        top, log_sum = stats[0], tl.log2(stats[1])
+        lse = (top + log_sum) / LOG2E if C.base2 else top + log_sum / LOG2E
+        if C.any_size:
+            lse = tl.where(tl.abs(top) < HUGE, lse, top * (C.shown_scale / coarse(C.shown_scale)))
+        large = (unfit == 0) & (tl.abs(top) >= LARGE if C.any_size else False)
+        tl.store(Extra[3] + slot, tl.where(unfit | large, float("inf"), top + log_sum if C.base2 else top), valid)
         tl.store(Extra[3] + tl.cast(plane, tl.int64) + slot, tl.where(unfit, 0.0, log_sum), valid)
-        tl.store(Extra[3] + 2 * tl.cast(plane, tl.int64) + slot, 0.0, valid)
+        tl.store(Extra[3] + 2 * tl.cast(plane, tl.int64) + slot, tl.where(large, top, 0.0), valid)
         tl.store(Extra[3] + 3 * tl.cast(plane, tl.int64) + slot, stats[2], valid)
-        lse = (stats[0] + log_sum) / LOG2E if C.base2 else stats[0] + log_sum / LOG2E
         tl.store(Extra[4] + slot, tl.where(unfit, float("-inf"), lse), valid)

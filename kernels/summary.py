@@ -34,7 +34,7 @@ def walk_keys(
     C: tl.constexpr,
 ) -> tl.tuple:
     """The key tiles of a row tile, as `read_record` gives them. A band has its first tile in the place of a record."""
-    if C.keep:
+    if C.keep and not C.large:
         walk = read_record(Summary, at, row_tile, strides, C)
     else:
         first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)

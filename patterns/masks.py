@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from attnfuse.ir.attention import ABSORBING, HIDDEN, HIDDEN_BY_DATA, Dead, Mask
+from attnfuse.ir.attention import ABSORBING, HIDDEN, Dead, Mask
 from attnfuse.ir.build import apply, both, cast, either, negate, rebuild, terms, where
 from attnfuse.ir.expr import FALSE, KEY, TRUE, Expr, const, index, rounded, transform
 from attnfuse.patterns.integers import Integers
 
 _LARGE = 1e3  # a constant this big can sink a row
+_OVERFLOW = 1e19  # no score or bias is taken to be larger: its square would overflow fp32
 
 
 class Hiding(NamedTuple):
@@ -38,11 +39,46 @@ def _raises_by(expr: Expr) -> float:
     return expr.value if expr.is_const and expr.value >= _LARGE else 0
 
 
-def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding:
-    """Splits `expr` at the places where a constant, or data, takes it to `limit` or below."""
+def reach(expr: Expr) -> float:
+    """How far from 0 an expression can lie, short of overflow."""
+    sizes: dict[Expr, float] = {}
+    for node in expr.walk():
+        a, b, *_ = (*(sizes[arg] for arg in node.args), 0.0, 0.0)
+        match node.op:
+            case "const":
+                size = abs(node.value)
+            case "tanh" | "sigmoid":
+                size = 1.0
+            case "cast" | "neg" | "abs":
+                size = a
+            case "add" | "sub":
+                size = a + b
+            case "mul":
+                size = a * b
+            case "div" if node.args[1].is_const and b:
+                size = a / b
+            case "where" | "maximum" | "minimum" | "clamp_min" | "clamp_max":
+                size = max(sizes[arg] for arg in node.args)
+            case _:
+                size = 1.0 if node.dtype == torch.bool else _OVERFLOW
+        sizes[node] = min(_OVERFLOW, torch.finfo(node.dtype).max if node.dtype.is_floating_point else math.inf, size)
+    return sizes[expr]
+
+
+def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool], lenient: bool = True) -> Hiding:
+    """Splits `expr` at the places where a constant, or data, takes it to `limit` or below, whatever the score.
+
+    If `lenient`, adding a type's lowest number is enough. In fp16, only a score that all but overflows could lift
+    that to the level of a row which is not sunk.
+    """
 
     def inner(arg: Expr, limit: float = limit) -> Hiding:
-        return _hiding(arg, limit, is_mask)
+        return _hiding(arg, limit, is_mask, lenient)
+
+    def beside(other: Expr) -> float:
+        """The limit for what is added to `other`."""
+        lowest = torch.finfo(expr.dtype).min if lenient and expr.dtype.is_floating_point else -math.inf
+        return max(limit - reach(other), min(lowest, limit)) - _raises_by(other)
 
     def mapped(part: Hiding, *rest: Expr) -> Hiding:
         shown, plain = (rebuild(expr, (x, *rest)) for x in (part.shown, part.plain))
@@ -67,7 +103,7 @@ def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding
         if args[1].is_const and args[1].value > limit:
             part = inner(args[0], limit - args[1].value)
             return mapped(part, expr.args[1])
-        a, b = (inner(one, limit - _raises_by(other)) for one, other in (args, args[::-1]))
+        a, b = (inner(one, beside(other)) for one, other in (args, args[::-1]))
         fills = _union(a.fills, b.fills)
         if fills is not None:
             # Beside a constant a fill stays a constant. Beside the score, only if it is too large to feel it.
@@ -85,7 +121,7 @@ def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool]) -> Hiding
     if op in ("maximum", "clamp_min") and args[1].is_const and args[1].value <= limit:
         return mapped(inner(args[0]), args[1])
     if not expr.has("score") and is_mask(expr):
-        hidden = apply("le", torch.bool, expr, const(limit * HIDDEN_BY_DATA / HIDDEN, torch.float32))
+        hidden = apply("le", torch.bool, expr, const(limit, torch.float32))
         zero = const(0, expr.dtype)
         return Hiding(hidden, expr, zero, apply("eq", torch.bool, expr, zero), None)
     return _nothing(expr)
@@ -195,8 +231,8 @@ def _always_sees_a_key(mask: Mask, integers: Integers, last_key: Expr) -> bool:
 
 def analyse(
     logits: Expr, integers: Integers, last_key: Expr, heads: int | None, zero_if_empty: bool, sink: bool
-) -> tuple[Mask, Expr, Expr, Dead]:
-    """The mask, the `shown` and `plain` programs, and what a row with no visible key gives.
+) -> tuple[Mask, Expr, Expr, Dead, bool]:
+    """The mask, the `shown` and `plain` programs, what a row with no visible key gives, and whether it is `shallow`.
 
     An addend from memory is searched for hidden tiles unless it varies along `heads`: then it is a bias, and
     searching it would cost about as much as using it.
@@ -219,4 +255,5 @@ def analyse(
         dead = "zero" if zero_if_empty else "nan"
     else:
         dead = "mean" if hiding.fills and len(hiding.fills) == 1 and not sink else "redo"
-    return mask, hiding.shown, hiding.plain, dead
+    deep = _hiding(logits, min(HIDDEN, -reach(hiding.shown)), is_mask, lenient=False).hidden
+    return mask, hiding.shown, hiding.plain, dead, dead != "redo" and hiding.hidden not in (FALSE, deep)

@@ -296,7 +296,11 @@ def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ..
     heads = len(roles.batch) - 1 if roles.batch else None
     last_key = size_expr(extent(roles.key) - 1)
     found = masks.analyse(logits, Integers(roles.extent), last_key, heads, softmax.zero_if_empty, sink is not None)
-    mask, shown, plain, dead = found
+    mask, shown, plain, dead, shallow = found
+    shallow &= softmax.floor == -math.inf  # or a hidden key's weight underflows in any row
+    muted = softmax.muted and roles.resolve(softmax.muted)
+    if muted and dead == "mean":
+        dead = "zero"
     if softmax.floor > -math.inf and dead in ("mean", "redo"):
         underflows = apply("le", torch.bool, logits, const(softmax.floor, torch.float32))
         logits, dead = where(underflows, const(-math.inf, logits.dtype), logits), "redo"
@@ -305,7 +309,8 @@ def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ..
         raise Stop("one draw of its dropout serves several rows")
     if probability and dead == "mean":
         dead = "redo"
-    return Attention(logits, mask, shown, plain, dead, softmax.zero_if_empty, sink, order, probability)
+    attention = Attention(logits, mask, shown, plain, dead, softmax.zero_if_empty, sink, order, probability)
+    return replace(attention, shallow=shallow, muted=muted)
 
 
 def _numbered(record: object, names: Sequence[str], tensors: list[fx.Node], sizes: list[sympy.Expr]) -> dict:
@@ -324,7 +329,7 @@ def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple
     tensors: list[fx.Node] = []
     sizes: list[sympy.Expr] = []
     mask = replace(attention.mask, **_numbered(attention.mask, ("lower", "upper", "keep", "clear"), tensors, sizes))
-    programs = _numbered(attention, ("logits", "shown", "plain", "sink"), tensors, sizes)
+    programs = _numbered(attention, ("logits", "shown", "plain", "sink", "muted"), tensors, sizes)
     return replace(attention, mask=mask, **programs), tuple(tensors), tuple(sizes)
 
 

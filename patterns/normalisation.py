@@ -8,7 +8,7 @@ import torch
 from attnfuse.ir.attention import HIDDEN, SUNK
 from attnfuse.ir.build import apply, cast, negate, rebuild, where
 from attnfuse.ir.expr import Expr, const, make
-from attnfuse.patterns.masks import can_sink
+from attnfuse.patterns.masks import can_sink, reach
 from attnfuse.patterns.nodes import Stop
 
 
@@ -18,6 +18,7 @@ class Softmax(NamedTuple):
     zero_if_empty: bool = False
     dropout: Expr | None = None
     floor: float = -math.inf  # logits this low give a weight of exactly 0, even in a row with none higher
+    muted: Expr | None = None  # the keys under a finite fill, if their weights are set to 0 afterwards
 
 
 def _bare(expr: Expr) -> Expr:
@@ -53,7 +54,7 @@ def _shifted_earlier(expr: Expr) -> Expr | None:
         return None
     (at,), last = spine, expr.args[-2 if spine[0] == len(expr.args) - 1 and spine[0] else -1]
     scales = (expr.op == "mul" or (expr.op == "div" and at == 0)) and not last.axes
-    hides = expr.op == "where" and at > 0 and last.is_const and last.value <= HIDDEN
+    hides = expr.op == "where" and at > 0 and last.is_const and last.value <= min(HIDDEN, -reach(expr.args[at]))
     if not (expr.op in ("cast", "add", "sub") or scales or hides) or (inner := _shifted_earlier(expr.args[at])) is None:
         return None
     if not (hides or expr.op in ("cast", "add")) and any(node.has("product") for node in inner.find("where")):
@@ -84,6 +85,8 @@ def _zeroed(weights: Expr) -> Softmax | None:
         hidden, a, b = logits.args
         hidden, fill, rest = (hidden, a, b) if a.is_const else (negate(hidden), b, a)
         if hidden is test and fill.is_const and fill.value <= HIDDEN and not can_sink(rest):
+            if fill.value > -reach(rest):  # large scores may leave the hidden keys a share of the sum
+                return None if hidden.has("product") else Softmax(logits, zero_if_empty=True, muted=hidden)
             return Softmax(where(hidden, lowest, rest), zero_if_empty=True)
     return None
 

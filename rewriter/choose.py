@@ -36,6 +36,7 @@ class Choice:
     call: sdpa.Call | None = None
     repeats: bool = False  # whether SDPA gets k and v repeated, as its fused kernels here take no groups
     checked: bool = False  # whether SDPA's result must be searched for NaN that the source's fill would have replaced
+    bounded: bool = False  # whether the logits must be shown to be small enough for SDPA
     form: Match | None = None  # the site as the kernel takes it, if that is not as it was matched
     plain: bool = False  # whether PyTorch's operators compute `mla`
 
@@ -189,8 +190,8 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
     reason += ", with its backward" * context.needs_gradients + remark
     problem = pricer.problem(hints)
     if best == "sdpa":
-        repeats = pricer.repeats(problem)
-        return Choice(best, reason, prices, pricer.setting, call=pricer.call, repeats=repeats, checked=pricer.checked)
+        choice = Choice(best, reason, prices, pricer.setting, call=pricer.call, repeats=pricer.repeats(problem))
+        return replace(choice, checked=pricer.checked, bounded=pricer.bounded)
     reason += "; its pages are read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
     plans = [] if pricer.plain else pricer.plans(best, problem)
     passes = zip(("forward", "backward")[: 1 + context.needs_gradients], plans, strict=False)

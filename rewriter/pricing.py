@@ -96,7 +96,18 @@ class Pricer:
         # SDPA adds its mask, so NaN spreads from hidden keys. Its causal mask fills, but only in the forward pass.
         spreads = call is not None and (call.bias is not None or (match.differentiable and not device.is_gpu))
         self.checked = spreads and not match.is_sdpa and sdpa.fills(match.attention)
-        self.call = call if call is not None and self._sdpa_serves(call) else None
+        # A GPU cannot look at the logits in time, so there SDPA then serves only if it is asked for.
+        large = call is not None and not match.is_sdpa and self._fails_at_large_logits(call)
+        self.bounded = large and not device.is_gpu
+        refused = large and device.is_gpu and options.kernel != "sdpa"
+        self.call = call if call is not None and not refused and self._sdpa_serves(call) else None
+
+    def _fails_at_large_logits(self, call: sdpa.Call) -> bool:
+        """Whether SDPA may then differ from attention that is written out."""
+        match, on_gpu, settles = self.match, self.device.is_gpu, call.sinks_rows and call.bias is not None
+        if match.differentiable:  # in fp64, and under dropout on a CPU, its own rounding does no harm
+            return match.attention.shallow or (match.dtype.itemsize < 8 and (on_gpu or not match.attention.dropout))
+        return match.attention.shallow or (settles and (on_gpu or match.dtype == torch.bfloat16))
 
     def _sdpa_serves(self, call: sdpa.Call) -> bool:
         match, sinks_rows = self.match, self.match.attention.dead in ("mean", "redo")
@@ -110,7 +121,7 @@ class Pricer:
             return False  # SDPA picks its kernel by sizes, which here depend on data
         # NaN behind a fill, and the gradient of a sunk row, are mended after a look at the data: not on a GPU, and
         # not under dropout, whose draws only SDPA knows.
-        mended = self.checked or (match.differentiable and sinks_rows)
+        mended = self.checked or self.bounded or (match.differentiable and sinks_rows)
         return not (mended and (self.device.is_gpu or bool(match.attention.dropout)))
 
     def problem(self, hints: Hints) -> Problem:
@@ -224,7 +235,10 @@ class Pricer:
             found = {LEAVE: pytorch.written_out(problem, source, device, setting)}
         if (call := self.call) is not None:
             mask = 0 if call.bias is None else elements(call.bias.axes, shape)
-            passes, settles = call.scales_q + self.checked, call.sinks_rows and not (match.is_sdpa or self.training)
+            passes, settles = (
+                call.scales_q + (self.checked or self.bounded),
+                call.sinks_rows and not (match.is_sdpa or self.training),
+            )
             building = max(self._building(mask, hints), _SETTLING * settles * bool(mask) / self.sharers)
             usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty, self.training, building)
             found["sdpa"] = pytorch.sdpa(problem, usage, device, setting) + self.joined(problem)

@@ -9,10 +9,10 @@ import sympy
 import torch
 from torch import fx
 
-from attnfuse.ir.attention import SUNK
+from attnfuse.ir.attention import ABSORBING, SUNK
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import Expr
-from attnfuse.ir.sdpa import ABSORBS, SAFE_FILL, Call
+from attnfuse.ir.sdpa import ABSORBS, LARGEST_LOGIT, SAFE_FILL, Call, largest_score
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import example, hint, shape
 from attnfuse.rewriter.builder import Builder
@@ -51,16 +51,17 @@ def call_sdpa(
         mask = folded(mask, [size if varies[at >= cut] else 1 for at, size in enumerate(batch)])
         mask = add.innermost(mask, -1)
 
-    unfit, operands = None, [scaled, k, v]  # the rows whose gradient SDPA gets wrong
-    if match.differentiable and top is not None and match.attention.dead in ("mean", "redo"):
-        unfit = add(aten.le.Scalar, top, SUNK)
-    if match.differentiable and choice.checked:  # with NaN or inf about, all are; SDPA then must not see them
-        total = reduce(
-            partial(add, aten.add.Tensor), (add(aten.sum.default, x, dtype=torch.float32) for x in (q, k, v))
-        )
-        broken = add(aten.logical_not.default, add(aten.isfinite.default, total))
-        unfit = broken if unfit is None else add(aten.bitwise_or.Tensor, unfit, broken)
-        operands = [add(aten.masked_fill.Scalar, x, broken, 0.0) for x in operands]
+    operands, broken, unfit = [scaled, k, v], None, None
+    if choice.bounded:
+        broken = _too_large(add, match, call, scaled, k, top)
+    if match.differentiable:
+        if choice.checked:
+            sums = (add(aten.sum.default, x, dtype=torch.float32) for x in (q, k, v))
+            finite = add(aten.isfinite.default, reduce(partial(add, aten.add.Tensor), sums))
+            broken = _either(add, broken, add(aten.logical_not.default, finite))
+        unfit = _either(add, broken, top and _unfit(add, match, choice, top))
+        if broken:  # SDPA then must not see them: its backward would make NaN of a gradient of 0
+            operands = [add(aten.masked_fill.Scalar, x, broken, 0.0) for x in operands]
     args = *map(folded, operands, (batch, kv, kv)), mask
     out = add.unshared(aten.scaled_dot_product_attention.default, *args, **options)
     if match.differentiable and on_gpu:
@@ -68,17 +69,47 @@ def call_sdpa(
     out = add(aten.reshape.default, out, [*batch, queries, shape(v)[-1]])
     if match.differentiable and call.nan_rows and top is not None:
         out = add(aten.masked_fill.Scalar, out, add(aten.eq.Scalar, top, -math.inf), math.nan)
-    if choice.checked or unfit is not None:
+    if choice.checked or broken or unfit:
         spec = Spec(match.attention, match.group, choice.setting).dumps()
-        out = add.unshared(torch.ops.attnfuse.mend.default, q, k, v, tensors, list(match.sizes), spec, out, unfit)
+        out = add.unshared(
+            torch.ops.attnfuse.mend.default, q, k, v, tensors, list(match.sizes), spec, out, unfit, broken
+        )
     return out
+
+
+def _either(add: Builder, *tests: fx.Node | None) -> fx.Node | None:
+    return reduce(partial(add, aten.bitwise_or.Tensor), given) if (given := list(filter(None, tests))) else None
+
+
+def _between(add: Builder, low: float, x: fx.Node, high: float) -> fx.Node:
+    return add(aten.bitwise_and.Tensor, add(aten.gt.Scalar, x, low), add(aten.lt.Scalar, x, high))
+
+
+def _too_large(add: Builder, match: Match, call: Call, q: fx.Node, k: fx.Node, top: fx.Node | None) -> fx.Node:
+    """Whether the logits may be too large for SDPA to give what the source gives. `top` is each row's best bias."""
+    limit = LARGEST_LOGIT[match.dtype.itemsize]
+    small = add(aten.le.Scalar, largest_score(q, k, add), limit / (1.0 if call.scales_q else call.scale.value))
+    large = add(aten.logical_not.default, small)
+    if top is None or (match.differentiable and not match.attention.shallow):
+        return large
+    # A row that lies far down may meet its hidden keys. Or `_settled` has taken its addend to absorb the scores.
+    low = add(aten.any.default, _between(add, ABSORBING, add(aten.to.dtype, top, torch.float32), SUNK / 2))
+    return add(aten.bitwise_or.Tensor if match.attention.shallow else aten.bitwise_and.Tensor, large, low)
+
+
+def _unfit(add: Builder, match: Match, choice: Choice, top: fx.Node) -> fx.Node | None:
+    """The rows whose bias spoils SDPA's gradient."""
+    sunk = add(aten.le.Scalar, top, SUNK) if match.attention.dead in ("mean", "redo") else None
+    limit = LARGEST_LOGIT[match.dtype.itemsize]
+    return _either(add, sunk, _between(add, limit, add(aten.abs.default, top), math.inf) if choice.bounded else None)
 
 
 def _settled(add: Builder, match: Match, call: Call, bias: Any, top: Any, evaluate: Evaluator) -> fx.Node:
     """SDPA's mask, changed in the rows with no visible key so that they give what the source gives."""
     lowest = evaluate.full(-math.inf, match.dtype)
     empty = add(aten.eq.Tensor, top, lowest)
-    if call.sinks_rows and match.dtype in ABSORBS:
+    adds_alike = match.dtype == torch.float32 and not example(match.result).is_cuda  # as the source does
+    if call.sinks_rows and match.dtype in ABSORBS and not adds_alike:
         sunk = add(
             aten.bitwise_and.Tensor,
             add(aten.le.Scalar, top, min(ABSORBS[match.dtype], SUNK)),

@@ -249,22 +249,23 @@ def _mend(
     spec: str,
     out: Tensor,
     unfit: Tensor | None,
+    broken: Tensor | None,
 ) -> Tensor:
-    """SDPA's result on a CPU, unless a NaN behind a fill may have spread in it: then the reference's.
+    """SDPA's result on a CPU. If that is `broken`, or a NaN behind a fill may have spread in it, the reference's.
 
     In the `unfit` rows SDPA's gradient is wrong, so the reference's is taken. It costs nothing where theirs is zero.
     """
-    if not sum(x.sum(dtype=torch.float32) for x in ([out] if unfit is None else [q, k, v])).isfinite():  # type: ignore[union-attr]
+    if broken or (unfit is None and not out.sum(dtype=torch.float32).isfinite()):
         return _reference(q, k, v, tensors, sizes, spec)
     return forward_fake(q, k, v, tensors, sizes, spec).copy_(out)
 
 
 def _mend_formula(ctx: Any, grad: Tensor) -> tuple:
-    (unfit,) = _restore(ctx)[1]
-    return *_reference_formula(ctx, torch.where(unfit, grad, 0.0)), torch.where(unfit, 0.0, grad), None
+    unfit = _restore(ctx)[1][0]
+    return *_reference_formula(ctx, torch.where(unfit, grad, 0.0)), torch.where(unfit, 0.0, grad), None, None
 
 
-define("mend", f"({OPERANDS}, Tensor out, Tensor? unfit) -> Tensor", _mend, forward_fake)
+define("mend", f"({OPERANDS}, Tensor out, Tensor? unfit, Tensor? broken) -> Tensor", _mend, forward_fake)
 differentiable("mend", _mend_formula, _save)
 
 

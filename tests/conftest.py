@@ -11,6 +11,7 @@ from tests import crossed, interpreter
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
     interpreter.speed_up()
+    interpreter.fuse_multiply_add()
     importlib.import_module("tests.simulator").install()  # only now may Triton be imported
 os.environ["ATTNFUSE_PROFILES"] = os.devnull  # not the calibration of whoever runs the tests
 torch.set_num_threads(1)

@@ -1,10 +1,21 @@
-"""Spares Triton's interpreter work that changes no result, and that takes over half of its time."""
+"""Changes to Triton's interpreter, for the tests."""
 
 import dataclasses
 from functools import cache
 
 
+def fuse_multiply_add():
+    """A GPU rounds it once. With two roundings, the faults of large logits would not show."""
+    from triton.runtime import interpreter
+
+    def fma(_, x, y, z):
+        return interpreter.TensorHandle((x.data.astype("f8") * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_fma = fma
+
+
 def speed_up():
+    """Spares it work that changes no result, and that takes over half of its time."""
     import triton.language as tl
     from triton.runtime import interpreter
 

@@ -188,7 +188,7 @@ def _multiply(a, b, total, use_acc=True, is_async=False):
         left = a.data if isinstance(a, Shared) else a.handle.data
         assert len(left) == 64
         before = _value(total).handle.data if use_acc else 0
-        product.value = _tensor(left.astype(np.float32) @ b.data.astype(np.float32) + before, tl.float32)
+        product.value = _tensor((left.astype("f8") @ b.data + before).astype("f4"), tl.float32)
 
     product = Product()
     _me().products.append(finish)

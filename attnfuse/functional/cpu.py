@@ -25,6 +25,12 @@ def _nothing(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return zero.to(q.dtype).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(q.shape[:-1])
 
 
+def _too_large(q: Tensor, k: Tensor, v: Tensor, call: sdpa.Call) -> bool:
+    """Whether SDPA would give a wrong gradient."""
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return trains and bool(sdpa.largest_score(q, k) * call.scale.value > sdpa.LARGEST_LOGIT[q.itemsize])
+
+
 def _dense(
     attention: Attention,
     operands: Sequence[Tensor],
@@ -42,7 +48,7 @@ def _dense(
     evaluate = Evaluator(shape, tensors, (), q.device)
     # SDPA would read a latent once for each head.
     call = None if with_lse or attention.dropout or attention.latent else sdpa.express(attention, q.dtype)
-    if call is None or call.scales_q:
+    if call is None or call.scales_q or _too_large(q, k, v, call):
         found, lse = weights.softmax(attention, q, k, evaluate)
         if kept is not None:
             found = torch.where(kept, found / (1 - attention.dropout), 0.0)

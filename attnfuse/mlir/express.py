@@ -29,9 +29,11 @@ class Affine:
 def express(attention: Attention) -> Affine:
     if attention.sink is not None:
         raise Inexpressible("its softmax has a sink")
+    if attention.muted is not None:
+        raise Inexpressible("it sets the weights of hidden keys to 0 after a softmax in which they may count")
     if attention.dropout:
         raise Inexpressible("it has dropout; call eval() to export without it")
-    whole = attention.dead == "redo"  # then hidden keys may count, at the source's own logits
+    whole = attention.repair == "redo"  # then hidden keys may count, at the source's own logits
     logits = attention.logits if whole else attention.shown
     sums = (node.dtype for node in logits.walk() if node.op in ("add", "sub") and node.has("score"))
     # From here on, the numbers of the coarsest type lie 32 or more apart.

@@ -54,7 +54,7 @@ def _written_out(
     if second := attention.second:
         score = score + tensors[second.q] @ tensors[second.k].mT
     masked = where(visible(attention.mask), attention.shown, const(-math.inf, attention.shown.dtype))
-    logits = evaluate(attention.logits if attention.dead in ("mean", "redo") else masked, score)
+    logits = evaluate(attention.logits if attention.repair else masked, score)
     if attention.sink is not None:
         logits = torch.cat([logits, evaluate(attention.sink).to(logits.dtype).expand(*score.shape[:-1], 1)], -1)
     weights = torch.ops.aten._safe_softmax(logits, -1) if attention.zero_if_empty else logits.softmax(-1)

@@ -130,7 +130,7 @@ def produce(
                     for index in range(leader, leader + alike):
                         member = tl.cast(index, tl.int32)
                         slots = slot_of(member, row, sequence, extent[1], extent[1], C)
-                        top, _log_sum, delta = row_terms(saved, slots, row < sequence[2], False, C)
+                        top, _log_sum, delta = row_terms(saved, slots, row < sequence[2], "shown", C)
                         slot = claim(streamed[0], steps_done)
                         own = origin_of(member, sequence, shape, C)
                         fill_lane(streamed, slot, queried, strides[1], own, sequence[1:3], tile * C.block_q, C)

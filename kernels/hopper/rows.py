@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.hopper.pipes import across, down, product_layout
-from attnfuse.kernels.softmax import LOG2E, weigh
+from attnfuse.kernels.softmax import LOG2E, lowest_top, weigh
 from attnfuse.kernels.summary import step_of
 from attnfuse.kernels.tiles import in_band
 
@@ -28,7 +28,7 @@ def narrowed(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def begin_rows(C: tl.constexpr) -> tl.tuple:
     """The best logit, and the parts of the sum."""
-    top = gl.full([64], float("-inf"), tl.float32, gl.SliceLayout(1, product_layout(C.block_kv)))
+    top = gl.full([64], lowest_top(C.base2, C.repair), tl.float32, gl.SliceLayout(1, product_layout(C.block_kv)))
     return top, gl.zeros([64, 8], tl.float32, product_layout(8))
 
 

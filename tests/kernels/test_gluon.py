@@ -15,6 +15,7 @@ from attnfuse.kernels.launch import Launch
 from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla, test_varlen
 from tests.kernels import steer, test_backward, test_forward
+from tests.kernels import test_large_logits as large
 from tests.kernels.test_forward import HALF, LAYOUTS, hidden
 from tests.support import DEVICE, GPU, INF, attention, causal, fixed, gradients, masked, needs_gpu, qkv
 
@@ -307,3 +308,18 @@ def test_a_thousand_latent_decodes_agree(ran):
     lengths = torch.randint(1500, (90,), dtype=torch.int32, device="cuda")
     first, *rest = (attnfuse.functional.mla_decode(q, cache, None, lengths, 512) for _ in range(1001))
     assert LATENT in ran and all(torch.equal(first, again) for again in rest)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("size", [1e6, -3e7, 1e10])
+@pytest.mark.parametrize("d", [56, 128])
+@pytest.mark.crossed
+def test_large_logits(ran, fused, dtype, size, d):
+    causal = d == 128
+    args = large.tied(size, dtype, 201, d)
+    compiled, _ = large.fused(
+        lambda *x: F.scaled_dot_product_attention(*x, is_causal=causal, enable_gqa=True), kernel="flash"
+    )
+    got = gradients(compiled, args)
+    large.assert_right(got, large.causal if causal else large.written(lambda s: s), args)
+    assert {FORWARD, BACKWARD} <= ran

@@ -82,8 +82,7 @@ DEAD_ROWS = {
     "-1e4": (lambda s, m: s.masked_fill(padding(m) == 0, -1e4), "mean"),
     "added finfo.min": (lambda s, m: s + (1.0 - padding(m).bool().float()) * MIN, "mean"),
     "subtracted": (lambda s, m: s - (padding(m) == 0) * 1e30, "mean"),
-    "added -1e9": (lambda s, m: s + (padding(m) == 0) * -1e9, "redo"),
-    "added -1e4": (lambda s, m: s + (padding(m) == 0) * -1e4, "redo"),
+    "added to capped scores": (lambda s, m: s.tanh() * 50 + (padding(m) == 0) * -2e4, "redo"),
     "added twice": (lambda s, m: s + (padding(m) == 0) * MIN + (grid(s)[1] > grid(s)[0]) * MIN, "redo"),
     "two fills": (lambda s, m: s.masked_fill(padding(m) == 0, -1e9).masked_fill(grid(s)[1] > 5, -1e5), "redo"),
     "from integers": (lambda s, m: s + (1.0 - padding(m)) * MIN, "redo"),
@@ -96,6 +95,26 @@ def test_row_with_no_visible_key(name):
     program, dead = DEAD_ROWS[name]
     found = description(attention(program), *qkv(nq=6, nk=9), torch.tensor([[1] * 6 + [0] * 3, [0] * 9]))
     assert (found.dead, found.mask.keep is not None) == (dead, True)
+
+
+@pytest.mark.parametrize("addend", [-1e4, -1e9])
+def test_an_addend_that_a_score_can_outweigh_is_a_bias(addend):
+    fn = attention(lambda s, m: s + (padding(m) == 0) * addend)
+    found = description(fn, *qkv(nq=6, nk=9), torch.tensor([[1] * 6 + [0] * 3, [0] * 9]))
+    assert (found.dead, found.mask.parts) == ("redo", ())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_only_a_fill_within_reach_of_the_scores_needs_a_repair(dtype):
+    def repair(program):
+        found = description(attention(lambda s: program(s, grid(s)[1] > grid(s)[0])), *qkv(d=16, dtype=dtype))
+        assert bounds(found) == ("None", "@-2", False)
+        return found.repair
+
+    lowest = torch.finfo(dtype).min
+    assert repair(lambda s, future: s.masked_fill(future, lowest)) is None
+    assert repair(lambda s, future: s + future.to(dtype) * lowest) is None
+    assert repair(lambda s, future: s.masked_fill(future, -1e4)) == "redo"
 
 
 def test_sdpa_gives_zeros_and_aligns_top_left():
