@@ -86,7 +86,10 @@ class Integers:
         return TRUE if self.is_nonnegative(slack) else FALSE if self.is_nonnegative(-slack - 1) else test
 
     def bounded(self, at: Expr, size: sympy.Expr, wraps: bool) -> Expr:
-        """An index that cannot leave a dimension of `size`. If it `wraps`, a negative one counts from the end."""
+        """An index that cannot leave a dimension of `size`. If it `wraps`, a negative one counts from the end.
+
+        The clamp only keeps a kernel from a stray read: the graph asserts the range (`rewriter/checks.py`).
+        """
         if at.dtype not in _WIDE:
             raise ValueError(f"not an index: {at.dtype}")
         at = cast(at, torch.int64)
@@ -96,3 +99,8 @@ class Integers:
             at = apply("where", torch.int64, apply("lt", torch.bool, at, const(0)), wrapped, at) if wraps else at
             at = apply("maximum", torch.int64, at, const(0))
         return at if self.is_nonnegative(size - 1 - value) else apply("minimum", torch.int64, at, size_expr(size - 1))
+
+    def modulo(self, at: Expr, size: sympy.Expr) -> Expr:
+        at = cast(at, torch.int64)
+        inside = self.is_nonnegative(self.read(at)) and self.is_nonnegative(size - 1 - self.read(at))
+        return at if inside else apply("mod", torch.int64, at, size_expr(size))

@@ -13,7 +13,10 @@ from attnfuse.patterns.axes import Index, broadcast, fresh, position, size_expr
 from attnfuse.patterns.lift import SPINE, Lifter, rule
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape, symbolic
 
-_REFUSE_NEGATIVE_INDICES = {"embedding", "gather", "index_select"}
+
+def wraps(node: fx.Node) -> bool:
+    """Whether a negative index of this look-up counts from the end."""
+    return aten_name(node) not in ("embedding", "gather", "index_select")
 
 
 def _pick(lifter: Lifter, node: fx.Node, indices: fx.Node, at: Sequence[Index], size: sympy.Expr) -> Index:
@@ -25,7 +28,9 @@ def _pick(lifter: Lifter, node: fx.Node, indices: fx.Node, at: Sequence[Index], 
         raise Stop("it looks something up by the scores")
     if found.op == "index" and found.value.size == size:
         return (found.value,)
-    return lifter.integers.bounded(found, size, aten_name(node) not in _REFUSE_NEGATIVE_INDICES)
+    if aten_name(node) == "take_along_dim":  # which takes every index modulo the size
+        return lifter.integers.modulo(found, size)
+    return lifter.integers.bounded(found, size, wraps(node))
 
 
 def _index(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> list[Index]:

@@ -24,6 +24,7 @@ from attnfuse.patterns.parts import Part
 from attnfuse.patterns.projections import Projection
 from attnfuse.rewriter import packed, plain, products, sharding  # noqa: F401 (they register the operators)
 from attnfuse.rewriter.builder import Builder
+from attnfuse.rewriter.checks import Checks
 from attnfuse.rewriter.choose import Choice
 from attnfuse.rewriter.forms import realigned
 from attnfuse.rewriter.lowering import Shadow
@@ -69,8 +70,11 @@ class Replacer:
         self._spines += [*spine, *map(self.shadow.carrier, sorted(spared))]
         self.shadow.replace(old, new)
 
-    def clean_up(self) -> None:
+    def clean_up(self, checks: Checks | None) -> None:
         """Removes what the replaced sites no longer need."""
+        if checks:
+            spine = set(self._spines)
+            checks.keep(lambda node: node in spine or self.shadow.is_removable(node), self.add)
         self._remove_dead()
         for node in self._spines:  # some are still asked for their shape
             users = [user for user in node.users if sites.reads_only_the_shape(user, node)]

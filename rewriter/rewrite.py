@@ -15,6 +15,7 @@ from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
 from attnfuse.rewriter import sharding
 from attnfuse.rewriter.checkpoints import extend_policy
+from attnfuse.rewriter.checks import Checks
 from attnfuse.rewriter.choose import Choice, choose
 from attnfuse.rewriter.lowering import Shadow, autocast_regions
 from attnfuse.rewriter.options import OptionError, Options
@@ -64,6 +65,7 @@ class Pass:
     # A subclass may put something other than our kernels in the place of a site.
     choose = staticmethod(choose)
     replacer = Replacer
+    asserts = True  # whether the graph may hold an assertion
 
     def __init__(self, options: Options, context: Context) -> None:
         self.options, self.context = options, context
@@ -107,7 +109,7 @@ class Pass:
                     replacer.replace(match, choice)
                 except Exception as error:
                     found[match.anchor] = replace(found[match.anchor], kernel=None, reason=_failed(error, self.options))
-            replacer.clean_up()
+            replacer.clean_up(Checks(shadow, matcher, self.context.guard) if self.asserts else None)
             spellings = {match.is_sdpa for match, _ in chosen}
             extend_policy(shadow.module, True in spellings, False in spellings)
             shadow.module.graph.lint()

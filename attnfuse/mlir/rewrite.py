@@ -61,6 +61,7 @@ class _Replacer(Replacer):
 
 class _Pass(Pass):
     replacer = _Replacer
+    asserts = False
 
     @staticmethod
     def choose(match: Match, options: Options, hints: Hints, context: Context) -> Choice:

@@ -222,7 +222,8 @@ def test_three_batch_axes_that_broadcast_differently(kernel):
 
 
 @both_kernels
-def test_a_bad_index_never_reads_outside_its_table(kernel):
+def test_a_bad_index_never_reads_outside_its_table(monkeypatch, kernel):
+    monkeypatch.setattr("attnfuse.rewriter.rewrite.Pass.asserts", False)  # on a GPU the kernel may run first
     fn = masked(lambda i, j, table, at: table[at])
     q, k, v = qkv(device=DEVICE)
     table = torch.tensor([True, False, False, True], device=DEVICE)
