@@ -155,9 +155,8 @@ def locate(graph: fx.GraphModule, globs: Globs) -> dict[str, bool]:
     anchors, caller = [node for node in chains if node.op.startswith("call") and may_hold_an_anchor(node)], _caller()
     if not anchors:
         return {}
-    modules = {
-        node: [owner.module for owner in chain] or [caller] * (caller is not None) for node, chain in chains.items()
-    }
+    outside = [] if caller is None else [caller]
+    modules = {node: [owner.module for owner in chains[node]] or outside for node in anchors}
     scope = _Scope(globs, [x for node in anchors for x in modules[node]], [x for n in anchors for x in modules[n][-1:]])
     scope.check()
     paths, verdicts, guarded, shared = scope.paths(), {}, set(), _in_shared_regions(graph)

@@ -1,6 +1,6 @@
 """A compiled backward has no derivative and takes no batch. Where one is asked for, the original graph runs again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
@@ -25,6 +25,13 @@ def _versions(args: Sequence[Any]) -> list[int]:
 def _producer(x: Tensor) -> Any:
     """A write to a view gives it another node, which still leads to that of its base."""
     return (x if x._base is None else x._base).grad_fn
+
+
+def _past_aliases(edge: Any, known: Container[Any]) -> Any:
+    """The compiled node may have been given `x[...]` for an input x."""
+    while edge not in known and edge[0].name() == "AliasBackward0":
+        (edge,) = edge[0].next_functions
+    return edge
 
 
 def _needs_plain_operators(grads: Sequence[Tensor | None]) -> bool:
@@ -58,8 +65,9 @@ class Differentiable:
             if not self._study(results):
                 return results
         node = results[next(iter(self._places.values()))].grad_fn
-        # An input that is written to leads back to the node, so neither could be freed.
-        node.attnfuse_inputs = None if self._writes or self._cost(args, node) > _SPARE else (args, versions)
+        if getattr(node, "_forward_cls", None) in self._functions:
+            # An input that is written to leads back to the node, so neither could be freed.
+            node.attnfuse_inputs = None if self._writes or self._cost(args, node) > _SPARE else (args, versions)
         return results
 
     def _study(self, results: Sequence[Any]) -> bool:
@@ -119,7 +127,7 @@ class Differentiable:
             outputs, list(views.values()), weights, create_graph=torch.is_grad_enabled(), allow_unused=True
         )
         by_edge = {get_gradient_edge(args[at])[:2]: grad for at, grad in zip(views, found, strict=True)}
-        edges = (edge for edge in node.next_functions if edge[0] is not None)
+        edges = (_past_aliases(edge, by_edge) for edge in node.next_functions if edge[0] is not None)
         return tuple(by_edge[next(edges)] if needed else None for needed in node.needs_input_grad)
 
     def _replay(self, args: list[Any]) -> Sequence[Any]:

@@ -179,7 +179,7 @@ class Forward:
         if self.stage is Stage.OFF:
             return self.__wrapped__(*args, **kwargs)
         caller = sys._getframe(1)
-        twin = caller.f_locals.get("self") if caller.f_globals is _MODULE_GLOBALS else self.module
+        twin: Any = caller.f_locals.get("self") if caller.f_globals is _MODULE_GLOBALS else self.module
         if twin is not self.module and self._is_shared_with(twin):
             return self._adopt(twin).forward(*args, **kwargs)
         if self.stage is Stage.COPIED:

@@ -7,6 +7,7 @@ import copy
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -90,8 +91,8 @@ class Kept:
         region, at = node.args if node.target is operator.getitem else (None, None)
         if not isinstance(region, fx.Node) or name(region) != "tag_activation_checkpoint":
             return None
-        body = self._module.get_submodule(str(region.all_input_nodes[0].target))
-        return body.graph.output_node().args[0][at]  # type: ignore[index, union-attr]
+        body: Any = self._module.get_submodule(str(region.all_input_nodes[0].target))
+        return body.graph.output_node().args[0][at]
 
 
 def keep(graph: fx.GraphModule, may_run_again: bool, rewrite: Callable[..., Built]) -> Built:

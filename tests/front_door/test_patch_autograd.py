@@ -156,7 +156,11 @@ def test_second_derivatives_by_inputs_that_come_from_each_other():
         def forward(self, x):
             return self.cross(x, x.cos())[0]
 
-    agree(penalty, pair(Model()))
+    def on_aliases(graph, inputs):
+        inner = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *args: inner(*(x[...] for x in args))
+
+    agree(penalty, pair(Model(), then=on_aliases))
 
 
 def test_a_second_derivative_in_a_checkpoint():
