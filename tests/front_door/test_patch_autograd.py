@@ -68,6 +68,23 @@ def test_a_tensor_that_a_hook_keeps_gets_its_gradient(way):
     assert all(site.kernel for site in models[0].attnfuse_patch.sites)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_hook_may_ask_for_the_gradient_itself(frozen):
+    def step(model, x):
+        kept = []
+
+        def hook(module, args, out):
+            kept.append(out.requires_grad_())
+            out.retain_grad()
+
+        with model.qkv.register_forward_hook(hook):
+            model(x.detach()).square().sum().backward()
+        assert kept[0].grad is not None
+        return kept[0].grad
+
+    agree(step, pair(Attention().requires_grad_(not frozen)))
+
+
 class Keeps(Attention):
     def __init__(self, what, region=False):
         super().__init__()
