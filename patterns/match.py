@@ -159,7 +159,8 @@ class Matcher:
             return _number(_describe(softmax, logits, roles, _order(end, dims, roles)))
 
         def as_match(form: Form) -> Match:
-            roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, form.keyed, logits, self.hints)
+            hints = None if softmax.dropout else self.hints  # the roles number the rows, and so decide the draws
+            roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, form.keyed, logits, hints)
             attention, tensors, sizes = described(roles)
             apart = form is not source
             return Match(

@@ -18,7 +18,7 @@ from attnfuse.patterns.nodes import aten_name, example, is_known, must_run, name
 # These change a tensor's shape in place, so the example values of earlier nodes no longer describe them.
 _RESHAPE_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
-    *("as_strided_", "resize_", "resize_as_", "set_"),
+    *("as_strided_", "resize_", "resize_as_", "set_", "shallow_copy_data_"),
 }
 _IN_PLACE = re.compile(r"[a-z]\w*[a-z0-9]_|i(add|sub|mul|truediv)")
 
@@ -33,8 +33,12 @@ def local(value: Any) -> Any:
 
 
 def storages(node: fx.Node) -> set[Hashable]:
+    return memory_of(example(node))
+
+
+def memory_of(values: Any) -> set[Hashable]:
     found: set[Hashable] = set()
-    for value in map(local, tree_leaves(example(node))):
+    for value in map(local, tree_leaves(values)):
         if isinstance(value, torch.Tensor):
             try:
                 found.add(value.untyped_storage()._cdata)

@@ -40,7 +40,8 @@ def example(arg: Any) -> Any:
 
 def with_example(meta: dict[str, Any], value: Any) -> dict[str, Any]:
     """A node's metadata, for a node with another value."""
-    kept = {key: meta[key] for key in ("nn_module_stack", "stack_trace", "source_fn_stack", AUTOCAST) if key in meta}
+    origin = "nn_module_stack", "stack_trace", "source_fn_stack", "custom", AUTOCAST
+    kept = {key: meta[key] for key in origin if key in meta}
     return kept | {key: value for key in _VALUES if key in meta}
 
 

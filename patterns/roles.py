@@ -46,12 +46,12 @@ def assign(
     rows: Sequence[Run],
     keyed: Run,
     logits: Expr,
-    hints: Hints,
+    hints: Hints | None,
 ) -> Roles:
     """`result` holds every axis of the result, and `keyed` those of k and v.
 
     Any axis that k and v lack could be the queries, with the same values. The best choice is the one that the mask
-    compares with the keys, and failing that the longest.
+    compares with the keys, and failing that the longest. Without `hints` it is the last, at any sizes.
     """
     key, value_channel = leaves(key), leaves(value_channel)
     options = [run for row in rows if (run := tuple(axis for axis in leaves(row) if axis not in keyed))]
@@ -60,6 +60,7 @@ def assign(
         if node.op in ("lt", "le", "eq", "load") and not set(axes := used([node])).isdisjoint(key):
             compared.update(axes)
     narrowed = [run for option in options if (run := tuple(axis for axis in option if axis in compared))]
-    query = max(narrowed or options, key=lambda run: measure(extent(run), hints), default=())
+    options = narrowed or options or [()]
+    query = options[-1] if hints is None else max(options, key=lambda run: measure(extent(run), hints))
     batch = [axis for axis in result if axis not in (*query, *value_channel)]
     return Roles(tuple(sorted(batch, key=lambda axis: axis not in keyed)), query, key, value_channel)

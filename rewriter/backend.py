@@ -10,6 +10,7 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch.utils._sympy.numbers import int_oo
 
+from attnfuse.rewriter import copies, reruns
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Report
@@ -73,7 +74,9 @@ class Backend:
         except RuntimeError as error:
             raise OptionError(f"attnfuse: {error}") from None
         graphs = bool(settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
-        sites = Pass(given, Context(graphs or given.then == "cudagraphs", _guard, untraced=self.untraced)).run(module)
+        rewrite = Pass(given, Context(graphs or given.then == "cudagraphs", _guard, untraced=self.untraced))
+        sites = rewrite.run(module)
+        saved = copies.saved_inputs(module.graph)
         if given.then == "inductor":
             from attnfuse.rewriter.inductor import compile_graph
 
@@ -83,7 +86,8 @@ class Backend:
             compiled = torch._dynamo.lookup_backend(given.then)(module, list(inputs), **extras)
         if self.report is not None:  # only now: the next backend may have had Dynamo start the frame again
             self.report.sites += sites
-        return compiled
+        compiled = copies.with_own_inputs(compiled, saved)
+        return reruns.in_step(compiled, rewrite.source) if rewrite.source else compiled
 
     def reset(self) -> None:
         """Called by `torch._dynamo.reset`."""

@@ -27,7 +27,9 @@ def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
 
     def extended(policy: Callable[..., Any]) -> Callable[..., Any]:
         def decide(context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-            ours = op.namespace == "attnfuse" and not any(word in op.name() for word in ("summary", "bmm"))
+            ours = op.namespace == "attnfuse" and any(
+                argument.name == "tensors" for argument in op._schema.arguments[2:4]
+            )
             if not (ours or (by_hand and op in _FUSED)):
                 return policy(context, op, *args, **kwargs)
             q, k, v = packed.views(*args[:2]) if "packed_qkv" in op.name() else args[:3]

@@ -16,7 +16,7 @@ from attnfuse.ir import sdpa
 from attnfuse.ir.plan import BlockSizes
 from attnfuse.patterns.match import Match, Mla
 from attnfuse.patterns.nodes import Hints, example
-from attnfuse.rewriter import draws, forms, regimes
+from attnfuse.rewriter import forms, regimes
 from attnfuse.rewriter.options import BLOCKS, OptionError, Options
 from attnfuse.rewriter.pricing import LEAVE, MLA, OURS, PACKED, Context, Pricer
 from attnfuse.rewriter.spec import kernel_device
@@ -97,7 +97,7 @@ class _Candidates:
         if served and served.match.attention.latent and options.kernel == "auto" and match.dtype == torch.float32:
             # In fp32 a wide latent overflows the kernel's registers.
             unserved = served.problem(hints).value_channels > _WIDEST_FP32_LATENT
-        if unserved and options.kernel in ("auto", MLA) and not self.only_triton:
+        if unserved and not match.attention.dropout and options.kernel in ("auto", MLA) and not self.only_triton:
             self.kernels[MLA] = make(form, plain=True)
             self.absorbed = self.kernels[MLA] if absorbed else None
 
@@ -125,7 +125,8 @@ class _Candidates:
                 time += (0.0 if name == PACKED else pricer.join(problem)) + pricer.joined(problem)
                 time += pricer.realign(hints)
                 found[name] = time + (0.0 if pricer.match.apart else building)
-        return found
+        copying = source.copying(hints)
+        return {name: time + copying * (name != LEAVE) for name, time in found.items()}
 
 
 def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
@@ -154,22 +155,28 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
         return Choice("reference", reason, form=form and forms.for_kernel(form, False))
     if device is None:
         return Choice(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
-    if device.sdpa == "cudnn" and not options.target and not torch.backends.cuda.cudnn_sdp_enabled():
+    if device.sdpa == "cudnn" and not options.target and "cudnn" not in context.sdpa:
         device = replace(device, sdpa="flash")
     for_kernels = device if device.is_gpu else kernel_device(torch.device("cpu"))
     make = partial(Pricer, options=options, device=device, kernel_device=for_kernels, context=context)
     candidates = _Candidates(match, absorbed, options, hints, make)
     prices, no_triton = candidates.prices(hints), candidates.no_triton
+    if not (options.target or candidates.source.sdpa_is_on(context.sdpa, hints, options.kernel == "sdpa")):
+        prices.pop("sdpa")
+        if options.kernel == "sdpa" or (options.kernel == "auto" and len(prices) == 1):
+            return Choice(None, "the kernel of SDPA that it needs is switched off, as by sdpa_kernel", prices)
 
     wanted = {"auto": tuple(prices), "triton": OURS}.get(options.kernel, (options.kernel,))
     if options.kernel == "auto" and candidates.only_triton:
         wanted = OURS  # PyTorch's kernels pick their tiles by the batch, and add to dq in any order
+    one_way = bool(match.attention.dropout) and options.kernel == "auto"
+    if one_way:
+        # Our kernels, SDPA and the source each draw their own. A checkpoint's two runs may be graphs that differ in
+        # their gradients and in the sizes that they were traced at, so the choice may depend on neither.
+        wanted = (LEAVE,) if no_triton else OURS
     allowed = [name for name in wanted if name in prices]
     if not allowed:
         return Choice(None, _why_not(match, options, no_triton), prices)
-    priced_draws = match.attention.dropout and options.kernel == "auto" and not options.target
-    drawn = draws.of(match, context.may_run_again) if priced_draws else None
-    allowed = drawn.narrow(allowed) if drawn else allowed
 
     def merit(sizes: Hints) -> dict[str, float]:
         found = prices if sizes is hints and not candidates.steady else candidates.prices(sizes, candidates.steady)
@@ -178,15 +185,15 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
 
     guard = context.guard if device.is_gpu or options.kernel == "auto" else None
     best = regimes.pick(merit, match.shape, hints, guard, within)
-    if drawn:
-        drawn.note(best)
     pricer = candidates.kernels.get(best, candidates.source)
     remark = forms.remark(mla, pricer.match, bool(absorbed) or options.kernel not in ("auto", "triton", MLA))
-    remark += "; its dropout must draw as in its other graphs" * bool(drawn and drawn.bound and len(prices) > 1)
+    if one_way and best == LEAVE:
+        return Choice(None, f"only our kernels take over dropout, and {no_triton}", prices)
     if best == LEAVE:
         why = "no rewrite is predicted to be faster" if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
         return Choice(None, why + remark, prices)
     reason = "predicted to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
+    reason = "its dropout must draw alike at all sizes" if one_way else reason
     reason += ", with its backward" * context.needs_gradients + remark
     problem = pricer.problem(hints)
     if best == "sdpa":

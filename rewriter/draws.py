@@ -1,43 +1,64 @@
-"""Keeps the graphs of a site with dropout to one way of drawing.
+"""Dropout's seed, and what keeps a compiler from drawing anew when it recomputes.
 
-A reentrant checkpoint runs a compiled region without gradients, and then again with them. Those are two graphs, which
-may be traced at different sizes. Both must drop the same weights, but our kernels, SDPA and the source each draw their
-own. So once a site has been traced without gradients, its later graphs keep the way of its first.
+Below an `activation_memory_budget` of 1, PyTorch's partitioner repeats random operators in the backward with no regard
+to their generator, unless they are marked as a checkpoint would mark them.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from typing import Any
 
-from attnfuse.patterns.match import Match
-from attnfuse.patterns.nodes import example
-from attnfuse.rewriter.pricing import OURS
-from attnfuse.rewriter.report import source_of
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
+from attnfuse.patterns.nodes import arguments
+from attnfuse.rewriter.operators import library
 
-def _way(candidate: str) -> str:
-    return "ours" if candidate in OURS else candidate
-
-
-@dataclass
-class Draws:
-    """Sites on one line of source share this, and not all of them may be served in each way."""
-
-    ways: list[str] = field(default_factory=list)  # in the order in which they were first chosen
-    bound: bool = False
-
-    def narrow(self, candidates: list[str]) -> list[str]:
-        kept = ([name for name in candidates if _way(name) == way] for way in self.ways if self.bound)
-        return next(filter(None, kept), candidates)
-
-    def note(self, chosen: str) -> None:
-        if _way(chosen) not in self.ways:
-            self.ways.append(_way(chosen))
+_REGIONAL_BUDGET = "_region_activation_memory_budget"
 
 
-_sites: dict[Hashable, Draws] = {}
+def draw(like: Tensor) -> Tensor:
+    """Drawn by PyTorch, it follows manual_seed, checkpoints and CUDA graphs."""
+    return torch.randint(1 << 62, (), dtype=torch.int64, device=like.device)
 
 
-def of(match: Match, may_run_again: bool) -> Draws:
-    draws = _sites.setdefault((source_of(match.anchor), match.dtype, example(match.result).device), Draws())
-    draws.bound |= may_run_again
-    return draws
+def _budget(node: fx.Node) -> float:
+    return node.meta.get("custom", {}).get(_REGIONAL_BUDGET, torch._functorch.config.activation_memory_budget)
+
+
+def _mark(node: fx.Node) -> None:
+    """A budget of 0 saves nothing but the generator's state, and that only for what it is told to recompute."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE if _budget(node) else CheckpointPolicy.MUST_RECOMPUTE
+
+
+def keep(node: fx.Node) -> None:
+    """Has the backward see the draws that `node` made in the forward."""
+    if _budget(node) < 1 and "recompute" not in node.meta:
+        _mark(node)
+
+
+def keep_all(graph: fx.Graph) -> None:
+    """For a graph of ATen operators."""
+    for node in graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and arguments(node).get(
+            "dropout_p", 1
+        ):
+            keep(node)
+
+
+def _seed(like: Tensor) -> Tensor:
+    seed = torch.ops.attnfuse.draw.default(like.detach())
+    mode: Any = get_proxy_mode()
+    if mode is not None:
+        _mark(
+            next(node for node in reversed(mode.tracer.graph.nodes) if node.target is torch.ops.attnfuse.draw.default)
+        )
+    return seed
+
+
+# An operator, since Inductor has its own generator for `randint`, and one of a checkpoint's runs may be eager.
+library.define("draw(Tensor like) -> Tensor", tags=(torch.Tag.nondeterministic_seeded, torch.Tag.pt2_compliant_tag))
+library.impl("draw", draw, "CompositeExplicitAutograd")
+torch.library.register_fake("attnfuse::draw", lambda like: like.new_empty((), dtype=torch.int64), lib=library)
+library.define("seed(Tensor like) -> Tensor", tags=(torch.Tag.nondeterministic_seeded, torch.Tag.pt2_compliant_tag))
+library.impl("seed", _seed, "CompositeImplicitAutograd")

@@ -14,6 +14,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from attnfuse.cost_model import profiles
+from attnfuse.rewriter import copies, draws
 from attnfuse.rewriter.spec import source_hash
 
 _MARK = "attnfuse_hidden"
@@ -28,6 +29,13 @@ def _reveal(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=torch.ops.prims.exp.default):
         if node.meta.pop(_MARK, False):
             _retarget(node, torch.ops.aten.exp.default)
+
+
+def _steer_partitioner(graph: fx.Graph) -> None:
+    draws.keep_all(graph)
+    for node in graph.nodes:
+        if str(node.target).startswith("attnfuse.") and "_train" in str(node.target):
+            copies.save_inputs_whole(node)
 
 
 def _retarget(node: fx.Node, target: Callable[..., Any]) -> fx.Node:
@@ -47,7 +55,7 @@ class _Chain(CustomGraphPass):
         self.hiding = hiding
 
     def __call__(self, graph: fx.Graph) -> None:
-        for step in [*self.theirs, _hide] if self.hiding else [_reveal, *self.theirs]:
+        for step in [*self.theirs, _hide] if self.hiding else [_reveal, *self.theirs, _steer_partitioner]:
             step(graph)
 
     def uuid(self) -> Any:

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.rewriter import operators, training
+from attnfuse.rewriter import operators, results, training
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.operators import define
 
+ops = torch.ops.attnfuse
 _OPERANDS = "Tensor[] buffers, SymInt[] places, Tensor[] tensors, SymInt[] sizes, str spec"
 
 
@@ -64,21 +65,21 @@ def _backward_fake(
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    buffers, ctx.places, tensors, ctx.sizes, ctx.spec, _, *summaries = inputs
+    buffers, ctx.places, tensors, ctx.sizes, ctx.spec, *summaries = inputs
     ctx.count = len(buffers)
-    ctx.save_for_backward(*buffers, *tensors, output[0], output[2], *summaries)
+    ctx.save_for_backward(*buffers, *tensors, results.to_save(ctx, output[0]), output[2], *summaries)
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
 def _formula(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple:
-    *saved, out, stats, by_keys, by_rows = ctx.saved_tensors
+    *saved, out, stats, summary, by_keys, by_rows = ctx.saved_tensors
     buffers, tensors = saved[: ctx.count], saved[ctx.count :]
     wanted = [at for at, needed in enumerate(ctx.needs_input_grad[2]) if needed]
+    operands = buffers, ctx.places, tensors, ctx.sizes, ctx.spec
+    out = results.restored(ctx, out, lambda: ops.packed_qkv_train(*operands, summary, by_keys, by_rows)[0])
     grad = torch.zeros_like(out) if grad is None else grad
-    grads = torch.ops.attnfuse.packed_qkv_backward(
-        buffers, ctx.places, tensors, ctx.sizes, ctx.spec, wanted, grad, grad_lse, out, stats, by_keys, by_rows
-    )
+    grads = ops.packed_qkv_backward(*operands, wanted, grad, grad_lse, out, stats, by_keys, by_rows)
     captured = dict(zip(wanted, grads[ctx.count :], strict=True))
     for_tensors = [captured.get(at) for at in range(len(tensors))]
     return grads[: ctx.count], None, for_tensors, None if ctx.sizes else [], None, None, None, None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -19,6 +20,7 @@ from attnfuse.patterns.axes import Run, extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, arguments, example, hint, measure, symbolic
 from attnfuse.patterns.operands import Operand
+from attnfuse.rewriter import switches
 from attnfuse.rewriter.forms import for_kernel, realigned
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.regimes import Guard
@@ -40,9 +42,10 @@ class Context:
     cuda_graphs: bool = False
     guard: Guard | None = None
     needs_gradients: bool = False
-    may_run_again: bool = False  # it has dropout and no gradients, as in the first run of a reentrant checkpoint
+    sdpa: frozenset[str] = switches.ALL  # the kernels of SDPA that are switched on
     open_ended: bool = False  # nothing guards the grad mode, so the graph may be differentiated later all the same
     sites: int = 1  # in the graph. They are taken to share their masks
+    copied: sympy.Expr = sympy.S.Zero  # bytes that any rewrite must keep from later writes
     untraced: Mapping[str, int] = field(default_factory=dict)  # by path: equal layers that a dry run has left out
 
     def stands_for(self, module: str) -> int:
@@ -84,7 +87,7 @@ class Pricer:
         plain: bool = False,
     ) -> None:
         self.device, self.kernel_device, self.training = device, kernel_device, context.needs_gradients
-        self.plain, self.sharers = plain, context.sites
+        self.plain, self.sharers, self._copied = plain, context.sites, context.copied
         self.paged = match.paged is not None and not (self.training or plain)  # the backward would gather all the same
         self.match = for_kernel(match, self.paged)
         self._realigned = [] if plain else [example(self.match.tensors[at]) for at in realigned(self.match)]
@@ -174,6 +177,10 @@ class Pricer:
         size = sum(x.itemsize * measure(symbolic(x.numel()), hints) for x in self._realigned)
         return copies.realign(size, self.kernel_device, self.setting) / self.sharers
 
+    def copying(self, hints: Hints) -> float:
+        """What every rewrite pays to keep later writes from its backward."""
+        return copies.realign(measure(self._copied, hints), self.device, self.setting)
+
     def gather(self, hints: Hints) -> float:
         """What a candidate pays that does not read this form's pages in place."""
         return copies.gather(self.problem(hints), self.kernel_device, self.setting) if self.paged else 0.0
@@ -211,6 +218,19 @@ class Pricer:
 
     def repeats(self, problem: Problem) -> bool:
         return pytorch.repeats(problem, self.call is not None and self.call.bias is not None, self.device)
+
+    def sdpa_is_on(self, kernels: frozenset[str], hints: Hints, forced: bool) -> bool:
+        """Whether SDPA would run as priced, or at all if it is `forced`, with only these of its kernels."""
+        if self.call is None or kernels == switches.ALL:
+            return True
+        problem = self.problem(hints)
+        grouped = problem.group > 1 and not self.repeats(problem)
+        priced = pytorch.backend(problem, self.call.bias is not None, grouped, self.device) in kernels
+        if "math" in kernels:
+            return priced or forced
+        # With nothing to fall back on, only the CPU's kernel is sure to take a call, if its mask needs no gradient.
+        learned = any(getattr(example(node), "requires_grad", False) for node in self.match.tensors)
+        return priced and not self.device.is_gpu and not (learned and self.match.differentiable)
 
     def _building(self, mask: int, hints: Hints) -> float:
         """This site's share of writing out an additive mask of this size, unless our kernels would read that too."""

@@ -8,24 +8,28 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._sympy.functions import FloorDiv
 
 from attnfuse.cost_model.ours import runs_as
 from attnfuse.cost_model.setting import Setting
-from attnfuse.ir.plan import BlockSizes
+from attnfuse.ir.expr import KEY
+from attnfuse.ir.plan import LINE, BlockSizes
 from attnfuse.patterns import sites
 from attnfuse.patterns.axes import Run, extent, leaves, used
 from attnfuse.patterns.match import Match
-from attnfuse.patterns.memory import Memory
-from attnfuse.patterns.nodes import example, hint, shape
+from attnfuse.patterns.memory import Memory, storages
+from attnfuse.patterns.nodes import aten_name, example, hint, name, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Pages
 from attnfuse.patterns.parts import Part
+from attnfuse.patterns.products import SDPA
 from attnfuse.patterns.projections import Projection
-from attnfuse.rewriter import packed, plain, products, sharding  # noqa: F401 (they register the operators)
+from attnfuse.rewriter import draws, packed, plain, products, sharding  # noqa: F401 (they register the operators)
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.checks import Checks
 from attnfuse.rewriter.choose import Choice
+from attnfuse.rewriter.copies import Copies
 from attnfuse.rewriter.forms import realigned
 from attnfuse.rewriter.lowering import Shadow
 from attnfuse.rewriter.pricing import MLA, OURS, PACKED
@@ -44,8 +48,10 @@ class Replacer:
         self.add = Builder(self.graph)
         self._versions: dict[fx.Node, int] = {}
         self._spines: list[fx.Node] = []
+        self._copies: Copies  # of the site at hand
 
-    def replace(self, match: Match, choice: Choice) -> None:
+    def replace(self, match: Match, choice: Choice, copies: Copies) -> None:
+        self._copies = copies
         match = choice.form or replace(match, packed=match.packed if choice.kernel == PACKED else None, paged=None)
         sources = [*_operand_nodes(match), *match.tensors]
         for node in (*sources, match.result):
@@ -64,8 +70,13 @@ class Replacer:
             operands, more = (self._buffer(match, match.packed), []) if match.packed else self._operands(match, choice)
             lined = realigned(match) if choice.kernel in OURS and not choice.plain else {}
             tensors = [*(self._captured(match, at, lined.get(at)) for at in range(len(match.tensors))), *more]
+            operands, tensors = fx.map_arg((operands, tensors), self._saved)
+            fx.map_arg(operands, copies.note)
             call = partial(call_sdpa, self.add) if choice.kernel == "sdpa" else self._operator
-            new = self._as_source(match, choice, call(match, choice, operands, tensors))
+            new = self._as_source(match, choice, call(match, choice, operands, list(tensors)))
+            if match.attention.dropout and choice.kernel == "sdpa":
+                draws.keep(next(node for node in reversed(self.add.added) if aten_name(node) in SDPA))
+            new = copies.result(self.add, new, _is_saved(new))
             new = shards.leave(new, self.add, self.shadow) if shards else new
         self._spines += [*spine, *map(self.shadow.carrier, sorted(spared))]
         self.shadow.replace(old, new)
@@ -103,6 +114,9 @@ class Replacer:
         # Under no_grad, or behind a detach that was looked through.
         detach = not match.differentiable and getattr(example(real), "requires_grad", False)
         return self.add(aten.detach.default, real) if detach else real
+
+    def _saved(self, node: fx.Node) -> fx.Node:
+        return self._copies.operand(self.add, node)
 
     def _arrange(self, node: fx.Node, dims: Sequence[Run], groups: Sequence[Run], full: Sequence[bool]) -> fx.Node:
         """A tensor with the axes `dims`, viewed with one dimension for each of `groups`.
@@ -179,7 +193,8 @@ class Replacer:
             q = self._scaled(self._read(match, term.q, dims, full), term.weight)
             if side and side.biases:
                 wide = torch.promote_types(match.dtype, torch.float32)
-                each = self.add(aten.mul.Tensor, self.add(aten.to.dtype, q, wide), self._bias(match, side, dims))
+                factors = self.add(aten.to.dtype, q, wide), self._bias(match, side, dims)
+                each = self.add(aten.mul.Tensor, *map(self._saved, factors))
                 shift.append(self._scaled(self.add(aten.sum.dim_IntList, each, [-1]), side.scale))
             qs.append(self._scaled(self._project(match, q, dims, side.weight, term.channel), side.scale) if side else q)
         return qs, shift
@@ -196,7 +211,8 @@ class Replacer:
         vectors = self._arrange(node, dims, [heads, rows, dims[-1]], [True] * 3)
         rows_first = last and heads and rows and not match.differentiable
         product = torch.ops.attnfuse.rows_first_bmm.default if rows_first else aten.bmm.default
-        out = self.add(product, vectors, self._read(match, weight, [heads, dims[-1], channel], [True] * 3))
+        matrices = self._read(match, weight, [heads, dims[-1], channel], [True] * 3)
+        out = self.add(product, self._saved(vectors), self._saved(matrices))
         return self._arrange(out, [heads, rows, channel], [*dims[:-1], channel], [True] * len(dims))
 
     def _bias(self, match: Match, side: Projection, dims: Sequence[Run]) -> fx.Node:
@@ -209,7 +225,18 @@ class Replacer:
         if getattr(example(node), "device", None) != device:  # a number, or a scalar on the host: no copy, no sync
             dtype = loads[0].dtype
             return self.add(aten.mul.Tensor, self.add(aten.ones.default, [], dtype=dtype, device=device), node)
-        return node if lined is None else self.add.in_lines(node, lined)
+        if lined is not None:  # a compiler drops the padding where a symbolic length turns out to need none
+            length = shape(node)[lined]
+            idle = length.free_symbols and hint(example(node).shape[lined]) % LINE == 0
+            return self.add.in_lines(self._saved(node) if idle else node, lined)
+        for dim, size in enumerate(shape(node) if self._copies.writer(node) else ()):
+            # Of a buffer for the longest sequence, only the lines that are read need be copied.
+            if len(places := {load.args[dim] for load in loads}) == 1 and (place := places.pop()).op == "index":
+                read = match.shape[place.value]
+                if size != read:
+                    read = LINE * FloorDiv(read + LINE - 1, LINE) if size % LINE == 0 and place.value == KEY else read
+                    node = self.add(aten.narrow.default, node, dim, 0, read)
+        return node
 
     def _summary(
         self, match: Match, tensors: list[fx.Node], rows: tuple[int, ...], tile: tuple, by_keys: bool
@@ -235,11 +262,9 @@ class Replacer:
             if all(tile) and attention.mask.needs_summary(part == "_dkv"):
                 blocks = replace(blocks, **{f"block_q{part}": tile[0], f"block_kv{part}": tile[1]})
                 summaries[-1] = self._summary(match, tensors, rows, tile, part == "_dkv")
-        if attention.dropout:  # drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs
-            seed = self.add.unshared(
-                aten.randint.default, 1 << 62, [1], dtype=torch.int64, device=example(match.result).device
-            )
-            tensors = [*tensors, self.add(aten.select.int, seed, 0, 0)]
+        if attention.dropout:
+            (like, *_) = operands[0] if match.packed and kernel == PACKED else operands
+            tensors = [*tensors, self.add.unshared(torch.ops.attnfuse.seed.default, like)]
         spec = Spec(attention, match.group, replace(choice.setting, blocks=blocks)).dumps()
         train = match.differentiable and tiled
         operator = getattr(torch.ops.attnfuse, kernel + "_train" * train + "_plain" * choice.plain).default
@@ -262,6 +287,13 @@ class Replacer:
         if not example(out).is_contiguous():
             out = self.add(aten.contiguous.default, out)
         return self.add(aten.permute.default, out, [order.index(dim) for dim in range(wanted.ndim)])
+
+
+def _is_saved(node: fx.Node) -> bool:
+    """Whether a node is a view of the result of an operator whose backward reads that."""
+    while shared := [source for source in node.all_input_nodes if storages(source) & storages(node)]:
+        node = shared[0]
+    return name(node).endswith(("_train", "scaled_dot_product_attention"))
 
 
 def _operand_nodes(match: Match) -> list[fx.Node]:

@@ -1,9 +1,9 @@
 """The pass itself: lower, match, choose and replace, in a graph and the regions inside it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,17 +11,21 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from attnfuse.patterns import sites
+from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
-from attnfuse.patterns.nodes import Stop, example, name
-from attnfuse.rewriter import sharding
+from attnfuse.patterns.nodes import Stop, aten_name, example, name
+from attnfuse.patterns.products import SDPA
+from attnfuse.rewriter import draws, reruns, sharding
 from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.checks import Checks
 from attnfuse.rewriter.choose import Choice, choose
+from attnfuse.rewriter.copies import Copies
 from attnfuse.rewriter.lowering import Shadow, autocast_regions
 from attnfuse.rewriter.options import OptionError, Options
 from attnfuse.rewriter.pricing import Context, Pricer
 from attnfuse.rewriter.replace import Replacer
 from attnfuse.rewriter.report import Site, module_of, source_of
+from attnfuse.rewriter.switches import sdpa_kernels
 
 # Operators that run their subgraphs as they stand, so that a rewrite inside is a rewrite like any other.
 REGIONS = {
@@ -65,16 +69,23 @@ class Pass:
     # A subclass may put something other than our kernels in the place of a site.
     choose = staticmethod(choose)
     replacer = Replacer
+    saves = True  # whether that has a backward, which later writes must not reach
     asserts = True  # whether the graph may hold an assertion
 
     def __init__(self, options: Options, context: Context) -> None:
         self.options, self.context = options, context
+        self.source: fx.GraphModule | None = None  # if a site has dropout, the graph before any such was replaced
+        self._whole: fx.GraphModule
 
-    def run(self, module: fx.GraphModule, autocast: tuple[tuple, ...] = ()) -> list[Site]:
+    def run(self, module: fx.GraphModule) -> list[Site]:
+        self._whole, self.context = module, replace(self.context, sdpa=sdpa_kernels(module))
+        return self._run(module, (), cache(partial(Aliases, module.graph)))
+
+    def _run(self, module: fx.GraphModule, autocast: tuple[tuple, ...], aliases: Callable[[], Aliases]) -> list[Site]:
         place = {node: at for at, node in enumerate(module.graph.nodes)}
         found: list[tuple[fx.Node, Site]] = []
         for node, body, regions in _regions(module):
-            found += [(node, site) for site in self.run(body, autocast + regions)]
+            found += [(node, site) for site in self._run(body, autocast + regions, aliases)]
         found += [
             (node, _site(node, False, None, "it is a fused operator already"))
             for node in place
@@ -82,35 +93,35 @@ class Pass:
         ]
         if calls := list(filter(sites.may_hold_an_anchor, place)):
             try:
-                shadow = Shadow(module, autocast)
+                shadow, whole = Shadow(module, autocast), aliases()
                 matcher = Matcher(shadow.graph, lambda end: self.context.open_ended or _needs_gradients(shadow, end))
             except Exception as error:
                 found += [(node, _site(node, False, None, _failed(error, self.options))) for node in calls]
             else:
-                found += self._rewrite(shadow, matcher)
+                found += self._rewrite(shadow, matcher, whole)
         return [site for _, site in sorted(found, key=lambda pair: place[pair[0]])]
 
-    def _rewrite(self, shadow: Shadow, matcher: Matcher) -> list[tuple[fx.Node, Site]]:
+    def _rewrite(self, shadow: Shadow, matcher: Matcher, aliases: Aliases) -> list[tuple[fx.Node, Site]]:
         found: dict[fx.Node, Site] = {}
-        chosen: list[tuple[Match, Choice]] = []
+        chosen: list[tuple[Match, Choice, Copies]] = []
         transformed = any(name(node) in _TRANSFORMS for node in matcher.memory.nodes if node.op == "call_function")
         count = sum(self.context.stands_for(module_of(anchor)) for anchor in matcher.anchors)
         for anchor in matcher.anchors:
             try:
-                found[anchor] = self._look(anchor, shadow, matcher, transformed, count, chosen)
+                found[anchor] = self._look(anchor, shadow, matcher, aliases, transformed, count, chosen)
             except NotUnderstood:
                 raise
             except Exception as error:
                 found[anchor] = replace(_site(anchor, False, None, _failed(error, self.options)), _suspicious=True)
         if chosen and not self.options.target:
             replacer = self.replacer(shadow, matcher.memory)
-            for match, choice in sorted(chosen, key=lambda pair: matcher.memory.position[pair[0].result]):
+            for match, choice, copies in sorted(chosen, key=lambda site: matcher.memory.position[site[0].result]):
                 try:
-                    replacer.replace(match, choice)
+                    replacer.replace(match, choice, copies)
                 except Exception as error:
                     found[match.anchor] = replace(found[match.anchor], kernel=None, reason=_failed(error, self.options))
             replacer.clean_up(Checks(shadow, matcher, self.context.guard) if self.asserts else None)
-            spellings = {match.is_sdpa for match, _ in chosen}
+            spellings = {match.is_sdpa for match, *_ in chosen}
             extend_policy(shadow.module, True in spellings, False in spellings)
             shadow.module.graph.lint()
             shadow.module.recompile()
@@ -121,9 +132,10 @@ class Pass:
         anchor: fx.Node,
         shadow: Shadow,
         matcher: Matcher,
+        aliases: Aliases,
         transformed: bool,
         count: int,
-        chosen: list[tuple[Match, Choice]],
+        chosen: list[tuple[Match, Choice, Copies]],
     ) -> Site:
         match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
         again = isinstance(match, Match) and self._may_run_again(shadow, match)
@@ -141,6 +153,11 @@ class Pass:
                     f"attnfuse does not understand the attention at {site.source or anchor.name}: {site.reason}"
                 )
             return site
+        if match.attention.dropout and not self.options.target:
+            self.source = self.source or reruns.duplicate(self._whole)
+            for node in match.spine:  # in case the site stays
+                if "dropout" in aten_name(node) or aten_name(node) in SDPA:
+                    draws.keep(shadow.origin[node])
         if not allowed:
             return _site(anchor, True, None, "its module is ruled out by include or exclude")
         if match.escapes:
@@ -153,11 +170,15 @@ class Pass:
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
         trains = again or _needs_gradients(shadow, match.result)
-        context = replace(self.context, needs_gradients=trains, may_run_again=again, sites=count)
+        end = shadow.origin[match.result]
+        later = _needs_gradients(shadow, match.result), self.context.open_ended
+        copies = Copies(aliases, match, end, *(self.saves and each for each in later))
+        context = replace(self.context, needs_gradients=trains, sites=count)
+        context = context if shards else replace(context, copied=copies.size(count))
         priced = shards.priced() if shards else match
         choice = self.choose(priced, self.options, matcher.hints, context)
         if choice.kernel is not None:
-            chosen.append((match, choice))
+            chosen.append((match, choice, copies))
         site = replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)
         if not (target := self.options.target):
             return site
@@ -165,6 +186,7 @@ class Pass:
         return replace(site, _problem=pricer.problem(matcher.hints), _backward=context.needs_gradients)
 
     def _may_run_again(self, shadow: Shadow, match: Match) -> bool:
+        """Whether it has dropout and no gradients, as in the first run of a reentrant checkpoint."""
         return bool(match.attention.dropout) and not (self.options.target or _needs_gradients(shadow, match.result))
 
 

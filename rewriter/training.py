@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnfuse.cost_model import backward as backward_cost
 from attnfuse.ir import evaluate
+from attnfuse.rewriter import results
 from attnfuse.rewriter.flops import count_flops
 from attnfuse.rewriter.label import is_profiling, label
 from attnfuse.rewriter.names import FORWARDS
@@ -92,13 +93,14 @@ def train_fake(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _save_trained(ctx: Any, inputs: tuple, output: tuple) -> None:
-    _save(ctx, (*inputs, output[0], output[2]), None)
+    _save(ctx, (*inputs[:6], None, *inputs[6:], results.to_save(ctx, output[0]), output[2]), None)
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
-def _train_formula(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple:
-    operands, (by_keys, by_rows, out, stats), wanted = _restore(ctx)
+def _train_formula(name: str, ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple:
+    operands, (summary, by_keys, by_rows, saved, stats), wanted = _restore(ctx)
+    out = results.restored(ctx, saved, lambda: getattr(ops, name)(*operands, summary, by_keys, by_rows)[0])
     grad = torch.zeros_like(out) if grad is None else grad
 
     def pull(*given: Any) -> list[Tensor]:
@@ -183,7 +185,7 @@ TRAIN = f"Tensor? summary, {_SUMMARIES}) -> (Tensor out, Tensor lse, Tensor stat
 BACKWARD = f"int[] wanted, Tensor grad, Tensor? grad_lse, Tensor out, Tensor stats, {_SUMMARIES}) -> Tensor[]"
 for _kernel in FORWARDS:
     define(f"{_kernel}_train", f"({OPERANDS}, {TRAIN}", partial(train, _kernel), train_fake)
-    differentiable(f"{_kernel}_train", _train_formula, _save_trained)
+    differentiable(f"{_kernel}_train", partial(_train_formula, f"{_kernel}_train"), _save_trained)
     count_flops(f"{_kernel}_train")
 define("backward", f"({OPERANDS}, {BACKWARD}", backward, _backward_fake)
 differentiable("backward", no_second_derivative)

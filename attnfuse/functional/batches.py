@@ -11,6 +11,8 @@ from attnfuse.functional import arguments, dispatch, indices, paged
 from attnfuse.functional.arguments import autocast, bad
 from attnfuse.functional.describe import Captured, Options
 from attnfuse.functional.replay import replayed
+from attnfuse.functional.views import is_traced
+from attnfuse.rewriter import draws
 
 DENSE, RAGGED = ("batch", "tokens", "heads", "head size"), ("tokens", "heads", "head size")
 PAGED = ("pages", "page size", "heads", "head size")
@@ -19,8 +21,9 @@ _DENSE = Captured()
 
 
 def draw_seed(q: Tensor, dropout: float) -> Tensor | None:
-    """Drawn by PyTorch, it follows manual_seed, recomputation and CUDA graphs."""
-    return torch.randint(1 << 62, (1,), dtype=torch.int64, device=q.device)[0] if dropout else None
+    if not dropout:
+        return None
+    return torch.ops.attnfuse.seed.default(q) if torch.compiler.is_compiling() or is_traced(q) else draws.draw(q)
 
 
 def check_sequences(

@@ -48,7 +48,7 @@ def _dense(
     evaluate = Evaluator(shape, tensors, (), q.device)
     # SDPA would read a latent once for each head.
     call = None if with_lse or attention.dropout or attention.latent else sdpa.express(attention, q.dtype)
-    if call is None or call.scales_q or _too_large(q, k, v, call):
+    if call is None or call.scales_q or not torch.backends.cuda.flash_sdp_enabled() or _too_large(q, k, v, call):
         found, lse = weights.softmax(attention, q, k, evaluate)
         if kept is not None:
             found = torch.where(kept, found / (1 - attention.dropout), 0.0)

@@ -13,6 +13,7 @@ from attnfuse.functional.describe import Captured, Options
 from attnfuse.rewriter import packed
 from attnfuse.rewriter.operators import library
 from attnfuse.rewriter.spec import loads, version_of
+from attnfuse.rewriter.traced import call_of
 from attnfuse.rewriter.training import stats_of
 
 ops = torch.ops.attnfuse
@@ -139,7 +140,9 @@ def _attend(
 def _composite(
     operands: list[Tensor], captured: list[Any], sizes: list[int], results: int, kernels: bool, _: str, *options: Any
 ) -> list[Tensor]:
-    return _attend(operands, Options(*options), Captured(*captured), sizes, results, kernels, True)
+    out, *rest = _attend(operands, Options(*options), Captured(*captured), sizes, results, kernels, True)
+    call = call_of("attend", out) if kernels and out.requires_grad and results != _GRADIENTS else None
+    return [call.result(out) if call else out, *rest]
 
 
 # Dynamo sees this one operator, which dissolves when the graph is traced further. Compile caches key on Dynamo's graph,

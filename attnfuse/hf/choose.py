@@ -88,13 +88,12 @@ def _launches(
 def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
     """With `only_ours`, PyTorch gets just what our kernels cannot serve.
 
-    Reentrant checkpointing runs a layer without gradients and then with them. Both runs must drop the same weights,
-    and our draws are not SDPA's. So under dropout, the choice between the two ignores whether the call trains.
+    So it is under dropout. A checkpoint's two runs must drop the same weights, and our draws are not SDPA's. The runs
+    may differ in their gradients and in being traced, so the choice between the two may depend on no price.
     """
     found, trains = attention(form), site.trains
     if form.numbers.dropout:
-        site = site._replace(trains=True)
-        only_ours |= bool(form.bias or (form.dense and form.dense[0].is_floating_point))  # it may be learned
+        site, only_ours = site._replace(trains=True), True
     # SDPA's backward multiplies the gradient of a row that lies wholly under finfo.min by the count of keys.
     only_ours |= bool(trains and form.numbers.additive and form.dense and form.dense[0].is_floating_point)
     problem = describe(found, site.shape, GROUP, site.channels, form.dtype.itemsize, site.band)

@@ -22,6 +22,7 @@ from attnfuse.hf.visible import Visible, in_lines
 from attnfuse.ir.plan import LINE
 from attnfuse.rewriter.operators import library
 from attnfuse.rewriter.spec import kernel_device, version_of
+from attnfuse.rewriter.traced import call_of
 
 ops = torch.ops.attnfuse
 _VERSION = version_of(__file__)
@@ -58,7 +59,11 @@ def _profile(where: torch.device) -> tuple[Device | None, bool]:
         return kernel_device(where) if where.type == "cpu" else None, True
     device = profiles.of(where)
     cudnn = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
-    return device if device is None or cudnn else _without_cudnn(device), False
+    switches = torch.backends.cuda  # under `sdpa_kernel`, what was priced may be off, or nothing take a mask
+    limited = not (
+        switches.math_sdp_enabled() and switches.flash_sdp_enabled() and switches.mem_efficient_sdp_enabled()
+    )
+    return device if device is None or cudnn else _without_cudnn(device), limited
 
 
 def _example(size: Any) -> int:
@@ -115,10 +120,12 @@ def _prepare(call: Call, traced: bool) -> _Prepared:
     choice, visible, kv_heads = _choice(call, traced), call.visible, call.k.shape[1]
     if choice.operator is None:
         return _Prepared(choice, [], [], [])
+    if visible.present is not None and call.trains and not traced:  # the caller may refill it before the backward
+        visible = visible._replace(present=visible.present.clone())
     masks = [_grouped(x, kv_heads) for x in visible.tensors[:-1] if x is not None]
     if visible.dense is not None:
         dense = in_lines(visible.dense)
-        if dense is visible.dense and call.trains and not traced:  # the caller may refill it before the backward
+        if dense is visible.dense and call.trains and not traced:
             dense = dense.clone()
         masks.append(_grouped(dense, kv_heads))
     band = [side for side in visible[:2] if side is not None]
@@ -167,7 +174,13 @@ def _composite(
     _: str,
     *numbers: Any,
 ) -> Tensor:
-    return _attend(Call(q, k, v, Visible(low, high, *masks), bias, sink, Numbers(*numbers)), {}, kernels, True)
+    call = Call(q, k, v, Visible(low, high, *masks), bias, sink, Numbers(*numbers))
+    traced = call_of("attend_layer", q) if kernels and call.trains and _choice(call, True).operator else None
+    if traced is None:
+        return _attend(call, {}, kernels, True)
+    if (dense := call.visible.dense) is not None:  # the caller may refill it before the backward
+        call = call._replace(visible=call.visible.with_dense(traced.operand(dense, traced.node.args[3][-1])))  # type: ignore[index,arg-type]
+    return traced.result(_attend(call, {}, kernels, True))
 
 
 # Like `attnfuse::attend`, it hides the pricing from Dynamo and dissolves when the graph is traced further.

@@ -62,6 +62,7 @@ class _Replacer(Replacer):
 class _Pass(Pass):
     replacer = _Replacer
     asserts = False
+    saves = False
 
     @staticmethod
     def choose(match: Match, options: Options, hints: Hints, context: Context) -> Choice:

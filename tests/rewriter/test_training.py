@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import attnfuse
 from attnfuse.cost_model import profiles
-from attnfuse.rewriter import draws, training
+from attnfuse.rewriter import training
 from attnfuse.rewriter.pricing import Pricer
 from tests.models import build, inputs
 from tests.rewriter.test_backend import operator_calls
@@ -182,7 +182,6 @@ def test_both_runs_of_a_reentrant_checkpoint_drop_the_same_weights(favours, monk
     h100 = profiles.target("h100")
     monkeypatch.setattr(profiles, "of", lambda device: h100)
     monkeypatch.setattr(Pricer, "ours", ours)
-    monkeypatch.setattr(draws, "_sites", {})
     layer, runs = compiled(fn, "auto"), {5: [], 9: []}
 
     def region(*args):
@@ -246,7 +245,8 @@ def test_opcheck(kernel):
     fn = attention(lambda s, keep, bias: (s + bias).masked_fill(~keep, -INF))
     leaves = [x.requires_grad_() for x in (*qkv(1, 2, kv_heads=1, device=device), torch.randn(2, 5, 7, device=device))]
     with torch.enable_grad():
-        target, args = operator_calls(fn, *leaves[:3], torch.arange(7, device=device) < 5, leaves[3], kernel=kernel)[-1]
+        calls = operator_calls(fn, *leaves[:3], torch.arange(7, device=device) < 5, leaves[3], kernel=kernel)
+        target, args = [call for call in calls if "copy" not in str(call[0])][-1]
         args = torch.fx.node.map_aggregate(
             args, lambda x: x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
         )

@@ -1,0 +1,147 @@
+"""Copies that keep a later write from what a fused backward reads.
+
+Ours reads q, k, v, the captured tensors and the result. The source's mostly reads the weights, and so lets the program
+write to many of those.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
+
+from attnfuse.patterns.aliases import Aliases, Writer, saved_by_eager
+from attnfuse.patterns.match import Match
+from attnfuse.patterns.memory import storages
+from attnfuse.patterns.nodes import example, hint, shape, symbolic
+from attnfuse.rewriter.builder import Builder
+from attnfuse.rewriter.operators import define, library
+from attnfuse.rewriter.training import differentiable
+
+ops = torch.ops.attnfuse
+_SAVED = "attnfuse_saved"
+
+
+def copy(x: Tensor) -> Tensor:
+    """What is broadcast stays so."""
+    if not any(spread := [statically_known_true(step == 0) for step in x.stride()]):
+        return x.clone()
+    return x[tuple(slice(1 if each else None) for each in spread)].clone().expand(x.shape)
+
+
+# A compiler would drop a `clone`, or save its argument and clone that in the backward.
+define("copy", "(Tensor x) -> Tensor", copy, copy)
+differentiable("copy", lambda ctx, grad: grad)
+library.define("copy_if_training(Tensor(a) x) -> Tensor(a)")
+library.impl("copy_if_training", lambda x: ops.copy(x) if torch.is_grad_enabled() else x, "CompositeImplicitAutograd")
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Those of one site, which ends in the graph's node `end`."""
+
+    aliases: Aliases
+    match: Match
+    end: fx.Node
+    trains: bool  # in this trace
+    open_ended: bool  # whether the graph may be differentiated even if not
+
+    @cached_property
+    def _sources(self) -> list[fx.Node]:
+        terms = self.match.terms
+        return list(dict.fromkeys([*(x.node for term in terms for x in (term.q, term.k)), self.match.v.node]))
+
+    @cached_property
+    def _refused(self) -> set[Hashable]:
+        return saved_by_eager(self.end, [*self._sources, *self.match.tensors])
+
+    def writer(self, operand: fx.Node) -> Writer | None:
+        saves = self.match.differentiable and (self.trains or self.open_ended)
+        if not (saves and isinstance(example(operand), Tensor) and self.aliases.writer(operand, self.end)):
+            return None
+        return self.aliases.writer_of_operand(operand, self.end, self._refused)
+
+    def operand(self, add: Builder, node: fx.Node) -> fx.Node:
+        """The layers that share a mask share its copy, as they do any node of `add`."""
+        return self._copy(add, node, self.writer(node))
+
+    def result(self, add: Builder, node: fx.Node, saved: bool) -> fx.Node:
+        """`node` takes the place of the site's result. `saved` says whether a backward would read its memory."""
+        writer = self.aliases.writer(self.match.result, self.end)
+        if saved and (self.trains or self.open_ended):
+            return self._copy(add, node, writer)
+        # Autograd refuses some writes to a view that was made without gradients. Dynamo's graph may be so.
+        if writer and "example_value" in self.end.meta and example(node)._is_view() and not self.match.differentiable:
+            return add(torch.ops.aten._unsafe_view.default, node, list(shape(node)))
+        return node
+
+    def note(self, operand: fx.Node) -> None:
+        """Marks the input that is saved uncopied as q, k or v, where the source would have saved a view of it."""
+        if self.trains and not self.match.is_sdpa:
+            for node in operand.graph.find_nodes(op="placeholder"):
+                if storages(node) & storages(operand):
+                    node.meta[_SAVED] = True
+
+    def size(self, sharers: int) -> sympy.Expr:
+        """This site's share of the bytes that are copied at run time."""
+
+        def size(nodes: Sequence[fx.Node]) -> sympy.Expr:
+            return sympy.Add(*(_bytes(node) for node in nodes if self.writer(node) is Writer.CALLER))
+
+        if not self.trains:
+            return sympy.S.Zero
+        escapes = self.aliases.writer(self.match.result, self.end) is Writer.CALLER
+        held = [node for node in self._sources if example(node).dtype == self.match.dtype]
+        return size(held) + size(self.match.tensors) / sharers + int(escapes) * _bytes(self.match.result)
+
+    def _copy(self, add: Builder, node: fx.Node, writer: Writer | None) -> fx.Node:
+        if writer is Writer.CALLER:
+            return add((ops.copy if self.trains else ops.copy_if_training).default, node)
+        return add(torch.ops.aten.clone.default, node) if writer else node
+
+
+def save_inputs_whole(node: fx.Node) -> None:
+    """For an operator in a graph of ATen operators: has the inputs that it reads saved as they are, not as views.
+
+    Inductor's views do not count writes with their base, so autograd would miss one that eager refuses too.
+    """
+    for source in node.all_input_nodes:
+        views = []
+        while getattr(source.target, "is_view", False) or source.target is operator.getitem:
+            views.append(source)
+            source = source.all_input_nodes[0]
+        for view in views if source.op == "placeholder" else ():
+            view.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def with_own_inputs(compiled: Callable[..., Any], places: Sequence[int]) -> Callable[..., Any]:
+    """`compiled` gets views of the inputs at `places`, which a later `x.data = y` leaves as they are."""
+
+    def run(*args: Any) -> Any:
+        given = list(args)
+        for at in places:
+            given[at] = given[at][...]
+        return compiled(*given)
+
+    return run if places else compiled
+
+
+def saved_inputs(graph: fx.Graph) -> list[int]:
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    return [at for at, node in inputs if node.meta.get(_SAVED) and _is_activation(example(node))]
+
+
+def _is_activation(x: Any) -> bool:
+    return type(x) is FakeTensor and not isinstance(x, torch.nn.Parameter)
+
+
+def _bytes(node: fx.Node) -> sympy.Expr:
+    x = example(node)
+    return sympy.prod(symbolic(size) for size, step in zip(x.shape, x.stride(), strict=True) if hint(step)) * x.itemsize
