@@ -12,7 +12,8 @@ def to_save(ctx: Any, out: Tensor) -> Tensor | None:
     ctx.watched, ctx.version = out.detach(), out._version
     if type(out) is not Tensor:  # in a trace, where the compiler decides what is kept
         return None
-    ctx.watched.data = out.new_empty(0)  # it goes on counting the writes, and holds no memory
+    with torch._C._DisableTorchDispatch():
+        ctx.watched.data = out.new_empty(0)  # it goes on counting the writes, and holds no memory
     return out.data  # on which autograd counts none
 
 

@@ -72,10 +72,11 @@ def recorder():
 
 @pytest.mark.parametrize("name", CUTS)
 def test_neither_pass_copies(name):
+    """As between a model's projections, neither the buffer nor the result is the caller's to write to."""
     (width, cut), (then, names) = CUTS[name], recorder()
-    assert_trains(lambda x: causal(*cut(x)), projection(width), kernel="triton", then=then)
+    assert_trains(lambda x: -causal(*cut(-x)), projection(width), kernel="triton", then=then)
     views = {"getitem", "view", "_unsafe_view", "permute", "detach", "alias"}
-    assert names - views == {"packed_qkv_train", "packed_qkv_backward"}
+    assert names - views == {"neg", "packed_qkv_train", "packed_qkv_backward"}
 
 
 def rotated(x):
@@ -217,7 +218,7 @@ def test_a_selective_policy(forwards, saved, launches):  # noqa: F811
 def test_opcheck():
     with torch.enable_grad():
         x = projection().requires_grad_()
-        target, (_, *rest) = operator_calls(lambda x: causal(*split(x)), x, kernel="packed_qkv")[-1]
+        target, (_, *rest) = operator_calls(lambda x: -causal(*split(x)), x, kernel="packed_qkv")[-1]
         torch.library.opcheck(target, ([x], *rest))
     torch.library.opcheck(torch.ops.attnfuse.packed_qkv.default, ([x.detach()], *rest[:-2]))
 
