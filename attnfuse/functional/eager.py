@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from attnfuse.functional import views
-from attnfuse.rewriter import results
 
 ops = torch.ops.attnfuse
 
@@ -28,7 +27,8 @@ class Trained(torch.autograd.Function):
         with torch._C._AutoDispatchBelowAutograd():
             out, lse, stats = train(*rest, None, None, None)
         ctx.operator, ctx.places, ctx.count, ctx.described = train.func, places, len(leaves), rest[1:]
-        ctx.save_for_backward(*leaves, *rest[0], results.to_save(ctx, out), stats)
+        ctx.save_for_backward(*leaves, *rest[0], out, stats)
+        ctx.version = out._version
         ctx.set_materialize_grads(False)
         return out, lse
 
@@ -42,7 +42,9 @@ class Trained(torch.autograd.Function):
         else:
             (q,), (k, v) = views.arranged(leaves[:1], leaves[1:], False, direct)
             operands = q, k, v, *described
-        out = results.restored(ctx, out, lambda: ctx.operator(*operands, None, None, None)[0])
+        if out._version > ctx.version:  # autograd refuses such a write, but not under hooks, as in a checkpoint
+            with torch.no_grad():
+                out = ctx.operator(*operands, None, None, None)[0]
         rest = [], torch.zeros_like(out) if grad is None else grad, grad_lse, out, stats, None, None
         if ctx.places:
             return None, None, None, *ops.packed_qkv_backward.default(*operands, *rest)
