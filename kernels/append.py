@@ -142,4 +142,4 @@ def prepare(tensors: tuple[Any, ...], interleaved: bool, steps: bool) -> Callabl
     strides = tuple((0,) if x is None else x.stride() for x in tensors)
     sizes = tokens, k.shape[1], queries, pages, slots, slots * (1 if table is None else table.shape[1]), positions
     static = q_heads, kv_heads, channels, v.shape[-1], cdiv(heads, tile), tile, width, half, interleaved, int(steps)
-    return Launch(attnfuse_append, batch * tokens * cdiv(heads, tile), (strides, *sizes, *static), 4, 1)
+    return Launch(attnfuse_append, batch * tokens * cdiv(heads, tile), (strides, *sizes, *static), 4, 1).asserting()

@@ -79,8 +79,12 @@ class Launch:
     ) -> None:
         self.kernel, self.grid, self.fixed, self.stages = kernel, (programs, 1, 1), fixed, stages
         self.options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}  # off from Triton 3.10 on
-        self.options |= {"debug": True, "sanitize_overflow": False}  # our own assertions, and no others
         self.run: Callable[..., Any] = self._interpret if INTERPRETED else self._compile
+
+    def asserting(self, wanted: bool = True) -> "Launch":
+        """Keeps the kernel's assertions, which Triton otherwise drops, and adds none for overflow."""
+        self.options |= {"debug": True, "sanitize_overflow": False} if wanted else {}
+        return self
 
     def __call__(self, *tensors: Any) -> None:
         self.run(*tensors)

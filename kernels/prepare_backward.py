@@ -119,7 +119,7 @@ class _Passes:
         checkers = common.checkers(self.attention, self.example.q, self.sizes)  # there may have been no forward
         static = replace(self._static(self.small)[0], checks=checkers > 0)
         fixed = strides, self.extent, self.layout, static
-        return Launch(attnfuse_delta, self.row_tiles(self.side) + checkers, fixed, 4, 1)
+        return Launch(attnfuse_delta, self.row_tiles(self.side) + checkers, fixed, 4, 1).asserting(checkers > 0)
 
     def row_tiles(self, block: int) -> int:
         return self.items * cdiv(self.shape[-2], block)

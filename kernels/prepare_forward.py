@@ -67,11 +67,11 @@ def forward(
     else:
         function = attnfuse_flash if kernel == "flash" else attnfuse_split_kv
         fixed = *fixed, replace(static, tma=addressed.tma, checks=inside > 0)
-        main = Launch(function, programs + inside, fixed, plan.warps, plan.stages)
+        main = Launch(function, programs + inside, fixed, plan.warps, plan.stages).asserting(inside > 0)
     check = None
     if checkers and plan.checks_apart:
         overlaps = not persistent and q.is_cuda and torch.cuda.get_device_capability(device) >= (9, 0)
-        check = Launch(attnfuse_check, checkers, (numbers, extent, layout, code, overlaps, static), 4, 1)
+        check = Launch(attnfuse_check, checkers, (numbers, extent, layout, code, overlaps, static), 4, 1).asserting()
         main.options["launch_pdl"] = overlaps
         counter = lambda: torch.empty(1, dtype=torch.int32, device=device) if persistent else None  # noqa: E731
     all_splits, width = 1 << (plan.splits - 1).bit_length(), padded(v.shape[-1])
@@ -79,7 +79,8 @@ def forward(
     joined = _MERGED // (all_splits * channels)
     merging = replace(static, checks=checkers > 0)
     fixed = numbers, strides[3], extent, layout, plan.splits, code, joined, all_splits, channels, merging
-    merge = Launch(attnfuse_merge, items * cdiv(rows, joined) * (width // channels) + checkers, fixed, 4, 1)
+    merges = items * cdiv(rows, joined) * (width // channels)
+    merge = Launch(attnfuse_merge, merges + checkers, fixed, 4, 1).asserting(checkers > 0)
     partial_size = items * rows * plan.splits * (width + 4)
 
     side = common.small_tile(q, v, 16384, small)

@@ -40,6 +40,7 @@ def _read(kernel, tool, flag):
 def _usage(kernel):
     usage, ptx = _read(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage"), kernel.asm["ptx"]
     found = {"stack": int(re.search(r"STACK:(\d+)", usage)[1]), "tma": "cp.async.bulk" in ptx, "mma": "mma" in ptx}
+    found |= {"asserts": "__assertfail" in ptx, "wgmma": "wgmma" in ptx}
     copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^;]*?\], (\w+)", ptx)
     found["wide"] = ptx.count("ld.global.v4.b32") + sum(int(size, 0) == 16 for size in copies)
     found["narrow"] = len(re.findall(r"ld\.global\.(?:v\d\.)?b16|ld\.global\.v2", ptx))

@@ -31,7 +31,7 @@ def test_gluon_kernels_compile_and_the_main_ones_do_not_spill():
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile(capability):
     rows = compiled("offline", capability)
-    names = {"flash", "split_kv", "merge", "summary", "survey", "summary_of_survey", "repair", "append"}
+    names = {"flash", "split_kv", "merge", "summary", "survey", "summary_of_survey", "repair", "append", "check"}
     names |= {"delta", "backward_dkv", "backward_dq", "backward_large"}
     names |= {"summary_by_keys", "backward_captured"} if capability == 80 else set()
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
@@ -42,6 +42,9 @@ def test_kernels_compile(capability):
         assert (row["wide"] > 0, row["narrow"] == 0) == (aligned, aligned), row
     assert [row["narrow"] for row in main if row["case"] == "unaligned bias"] == [0]
     assert all(row["mma"] for row in main)
+    asserting = [row for row in rows if row["asserts"]]
+    assert {row["kernel"] for row in asserting} >= {f"attnfuse_{x}" for x in ("split_kv", "append", "check", "delta")}
+    assert not any(row["wgmma"] for row in asserting)  # ptxas would wait for each
     assert any(row["tma"] for row in main) == (capability == 90)
     assert [
         row for row in main if "bfloat16" in row["case"] and "table" not in row["case"] and row["stack"] > 256
