@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from attnfuse.ir.attention import Attention
+from attnfuse.ir.attention import ABSORBING, HIDDEN, Attention
 from attnfuse.ir.build import apply, cast, rebuild, where
 from attnfuse.ir.evaluate import visible
-from attnfuse.ir.expr import KEY, QUERY, Expr, const, index, transform
+from attnfuse.ir.expr import FALSE, KEY, QUERY, TRUE, Expr, const, index, transform
 
 
 class Inexpressible(Exception):
@@ -24,6 +24,8 @@ class Affine:
     bias: Expr | None  # the logits at a score of 0
     causal: bool
     absorbs: float  # the source loses a score that it adds to a number of this size
+    lowest: float  # no score is within reach of a bias this low
+    filled: Expr = FALSE  # where the bias takes the place of the score, if it may be above `lowest`
 
 
 def express(attention: Attention) -> Affine:
@@ -39,14 +41,24 @@ def express(attention: Attention) -> Affine:
     # From here on, the numbers of the coarsest type lie 32 or more apart.
     absorbs = 32 / max((torch.finfo(dtype).eps for dtype in sums), default=torch.finfo(logits.dtype).eps)
     scale, fill = _slope(logits, absorbs)
-    if fill > -absorbs:
+    if fill > (-absorbs if attention.dead == "redo" else max(-absorbs, HIDDEN)):
         raise Inexpressible(f"it replaces scores by {fill:g}, which is too mild to be added in their place")
     bias = transform(logits, lambda node, args: const(0, node.dtype) if node.op == "score" else _at_zero(node, args))
-    mask = attention.mask
+    mask, lowest = attention.mask, max(ABSORBING, *(torch.finfo(x.dtype).min for x in logits.find("score")))
     if not whole and bias.is_const and mask.lower is None and mask.parts == (index(QUERY),):
-        return Affine(scale, None, True, absorbs)
+        return Affine(scale, None, True, absorbs, lowest)
     bias = bias if whole else where(visible(mask), bias, const(-math.inf, bias.dtype))
-    return Affine(scale, None if bias.is_const and abs(bias.value) < absorbs else bias, False, absorbs)
+    if fill > lowest:
+        return Affine(scale, bias, False, absorbs, lowest, _filled(logits))
+    return Affine(scale, None if bias.is_const and abs(bias.value) < absorbs else bias, False, absorbs, lowest)
+
+
+def _filled(expr: Expr) -> Expr:
+    if not expr.has("score"):
+        return TRUE
+    if expr.op == "where":
+        return where(expr.args[0], *map(_filled, expr.args[1:]))
+    return next((_filled(arg) for arg in expr.args if arg.has("score")), FALSE)
 
 
 def _at_zero(node: Expr, args: tuple[Expr, ...]) -> Expr:

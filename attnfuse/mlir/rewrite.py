@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from attnfuse.ir.build import apply
 from attnfuse.ir.evaluate import Evaluator
-from attnfuse.ir.expr import const
+from attnfuse.ir.expr import FALSE, const
 from attnfuse.ir.sdpa import fills
 from attnfuse.mlir.express import Affine, Inexpressible, express
 from attnfuse.mlir.stand_in import ATTENTION
@@ -47,10 +47,12 @@ class _Replacer(Replacer):
         q, mask, empty = _scaled(add, q, form, evaluate), None, None
         if form.bias is not None:
             mask = evaluate.to(evaluate(form.bias), torch.promote_types(form.bias.dtype, torch.float32))
-            if fills(match.attention) and not match.is_sdpa:
-                k = _without_unseen(add, k, mask, form.absorbs, evaluate)
+            if form.filled is not FALSE:
+                k, v, mask = _with_fills(add, k, v, mask, form, evaluate)
+            elif fills(match.attention) and not match.is_sdpa:
+                k = _without_unseen(add, k, mask, form.lowest, evaluate)
             if match.attention.dead != "none":
-                q, mask, empty = _settled(add, q, mask, form.absorbs, evaluate)
+                q, mask, empty = _settled(add, q, k, mask, form.absorbs, evaluate)
             mask = evaluate.to(mask, match.dtype)
         out = _call(add, match, q, k, v, mask, form.causal)
         if empty is None or match.attention.dead == "mean":
@@ -84,16 +86,37 @@ def _scaled(add: Builder, q: fx.Node, form: Affine, evaluate: Evaluator) -> fx.N
     return evaluate.to(add(aten.mul.Tensor, evaluate.to(q, wide), evaluate(factor)), example(q).dtype)
 
 
-def _without_unseen(add: Builder, k: fx.Node, bias: fx.Node, absorbs: float, evaluate: Evaluator) -> fx.Node:
+def _rows(k: fx.Node) -> list[int]:
+    """The dimensions of the scores along which a key is shared."""
+    return [at for at, size in enumerate([*shape(k)[:-2], 1]) if size == 1]
+
+
+def _with_fills(
+    add: Builder, k: fx.Node, v: fx.Node, bias: fx.Node, form: Affine, evaluate: Evaluator
+) -> tuple[fx.Node, fx.Node, fx.Node]:
+    """k, v and the bias under a fill that large scores can reach. The operator only adds it, so to a key of zeros.
+
+    If some rows see a key and others have it filled, it comes twice: as it is for the first, and as zeros for the rest.
+    """
+    filled, never = evaluate(form.filled), evaluate.full(-math.inf, example(bias).dtype)
+    live = add(aten.where.self, filled, never, bias)
+    k = _without_unseen(add, k, live, form.lowest, evaluate)
+    if all(shape(filled)[at] == 1 for at in _rows(k)):
+        return k, v, bias
+    halves = (live, add(aten.where.self, filled, bias, never))
+    bias = add(aten.cat.default, [add(aten.expand.default, x, [*shape(x)[:-1], shape(k)[-2]]) for x in halves], -1)
+    return add(aten.cat.default, [k, add(aten.zeros_like.default, k)], -2), add(aten.cat.default, [v, v], -2), bias
+
+
+def _without_unseen(add: Builder, k: fx.Node, bias: fx.Node, lowest: float, evaluate: Evaluator) -> fx.Node:
     """k with zeros for the keys that no row sees. A cache may hold NaN there, which a fill removes and a bias keeps."""
-    rows = [at for at, size in enumerate([*shape(k)[:-2], 1]) if size == 1]
-    best = add(aten.transpose.int, add(aten.amax.default, bias, rows, True), -1, -2)
-    unseen = add(aten.le.Tensor, best, evaluate.full(-absorbs, example(bias).dtype))
+    best = add(aten.transpose.int, add(aten.amax.default, bias, _rows(k), True), -1, -2)
+    unseen = add(aten.le.Tensor, best, evaluate.full(lowest, example(bias).dtype))
     return add(aten.where.self, unseen, evaluate.full(0.0, example(k).dtype), k)
 
 
 def _settled(
-    add: Builder, q: fx.Node, bias: fx.Node, absorbs: float, evaluate: Evaluator
+    add: Builder, q: fx.Node, k: fx.Node, bias: fx.Node, absorbs: float, evaluate: Evaluator
 ) -> tuple[fx.Node, fx.Node, fx.Node]:
     """q and a bias with a 0 in every row, and the rows whose bias was all -inf. Those now give the mean of v.
 
@@ -104,7 +127,14 @@ def _settled(
     top = add(aten.amax.default, bias, [-1], True)
     empty = add(aten.eq.Tensor, top, evaluate.full(-math.inf, dtype))
     bias = add(aten.where.self, empty, evaluate.full(0.0, dtype), add(aten.sub.Tensor, bias, top))
-    absorbed = add(aten.ge.Tensor, add(aten.abs.default, top), evaluate.full(absorbs, dtype))
+    depth = add(aten.abs.default, top)
+    norms = (add(aten.linalg_vector_norm.default, evaluate.to(x, dtype), 2, [-1], True) for x in (q, k))
+    bound = add(aten.mul.Tensor, next(norms), add(aten.amax.default, next(norms), [-2], True))
+    # Scores are mostly far below their bound, so it may span several of the steps between numbers at that depth.
+    steps = 8 * 32 / absorbs * math.sqrt(shape(q)[-1])
+    felt = add(aten.gt.Tensor, bound, add(aten.mul.Tensor, depth, evaluate.full(steps, dtype)))
+    deep = add(aten.ge.Tensor, depth, evaluate.full(absorbs, dtype))
+    absorbed = add(aten.logical_and.default, deep, add(aten.logical_not.default, felt))
     return add(aten.where.self, absorbed, evaluate.full(0.0, example(q).dtype), q), bias, empty
 
 
@@ -112,7 +142,7 @@ def _call(
     add: Builder, match: Match, q: fx.Node, k: fx.Node, v: fx.Node, mask: fx.Node | None, causal: bool
 ) -> fx.Node:
     """The operator, with the batch axes folded into SDPA's batch and heads. A group's axes are the last of them."""
-    *batch, queries, keys = match.shape
+    (*batch, queries, _), keys = match.shape, shape(k)[-2]
     ungrouped = len(batch) - len(match.group)
     # torch-mlir must know the number of heads, so all dynamic axes go to the batch.
     cut = max([min(1, ungrouped), *(at + 1 for at, size in enumerate(batch) if not size.is_Integer)])

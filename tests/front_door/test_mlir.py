@@ -175,6 +175,20 @@ def test_rows_with_no_visible_key():
     check_together(cases, *qkv(), keep, torch.randn(3, 5, 7), operators=len(cases))
 
 
+def test_large_logits_reach_finite_fills_and_addends():
+    def added(addend):
+        return attention(lambda scores, keep: scores + ~keep * addend)
+
+    def louder(case):
+        return lambda q, k, v, keep: case(q * 2**20, k, v, keep)
+
+    by_rows, by_keys = masked(lambda i, j, keep: keep, -1e4), masked(lambda i, j, keep: keep[:, :, :1], -1e4)
+    cases = [by_rows, by_keys, added(-1e4), added(-1e9), louder(masked(lambda i, j, keep: j <= i, -1e9))]
+    (q, k, v), keep = qkv(h=4, kv_heads=2, d=16), torch.rand(2, 1, 5, 7) > 0.6
+    keep[0, 0, 1] = False
+    check_together(cases, 128 * q, 128 * k, v, keep, operators=len(cases))
+
+
 def test_garbage_in_unused_keys():
     (q, k, v), lengths = qkv(h=4, kv_heads=2), torch.tensor([3, 6])
     k[0, :, 3:], k[1, :, 6:] = math.nan, INF
