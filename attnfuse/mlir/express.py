@@ -25,7 +25,8 @@ class Affine:
     causal: bool
     absorbs: float  # the source loses a score that it adds to a number of this size
     lowest: float  # no score is within reach of a bias this low
-    filled: Expr = FALSE  # where the bias takes the place of the score, if it may be above `lowest`
+    filled: Expr  # where the source replaces the score
+    shallow: bool = False  # by a constant above `lowest`
 
 
 def express(attention: Attention) -> Affine:
@@ -44,13 +45,13 @@ def express(attention: Attention) -> Affine:
     if fill > (-absorbs if attention.dead == "redo" else max(-absorbs, HIDDEN)):
         raise Inexpressible(f"it replaces scores by {fill:g}, which is too mild to be added in their place")
     bias = transform(logits, lambda node, args: const(0, node.dtype) if node.op == "score" else _at_zero(node, args))
-    mask, lowest = attention.mask, max(ABSORBING, *(torch.finfo(x.dtype).min for x in logits.find("score")))
+    mask, filled = attention.mask, _filled(attention.logits)
+    lowest = max(ABSORBING, *(torch.finfo(x.dtype).min for x in logits.find("score")))
     if not whole and bias.is_const and mask.lower is None and mask.parts == (index(QUERY),):
-        return Affine(scale, None, True, absorbs, lowest)
+        return Affine(scale, None, True, absorbs, lowest, filled)
     bias = bias if whole else where(visible(mask), bias, const(-math.inf, bias.dtype))
-    if fill > lowest:
-        return Affine(scale, bias, False, absorbs, lowest, _filled(logits))
-    return Affine(scale, None if bias.is_const and abs(bias.value) < absorbs else bias, False, absorbs, lowest)
+    is_idle = bias.is_const and abs(bias.value) < absorbs
+    return Affine(scale, None if is_idle else bias, False, absorbs, lowest, filled, fill > lowest)
 
 
 def _filled(expr: Expr) -> Expr:

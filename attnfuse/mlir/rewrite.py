@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 from attnfuse.ir.build import apply
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import FALSE, const
-from attnfuse.ir.sdpa import fills
 from attnfuse.mlir.express import Affine, Inexpressible, express
 from attnfuse.mlir.stand_in import ATTENTION
 from attnfuse.patterns.axes import extent
@@ -45,16 +44,22 @@ class _Replacer(Replacer):
         add, (q, k, v), form = self.add, operands, express(match.attention)
         evaluate = Evaluator(match.shape, tensors, match.sizes, example(q).device, add)
         q, mask, empty = _scaled(add, q, form, evaluate), None, None
+        replaces = form.filled is not FALSE and (form.causal or not match.is_sdpa)  # SDPA adds its mask
+        spoiled = None
+        if replaces and any(shape(evaluate(form.filled))[at] != 1 for at in _rows(k)):
+            k, spoiled = _without_nan(add, k, evaluate(form.filled), evaluate)
         if form.bias is not None:
             mask = evaluate.to(evaluate(form.bias), torch.promote_types(form.bias.dtype, torch.float32))
-            if form.filled is not FALSE:
+            if form.shallow:
                 k, v, mask = _with_fills(add, k, v, mask, form, evaluate)
-            elif fills(match.attention) and not match.is_sdpa:
+            elif replaces:
                 k = _without_unseen(add, k, mask, form.lowest, evaluate)
             if match.attention.dead != "none":
                 q, mask, empty = _settled(add, q, k, mask, form.absorbs, evaluate)
             mask = evaluate.to(mask, match.dtype)
         out = _call(add, match, q, k, v, mask, form.causal)
+        if spoiled is not None:
+            out = add(aten.where.self, spoiled, evaluate.full(math.nan, match.dtype), out)
         if empty is None or match.attention.dead == "mean":
             return out
         fill = evaluate.full(0.0 if match.attention.zero_if_empty else math.nan, match.dtype)
@@ -89,6 +94,19 @@ def _scaled(add: Builder, q: fx.Node, form: Affine, evaluate: Evaluator) -> fx.N
 def _rows(k: fx.Node) -> list[int]:
     """The dimensions of the scores along which a key is shared."""
     return [at for at, size in enumerate([*shape(k)[:-2], 1]) if size == 1]
+
+
+def _without_nan(add: Builder, k: fx.Node, filled: fx.Node, evaluate: Evaluator) -> tuple[fx.Node, fx.Node]:
+    """A finite k, and the rows that see a NaN in it. The operator would spread it past a fill."""
+    dtype = example(k).dtype
+    zero, one, most = (evaluate.full(x, dtype) for x in (0.0, 1.0, min(torch.finfo(dtype).max, 1e30)))
+    is_nan = add(aten.ne.Tensor, k, k)
+    marks = add(aten.amax.default, add(aten.where.self, is_nan, one, zero), [-1], True)
+    seen = add(aten.where.self, filled, zero, add(aten.transpose.int, marks, -1, -2))
+    finite = add(aten.maximum.default, add(aten.minimum.default, k, most), add(aten.neg.default, most))
+    return add(aten.where.self, is_nan, zero, finite), add(
+        aten.gt.Tensor, add(aten.amax.default, seen, [-1], True), zero
+    )
 
 
 def _with_fills(

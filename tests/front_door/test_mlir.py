@@ -195,6 +195,13 @@ def test_garbage_in_unused_keys():
     check_together([masked(lambda i, j, lengths: j < lengths[:, None, None, None])], q, k, v, lengths, operators=1)
 
 
+def test_nan_reaches_only_the_rows_that_see_its_key():
+    q, k, v = qkv(h=4, kv_heads=2)
+    k[0, 0, 2, 1], k[1, 1, 6] = math.nan, INF  # no row sees the second
+    k[1, 0, 3, 0], q[1, :2, 3:, 0] = INF, -1  # a score of -inf in the rows that see it
+    check_together([causal, masked(lambda i, j: (j <= i) & (j > i - 2), "min")], q, k, v, operators=2)
+
+
 def test_no_keys_do_not_crash_torch_mlir():
     assert_operators(export(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, *qkv(nk=0)), 0)
 
