@@ -161,7 +161,7 @@ def _scope(scenario, is_ours):
     }
 
 
-def _run(scenario, seed, dtype=None, prepare=None, is_ours=False, **names):
+def _run(scenario, seed, dtype=None, prepare=None, is_ours=False, budget=None, **names):
     scope, file = _scope(scenario, is_ours) | names, f"<scenario {seed}, run {next(_runs)}>"
     linecache.cache[file] = len(scenario.source), None, scenario.source.splitlines(True), file
     exec(compile(scenario.source, file, "exec"), scope)
@@ -169,9 +169,9 @@ def _run(scenario, seed, dtype=None, prepare=None, is_ours=False, **names):
     torch.manual_seed(seed)
     layer = scope["Layer"]().to(scenario.dtype).to(scenario.device, dtype or scenario.dtype)
     tape = Tape(scenario, layer, dtype or scenario.dtype, seed)
-    budget = torch._functorch.config.patch(activation_memory_budget=scenario.budget)
+    memory = torch._functorch.config.patch(activation_memory_budget=budget or scenario.budget)
     # cuDNN's backward is no oracle on torch 2.11.
-    with torch.enable_grad(), budget, nullcontext() if prepare else sdpa_kernel(_WITHOUT_CUDNN):
+    with torch.enable_grad(), memory, nullcontext() if prepare else sdpa_kernel(_WITHOUT_CUDNN):
         if prepare:
             torch._dynamo.reset()
             prepare(layer)
@@ -258,23 +258,24 @@ class Trial:
             _, flash = self._outcome(held=_Held.apply)
             if ("in secret" in str(flash) and not error) or (flash and _STALE in str(error)):
                 return "flash-attn does not allow the write"
-        if (scenario.writes or scenario.options) and self._outcome(prepare=self._compile)[0]:
+        # Under a memory budget, plain torch.compile may draw its dropout again. That excuses nothing.
+        control = {"prepare": self._compile} | ({"budget": 1.0} if scenario.dropout and not error else {})
+        if (scenario.writes or (scenario.options and error)) and self._outcome(**control)[0]:
             return "plain torch.compile departs from eager too"
         return None
 
     def judge(self):
         """Raises on a fault. Otherwise says what became of the attention."""
         scenario = self.scenario
-        with (
-            warnings.catch_warnings(),
-            mock.patch.dict("os.environ", {} if scenario.kernels else {"TRITON_INTERPRET": "0"}),
-        ):
-            found, error = self._outcome(prepare=self._open_door, is_ours=scenario.door in scenarios.CALLED)
+        is_ours = scenario.door in scenarios.CALLED
+        route = {"TRITON_INTERPRET": "0"} if is_ours and not scenario.kernels else {}
+        with warnings.catch_warnings(), mock.patch.dict("os.environ", route):
+            found, error = self._outcome(prepare=self._open_door, is_ours=is_ours)
         if found:
             if excuse := self._excuse(error):
                 return excuse
             raise AssertionError("\n".join([f"seed {self.seed}", *found[:8], str(scenario)])) from error
-        if scenario.door in scenarios.CALLED or any(site.kernel for site in self.report.sites):
+        if is_ours or any(site.kernel for site in self.report.sites):
             return "fused"
         assert not scenario.must_fuse, f"seed {self.seed}\n{self.report}\n{scenario}"
         return "left alone"
