@@ -10,7 +10,7 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch.utils._sympy.numbers import int_oo
 
-from attnfuse.rewriter import copies, reruns
+from attnfuse.rewriter import copies, draws, reruns
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Report
@@ -82,6 +82,7 @@ class Backend:
 
             compiled = compile_graph(module, inputs, settings)
         else:
+            draws.keep(module.graph)
             extras = {"options": dict(given.inductor)} if given.inductor else {}
             compiled = torch._dynamo.lookup_backend(given.then)(module, list(inputs), **extras)
         if self.report is not None:  # only now: the next backend may have had Dynamo start the frame again

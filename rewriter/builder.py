@@ -33,7 +33,7 @@ class Builder:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
         self._made: dict[Hashable, fx.Node] = {}
-        self.added: list[fx.Node] = []
+        self._added: list[fx.Node] = []
         self._like: fx.Node | None = None
         self._sizes: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}
         for node in graph.nodes:  # the first node that knows a size
@@ -47,12 +47,12 @@ class Builder:
     @contextmanager
     def before(self, node: fx.Node, like: fx.Node | None = None) -> Iterator[None]:
         """Adds nodes in front of `node`, with the origin of `like`. An error takes them all out again."""
-        self._like, self.added = like or node, []
+        self._like, self._added = like or node, []
         try:
             with self.graph.inserting_before(node):
                 yield
         except BaseException:
-            for added in reversed(self.added):
+            for added in reversed(self._added):
                 self.graph.erase_node(added)
             self.forget()
             raise
@@ -78,7 +78,7 @@ class Builder:
                 return args[0]
         node = self.graph.call_function(target, *fx.node.map_aggregate((args, kwargs), self._argument))  # type: ignore[misc]
         node.meta = with_example(self._like.meta, value)
-        self.added.append(node)
+        self._added.append(node)
         return node
 
     def innermost(self, node: fx.Node, dim: int) -> fx.Node:

@@ -32,7 +32,7 @@ def _reveal(graph: fx.Graph) -> None:
 
 
 def _steer_partitioner(graph: fx.Graph) -> None:
-    draws.keep_all(graph)
+    draws.keep(graph)
     for node in graph.nodes:
         if str(node.target).startswith("attnfuse.") and "_train" in str(node.target):
             copies.save_inputs_whole(node)

@@ -18,12 +18,11 @@ from attnfuse.patterns import sites
 from attnfuse.patterns.axes import Run, extent, leaves, used
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import Memory, storages
-from attnfuse.patterns.nodes import aten_name, example, hint, name, shape
+from attnfuse.patterns.nodes import example, hint, name, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Pages
 from attnfuse.patterns.parts import Part
-from attnfuse.patterns.products import SDPA
 from attnfuse.patterns.projections import Projection
 from attnfuse.rewriter import draws, packed, plain, products, sharding  # noqa: F401 (they register the operators)
 from attnfuse.rewriter.builder import Builder
@@ -74,8 +73,6 @@ class Replacer:
             fx.map_arg(operands, copies.note)
             call = partial(call_sdpa, self.add) if choice.kernel == "sdpa" else self._operator
             new = self._as_source(match, choice, call(match, choice, operands, list(tensors)))
-            if match.attention.dropout and choice.kernel == "sdpa":
-                draws.keep(next(node for node in reversed(self.add.added) if aten_name(node) in SDPA))
             new = copies.result(self.add, new, _is_saved(new))
             new = shards.leave(new, self.add, self.shadow) if shards else new
         self._spines += [*spine, *map(self.shadow.carrier, sorted(spared))]
@@ -263,7 +260,7 @@ class Replacer:
                 blocks = replace(blocks, **{f"block_q{part}": tile[0], f"block_kv{part}": tile[1]})
                 summaries[-1] = self._summary(match, tensors, rows, tile, part == "_dkv")
         if attention.dropout:
-            (like, *_) = operands[0] if match.packed and kernel == PACKED else operands
+            like = operands[0][0] if match.packed else operands[0]
             tensors = [*tensors, self.add.unshared(torch.ops.attnfuse.seed.default, like)]
         spec = Spec(attention, match.group, replace(choice.setting, blocks=blocks)).dumps()
         train = match.differentiable and tiled

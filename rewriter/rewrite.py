@@ -13,9 +13,8 @@ from torch.utils._pytree import tree_leaves
 from attnfuse.patterns import sites
 from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
-from attnfuse.patterns.nodes import Stop, aten_name, example, name
-from attnfuse.patterns.products import SDPA
-from attnfuse.rewriter import draws, reruns, sharding
+from attnfuse.patterns.nodes import Stop, example, name
+from attnfuse.rewriter import reruns, sharding
 from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.checks import Checks
 from attnfuse.rewriter.choose import Choice, choose
@@ -155,9 +154,6 @@ class Pass:
             return site
         if match.attention.dropout and not self.options.target:
             self.source = self.source or reruns.duplicate(self._whole)
-            for node in match.spine:  # in case the site stays
-                if "dropout" in aten_name(node) or aten_name(node) in SDPA:
-                    draws.keep(shadow.origin[node])
         if not allowed:
             return _site(anchor, True, None, "its module is ruled out by include or exclude")
         if match.escapes:

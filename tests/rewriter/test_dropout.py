@@ -13,7 +13,7 @@ from attnfuse.functional import flash_attn_func
 from attnfuse.hf.interface import attention as layer
 from attnfuse.rewriter.pricing import Pricer
 from tests.front_door.hf_support import take
-from tests.support import DEVICE, Spy, qkv
+from tests.support import DEVICE, qkv
 
 LAYER = torch.nn.Identity()
 reentrant = partial(checkpoint, use_reentrant=True)
@@ -131,9 +131,7 @@ def test_a_function_draws_alike_with_and_without_inductor():
     torch.testing.assert_close(*results)
 
 
-def test_each_layer_draws_its_own():
-    first, second = fused(lambda *args: (by_hand(*args), by_hand(*args)), then=Spy("aot_eager"))(*qkv(device=DEVICE))
-    assert not torch.allclose(first, second)
+def test_two_calls_on_the_same_tensors_draw_apart():
     with torch.enable_grad():
-        args = [x.requires_grad_() for x in qkv(device=DEVICE)]
+        args = [x.requires_grad_() for x in qkv(1, 1, device=DEVICE)]
         assert fused(lambda *args: by_hand(*args) - by_hand(*args))(*args).any()

@@ -167,7 +167,7 @@ def test_writes_around_absorbed_latent_attention():
 def test_a_result_that_was_made_without_gradients():
     def frozen(q, k, v, mask):
         with torch.no_grad():
-            return sdpa(q, k[:, :1], v[:, :1], mask)
+            return sdpa(q, k[:, :1], v[:, :1], mask, enable_gqa=True)
 
     assert_like_eager(frozen, operands(), WRITES["a residual"], "sdpa")
     assert_like_eager(lambda *args: frozen(*args).add_(args[0]), operands(), kernel="sdpa")
