@@ -72,9 +72,10 @@ def _methods(layer: type) -> list[Any]:
 
 
 def _is_attention(function: Any) -> bool:
-    """By its signature: a module, q, k, v and a mask, and then keywords."""
+    """A model's own, known by its signature: a module, the query, and at least k, v and a mask."""
     code = function.__code__
-    return code.co_argcount >= 5 and bool(code.co_flags & inspect.CO_VARKEYWORDS or "dropout" in code.co_varnames)
+    is_own = not str(function.__module__).startswith(("transformers.integrations.", "attnfuse."))
+    return is_own and code.co_argcount >= 5 and code.co_varnames[1].startswith("q")
 
 
 def _eager(layer: type) -> list[Any]:
@@ -82,7 +83,7 @@ def _eager(layer: type) -> list[Any]:
     called = [x for method in _methods(layer) for x in _callees(method, layer) if x not in _methods(layer)]
     modules = [vars(sys.modules.get(owner.__module__, sys)) for owner in layer.__mro__]
     beside = _functions(x for module in modules for name, x in module.items() if "eager_attention" in name)
-    return [x for x in called if _is_attention(x) and x.__name__ != "forward"] or beside
+    return [x for x in called if _is_attention(x)] or beside
 
 
 def _read_by_eager(layer: type) -> set[str]:

@@ -63,11 +63,13 @@ class LazyMask(Tensor):
             source.copied = True
         if func in _ALIASES:
             args[0].copied = True
+        sliced = func is Tensor.__getitem__ and isinstance(args[0], LazyMask) and _is_intact(args[0])
         result = func(*_values(args), **{name: _values(value) for name, value in kwargs.items()})
         # What a model makes of its mask, such as the last rows of it, still lacks the documents.
         for source in args:
             if isinstance(source, LazyMask) and _has_the_keys(result, source):
-                return noted(result, altered(source.attnfuse_notes))
+                notes = source.attnfuse_notes
+                return noted(result, notes if sliced else altered(notes))
         return result
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -110,6 +112,13 @@ def written_out(mask: LazyMask) -> Tensor:
     return mask.written
 
 
+def _is_intact(mask: LazyMask) -> bool:
+    """Whether the values that were written out are known to be as they were."""
+    if mask.written is None:
+        return True
+    return not torch.compiler.is_compiling() and not mask.written.is_inference() and mask.written._version == 0
+
+
 def goes_by_values(mask: LazyMask, dropout: float) -> bool:
     """Whether the model may have written to it, or the layer must do just what it will do again with a copy."""
     if torch.compiler.is_compiling():
@@ -117,7 +126,7 @@ def goes_by_values(mask: LazyMask, dropout: float) -> bool:
     differs = dropout or mask.visible.present is not None  # in its draws, or in rows that see no key
     if differs and not torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True):
         mask.copied = True  # a reentrant checkpoint hands its arguments to the hooks only after the layer has run
-    return mask.copied or (mask.written is not None and (mask.written.is_inference() or mask.written._version > 0))
+    return mask.copied or not _is_intact(mask)
 
 
 def _values(item: Any) -> Any:

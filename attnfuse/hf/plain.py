@@ -10,7 +10,7 @@ from attnfuse.hf import compilers
 from attnfuse.hf.call import Call
 from attnfuse.hf.sharing import Shared, once, unrecorded
 from attnfuse.hf.visible import Visible, block
-from attnfuse.ir.attention import SUNK
+from attnfuse.ir.attention import ABSORBING, SUNK
 from attnfuse.ir.sdpa import ABSORBS, SAFE_FILL
 from attnfuse.patterns.memory import is_dtensor
 
@@ -32,7 +32,8 @@ def _fill(dtype: torch.dtype) -> float:
 def _settled(addend: Tensor, dtype: torch.dtype) -> Tensor:
     """For SDPA in `dtype`. A row that absorbs its scores must overflow neither in the cast nor in SDPA's kernels."""
     top = addend.amax(-1, keepdim=True)
-    absorbs = (top <= max(ABSORBS[torch.float32], torch.finfo(dtype).min)) & (top > -math.inf)
+    limit = ABSORBING if addend.is_cpu else ABSORBS[torch.float32]  # the CPU's kernel adds as eager attention does
+    absorbs = (top <= max(limit, torch.finfo(dtype).min)) & (top > -math.inf)
     return addend.to(dtype).masked_fill(absorbs, -math.inf).masked_fill_(absorbs & (addend == top), _fill(dtype))
 
 

@@ -165,7 +165,22 @@ def test_a_row_that_lies_wholly_under_a_finite_addend(fill, kind, route):
     def ours(q, k, v, mask=mask):
         return attention(LAYER, q, k, v, mask, softcap=cap)[0]
 
+    if GPU and route == "pytorch" and kind != "capped":
+        pytest.skip("SDPA's GPU kernels lose such a row's sum of weights; training goes to ours")
     assert_trains_like(ours, lambda q, k, v, mask=mask: added(mask, q, k, v, cap), args)
+
+
+def test_an_addend_that_rounds_large_scores_but_does_not_absorb_them():
+    q, k, v = (x.cpu() for x in operands(6, 6))
+    mask = torch.full((1, 1, 6, 6), -1e9)
+    want = F.scaled_dot_product_attention(q * 100, k, v, mask, enable_gqa=True).transpose(1, 2)
+    assert_close(attention(LAYER, q * 100, k, v, mask)[0], want)
+
+
+def test_a_slice_of_a_mask_still_gives_zeros_for_left_padding(route):
+    mask, args = make_mask(2, 5, 5, attention_mask=padding(5, (0, 5), (3, 5)), device=DEVICE), operands(4, 5)
+    rows = mask[:, :, 1:]
+    assert_close(attention(LAYER, *args, rows)[0], reference(rows == 0, *args))
 
 
 def test_an_addend_of_ten_thousand_hides_no_key_with_a_larger_score(route):
@@ -396,6 +411,14 @@ def test_what_an_h100_runs(batch, queries, keys, given, more, expected, chosen):
     q, k = meta(batch, 32, queries, 128), meta(batch, 8, keys, 128)
     attention(LAYER, q, k, k, make_mask(batch, queries, keys, **given, device="meta"), **more)
     assert expected in chosen[0]
+
+
+def test_training_under_the_callers_addend_does_not_go_to_sdpa(chosen):
+    for trains in (False, True):
+        q = meta(1, 2, 16, 64).requires_grad_(trains)
+        with torch.enable_grad():
+            attention(LAYER, q, q, q, meta(1, 1, 16, 16))
+    assert ["attnfuse" in name for name in chosen] == [False, True]
 
 
 def test_a_bias_is_charged_for_the_copy_that_our_kernels_read(chosen):
