@@ -135,13 +135,6 @@ def _cuts_keys(window: Any, keys: int) -> bool:
     return not isinstance(window, int) or window < keys
 
 
-def _check_keywords(layer: torch.nn.Module, keywords_left: dict[str, Any]) -> None:
-    names = tuple([name for name, x in keywords_left.items() if x is not None])
-    tensors = tuple([isinstance(keywords_left[name], Tensor) for name in names])
-    if names and (why := keywords.refusal(type(layer), names, tensors)):
-        raise NotImplementedError(why)
-
-
 def attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -186,7 +179,7 @@ def attention(
     others["position_ids"] = position_ids
     if sliding_window is not None and visible.low is None and visible.dense is None:
         others["sliding_window"] = sliding_window if _cuts_keys(sliding_window, shape[3]) else None
-    _check_keywords(module, others)
+    keywords.check(type(module), others)
 
     growing, foreign = notes is not None and notes.growing, notes is None or notes.altered
     if notes is not None and notes.queries < shape[2]:  # a row that serves them all

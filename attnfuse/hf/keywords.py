@@ -98,36 +98,40 @@ def _read_by_eager(layer: type) -> set[str]:
     return names
 
 
-def _is_passed_instead(layer: type, name: str, is_tensor: bool) -> bool:
+def _is_passed_instead(layer: type, name: str) -> bool:
     """Whether the layer names the keyword itself, and does something else under transformers' own implementations."""
     strings = set().union(*(_strings(method.__code__) for method in _methods(layer)))
-    return name in strings and not strings.isdisjoint(("eager", "sdpa")) and (is_tensor or not _eager(layer))
+    return name in strings and not strings.isdisjoint(("eager", "sdpa"))
 
 
 @cache
-def _refusal(layer: type, names: tuple[str, ...], tensors: tuple[bool, ...]) -> str:
-    unknown = [name for name in names if name not in _INERT and not name.startswith("output_")]
+def _matter(layer: type, names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     read = _REFUSED | _read_by_eager(layer)
-    needed = [
-        name
-        for name, is_tensor in zip(names, tensors, strict=True)
-        if name in read or (name in unknown and _is_passed_instead(layer, name, is_tensor))
-    ]
-    if needed:
-        return (
-            f"attnfuse: {layer.__name__} passes {', '.join(sorted(needed))} to its attention, which attnfuse does not "
-            'implement; use attn_implementation="eager" with attnfuse.patch or torch.compile(backend="attnfuse")'
-        )
-    if unknown:
+    unknown = [name for name in names if name not in read | _INERT and not name.startswith("output_")]
+    instead = [name for name in unknown if _is_passed_instead(layer, name)]
+    if ignored := [name for name in unknown if name not in instead]:
         warnings.warn(
-            f"attnfuse: ignoring {', '.join(unknown)} in the attention of {layer.__name__}: attnfuse does not know it, "
+            f"attnfuse: ignoring {', '.join(ignored)} in the attention of {layer.__name__}: attnfuse does not know it, "
             "and the model's eager attention does not read it",
             stacklevel=2,
         )
-    return ""
+    # With no eager function, the layer's own code may read anything that it passes.
+    return tuple(name for name in names if name in read or (name in instead and not _eager(layer))), tuple(instead)
 
 
 @torch.compiler.assume_constant_result
-def refusal(layer: type, names: tuple[str, ...], tensors: tuple[bool, ...]) -> str:
-    """Why these keywords cannot be left out, or "" if they can. Any that is not known to be harmless warns once."""
-    return _refusal(layer, names, tensors)
+def _constant_matter(layer: type, names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that matter, and those that do if they hold a tensor. Any other that is not known warns once."""
+    return _matter(layer, names)
+
+
+def check(layer: type, keywords: dict[str, Any]) -> None:
+    """Raises unless all of them can be left out."""
+    needed, if_tensors = _constant_matter(layer, tuple([name for name, x in keywords.items() if x is not None]))
+    if if_tensors:
+        needed = (*needed, *[x for x in if_tensors if x not in needed and isinstance(keywords[x], torch.Tensor)])
+    if needed:
+        raise NotImplementedError(
+            f"attnfuse: {layer.__name__} passes {', '.join(needed)} to its attention, which attnfuse does not "
+            'implement; use attn_implementation="eager" with attnfuse.patch or torch.compile(backend="attnfuse")'
+        )

@@ -105,13 +105,13 @@ def split(
     q: Tensor,
 ) -> tuple[Visible, Shared]:
     """`shared` is None if the layer has no mask, and `notes` if its mask is the caller's own, which says all."""
-    given = [x for x in offsets if x is not None]
-    by_offsets, compiling = len(given) > 0, torch.compiler.is_compiling()
-    whole = visible, {} if shared is None else shared
-    if not by_offsets:
-        if positions is None or shape[0] != 1 or positions.ndim < 2 or positions.shape[-1] < 2:
-            return whole
-        given = [positions]
+    whole, by_offsets = (visible, {} if shared is None else shared), offsets[0] is not None or offsets[1] is not None
+    if not by_offsets and (shape[0] != 1 or positions is None or positions.ndim < 2 or positions.size(-1) < 2):
+        return whole
+    given, compiling = (
+        [x for x in (offsets if by_offsets else [positions]) if x is not None],
+        torch.compiler.is_compiling(),
+    )
     checkpointed = not compiling and may_be_checkpointed()
     # A checkpoint may run again on a copy of its mask, which has no notes.
     if checkpointed and in_backward() and notes is None and _routes(layer).takes_detour(False):
