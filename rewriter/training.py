@@ -263,8 +263,9 @@ def _mend(
 
 
 def _mend_formula(ctx: Any, grad: Tensor) -> tuple:
-    unfit = _restore(ctx)[1][0]
-    return *_reference_formula(ctx, torch.where(unfit, grad, 0.0)), torch.where(unfit, 0.0, grad), None, None
+    operands, (unfit, *_), wanted = _restore(ctx)  # a checkpoint gives its tensors only once
+    grads = ops.reference_backward(*operands, wanted, torch.where(unfit, grad, 0.0))
+    return *_as_arguments(ctx, operands, wanted, grads), torch.where(unfit, 0.0, grad), None, None
 
 
 define("mend", f"({OPERANDS}, Tensor out, Tensor? unfit, Tensor? broken) -> Tensor", _mend, forward_fake)

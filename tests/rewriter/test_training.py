@@ -290,3 +290,12 @@ def test_fine_tuning_distilgpt2_follows_eager():
     assert want[-1] < 0.8 * want[0]
     assert got == pytest.approx(want, abs=1e-3)
     assert len(spy.nodes("aten.scaled_dot_product")) == 6
+
+
+def test_sdpa_on_a_cpu_is_mended_inside_a_checkpoint():
+    fn, args = attention(lambda scores, bias: scores + bias), (*qkv(), torch.randn(5, 7))
+    spy = Spy()
+    fused = torch.compile(fn, backend=attnfuse.backend(kernel="sdpa", then=spy))
+    found = gradients(partial(checkpoint, fused, use_reentrant=False), args)
+    torch.testing.assert_close(found, gradients(fn, args))
+    assert spy.nodes("attnfuse.mend")
