@@ -243,9 +243,9 @@ def attnfuse_merge(
     C: tl.constexpr,
 ) -> None:
     """Joins all the splits of `ROWS` rows of one item, in `WIDTH` channels."""
+    shape, queries, keys, rows, plane = extent  # first: after a branch, Triton 3.6 has lost the 1s of nested tuples
     if C.checks and check_indices(tensors, numbers, extent, layout, PROGRAM, C):
         return
-    shape, queries, keys, rows, plane = extent
     rest, first = tl.program_id(0) // (C.value_width // WIDTH), tl.program_id(0) % (C.value_width // WIDTH) * WIDTH
     item = rest // tl.cdiv(rows, ROWS)
     row = rest % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]

@@ -138,15 +138,16 @@ def attnfuse_delta(
     C: tl.constexpr,
 ) -> None:
     """Also marks the row tiles that have a repaired row whose gradient is not zero, and those with a `Large` row."""
+    Stats, Delta, GradLse = saved
+    shape, queries, _, _, plane = extent  # first: after a branch, Triton 3.6 has lost the 1s of nested tuples
+    of_out, of_grad = strides
     if C.checks and check_indices(tensors, (), extent, layout, None, C):
         return
-    Stats, Delta, GradLse = saved
-    shape, queries, _, _, plane = extent
     item = tl.program_id(0) // tl.cdiv(queries, C.block_q)
     row = tl.program_id(0) % tl.cdiv(queries, C.block_q) * C.block_q + tl.arange(0, C.block_q)[:, None]
     at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
-    out = load_rows(source_of(Out, at, strides[0], 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
-    grad = load_rows(source_of(Grad, at, strides[1], 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
+    out = load_rows(source_of(Out, at, of_out, 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
+    grad = load_rows(source_of(Grad, at, of_grad, 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
     delta = tl.sum(out * grad, 1)[:, None]
     slot = item.to(tl.int64) * queries + row
     unfit = tl.load(Stats + slot, row < queries, 0.0) == float("inf")
