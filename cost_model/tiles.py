@@ -134,7 +134,7 @@ def _scratch(problem: Problem, plan: Plan, part: str, fused: bool) -> int:
         return (columns + rows * (rows != columns)) * widest + 2 * fused * columns * keys
     if part == "_dq":
         return rows * (widest if single else keys + values)
-    return rows * keys + columns * widest + 2 * rows * columns * (rows < 64)
+    return rows * keys + columns * widest + 2 * rows * columns * (rows < 64 and not single)
 
 
 def measured(table: Table, problem: Problem) -> list[Tile]:
@@ -194,9 +194,11 @@ def resolve(
             if shared_memory(problem, plan, device, part, fused) <= device.shared_memory:
                 return tile._replace(plan=plan, rate=tile.rate * 0.8 ** (tile.plan.stages - stages))
         if any(pins) or device.hopper:  # the tables have Hopper's smaller tiles, with their measured rates
-            return None
+            # A pin is refused only if its operands alone are too large. The rest is for the compiler to say.
+            bare = shared_memory(problem, plan, replace(device, hopper=True), part) <= device.shared_memory
+            return tile._replace(plan=plan, rate=tile.rate * 0.8**tile.plan.stages) if bare else None
         if (smaller := tile.plan.smaller()) is None:
-            return tile._replace(plan=replace(tile.plan, stages=1))
+            return tile._replace(plan=plan)
         return fit(Tile(smaller, tile.rate * (_FMA if smaller.fma else _HALVED), tile.overhead))
 
     return [found for tile in exact or resized if (found := fit(tile))]

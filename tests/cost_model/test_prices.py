@@ -223,3 +223,16 @@ def test_a_small_site_stays_with_pytorch_unless_cuda_graphs_hide_the_host():
     fn = sdpa_with(lambda i, j: (i - j).abs() < 32)
     assert choice(fn, 1, 12, 12, 512, 512, 64) is None
     assert choice(fn, 1, 12, 12, 512, 512, 64, cuda_graphs=True) in ours.KERNELS
+
+
+@pytest.mark.parametrize("itemsize", [2, 4])
+def test_every_head_has_plans_in_99_kib(itemsize):
+    """Only the smallest may be too large, and then a launch cuts v."""
+    device = replace(profiles.target("a100"), shared_memory=99 << 10)
+    for d in (1, 64, 96, 192, 256, 512):
+        sizes = problem(queries=100, d=d, itemsize=itemsize)
+        back = backward.price(sizes, device, Setting(two_passes=True)).plan
+        plans = [("", ours.price(kernel, sizes, device, Setting()).plan) for kernel in ours.KERNELS]
+        for part, plan in (*plans, ("_dkv", back.dkv), ("_dq", back.dq)):
+            fits = tiles.shared_memory(sizes, plan, device, part) <= device.shared_memory
+            assert fits == (not part or (d, itemsize) != (512, 4)) and (fits or plan.smaller() is None)
