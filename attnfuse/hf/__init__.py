@@ -9,8 +9,8 @@ def register_transformers() -> None:
     """Lets transformers models take `attn_implementation="attnfuse"`.
 
     Attention then runs in the fused kernels with no `torch.compile`, or in PyTorch's SDPA where that is predicted to
-    be faster. Padding, windows, soft caps, sinks, biases and packed documents are all served, with gradients. A query
-    that sees no key gives zeros.
+    be faster. Padding, windows, soft caps, sinks, biases and packed documents are all served, with gradients. A packed
+    row is split where "eager", "sdpa" or "flash_attention_2" would split it. Left padding gives zeros, as under "sdpa".
 
     Call it before the model is loaded, or before `model.set_attn_implementation("attnfuse")`. It changes no model that
     does not ask for it, and calling it again is harmless.

@@ -166,7 +166,7 @@ def attention(
     shared: Shared | None = None
     bias, notes = None, notes_of(mask)
     if isinstance(mask, LazyMask) and (goes_by_values(mask, dropout) or mask.extent != (shape[0], 1, *shape[2:])):
-        mask, notes = written_out(mask), altered(mask.attnfuse_notes)
+        notes, mask = altered(mask.attnfuse_notes), written_out(mask)
     if isinstance(mask, LazyMask):
         visible, shared = mask.visible, {} if compiling else sharing.of(mask.token, module)
     elif mask is not None:

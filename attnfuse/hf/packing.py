@@ -88,6 +88,10 @@ def _by_positions(visible: Visible, positions: Tensor, notes: Notes, shape: Shap
     return _within(visible, documents.from_labels(starts.cumsum(1)), readable or notes.unpadded, shape)
 
 
+def _with_own_work(visible: Visible) -> tuple[Visible, Shared]:
+    return visible, {}
+
+
 def _routes(layer: torch.nn.Module) -> Routes:
     if layer not in _were_split:
         _were_split[layer] = Routes()
@@ -133,8 +137,8 @@ def split(
     if notes is not None and notes.unpadded is not False and (by_offsets or notes.unsplit):
         if shared is None:
             shared = {} if compiling else once(sharing.of(given[0], layer), (visible, shape), dict)
-        narrowed, theirs = once_for(shared, given, lambda: (None if (x := cut(notes)) is visible else x, {}))
-        found = (visible, shared) if narrowed is None else (narrowed, theirs)
+        narrowed = once_for(shared, given, lambda: None if (x := cut(notes)) is visible else _with_own_work(x))
+        found = (visible, shared) if narrowed is None else narrowed
     if checkpointed and not in_backward():
         _routes(layer).takes_detour(found[0] is not visible)
     return found
