@@ -1,7 +1,6 @@
 """The public functions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -34,7 +33,7 @@ def rewrite(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **optio
         raise TypeError(f"attnfuse: example_inputs must be a list or tuple, not {type(example_inputs).__name__}")
     given = parse(options)
     guarded = any("example_value" in node.meta for node in graph_module.graph.nodes)  # by Dynamo
-    given = replace(given, verdicts=(locate if guarded else read_paths)(graph_module, given.globs))
+    given = given.resolved((locate if guarded else read_paths)(graph_module, given.globs))
     context = Context(bool(given.inductor.get("triton.cudagraphs")), open_ended=not guarded)
     with example_values(graph_module, example_inputs):
         return Report(Pass(given, context).run(graph_module))

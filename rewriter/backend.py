@@ -1,7 +1,6 @@
 """The `torch.compile` backend."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -68,7 +67,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         given = parse({**self.options, **(options or {})}, pricing_only=self.report is not None)
-        given = replace(given, verdicts=locate(module, given.globs) if self.verdicts is None else self.verdicts)
+        given = given.resolved(locate(module, given.globs) if self.verdicts is None else self.verdicts)
         try:
             settings = {**torch._inductor.list_mode_options(mode or "default"), **given.inductor}
         except RuntimeError as error:

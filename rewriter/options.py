@@ -30,7 +30,6 @@ class Options:
     block_sizes: BlockSizes = field(default_factory=BlockSizes)
     deterministic: bool = False
     inductor: Mapping[str, Any] = field(default_factory=dict)
-    verdicts: Mapping[str, bool] = field(default_factory=dict)  # of the globs, on the paths of a model that is at hand
 
     @property
     def globs(self) -> Globs:
@@ -38,10 +37,23 @@ class Options:
 
     def allows(self, module: str) -> bool:
         """Whether a site in the module of this path may be touched."""
-        return self.verdicts[module] if module in self.verdicts else self.globs.allows(module)
+        return self.globs.allows(module)
+
+    def resolved(self, verdicts: Mapping[str, bool]) -> "Resolved":
+        return Resolved(**vars(self) | {"verdicts": verdicts})
 
 
-_OURS = [option.name for option in fields(Options) if option.name not in ("inductor", "verdicts")]
+@dataclass(frozen=True)
+class Resolved(Options):
+    """With the verdicts of the globs on the paths of a model that is at hand."""
+
+    verdicts: Mapping[str, bool] = field(default_factory=dict)
+
+    def allows(self, module: str) -> bool:
+        return self.verdicts[module] if module in self.verdicts else super().allows(module)
+
+
+_OURS = [option.name for option in fields(Options) if option.name != "inductor"]
 
 
 def _nearest(word: object, known: Iterable[str]) -> str:

@@ -40,7 +40,7 @@ class Settings:
     """The options of one `patch`, and the work that its modules share."""
 
     def __init__(self, options: dict[str, Any], verdicts: dict[str, bool] | None = None) -> None:
-        self.options, self.parsed = options, replace(parse(options), verdicts=verdicts or {})
+        self.options, self.parsed = options, parse(options).resolved(verdicts or {})
         self.shared = Shared(self.parsed)
         self.needs_second_derivatives = False  # that the graphs cannot give
         self._said: set[str] = set()
@@ -54,7 +54,7 @@ class Settings:
     def resolve(self, model: nn.Module) -> None:
         if globs := self.parsed.globs:
             verdicts, named = globs.verdicts([model]), model.named_modules(remove_duplicate=False)
-            self.parsed = replace(self.parsed, verdicts={path: verdicts[module] for path, module in named})
+            self.parsed = self.parsed.resolved({path: verdicts[module] for path, module in named})
 
     def warn_once(self, message: str) -> None:
         if message not in self._said:
