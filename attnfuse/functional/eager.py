@@ -45,7 +45,7 @@ class Trained(torch.autograd.Function):
         if out._version > ctx.version:  # autograd refuses such a write, but not under hooks, as in a checkpoint
             with torch.no_grad():
                 out = ctx.operator(*operands, None, None, None)[0]
-        rest = [], torch.zeros_like(out) if grad is None else grad, grad_lse, out, stats, None, None
+        rest: tuple = [], torch.zeros_like(out) if grad is None else grad, grad_lse, out, stats, None, None
         if ctx.places:
             return None, None, None, *ops.packed_qkv_backward.default(*operands, *rest)
         found = ops.backward.default(*operands, *rest)
