@@ -12,7 +12,8 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.sequences import clamp
 
-LANES = tl.constexpr(512)  # numbers that are checked in one step
+LANES = tl.constexpr(128)  # offsets that a program checks. More would take registers from the kernel that it joins
+ENTRIES = tl.constexpr(512)  # of a block table, in one step
 
 if INTERPRETED:  # which drops `device_assert`
 
@@ -58,8 +59,8 @@ def _check_cache(
             require((row >= 0) & (row < pages), "attnfuse: cache_batch_idx must be a row of the cache")
         if C.source == "block_table":
             last = (end - 1) // slots
-            for entry in range(start // slots, last + 1, LANES):
-                page = PROGRAM("page", 0, at, tl.minimum(entry + tl.arange(0, LANES), last) * slots, env, False)
+            for entry in range(start // slots, last + 1, ENTRIES):
+                page = PROGRAM("page", 0, at, tl.minimum(entry + tl.arange(0, ENTRIES), last) * slots, env, False)
                 require((page >= 0) & (page < pages), "attnfuse: block_table must give each key a page of the cache")
 
 

@@ -129,7 +129,7 @@ def test_the_kernels_assert(monkeypatch, case):
 @pytest.mark.parametrize(
     ("make", "given", "name"),
     [
-        (ragged, {"queries": [0] * 600 + [6, 5], "keys": [0] * 602}, "cu_seqlens_q"),
+        (ragged, {"queries": [0] * 130 + [6, 5], "keys": [0] * 132}, "cu_seqlens_q"),
         (decode, {"cache_seqlens": [0, 9600], "block_table": [[0] * 600, [0] * 599 + [3]]}, "block_table"),
     ],
 )
