@@ -145,10 +145,10 @@ class Checks:
         self._done.add(key)
         sizes = (*found[1], *limits.values(), *(size.value for size in found[0].find("size"))) if found else ()
         if found and not loaded and not free_unbacked_symbols(sizes):
-            holds = self._tried(*found, limits)
-            if holds and not any(size.free_symbols for size in sizes):
+            tried = self._tried(*found, limits)
+            if tried and not any(size.free_symbols for size in sizes):
                 return
-            device = _CPU if holds is False else device  # the host then raises, and the GPU stays usable
+            device = _CPU if tried is False else device  # the host then raises, and the GPU stays usable
         tensors: dict[Any, Any] = {x: self.shadow.real(x) for x in sources}
         add.forget()
         with add.before(self.shadow.real(node)):

@@ -40,7 +40,8 @@ class Options:
         return self.globs.allows(module)
 
     def resolved(self, verdicts: Mapping[str, bool]) -> "Resolved":
-        return Resolved(**vars(self) | {"verdicts": verdicts})
+        given: dict[str, Any] = {**vars(self), "verdicts": verdicts}
+        return Resolved(**given)
 
 
 @dataclass(frozen=True)

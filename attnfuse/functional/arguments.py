@@ -14,6 +14,7 @@ from attnfuse.functional.views import is_traced
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FAR = 1 << 28  # a window this wide hides nothing
+_NUMBERS: tuple[type, ...] = (float, int, torch.SymFloat, Real)
 INT32 = (torch.int32,)
 Whole = (int, torch.SymInt)
 
@@ -123,7 +124,7 @@ def slopes(x: Any, q: Tensor, sequences: int) -> None:
 
 def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) -> float:
     value: Any = x if type(x) is float else _item(x)
-    if not isinstance(value, (float, int, torch.SymFloat, Real)):
+    if not isinstance(value, _NUMBERS):
         raise bad(name, "be a number", type(x).__name__, TypeError)
     if not (low <= value < high and value > -math.inf):
         raise bad(name, "be finite" if low == -math.inf else f"be at least {low} and below {high}", x)

@@ -269,11 +269,11 @@ def test_matching_grows_linearly_with_the_layers(monkeypatch):
     steps, follow = [], Lifter._follow
     monkeypatch.setattr(Lifter, "_follow", lambda self, read: steps.append(None) or follow(self, read))
     counts = []
-    for layers in (2, 6):
+    for layers in (2, 4, 6):
         steps.clear()
         attnfuse.explain(build("llama", num_hidden_layers=layers))(**inputs("llama"))
         counts.append(len(steps))
-    assert counts[1] == 3 * counts[0]
+    assert counts[2] - counts[1] == counts[1] - counts[0] > 0
 
 
 def operator_calls(fn, *args, kernel):
