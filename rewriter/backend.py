@@ -9,7 +9,7 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch.utils._sympy.numbers import int_oo
 
-from attnfuse.rewriter import copies, draws, reruns
+from attnfuse.rewriter import copies, draws, reruns, switches
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Report
@@ -75,6 +75,8 @@ class Backend:
         graphs = bool(settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
         rewrite = Pass(given, Context(graphs or given.then == "cudagraphs", _guard, untraced=self.untraced))
         sites = rewrite.run(module)
+        if any(site.kernel == "sdpa" for site in sites):
+            switches.guard()
         saved = copies.saved_inputs(module.graph)
         if given.then == "inductor":
             from attnfuse.rewriter.inductor import compile_graph

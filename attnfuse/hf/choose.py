@@ -94,8 +94,7 @@ def choose(form: Form, site: Site, device: Device, only_ours: bool) -> Choice:
     found, trains = attention(form), site.trains
     if form.numbers.dropout:
         site, only_ours = site._replace(trains=True), True
-    # SDPA's backward multiplies the gradient of a row that lies wholly under finfo.min by the count of keys.
-    only_ours |= trains and form.numbers.additive and found.mask.keep is not None
+    only_ours |= trains  # SDPA's backward is wrong for a row of large logits, or of finfo.min
     problem = describe(found, site.shape, GROUP, site.channels, form.dtype.itemsize, site.band)
     # transformers replays its compiled steps over a static cache in CUDA graphs.
     setting = Setting(cuda_graphs=site.traced and problem.queries == 1 and not form.numbers.growing)

@@ -186,13 +186,13 @@ def attention(
         notes = Notes(shape[2], *notes[1:])
     offsets = cu_seq_lens_q, cu_seq_lens_k
     visible, shared = packing.split(module, visible, shared, notes, position_ids, offsets, shape, q)
-    if indices is not None:
+    if indices is not None and keywords.is_meant(type(module), "indices"):
         visible, shared = _selected(visible, indices, shape), {}
 
     if position_bias is not None:
         position_bias = _broadcast("position_bias", position_bias, shape)
         bias = position_bias if bias is None else bias + position_bias
-    sink = sinks if s_aux is None else s_aux
+    sink = sinks if sinks is not None and s_aux is None and keywords.is_meant(type(module), "sinks") else s_aux
     if sink is not None:
         sink = _broadcast("sinks", sink[:, None, None] if sink.ndim == 1 else sink, (*shape[:3], 1))
     scale = q.shape[3] ** -0.5 if scaling is None else scaling

@@ -10,8 +10,8 @@ import inspect
 import sys
 import warnings
 from collections.abc import Iterator
-from functools import cache
-from types import CellType, CodeType
+from functools import cache, partial
+from types import CellType, CodeType, MethodType
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ _REFUSED = frozenset(
         *("block_table", "cache_seqlens", "k_cache", "page_table", "read_index", "v_cache", "write_index"),
     }
 )
+# Of transformers' own implementations, only some models' eager ones read these.
+_AMBIGUOUS = frozenset({"head_mask", "indices", "sinks"})
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -56,8 +58,12 @@ def _strings(code: CodeType) -> set[str]:
 
 
 def _functions(items: Any) -> list[Any]:
-    """Those written in Python, without their decorators."""
-    return [x for x in map(inspect.unwrap, filter(inspect.isfunction, items)) if inspect.isfunction(x)]
+    """Those written in Python, without their decorators and the arguments that are bound to them."""
+    bare = (
+        x.func if isinstance(x, partial) else x.__func__ if isinstance(x, MethodType | staticmethod) else x
+        for x in items
+    )
+    return [x for x in map(inspect.unwrap, filter(inspect.isfunction, bare)) if inspect.isfunction(x)]
 
 
 def _callees(function: Any, layer: type) -> list[Any]:
@@ -98,15 +104,31 @@ def _read_by_eager(layer: type) -> set[str]:
     return names
 
 
+def _named(layer: type) -> set[str]:
+    """These include the keywords that the layer passes by itself."""
+    return set().union(*(_strings(method.__code__) for method in _methods(layer)))
+
+
 def _is_passed_instead(layer: type, name: str) -> bool:
     """Whether the layer names the keyword itself, and does something else under transformers' own implementations."""
-    strings = set().union(*(_strings(method.__code__) for method in _methods(layer)))
-    return name in strings and not strings.isdisjoint(("eager", "sdpa"))
+    return name in (named := _named(layer)) and not named.isdisjoint(("eager", "sdpa"))
+
+
+@cache
+def _strays(layer: type) -> tuple[str, ...]:
+    """Those of `_AMBIGUOUS` that the layer merely hands on, to implementations that all ignore them."""
+    return tuple(sorted(_AMBIGUOUS - _named(layer) - _read_by_eager(layer))) if _eager(layer) else ()
+
+
+@torch.compiler.assume_constant_result
+def is_meant(layer: type, name: str) -> bool:
+    """Whether a keyword is for the attention, as `indices` is in a sparse model, and not where it numbers samples."""
+    return name not in _strays(layer)
 
 
 @cache
 def _matter(layer: type, names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    read = _REFUSED | _read_by_eager(layer)
+    read = _REFUSED.difference(_strays(layer)) | _read_by_eager(layer)
     unknown = [name for name in names if name not in read | _INERT and not name.startswith("output_")]
     instead = [name for name in unknown if _is_passed_instead(layer, name)]
     if ignored := [name for name in unknown if name not in instead]:

@@ -10,8 +10,8 @@ from attnfuse.hf import compilers
 from attnfuse.hf.call import Call
 from attnfuse.hf.sharing import Shared, once, unrecorded
 from attnfuse.hf.visible import Visible, block
-from attnfuse.ir.attention import ABSORBING, SUNK
-from attnfuse.ir.sdpa import ABSORBS, SAFE_FILL
+from attnfuse.ir.attention import ABSORBING
+from attnfuse.ir.sdpa import ABSORBS, LARGEST_LOGIT, SAFE_FILL, largest_score
 from attnfuse.patterns.memory import is_dtensor
 
 _ROWS = 256  # of a block. PyTorch's CPU kernel is as fast on this many as on all
@@ -141,28 +141,35 @@ def _parts(visible: Visible, queries: int, keys: int) -> list[tuple[slice, slice
     return found
 
 
-def _sinks_a_row(call: Call, shared: Shared) -> bool:
-    """Whether the backward of SDPA's fused CPU kernel would lose a row's sum of weights beside its addend."""
-    fused = not call.numbers.dropout and not (call.bias is not None and call.bias.requires_grad)
-    if not (call.numbers.additive and fused and call.trains) or torch._C._are_functorch_transforms_active():
+def _spoils_gradients(call: Call, shared: Shared) -> bool:
+    """Whether the backward of SDPA's fused CPU kernel would lose a row's sum of weights beside its best logit."""
+    if not call.trains or call.numbers.dropout or (call.bias is not None and call.bias.requires_grad):
         return False
-    addend = _addend(call, shared, None, call.q.dtype)
-    assert addend is not None
-    top = addend.amax(-1)
-    return bool(((top <= SUNK) & (top > -math.inf)).any())
+    if torch._C._are_functorch_transforms_active():  # under which the values cannot be read
+        return True
+    limit = LARGEST_LOGIT[call.q.itemsize]
+    if largest_score(call.q, call.k) * call.numbers.scale > limit:
+        return True
+    addend = _addend(call, shared, None, call.q.dtype) if call.numbers.additive else None
+    return addend is not None and bool((addend.amax(-1).nan_to_num(neginf=0.0).abs() > limit).any())
+
+
+@torch.compiler.assume_constant_result
+def _has_a_fallback() -> bool:
+    """Under `sdpa_kernel`, only the math kernel is sure to take a call."""
+    return torch.backends.cuda.math_sdp_enabled()
 
 
 def attend(call: Call, shared: Shared, traced: bool, repeats: bool = False) -> Tensor:
     """On a CPU it goes block by block, which skips what the band and the documents hide."""
     visible, queries, keys = call.visible, call.q.shape[2], call.k.shape[2]
     on_host = not traced and call.q.is_cpu and keys and call.q.numel()
-    suits = call.suits_sdpa and not (on_host and unrecorded(lambda: _sinks_a_row(call, shared)))
+    suits = call.suits_sdpa and _has_a_fallback()
+    suits = suits and not (on_host and unrecorded(lambda: _spoils_gradients(call, shared)))
     bounded = visible.low is not None or visible.high is not None or visible.first is not None
     gains = not suits or (bounded and not visible.is_plain)
-    if call.bias is not None and (
-        visible.present is not None or visible.dense is not None
-    ):  # a row may average all keys
-        gains = False
+    if call.bias is not None and (visible.present is not None or visible.dense is not None):
+        gains = False  # a row may average all keys
     if not (on_host and gains and queries > _ROWS):
         return sdpa(call, shared, repeats) if suits else written_out(call)[0]
     parts = once(shared, "parts", lambda: _parts(visible, queries, keys))

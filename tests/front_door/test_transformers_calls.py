@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import masking_utils as library
 
@@ -520,6 +521,42 @@ def test_a_keyword_matters_wherever_the_model_reads_it():
         Branches()("attnfuse", attention, *args, tensor([True]))
     with pytest.warns(UserWarning, match="ignoring weights_of_the_loss"):
         assert torch.equal(Branches()("attnfuse", attention, *args, None, weights_of_the_loss=tensor([1]))[0], want)
+
+
+_bound = functools.partial(_written_out)
+
+
+class FallsBackOnAPartial(torch.nn.Module):
+    def forward(self, interface, *args, **kwargs):
+        return (interface or _bound)(self, *args, **kwargs)
+
+
+def test_a_keyword_that_is_only_handed_on_means_nothing():
+    args = *operands(4, 4), None
+    with pytest.raises(NotImplementedError, match="passes output_gate"):
+        FallsBackOnAPartial()(attention, *args, output_gate=2)
+    with pytest.warns(UserWarning, match="ignoring head_mask"):
+        got = FallsBack()(attention, *args, indices=tensor([7]), sinks=tensor([1.0, 1.0]), head_mask=tensor([0]))[0]
+    assert torch.equal(got, attention(LAYER, *args)[0])
+
+
+@pytest.mark.parametrize(("size", "addend"), [(1e6, 0.0), (1e10, 0.0), (1.0, 1e9)])
+def test_gradients_at_large_logits(size, addend):
+    def ours(q, k, v):
+        return attention(LAYER, q, k, v, mask if addend else None, scaling=0.3)[0]
+
+    def eager(q, k, v):
+        return ((q @ k.mT * 0.3 + mask).softmax(-1) @ v).transpose(1, 2)
+
+    (q, k, v), mask = operands(9, 9), torch.full((1, 1, 9, 9), addend, device=DEVICE)
+    args = q * size**0.5, k * size**0.5, v
+    assert_close(gradients(ours, args)[3], gradients(eager, args)[3])
+
+
+def test_sdpa_is_not_called_where_its_kernels_are_off():
+    args = qkv(2, 2, 5, 5, dtype=torch.float64)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert_close(attention(LAYER, *args, None)[0], reference(torch.tensor(True), *args))
 
 
 def test_dropping_every_weight():

@@ -39,3 +39,12 @@ def test_a_function_on_a_cpu():
     want = flash_attn_func(*args)
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         torch.testing.assert_close(flash_attn_func(*args), want)
+
+
+def test_a_switch_that_is_thrown_after_the_first_call():
+    spy, args = Spy(), (*qkv(), torch.randn(5, 7))
+    fused = torch.compile(biased, backend=attnfuse.backend(kernel="sdpa", then=spy, strict=True))
+    fused(*args)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        torch.testing.assert_close(fused(*args), biased(*args))
+    assert (len(spy.graphs), len(spy.nodes("scaled_dot_product"))) == (2, 1)
