@@ -61,7 +61,7 @@ def declining() -> Iterator[None]:
 def hopper(plan: Plan) -> Any:
     """The module that launches a Gluon plan. It is imported only for one, as other Tritons have other Gluons."""
     with declining():
-        return import_module("attnfuse.kernels.hopper.prepare") if plan.gluon else None
+        return import_module("attnfuse.kernels.sm90.prepare") if plan.gluon else None
 
 
 def numbers(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:

@@ -14,12 +14,12 @@ from torch import Tensor
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import SMALLEST_TILE, BackwardPlan, BlockSizes, Plan, padded
-from attnfuse.kernels import prepare_backward, prepare_forward
-from attnfuse.kernels.backward import attnfuse_backward_dkv, attnfuse_backward_dq
 from attnfuse.kernels.common import SMALL
-from attnfuse.kernels.forward import attnfuse_flash, attnfuse_split_kv
 from attnfuse.kernels.launch import Launch, TooLarge
-from attnfuse.kernels.prepare_backward import Saved
+from attnfuse.kernels.portable import prepare_backward, prepare_forward
+from attnfuse.kernels.portable.backward import attnfuse_backward_dkv, attnfuse_backward_dq
+from attnfuse.kernels.portable.forward import attnfuse_flash, attnfuse_split_kv
+from attnfuse.kernels.portable.prepare_backward import Saved
 from attnfuse.kernels.prepare_summary import summary
 
 Run = Callable[..., Any]

@@ -111,7 +111,7 @@ def launch_planned(key: tuple, plan: Callable[[Spec], Any], text: str, device: t
     """The same for a pass of `kernels/fitting.py`. Its first call may take other kernels or tiles than were planned."""
     if run := _prepared.get(key):
         return on_device(device, run, *args)
-    from attnfuse.kernels.hopper.trust import begin
+    from attnfuse.kernels.sm90.trust import begin
 
     spec = loads(text)
     portable = spec._replace(setting=replace(spec.setting, gluon=False))

@@ -153,7 +153,7 @@ def backward(
     into: list[Tensor] | None = None,
 ) -> list[Tensor]:
     """dq, dk and dv, written `into` these if given, then the gradients of the captured tensors that are `wanted`."""
-    from attnfuse.kernels import prepare_backward
+    from attnfuse.kernels.portable import prepare_backward
 
     if is_profiling():
         label(q, v, sizes, text, backward=True)

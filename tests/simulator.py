@@ -254,6 +254,6 @@ def install():
     """Before the kernels are imported."""
     gluon.jit, tl.tensor_descriptor.layout = triton.jit, None
     for name in _MODULES:
-        module = importlib.import_module(f"attnfuse.kernels.hopper.{name}")
+        module = importlib.import_module(f"attnfuse.kernels.sm90.{name}")
         vars(module).update(gl=Language(), hopper=_HOPPER, gather_warps=lambda: None, send_to_add=_send_to_add)
         vars(module).update(load_tile=_fetch, store_tile=_send, load_rows=_copy)

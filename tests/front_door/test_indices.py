@@ -135,7 +135,7 @@ def test_the_kernels_assert(monkeypatch, case):
 )
 def test_a_check_takes_several_steps(monkeypatch, make, given, name):
     monkeypatch.setattr(indices, "on_host", lambda _: False)
-    monkeypatch.setattr("attnfuse.kernels.forward.sequence_of", lambda *_: (None, None, False))
+    monkeypatch.setattr("attnfuse.kernels.portable.forward.sequence_of", lambda *_: (None, None, False))
     with pytest.raises(InterpreterError, match=name):
         run(make, given)
 

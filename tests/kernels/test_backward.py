@@ -182,7 +182,7 @@ def test_the_gradient_of_a_sum():
 @pytest.mark.parametrize("name", [None, *(field.name for field in fields(BlockSizes))])
 @pytest.mark.crossed
 def test_each_block_size_alone(kernel, name, monkeypatch):
-    from attnfuse.kernels import prepare_backward, prepare_forward
+    from attnfuse.kernels.portable import prepare_backward, prepare_forward
 
     plans = {}
     for module, step, at in ((prepare_forward, "forward", 3), (prepare_backward, "backward", 2)):
@@ -206,7 +206,7 @@ def test_each_block_size_alone(kernel, name, monkeypatch):
 @pytest.mark.parametrize("how", ["option", "torch"])
 @pytest.mark.crossed
 def test_the_reproducible_form_is_forced(form, how, monkeypatch):
-    from attnfuse.kernels import prepare_backward
+    from attnfuse.kernels.portable import prepare_backward
 
     plans, real = [], prepare_backward.backward
     monkeypatch.setattr(prepare_backward, "backward", lambda *args: plans.append(args[2]) or real(*args))

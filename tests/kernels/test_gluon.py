@@ -10,8 +10,8 @@ from triton.compiler.errors import CompilationError
 import attnfuse
 from attnfuse.cost_model import backward, ours, profiles
 from attnfuse.kernels import common, direct
-from attnfuse.kernels.hopper import trust
 from attnfuse.kernels.launch import Launch
+from attnfuse.kernels.sm90 import trust
 from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla, test_varlen
 from tests.kernels import steer, test_backward, test_forward
@@ -231,7 +231,7 @@ def test_what_the_copy_engine_cannot_address_takes_the_portable_kernels(ran, lay
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_portable_one(ran, monkeypatch):
-    from attnfuse.kernels.hopper import prepare
+    from attnfuse.kernels.sm90 import prepare
 
     def fail(self, *_):
         tries.append(self.kernel.__name__)

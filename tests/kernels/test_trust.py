@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from attnfuse.functional import flash_attn_func
-from attnfuse.kernels.hopper import trust
 from attnfuse.kernels.launch import Launch
+from attnfuse.kernels.sm90 import trust
 from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla
 from tests.kernels import test_backward, test_gluon

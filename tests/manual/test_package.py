@@ -32,7 +32,7 @@ assert not attempts and not torch.cuda.is_initialized()
 """
 INSTALLED = """
 import importlib.metadata, sys
-import attnfuse.kernels.forward, kernels
+import attnfuse.kernels.portable.forward, kernels
 (backend,) = importlib.metadata.entry_points(group="torch_dynamo_backends", name="attnfuse")
 assert callable(backend.load()) and str(backend.dist.locate_file("")).startswith(sys.prefix)
 ours = [module for name, module in sys.modules.items() if name.split(".")[0] == "attnfuse"]

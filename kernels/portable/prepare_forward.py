@@ -12,9 +12,9 @@ from attnfuse.ir.plan import Plan, padded
 from attnfuse.kernels import common, program
 from attnfuse.kernels.checks import attnfuse_check
 from attnfuse.kernels.common import cdiv
-from attnfuse.kernels.forward import attnfuse_flash, attnfuse_merge, attnfuse_split_kv
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
-from attnfuse.kernels.repair import SPAN, attnfuse_repair
+from attnfuse.kernels.portable.forward import attnfuse_flash, attnfuse_merge, attnfuse_split_kv
+from attnfuse.kernels.portable.repair import SPAN, attnfuse_repair
 
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
 _MERGED = 2048  # numbers that a program of the merge reads

@@ -12,13 +12,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from attnfuse.ir.plan import Plan
 from attnfuse.kernels.common import Declined, declining
-from attnfuse.kernels.hopper.backward import attnfuse_backward_gluon
-from attnfuse.kernels.hopper.forward import attnfuse_flash_gluon
-from attnfuse.kernels.hopper.latent import attnfuse_latent_gluon
-from attnfuse.kernels.hopper.pipes import tile_layout
-from attnfuse.kernels.hopper.tickets import attnfuse_clear
 from attnfuse.kernels.launch import Launch, Operands, Tiling
 from attnfuse.kernels.program import INTERPRETED
+from attnfuse.kernels.sm90.backward import attnfuse_backward_gluon
+from attnfuse.kernels.sm90.forward import attnfuse_flash_gluon
+from attnfuse.kernels.sm90.latent import attnfuse_latent_gluon
+from attnfuse.kernels.sm90.pipes import tile_layout
+from attnfuse.kernels.sm90.tickets import attnfuse_clear
 from attnfuse.kernels.tiles import Static
 
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup

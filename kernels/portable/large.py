@@ -8,7 +8,7 @@ leave such rows out, and this one launch adds their gradients. Where there are n
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.backward import any_marked, attnfuse_backward_dkv, attnfuse_backward_dq
+from attnfuse.kernels.portable.backward import any_marked, attnfuse_backward_dkv, attnfuse_backward_dq
 from attnfuse.kernels.sequences import tile_count
 
 

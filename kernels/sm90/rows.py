@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from attnfuse.kernels.dropout import kept
-from attnfuse.kernels.hopper.pipes import across, down, product_layout
+from attnfuse.kernels.sm90.pipes import across, down, product_layout
 from attnfuse.kernels.softmax import LOG2E, lowest_top, weigh
 from attnfuse.kernels.summary import step_of
 from attnfuse.kernels.tiles import in_band

@@ -7,8 +7,8 @@ the mean of v, which needs no scores. Otherwise it is computed again over all ke
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.forward import visit
 from attnfuse.kernels.memory import load_keys, load_rows, source_of, store_rows
+from attnfuse.kernels.portable.forward import visit
 from attnfuse.kernels.softmax import begin, finish
 from attnfuse.kernels.tiles import locate
 

@@ -11,7 +11,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from attnfuse.kernels.hopper.pipes import (
+from attnfuse.kernels.memory import cached_pointers, dense_pointers, row_pointers, source_of, store_rows
+from attnfuse.kernels.sequences import FAN, cached_keys, item_in, sequence_of, slot_of
+from attnfuse.kernels.sm90.pipes import (
     across,
     claim,
     down,
@@ -29,9 +31,7 @@ from attnfuse.kernels.hopper.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.hopper.rows import begin_rows, narrow_rows, narrowed, note_on, soften
-from attnfuse.kernels.memory import cached_pointers, dense_pointers, row_pointers, source_of, store_rows
-from attnfuse.kernels.sequences import FAN, cached_keys, item_in, sequence_of, slot_of
+from attnfuse.kernels.sm90.rows import begin_rows, narrow_rows, narrowed, note_on, soften
 from attnfuse.kernels.softmax import finish, leave_marks, leave_sums, partial_of
 from attnfuse.kernels.summary import walk_keys
 from attnfuse.kernels.tiles import band_tiles, locate, row_bounds, schedule_splits

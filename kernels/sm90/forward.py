@@ -10,7 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from attnfuse.kernels.hopper.pipes import (
+from attnfuse.kernels.memory import source_of
+from attnfuse.kernels.sequences import FAN, item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.sm90.pipes import (
     claim,
     down,
     factor_layout,
@@ -31,10 +33,8 @@ from attnfuse.kernels.hopper.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.hopper.rows import begin_rows, narrow_rows, narrowed, note_on, soften
-from attnfuse.kernels.hopper.tickets import announce, dismiss, new_jobs, next_job, next_ticket, sequence_in
-from attnfuse.kernels.memory import source_of
-from attnfuse.kernels.sequences import FAN, item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.sm90.rows import begin_rows, narrow_rows, narrowed, note_on, soften
+from attnfuse.kernels.sm90.tickets import announce, dismiss, new_jobs, next_job, next_ticket, sequence_in
 from attnfuse.kernels.softmax import finish, leave_marks
 from attnfuse.kernels.summary import walk_keys
 from attnfuse.kernels.tiles import band_tiles, locate, row_bounds, schedule

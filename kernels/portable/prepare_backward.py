@@ -14,14 +14,14 @@ from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.ir.plan import ONE_SWEEP, BackwardPlan, Plan, padded
 from attnfuse.kernels import common, program
-from attnfuse.kernels.backward import attnfuse_backward_dkv, attnfuse_backward_dq
-from attnfuse.kernels.captured import attnfuse_backward_captured
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.gradient import attnfuse_delta
-from attnfuse.kernels.hopper.sums import attnfuse_dq_from_sums
-from attnfuse.kernels.large import attnfuse_backward_large
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
+from attnfuse.kernels.portable.backward import attnfuse_backward_dkv, attnfuse_backward_dq
+from attnfuse.kernels.portable.captured import attnfuse_backward_captured
+from attnfuse.kernels.portable.large import attnfuse_backward_large
 from attnfuse.kernels.program import INTERPRETED
+from attnfuse.kernels.sm90.sums import attnfuse_dq_from_sums
 from attnfuse.kernels.tiles import Static
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large

@@ -15,7 +15,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.gradient import pull_back, row_terms
-from attnfuse.kernels.hopper.pipes import (
+from attnfuse.kernels.memory import source_of
+from attnfuse.kernels.sequences import FAN, item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.sm90.pipes import (
     across,
     await_turn,
     claim,
@@ -42,10 +44,8 @@ from attnfuse.kernels.hopper.pipes import (
     tile_layout,
     write_note,
 )
-from attnfuse.kernels.hopper.sums import first_block, in_register_order
-from attnfuse.kernels.hopper.tickets import announce, dismiss, new_jobs, next_job, next_ticket, sequence_in
-from attnfuse.kernels.memory import source_of
-from attnfuse.kernels.sequences import FAN, item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.sm90.sums import first_block, in_register_order
+from attnfuse.kernels.sm90.tickets import announce, dismiss, new_jobs, next_job, next_ticket, sequence_in
 from attnfuse.kernels.summary import step_of, walk_rows
 from attnfuse.kernels.tiles import locate, schedule
 

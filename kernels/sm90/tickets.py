@@ -8,7 +8,7 @@ steps (-1 at the end), its item, its tile and its sequence.
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.hopper.pipes import (
+from attnfuse.kernels.sm90.pipes import (
     claim,
     gather_warps,
     new_numbers,
