@@ -1,7 +1,7 @@
 """Writes new keys and values into a cache, with rotary embedding of the keys and the queries, in one launch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,6 +12,22 @@ from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.launch import Launch
 
 _TILE = 1024  # elements of one token's heads that a program takes
+
+
+class AppendStrides(NamedTuple):
+    """By tensor. Those that hold heads have four dimensions, of which the channels are the last."""
+
+    k_cache: tuple
+    v_cache: tuple
+    turned: tuple
+    k: tuple
+    v: tuple
+    q: tuple
+    cos: tuple
+    sin: tuple
+    lengths: tuple
+    rows: tuple
+    table: tuple
 
 
 @triton.jit
@@ -27,7 +43,7 @@ def _turned(
     inside: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    strides: tl.tuple,
+    strides: AppendStrides,
     position: tl.tensor,
     HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -45,8 +61,8 @@ def _turned(
             partner = tl.where(second, channel - HALF, channel + HALF)
         turns = channel < 2 * HALF
         other = tl.load(heads + partner * step, inside & turns, 0).to(tl.float32)
-        c = tl.load(cos + position * strides[6][0] + pair * strides[6][1], turns, 0).to(tl.float32)
-        s = tl.load(sin + position * strides[7][0] + pair * strides[7][1], turns, 0).to(tl.float32)
+        c = tl.load(cos + position * strides.cos[0] + pair * strides.cos[1], turns, 0).to(tl.float32)
+        s = tl.load(sin + position * strides.sin[0] + pair * strides.sin[1], turns, 0).to(tl.float32)
         x = tl.where(turns, (x.to(tl.float32) * c + tl.where(second, other, -other) * s).to(x.dtype), x)
     return x
 
@@ -64,7 +80,7 @@ def attnfuse_append(
     lengths: tl.tensor,
     rows: tl.tensor,
     table: tl.tensor,
-    strides: tl.tuple,
+    strides: AppendStrides,
     tokens: int,
     new: int,
     queries: int,
@@ -83,41 +99,41 @@ def attnfuse_append(
     INTERLEAVED: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """A program takes some heads of one token. `strides` are those of the tensors, in their order."""
+    """A program takes some heads of one token."""
     program = tl.program_id(0).to(tl.int64)
     sequence = program // TILES // tokens
     token = program // TILES % tokens
     head = program % TILES * HEADS + tl.arange(0, HEADS)[:, None]
     channel = tl.arange(0, WIDTH)[None, :].to(tl.int64)
-    start = tl.load(lengths + sequence * strides[8][0]).to(tl.int64)
+    start = tl.load(lengths + sequence * strides.lengths[0]).to(tl.int64)
 
     place = start + token
     fits = (token < new) & (place >= 0) & (place < capacity)
     page = sequence
     slot = place
     if table is not None:
-        page = tl.load(table + sequence * strides[10][0] + place // slots * strides[10][1], fits, -1).to(tl.int64)
+        page = tl.load(table + sequence * strides.table[0] + place // slots * strides.table[1], fits, -1).to(tl.int64)
         slot = place % slots
     if rows is not None:
-        page = tl.load(rows + sequence * strides[9][0]).to(tl.int64)
+        page = tl.load(rows + sequence * strides.rows[0]).to(tl.int64)
     written = fits & (page >= 0) & (page < pages) & (head < KV_HEADS)
 
     inside = written & (channel < CHANNELS)
     position = tl.maximum(tl.minimum(place, positions - 1), 0)
-    source = _heads(k, strides[3], sequence, token, head)
-    keys = _turned(source, strides[3][3], channel, inside, cos, sin, strides, position, HALF, INTERLEAVED)
-    tl.store(_heads(k_cache, strides[0], page, slot, head) + channel * strides[0][3], keys, inside)
+    source = _heads(k, strides.k, sequence, token, head)
+    keys = _turned(source, strides.k[3], channel, inside, cos, sin, strides, position, HALF, INTERLEAVED)
+    tl.store(_heads(k_cache, strides.k_cache, page, slot, head) + channel * strides.k_cache[3], keys, inside)
 
     inside = written & (channel < VALUE_CHANNELS)
-    values = tl.load(_heads(v, strides[4], sequence, token, head) + channel * strides[4][3], inside, 0)
-    tl.store(_heads(v_cache, strides[1], page, slot, head) + channel * strides[1][3], values, inside)
+    values = tl.load(_heads(v, strides.v, sequence, token, head) + channel * strides.v[3], inside, 0)
+    tl.store(_heads(v_cache, strides.v_cache, page, slot, head) + channel * strides.v_cache[3], values, inside)
 
     if HALF > 0:
         inside = (token < queries) & (head < Q_HEADS) & (channel < CHANNELS)
         position = tl.maximum(tl.minimum(start + token * STEPS, positions - 1), 0)
-        source = _heads(q, strides[5], sequence, token, head)
-        asked = _turned(source, strides[5][3], channel, inside, cos, sin, strides, position, HALF, INTERLEAVED)
-        tl.store(_heads(turned, strides[2], sequence, token, head) + channel * strides[2][3], asked, inside)
+        source = _heads(q, strides.q, sequence, token, head)
+        asked = _turned(source, strides.q[3], channel, inside, cos, sin, strides, position, HALF, INTERLEAVED)
+        tl.store(_heads(turned, strides.turned, sequence, token, head) + channel * strides.turned[3], asked, inside)
 
     require(fits | (token >= new), "attnfuse: cache_seqlens must be at least 0, and leave room in the cache for k")
     if table is not None:
@@ -139,7 +155,7 @@ def prepare(tensors: tuple[Any, ...], interleaved: bool, steps: bool) -> Callabl
     width = padded(max(channels, v.shape[-1]))
     tile = min(triton.next_power_of_2(heads), max(1, _TILE // width))
     positions, half = (1, 0) if cos is None else cos.shape
-    strides = tuple((0,) if x is None else x.stride() for x in tensors)
+    strides = AppendStrides._make((0,) if x is None else x.stride() for x in tensors)
     sizes = tokens, k.shape[1], queries, pages, slots, slots * (1 if table is None else table.shape[1]), positions
     static = q_heads, kv_heads, channels, v.shape[-1], cdiv(heads, tile), tile, width, half, interleaved, int(steps)
     return Launch(attnfuse_append, batch * tokens * cdiv(heads, tile), (strides, *sizes, *static), 4, 1).asserting()

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from attnfuse.kernels.arguments import Env, Extent, Layout
 from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.sequences import clamp
 
@@ -37,10 +38,10 @@ def _ends(Offsets: tl.tensor, stride: tl.tensor, at: tl.tensor, tokens: tl.tenso
 
 @triton.jit
 def _check_cache(
-    number: tl.tensor, env: tl.tuple, pages: tl.tensor, slots: tl.tensor, PROGRAM: tl.constexpr, C: tl.constexpr
+    number: tl.tensor, env: Env, pages: tl.tensor, slots: tl.tensor, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> None:
     """One sequence's ends, and the pages of the keys that its queries see. `env` counts the places."""
-    places, queries, zero = env[2], env[3], tl.cast(0, tl.int32)
+    places, queries, zero = env.keys, env.queries, tl.cast(0, tl.int32)
     at = (number, zero, zero, zero)
     stop = PROGRAM("stop", 0, at, 0, env, False) if C.stop else zero + places
     first = PROGRAM("first", 0, at, 0, env, False) if C.first else zero
@@ -52,7 +53,9 @@ def _check_cache(
         require((first >= 0) & ((first <= stop) | (stop == 0)), "attnfuse: cache_leftpad must be from 0 to the length")
     start, end = clamp(first, 0, places), clamp(stop, 0, places)
     if C.lower:
-        start += clamp(PROGRAM("lower", 0, at, 0, (env[0], env[1], end - start, queries), False), 0, places)
+        start += clamp(
+            PROGRAM("lower", 0, at, 0, Env(env.tensors, env.numbers, end - start, queries), False), 0, places
+        )
     if (start < end) & (queries > 0):
         if C.source == "cache_batch_idx":
             row = PROGRAM("page", 0, at, 0, env, False)
@@ -66,23 +69,23 @@ def _check_cache(
 
 @triton.jit
 def check_indices(
-    tensors: tl.tuple, numbers: tl.tuple, extent: tl.tuple, layout: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+    tensors: tl.tuple, numbers: tl.tuple, extent: Extent, layout: Layout, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """Whether this is one of the `common.checkers` that end the grid. Each takes a cached sequence, or many offsets."""
-    sequences = layout[0] if C.varlen else extent[0][0]
+    sequences = layout.sequences if C.varlen else extent.shape[0]
     number = tl.program_id(0) - tl.num_programs(0) + (sequences if C.cached else (sequences + LANES - 1) // LANES)
     if number >= 0:
-        queries = extent[1]
+        queries = extent.queries
         if C.varlen:
             at = number if C.cached else tl.minimum(number * LANES + tl.arange(0, LANES), sequences - 1)
-            queries, inside = _ends(tensors[C.query_offsets], layout[3], at, extent[1])
+            queries, inside = _ends(tensors[C.query_offsets], layout.query_stride, at, extent.queries)
             require(inside, "attnfuse: cu_seqlens_q must never decrease, and be from 0 to the number of tokens")
             if not C.cached:
-                inside = _ends(tensors[C.key_offsets], layout[4], at, extent[2])[1]
+                _keys, inside = _ends(tensors[C.key_offsets], layout.key_stride, at, extent.keys)
                 require(inside, "attnfuse: cu_seqlens_k must never decrease, and be from 0 to the number of tokens")
         if C.cached:
-            env = (tensors, numbers, extent[2], queries)
-            _check_cache(number, env, layout[1], layout[2], PROGRAM, C)
+            env = Env(tensors, numbers, extent.keys, queries)
+            _check_cache(number, env, layout.pages, layout.slots, PROGRAM, C)
     return number >= 0
 
 
@@ -91,8 +94,8 @@ def attnfuse_check(
     Counter: tl.tensor,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    extent: Extent,
+    layout: Layout,
     PROGRAM: tl.constexpr,
     OVERLAPS: tl.constexpr,
     C: tl.constexpr,

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -17,6 +17,7 @@ from attnfuse.ir import dropout
 from attnfuse.ir.attention import Attention, Mask, split_scale
 from attnfuse.ir.expr import KEY, QUERY, Expr, number
 from attnfuse.ir.plan import Plan, leading, padded, summary_shape
+from attnfuse.kernels.arguments import Extent, Layout, Strides
 from attnfuse.kernels.checks import LANES
 from attnfuse.kernels.launch import broadcast_strides
 from attnfuse.kernels.tiles import Static
@@ -68,21 +69,25 @@ def numbers(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:
     return (*(stride for tensor in tensors for stride in broadcast_strides(tensor)), *sizes)
 
 
-def extent(shape: Sequence[int], packed: Sequence[int]) -> tuple[tuple, int, int]:
+def extent(shape: Sequence[int], packed: Sequence[int]) -> tuple[Extent, int, int]:
     """For `shape` = (*batch, queries, keys): the kernels' `extent`, the count of items, and the rows of each."""
     *batch, queries, keys = shape
     items = math.prod(size for axis, size in enumerate(batch) if axis not in packed)
     rows = queries * math.prod(batch[axis] for axis in packed)
-    return (tuple(batch), queries, keys, rows, items * rows), items, rows
+    return Extent(tuple(batch), queries, keys, rows, items * rows), items, rows
 
 
-def layout(attention: Attention, k: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:
-    """The kernels' `layout`: a ragged batch's sequences, a cache's pages and slots, and the strides of the offsets."""
+def layout(attention: Attention, k: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Layout:
     pages, slots = k.shape[-3:-1] if attention.cache else (0, 0)
     if (ragged := attention.ragged) is None:
-        return 0, pages, slots
+        return Layout(0, pages, slots)
     steps = (0 if at is None else tensors[at].stride(0) for at in (ragged.query_offsets, ragged.key_offsets))
-    return number(ragged.sequences, sizes), pages, slots, *steps
+    return Layout(number(ragged.sequences, sizes), pages, slots, *steps)
+
+
+def by_operand(names: Sequence[str], strides: Iterable[tuple], **others: tuple) -> Strides:
+    """The last `names`, those of a second product, may have no `strides`."""
+    return Strides(**dict(zip(names, strides, strict=False)), **others)
 
 
 def tile_count(attention: Attention, length: int, block: int, sizes: Sequence[int]) -> int:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from attnfuse.ir import dropout
+from attnfuse.kernels.arguments import Env
 
 FIRST, SECOND = tl.constexpr(dropout.FIRST), tl.constexpr(dropout.SECOND)
 
@@ -15,16 +16,16 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(slot: tl.tensor, key: tl.tensor, env: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def kept(slot: tl.tensor, key: tl.tensor, env: Env, C: tl.constexpr) -> tl.tensor:
     """For rows by their `slot`, in either orientation."""
-    seed = tl.load(env[0][len(env[0]) - 1])
+    seed = tl.load(env.tensors[len(env.tensors) - 1])
     lots = mix((slot + seed).to(tl.uint32)) ^ mix((key + (seed >> 32)).to(tl.uint32))
     return mix(lots) >= tl.cast(C.dropout, tl.uint32)
 
 
 @triton.jit
 def meets_v(
-    at: tl.tuple, slot: tl.tensor, key: tl.tensor, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+    at: tl.tuple, slot: tl.tensor, key: tl.tensor, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """The weights that are neither dropped nor muted."""
     keep = kept(slot, key, env, C) if C.dropout else True

@@ -11,9 +11,12 @@ The forward pass leaves four numbers for each row, in planes of `Stats`:
 for the others, in plane 1 for all.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from attnfuse.kernels.arguments import Env, Extent, Layout, Strides
 from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import meets_v
 from attnfuse.kernels.memory import load_rows, source_of
@@ -21,13 +24,44 @@ from attnfuse.kernels.softmax import LOG2E, factor_at, gap
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
 
+class Planes(NamedTuple):
+    stats: tl.tensor
+    delta: tl.tensor
+    size: tl.tensor  # of one plane
+
+
+class RowTerms(NamedTuple):
+    top: tl.tensor
+    log_sum: tl.tensor
+    delta: tl.tensor
+
+
+class ScorePlace(NamedTuple):
+    """Where a transposed tile of scores lies."""
+
+    at: tl.tuple
+    row: tl.tensor
+    row_id: tl.tensor
+    first_key: tl.tensor
+    column: tl.tensor
+    env: Env
+
+
+class KeySums(NamedTuple):
+    """The running gradients of a tile of keys."""
+
+    dk: tl.tensor
+    dv: tl.tensor
+    dk2: tl.tensor
+
+
 @triton.jit
-def row_terms(saved: tl.tuple, slot: tl.tensor, valid: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """(top, log of the sum, delta). A row that this pass must not serve gets weights of 0.
+def row_terms(planes: Planes, slot: tl.tensor, valid: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> RowTerms:
+    """A row that this pass must not serve gets weights of 0.
 
     The `PART` "logits" serves the repaired rows, "large" the large ones, and any other the ordinary ones.
     """
-    Stats, Delta, plane = saved
+    Stats, Delta, plane = planes
     top = tl.load(Stats + slot, valid, float("inf"))
     if PART == "logits" or PART == "large":
         valid = valid & (top == float("inf"))
@@ -41,19 +75,19 @@ def row_terms(saved: tl.tuple, slot: tl.tensor, valid: tl.tensor, PART: tl.const
     else:
         log_sum = 0.0 if C.base2 else tl.load(Stats + plane + slot, valid, 0.0)
         delta = tl.load(Delta + slot, valid, 0.0)
-    return top, log_sum, delta
+    return RowTerms(top, log_sum, delta)
 
 
 @triton.jit
-def weights_of(logits: tl.tensor, terms: tl.tuple, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def weights_of(logits: tl.tensor, terms: RowTerms, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     if PART == "logits" and C.repair == "mean":
-        weights = tl.broadcast_to(tl.exp2(-terms[1]), logits.shape)
+        weights = tl.broadcast_to(tl.exp2(-terms.log_sum), logits.shape)
     elif PART == "logits" or not C.base2:
-        weights = tl.exp2(gap(logits, terms[0]) * LOG2E - terms[1])
+        weights = tl.exp2(gap(logits, terms.top) * LOG2E - terms.log_sum)
     elif PART == "large":
-        weights = tl.exp2(tl.fma(logits, factor_at(terms[0], C), -terms[0]) - terms[1])
+        weights = tl.exp2(tl.fma(logits, factor_at(terms.top, C), -terms.top) - terms.log_sum)
     else:
-        weights = tl.exp2(tl.fma(logits, (C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E, -terms[0]))
+        weights = tl.exp2(tl.fma(logits, (C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E, -terms.top))
     return weights
 
 
@@ -66,7 +100,7 @@ def through_softmax(
     at: tl.tuple,
     slot: tl.tensor,
     key: tl.tensor,
-    env: tl.tuple,
+    env: Env,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
@@ -88,7 +122,7 @@ def through_program(
     score: tl.tensor,
     at: tl.tuple,
     key: tl.tensor,
-    env: tl.tuple,
+    env: Env,
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
@@ -104,23 +138,25 @@ def through_program(
 def pull_back(
     score: tl.tensor,
     pull: tl.tensor,
-    terms: tl.tuple,
+    terms: RowTerms,
     edge: tl.tensor,
-    where: tl.tuple,
+    where: ScorePlace,
     DTYPE: tl.constexpr,
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
     """All that lies between the products of a pass over keys: the factors of dv, and of dk and dq."""
-    at, row, slot, first_key, column, env = where
+    at, first_key, column, env = where.at, where.first_key, where.column, where.env
     logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
     weights = weights_of(logits, terms, PART, C)
     if C.singular and C.ragged_rows:
-        weights = tl.where(row < env[3], weights, 0.0)
+        weights = tl.where(where.row < env.queries, weights, 0.0)
     if edge:
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-    used, dlogits = through_softmax(weights, edge, pull, terms[2], at, slot, first_key + column, env, PROGRAM, C)
+    used, dlogits = through_softmax(
+        weights, edge, pull, terms.delta, at, where.row_id, first_key + column, env, PROGRAM, C
+    )
     return used.to(DTYPE), through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(DTYPE)
 
 
@@ -128,19 +164,21 @@ def pull_back(
 def attnfuse_delta(
     Out: tl.tensor,
     Grad: tl.tensor,
-    saved: tl.tuple,
+    Stats: tl.tensor,
+    Delta: tl.tensor,
+    GradLse: tl.tensor,
     Todo: tl.tensor,
     Large: tl.tensor,
     tensors: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
     C: tl.constexpr,
 ) -> None:
     """Also marks the row tiles that have a repaired row whose gradient is not zero, and those with a `Large` row."""
-    Stats, Delta, GradLse = saved
-    shape, queries, _, _, plane = extent  # first: after a branch, Triton 3.6 has lost the 1s of nested tuples
-    of_out, of_grad = strides
+    # First: after a branch, Triton 3.6 has lost the 1s of nested tuples.
+    shape, queries, plane = extent.shape, extent.queries, extent.plane
+    of_out, of_grad = strides.out, strides.grad
     if C.checks and check_indices(tensors, (), extent, layout, None, C):
         return
     item = tl.program_id(0) // tl.cdiv(queries, C.block_q)

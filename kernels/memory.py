@@ -1,14 +1,33 @@
-"""How operands are read and written. A *source* is (tensor or descriptor, item offset, strides, first position).
+"""How operands are read and written."""
 
-Strides come as one tuple: batch axes, a cache's pages, sequence, channels.
-"""
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.tools.ragged_tma import to_ragged_indices
 
+from attnfuse.kernels.arguments import Env
 from attnfuse.kernels.sequences import clamp
 from attnfuse.kernels.tiles import item_offset
+
+
+class Source(NamedTuple):
+    """One item of an operand, to read or to write."""
+
+    base: tl.tensor  # a pointer or a descriptor
+    offset: tl.tensor  # of the item
+    strides: tl.tuple  # batch axes, a cache's pages, sequence, channels
+    first: tl.tensor  # the position at which the sequence starts
+
+
+class CacheExtent(NamedTuple):
+    """Keys outside [start, stop) may be garbage."""
+
+    places: tl.tensor
+    pages: tl.tensor
+    slots: tl.tensor
+    start: tl.tensor
+    stop: tl.tensor
 
 
 @triton.jit
@@ -18,14 +37,14 @@ def aligned(step: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def source_of(X: tl.tensor, at: tl.tuple, strides: tl.tuple, first: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    return X, item_offset(at, strides, C), strides, first
+def source_of(X: tl.tensor, at: tl.tuple, strides: tl.tuple, first: tl.tensor, C: tl.constexpr) -> Source:
+    return Source(X, item_offset(at, strides, C), strides, first)
 
 
 @triton.jit
-def row_pointers(source: tl.tuple, at: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    strides = source[2]
-    base = source[0] + aligned(source[1], C) + source[3] * aligned(strides[len(at) - 1], C)
+def row_pointers(source: Source, at: tl.tuple, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    strides = source.strides
+    base = source.base + aligned(source.offset, C) + source.first * aligned(strides[len(at) - 1], C)
     for axis in tl.static_range(len(at)):
         if axis == len(at) - 1 or (C.packed >> axis) & 1:
             base = base + at[axis].to(tl.int64) * aligned(strides[axis], C)
@@ -33,9 +52,7 @@ def row_pointers(source: tl.tuple, at: tl.tuple, channel: tl.tensor, C: tl.const
 
 
 @triton.jit
-def load_rows(
-    source: tl.tuple, at: tl.tuple, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:
+def load_rows(source: Source, at: tl.tuple, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """Rows by their indices, where they need not be neighbours."""
     channel = tl.arange(0, WIDTH)[None, :]
     return tl.load(row_pointers(source, at, channel, C), channel < CHANNELS, 0.0)
@@ -43,26 +60,26 @@ def load_rows(
 
 @triton.jit
 def store_rows(
-    target: tl.tuple, at: tl.tuple, channel: tl.tensor, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr
+    target: Source, at: tl.tuple, channel: tl.tensor, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr
 ) -> None:
     wanted = wanted & (channel < C.value_channels)
-    tl.store(row_pointers(target, at, channel, C), tile.to(target[0].dtype.element_ty), wanted)
+    tl.store(row_pointers(target, at, channel, C), tile.to(target.base.dtype.element_ty), wanted)
 
 
 @triton.jit
-def corner(source: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def corner(source: Source, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The coordinates of a tile in a descriptor (`launch.Tiling`)."""
     if C.varlen:
-        wrap, end, row = to_ragged_indices(source[3], length, first)
-        result: tl.tuple = (wrap, end, source[1].to(tl.int32), row, 0)
+        wrap, end, row = to_ragged_indices(source.first, length, first)
+        result: tl.tuple = (wrap, end, source.offset.to(tl.int32), row, 0)
     else:
-        result = (source[1].to(tl.int32), first, 0)
+        result = (source.offset.to(tl.int32), first, 0)
     return result
 
 
 @triton.jit
 def tile_pointers(
-    source: tl.tuple,
+    source: Source,
     first: tl.tensor,
     length: tl.tensor,
     BLOCK: tl.constexpr,
@@ -77,7 +94,7 @@ def tile_pointers(
 
 @triton.jit
 def dense_pointers(
-    source: tl.tuple,
+    source: Source,
     first: tl.tensor,
     length: tl.tensor,
     place: tl.tensor,
@@ -86,16 +103,16 @@ def dense_pointers(
     C: tl.constexpr,
 ) -> tl.tuple:
     """The pointers of a tile, and which lie inside the sequence."""
-    strides = source[2]
+    strides = source.strides
     step = aligned(strides[len(strides) - 2], C)
     within = place.to(tl.int64) * step + channel.to(tl.int64) * strides[len(strides) - 1]
-    pointers = source[0] + (aligned(source[1], C) + tl.cast(source[3] + first, tl.int64) * step) + within
+    pointers = source.base + (aligned(source.offset, C) + tl.cast(source.first + first, tl.int64) * step) + within
     return pointers, (first + place < length) & (channel < CHANNELS)
 
 
 @triton.jit
 def load_tile(
-    source: tl.tuple,
+    source: Source,
     first: tl.tensor,
     length: tl.tensor,
     BLOCK: tl.constexpr,
@@ -106,7 +123,7 @@ def load_tile(
 ) -> tl.tensor:
     """Zero past the length and the channels."""
     if C.tma:
-        tile = source[0].load(corner(source, first, length, C)).reshape(BLOCK, WIDTH)
+        tile = source.base.load(corner(source, first, length, C)).reshape(BLOCK, WIDTH)
     else:
         pointers, inside = tile_pointers(source, first, length, BLOCK, CHANNELS, WIDTH, C)
         if RAGGED:
@@ -120,7 +137,7 @@ def load_tile(
 
 @triton.jit
 def load_queries(
-    source: tl.tuple,
+    source: Source,
     at: tl.tuple,
     first: tl.tensor,
     rows: tl.tensor,
@@ -137,40 +154,40 @@ def load_queries(
 
 @triton.jit
 def cached_pointers(
-    source: tl.tuple,
+    source: Source,
     first: tl.tensor,
-    cache: tl.tuple,
+    cache: CacheExtent,
     at: tl.tuple,
-    env: tl.tuple,
+    env: Env,
     row: tl.tensor,
     channel: tl.tensor,
     CHANNELS: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """`cache` is (places, pages, slots, start, stop): keys outside [start, stop) may be garbage, and are not inside."""
-    strides = source[2]
-    place = clamp(source[3] + first + (0 if C.together else row), 0, cache[0] - 1)
-    page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache[1] - 1)
-    slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache[2] - 1)
+    """The pointers of a tile, and which lie inside the part of the cache that is in use."""
+    strides = source.strides
+    place = clamp(source.first + first + (0 if C.together else row), 0, cache.places - 1)
+    page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache.pages - 1)
+    slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache.slots - 1)
     step = aligned(strides[len(strides) - 2], C)
-    start = aligned(source[1], C) + page * aligned(strides[len(strides) - 3], C) + slot * step
+    start = aligned(source.offset, C) + page * aligned(strides[len(strides) - 3], C) + slot * step
     within = channel.to(tl.int64) * strides[len(strides) - 1]
-    count = cache[4] - first
+    count = cache.stop - first
     if C.together:
         within += row * step
-        count = tl.minimum(count, cache[2] - slot)
-    inside = (row < count) & (row >= cache[3] - first) if C.lower else row < count
-    return source[0] + start + within, inside & (channel < CHANNELS)
+        count = tl.minimum(count, cache.slots - slot)
+    inside = (row < count) & (row >= cache.start - first) if C.lower else row < count
+    return source.base + start + within, inside & (channel < CHANNELS)
 
 
 @triton.jit
 def load_keys(
-    source: tl.tuple,
+    source: Source,
     first: tl.tensor,
-    cache: tl.tuple,
+    cache: CacheExtent,
     at: tl.tuple,
-    env: tl.tuple,
+    env: Env,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     RAGGED: tl.constexpr,
@@ -183,13 +200,13 @@ def load_keys(
         pointers, inside = cached_pointers(source, first, cache, at, env, row, channel, CHANNELS, PROGRAM, C)
         tile = tl.load(pointers, inside, 0.0)
     else:
-        tile = load_tile(source, first, env[2], C.block_kv, CHANNELS, WIDTH, RAGGED, C)
+        tile = load_tile(source, first, env.keys, C.block_kv, CHANNELS, WIDTH, RAGGED, C)
     return tile
 
 
 @triton.jit
 def store_tile(
-    target: tl.tuple,
+    target: Source,
     first: tl.tensor,
     length: tl.tensor,
     tile: tl.tensor,
@@ -199,7 +216,7 @@ def store_tile(
 ) -> None:
     """A pass that serves only some rows adds to what is there."""
     if C.tma:
-        target[0].store(corner(target, first, length, C), tile.to(DTYPE).reshape(target[0].block_shape))
+        target.base.store(corner(target, first, length, C), tile.to(DTYPE).reshape(target.base.block_shape))
     else:
         pointers, inside = tile_pointers(target, first, length, tile.shape[0], CHANNELS, tile.shape[1], C)
         if C.exact or C.large:

@@ -3,8 +3,7 @@
     program(PART, score, at, key, env, EDGE)
 
 `PART` names the expression. `at` holds the batch indices, then the query index; each is a scalar or a column.
-`key` is a row. `env` is (tensors, numbers, keys, queries): the tensors' strides, then the sizes, and two counts.
-Keys run past their count only if `EDGE`.
+`key` is a row. `env` is an `Env`. Keys run past their count only if `EDGE`.
 """
 
 import hashlib
@@ -108,7 +107,7 @@ def _statements(expr: Expr, shapes: Shapes, keys: int, part: str) -> list[str]:
         elif node.op == "size":
             text = f"tl.cast(0, tl.int32) + numbers[{sum(map(len, shapes)) + node.value}]"
         elif node.op == "count":
-            text = f"tl.cast(0, tl.int32) + env[{2 if node.value == KEY else 3}]"
+            text = f"tl.cast(0, tl.int32) + env.{'keys' if node.value == KEY else 'queries'}"
         elif node.op in ("floordiv", "mod") and _is_power_of_two(node.args[1]) and not node.dtype.is_floating_point:
             by = node.args[1].value
             text = f"{args[0]} >> {by.bit_length() - 1}" if node.op == "floordiv" else f"{args[0]} & {by - 1}"
@@ -134,7 +133,7 @@ def _statements(expr: Expr, shapes: Shapes, keys: int, part: str) -> list[str]:
 
 def write(parts: Mapping[str, Expr | None], shapes: Shapes, keys: int) -> Any:
     """The program for these named expressions, over at most `keys` keys. `shapes` are those of the captured tensors."""
-    lines = ["tensors = env[0]", "numbers = env[1]", "keys = env[2]"]
+    lines = ["tensors = env.tensors", "numbers = env.numbers", "keys = env.keys"]
     for name, expr in parts.items():
         if expr is not None:
             lines += [

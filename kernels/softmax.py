@@ -1,4 +1,4 @@
-"""The online softmax. Its state is (weighted sum of values, best logit, sum of weights) for each row.
+"""The online softmax.
 
 In 16 bits it works in base 2: a weight is exp2(logit * factor - top), with one fused multiply-add. The factor is the
 scale times log2(e), and `top` is the best logit times the factor, rounded. That rounding scales all the weights of a
@@ -6,17 +6,31 @@ row alike, and so cancels, as long as they stay finite.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from attnfuse.ir import attention
+from attnfuse.kernels.arguments import Env, Scratch
 
 LOG2E = tl.constexpr(1.4426950408889634)
 SUNK = tl.constexpr(attention.SUNK)
 LARGE = tl.constexpr(-attention.SUNK * LOG2E.value)  # from this `top` on, adding the log of the sum would round it
 HUGE = tl.constexpr(2.0**24)  # and from this one on, fp32 holds no fractions
 _FUSES = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+class SoftmaxState(NamedTuple):
+    acc: tl.tensor  # the weighted sum of values
+    top: tl.tensor
+    total: tl.tensor
+
+
+class RowStats(NamedTuple):
+    top: tl.tensor
+    total: tl.tensor
+    sink_weight: tl.tensor
 
 
 @triton.constexpr_function
@@ -29,9 +43,9 @@ def lowest_top(base2: bool, repair: str) -> float:
 
 
 @triton.jit
-def begin(C: tl.constexpr) -> tl.tuple:
+def begin(C: tl.constexpr) -> SoftmaxState:
     top = tl.full([C.block_q], lowest_top(C.base2, C.repair), tl.float32)
-    return tl.zeros([C.block_q, C.value_width], tl.float32), top, tl.zeros([C.block_q], tl.float32)
+    return SoftmaxState(tl.zeros([C.block_q, C.value_width], tl.float32), top, tl.zeros([C.block_q], tl.float32))
 
 
 @triton.constexpr_function
@@ -84,22 +98,23 @@ def weigh(top: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.tensor,
 
 @triton.jit
 def update(
-    state: tl.tuple, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr
-) -> tl.tuple:
+    state: SoftmaxState, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr
+) -> SoftmaxState:
     """Takes in one tile."""
-    weights, shrink, top = weigh(state[1], logits, tl.max(logits, 1), SCALE * LOG2E, C)
-    total = state[2] * shrink + tl.sum(weights, 1)
+    weights, shrink, top = weigh(state.top, logits, tl.max(logits, 1), SCALE * LOG2E, C)
+    total = state.total * shrink + tl.sum(weights, 1)
     if C.dropout or C.muted:
         weights = tl.where(keep, weights, 0.0)
-    return tl.dot(weights.to(v.dtype), v, state[0] * shrink[:, None], input_precision=C.precision), top, total
+    acc = tl.dot(weights.to(v.dtype), v, state.acc * shrink[:, None], input_precision=C.precision)
+    return SoftmaxState(acc, top, total)
 
 
 @triton.jit
-def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """The result of each row, a column that says whether skipping keys failed it, and (top, sum, sink's weight)."""
-    acc = state[0]
-    top = state[1][:, None]
-    total = state[2][:, None]
+def finish(state: SoftmaxState, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """The result of each row, a column that says whether skipping keys failed it, and its `RowStats`."""
+    acc = state.acc
+    top = state.top[:, None]
+    total = state.total[:, None]
     kept = C.dropout_scale
     sunk = 0.0
     if C.sink:
@@ -114,7 +129,7 @@ def finish(state: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, 
         top = new_top
     scale = tl.where(total == 0, 0.0, kept / total) if C.zero_if_empty else kept / total
     unfit = (tl.abs(top) >= LARGE if C.base2 else top <= SUNK) if C.repair == "redo" else total == 0
-    return acc * scale, unfit, (top, total, tl.where(total == 0, 0.0, sunk / total))
+    return acc * scale, unfit, RowStats(top, total, tl.where(total == 0, 0.0, sunk / total))
 
 
 @triton.jit
@@ -131,25 +146,25 @@ def leave_sums(State: tl.tensor, top: tl.tensor, total: tl.tensor, valid: tl.ten
 
 @triton.jit
 def leave_marks(
-    Extra: tl.tuple,
+    scratch: Scratch,
     slot: tl.tensor,
     valid: tl.tensor,
     unfit: tl.tensor,
-    stats: tl.tuple,
+    stats: RowStats,
     plane: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """What the repair kernel and the backward pass need; `gradient.py` describes the planes."""
-    if Extra[1] is not None:
-        tl.store(Extra[1] + slot, unfit.to(tl.int8), valid)
-    if Extra[3] is not None:
-        top, log_sum = stats[0], tl.log2(stats[1])
+    if scratch.unfit is not None:
+        tl.store(scratch.unfit + slot, unfit.to(tl.int8), valid)
+    if scratch.stats is not None:
+        top, log_sum = stats.top, tl.log2(stats.total)
         lse = (top + log_sum) / LOG2E if C.base2 else top + log_sum / LOG2E
         if C.any_size:
             lse = tl.where(tl.abs(top) < HUGE, lse, top * (C.shown_scale / coarse(C.shown_scale)))
         large = (unfit == 0) & (tl.abs(top) >= LARGE if C.any_size else False)
-        tl.store(Extra[3] + slot, tl.where(unfit | large, float("inf"), top + log_sum if C.base2 else top), valid)
-        tl.store(Extra[3] + tl.cast(plane, tl.int64) + slot, tl.where(unfit, 0.0, log_sum), valid)
-        tl.store(Extra[3] + 2 * tl.cast(plane, tl.int64) + slot, tl.where(large, top, 0.0), valid)
-        tl.store(Extra[3] + 3 * tl.cast(plane, tl.int64) + slot, stats[2], valid)
-        tl.store(Extra[4] + slot, tl.where(unfit, float("-inf"), lse), valid)
+        tl.store(scratch.stats + slot, tl.where(unfit | large, float("inf"), top + log_sum if C.base2 else top), valid)
+        tl.store(scratch.stats + tl.cast(plane, tl.int64) + slot, tl.where(unfit, 0.0, log_sum), valid)
+        tl.store(scratch.stats + 2 * tl.cast(plane, tl.int64) + slot, tl.where(large, top, 0.0), valid)
+        tl.store(scratch.stats + 3 * tl.cast(plane, tl.int64) + slot, stats.sink_weight, valid)
+        tl.store(scratch.lse + slot, tl.where(unfit, float("-inf"), lse), valid)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from attnfuse.kernels.arguments import Env, Extent
 from attnfuse.kernels.summary import HEADER, begin_list, end_list, extend_list
 from attnfuse.kernels.tiles import band_tiles, hide, locate, row_bounds
 
@@ -15,28 +16,28 @@ def attnfuse_survey(
     Kinds: tl.tensor,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    extent: tl.tuple,
+    extent: Extent,
     PROGRAM: tl.constexpr,
     shares: tl.tensor,
     SLAB: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """`Kinds` is [items, row tiles, key tiles]. The key tiles of a row tile are dealt out to `shares` programs."""
-    shape, queries, keys, rows, _ = extent
-    env = (tensors, numbers, keys, queries)
+    shape, queries, keys, rows = extent.shape, extent.queries, extent.keys, extent.rows
+    env = Env(tensors, numbers, keys, queries)
     record, share = tl.program_id(0) // shares, tl.program_id(0) % shares
     item, first_row = record // tl.cdiv(rows, C.block_q), record % tl.cdiv(rows, C.block_q) * C.block_q
     whole = locate(item, tl.minimum(first_row + tl.arange(0, C.block_q)[:, None], rows - 1), shape, queries, C)
     bounds = row_bounds(whole, env, PROGRAM, C)
-    first, first_full, last_full, last = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
+    band = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
     key_tiles = tl.cdiv(keys, C.block_kv)
     Kinds += record.to(tl.int64) * key_tiles
     for chunk in range(128 * share, key_tiles, 128 * shares):
         outside = chunk + tl.arange(0, 128)
-        tl.store(Kinds + outside, HIDDEN, (outside < key_tiles) & ((outside < first) | (outside >= last)))
+        tl.store(Kinds + outside, HIDDEN, (outside < key_tiles) & ((outside < band.first) | (outside >= band.last)))
 
     column = tl.arange(0, C.block_kv)[None, :]
-    for tile in range(first + share, last, shares):
+    for tile in range(band.first + share, band.last, shares):
         key = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
         marks = tl.zeros([SLAB, C.block_kv], tl.int32)  # as those of `summary.mark`
         for slab in range(first_row, tl.minimum(first_row + C.block_q, rows), SLAB):
@@ -44,7 +45,7 @@ def attnfuse_survey(
             marks |= hide(1, 0, at, key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
             marks |= tl.where(PROGRAM("clear", 0, at, key + column, env, C.ragged), 0, 1 << 16)
         counts = tl.sum(marks)
-        uncut = tl.where((tile >= first_full) & (tile < last_full), FULL, CLEAR)
+        uncut = tl.where((tile >= band.first_full) & (tile < band.last_full), FULL, CLEAR)
         kind = tl.where((counts >> 16 == 0) & (key + C.block_kv <= keys), uncut, EDGE)
         tl.store(Kinds + tile, tl.where(counts & 0xFFFF == 0, HIDDEN, kind))
 

@@ -5,9 +5,12 @@ axes are *packed*, a query and a point on those axes.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from attnfuse.kernels.arguments import Env
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,22 @@ class Static:
             vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
 
 
+class Bounds(NamedTuple):
+    """A row sees no key outside [start, stop). For a key, they are rows."""
+
+    start: tl.tensor
+    stop: tl.tensor
+
+
+class Band(NamedTuple):
+    """Tiles [first, last) meet the band, and [first_full, last_full) lie wholly inside it."""
+
+    first: tl.tensor
+    first_full: tl.tensor
+    last_full: tl.tensor
+    last: tl.tensor
+
+
 @triton.jit
 def locate(item: tl.tensor, rows: tl.tensor, shape: tl.tuple, queries: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The batch indices and the query index of a column of rows."""
@@ -125,23 +144,23 @@ def schedule_splits(items: tl.tensor, rows: tl.tensor, splits: tl.tensor, C: tl.
 
 
 @triton.jit
-def row_bounds(at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """`start` and `stop`, shaped like the rows: a row sees no key outside [start, stop)."""
-    keys = env[2]
+def row_bounds(at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr) -> Bounds:
+    """They are shaped like the rows."""
+    keys = env.keys
     start = at[len(at) - 1] * 0
     stop = start + keys
     if C.lower:
         start += tl.minimum(tl.maximum(PROGRAM("lower", 0, at, 0, env, False), 0), keys).to(tl.int32)
     if C.upper:
         stop = (tl.minimum(tl.maximum(PROGRAM("upper", 0, at, 0, env, False), -1), stop - 1) + 1).to(tl.int32)
-    return start, stop
+    return Bounds(start, stop)
 
 
 @triton.jit
-def in_band(first: tl.tensor, column: tl.tensor, bounds: tl.tuple, env: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def in_band(first: tl.tensor, column: tl.tensor, bounds: Bounds, env: Env, C: tl.constexpr) -> tl.tensor:
     """Which of the keys `first + column` are in bounds. Comparing columns, which are constants, saves registers."""
-    seen = column < (bounds[1] if C.upper else env[2]) - first if C.upper or C.ragged else True
-    return seen & (column >= bounds[0] - first) if C.lower else seen
+    seen = column < (bounds.stop if C.upper else env.keys) - first if C.upper or C.ragged else True
+    return seen & (column >= bounds.start - first) if C.lower else seen
 
 
 @triton.jit
@@ -151,8 +170,8 @@ def hide(
     at: tl.tuple,
     first: tl.tensor,
     column: tl.tensor,
-    bounds: tl.tuple,
-    env: tl.tuple,
+    bounds: Bounds,
+    env: Env,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
@@ -165,9 +184,8 @@ def hide(
 
 @triton.jit
 def band_tiles(
-    bounds: tl.tuple, length: tl.tensor, BLOCK: tl.constexpr, LOWER: tl.constexpr, UPPER: tl.constexpr
-) -> tl.tuple:
-    """Tiles [first, last) meet the band, and [first_full, last_full) lie wholly inside it."""
+    bounds: Bounds, length: tl.tensor, BLOCK: tl.constexpr, LOWER: tl.constexpr, UPPER: tl.constexpr
+) -> Band:
     start, stop = bounds
     first = tl.cast(0, tl.int32)
     first_full = first
@@ -180,17 +198,17 @@ def band_tiles(
         first = tl.minimum(tl.min(start) // BLOCK, last)
         first_full = tl.minimum((tl.max(start) + BLOCK - 1) // BLOCK, last)
         last_full = tl.maximum(last_full, first_full)
-    return first, first_full, last_full, last
+    return Band(first, first_full, last_full, last)
 
 
 @triton.jit
-def key_bounds(at: tl.tuple, key: tl.tensor, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def key_bounds(at: tl.tuple, key: tl.tensor, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr) -> Bounds:
     """The transpose of `row_bounds`, for a diagonal mask. `at` is that of query 0."""
-    queries = env[3]
+    queries = env.queries
     start = key * 0
     stop = start + queries
     if C.upper:
         start = tl.minimum(tl.maximum(key - PROGRAM("upper", 0, at, 0, env, False), 0), queries).to(tl.int32)
     if C.lower:
         stop = tl.minimum(tl.maximum(key - PROGRAM("lower", 0, at, 0, env, False) + 1, 0), queries).to(tl.int32)
-    return start, stop
+    return Bounds(start, stop)

@@ -5,54 +5,109 @@ With `C.exact` they serve the repaired rows alone, over all keys, and add to wha
 With `C.large` they do so for the rows of large logits, as parts of `large.py`, which gives them their tickets.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.gradient import pull_back, row_terms, through_program, through_softmax, weights_of
-from attnfuse.kernels.memory import corner, load_tile, source_of, store_tile, tile_pointers
+from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, Layout, Strides
+from attnfuse.kernels.gradient import (
+    KeySums,
+    Planes,
+    RowTerms,
+    ScorePlace,
+    pull_back,
+    row_terms,
+    through_program,
+    through_softmax,
+    weights_of,
+)
+from attnfuse.kernels.memory import Source, corner, load_tile, source_of, store_tile, tile_pointers
 from attnfuse.kernels.sequences import item_in, sequence_of, slot_of, tile_count
 from attnfuse.kernels.summary import read_record, step_of, walk_keys
-from attnfuse.kernels.tiles import band_tiles, hide, key_bounds, locate, row_bounds, schedule
+from attnfuse.kernels.tiles import Bounds, band_tiles, hide, key_bounds, locate, row_bounds, schedule
+
+
+class RowSources(NamedTuple):
+    q: Source
+    grad: Source
+    dq: Source
+    q2: tl.tuple  # 0 if there is no second product
+
+
+class DkvWork(NamedTuple):
+    """What stays the same for all the row tiles of one item of q."""
+
+    k: tl.tensor
+    k2: tl.tensor
+    v: tl.tensor
+    first_key: tl.tensor
+    item: tl.tensor
+    first_row_id: tl.tensor
+    sources: RowSources
+    planes: Planes
+    shape: tl.tuple
+    env: Env
+
+
+class DqWork(NamedTuple):
+    """What stays the same for all the key tiles of a row tile."""
+
+    q: tl.tensor
+    q2: tl.tensor
+    grad: tl.tensor
+    k: Source
+    k2: Source
+    v: Source
+    at: tl.tuple
+    row_id: tl.tensor
+    terms: RowTerms
+    bounds: Bounds
+    env: Env
+
+
+class QuerySums(NamedTuple):
+    dq: tl.tensor
+    dq2: tl.tensor
 
 
 @triton.jit
 def row_tile_step(
-    sums: tl.tuple,
+    sums: KeySums,
     tile: tl.tensor,
     edge: tl.tensor,
-    work: tl.tuple,
+    work: DkvWork,
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
-) -> tl.tuple:
+) -> KeySums:
     """Scores are transposed here, keys down and queries across, so that the weights need no transposing."""
-    k, k2, v, first_key, item, first_slot, sources, saved, shape, env = work
-    queries = env[3]
+    sources, queries = work.sources, work.env.queries
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_q, C.block_q)
     row = first + tl.arange(0, C.block_q)[None, :]
-    at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, shape, queries, C)
+    at = locate(work.item, tl.minimum(row, queries - 1) if C.ragged_rows else row, work.shape, queries, C)
     column = tl.arange(0, C.block_kv)[:, None]
-    slot = first_slot + row
-    q = load_tile(sources[0], first, queries, C.block_q, C.channels, C.width, C.ragged_rows, C)
-    grad = load_tile(sources[1], first, queries, C.block_q, C.value_channels, C.value_width, C.ragged_rows, C)
-    terms = row_terms(saved, slot, row < queries, PART, C)
-    score = tl.dot(k, q.T, input_precision=C.precision)
+    slot = work.first_row_id + row
+    q = load_tile(sources.q, first, queries, C.block_q, C.channels, C.width, C.ragged_rows, C)
+    grad = load_tile(sources.grad, first, queries, C.block_q, C.value_channels, C.value_width, C.ragged_rows, C)
+    terms = row_terms(work.planes, slot, row < queries, PART, C)
+    score = tl.dot(work.k, q.T, input_precision=C.precision)
     if C.second:
-        q2 = load_tile(sources[3], first, queries, C.block_q, C.second, C.second_width, C.ragged_rows, C)
-        score = tl.dot(k2, q2.T, score, input_precision=C.precision)
-    pull = tl.dot(v, grad.T, input_precision=C.precision)
-    where = (at, row, slot, first_key, column, env)
+        q2 = load_tile(sources.q2, first, queries, C.block_q, C.second, C.second_width, C.ragged_rows, C)
+        score = tl.dot(work.k2, q2.T, score, input_precision=C.precision)
+    pull = tl.dot(work.v, grad.T, input_precision=C.precision)
+    where = ScorePlace(at, row, slot, work.first_key, column, work.env)
     used, dscore = pull_back(score, pull, terms, edge, where, q.dtype, PART, PROGRAM, C)
-    dv = tl.dot(used, grad, sums[1], input_precision=C.precision)
-    dk = tl.dot(dscore, q, sums[0], input_precision=C.precision)
+    dv = tl.dot(used, grad, sums.dv, input_precision=C.precision)
+    dk = tl.dot(dscore, q, sums.dk, input_precision=C.precision)
     if C.fused:
-        dq = tl.dot(dscore.T, k, input_precision=C.precision)
+        dq = tl.dot(dscore.T, work.k, input_precision=C.precision)
         if C.tma_add:
-            sources[2][0].atomic_add(corner(sources[2], first, queries, C), dq.reshape(sources[2][0].block_shape))
+            sources.dq.base.atomic_add(corner(sources.dq, first, queries, C), dq.reshape(sources.dq.base.block_shape))
         else:
-            pointers, inside = tile_pointers(sources[2], first, queries, C.block_q, C.channels, C.width, C)
+            pointers, inside = tile_pointers(sources.dq, first, queries, C.block_q, C.channels, C.width, C)
             tl.atomic_add(pointers, dq, inside, sem="relaxed")
-    return dk, dv, tl.dot(dscore, q2, sums[2], input_precision=C.precision) if C.second else sums[2]
+    return KeySums(dk, dv, tl.dot(dscore, q2, sums.dk2, input_precision=C.precision) if C.second else sums.dk2)
 
 
 @triton.jit
@@ -75,12 +130,12 @@ def attnfuse_backward_dkv(
     Q2: tl.tensor,
     K2: tl.tensor,
     DK2: tl.tensor,
-    Extra: tl.tuple,
+    scratch: BackwardScratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
     items: tl.tensor,
     section: tl.tensor,
     group: tl.tensor,
@@ -88,44 +143,43 @@ def attnfuse_backward_dkv(
     C: tl.constexpr,
 ) -> None:
     """`items` counts those of k and v. Each has `group` items of q, whose gradients are summed here."""
-    Stats, Delta, Summary, Todo = Extra[0], Extra[1], Extra[2], Extra[3]
-    shape, tokens, plane = extent[0], extent[1], extent[4]
-    ticket = Extra[4] if C.large else tl.program_id(0)
-    shared, key_tile = schedule(ticket, items, tile_count(extent[2], layout, C.block_kv, C), section)
+    shape, tokens, plane = extent.shape, extent.queries, extent.plane
+    ticket = scratch.ticket if C.large else tl.program_id(0)
+    shared, key_tile = schedule(ticket, items, tile_count(extent.keys, layout, C.block_kv, C), section)
     sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C)
-    queries, keys = sequence[2], sequence[4]
-    env = (tensors, numbers, keys, queries)
+    queries, keys = sequence.queries, sequence.keys
+    env = Env(tensors, numbers, keys, queries)
     row_tiles = tl.cdiv(queries, C.block_q)
     marks = group * tl.cdiv(tokens, C.block_q)
-    marked = any_marked(Todo + shared.to(tl.int64) * marks, marks) & needed if C.exact or C.large else needed
+    marked = any_marked(scratch.todo + shared.to(tl.int64) * marks, marks) & needed if C.exact or C.large else needed
     if marked:
         first_key = tl.multiple_of(key_tile * C.block_kv, C.block_kv)
         origin = locate(shared * group, tl.zeros([1, 1], tl.int32), shape, queries, C)
-        k_source = source_of(K, origin, strides[1], sequence[3], C)
-        v_source = source_of(V, origin, strides[2], sequence[3], C)
+        k_source = source_of(K, origin, strides.k, sequence.first_key, C)
+        v_source = source_of(V, origin, strides.v, sequence.first_key, C)
         k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, C.ragged, C)
         v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, C.ragged, C)
         if C.second:
-            k2_source = source_of(K2, origin, strides[8], sequence[3], C)
+            k2_source = source_of(K2, origin, strides.k2, sequence.first_key, C)
             k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, C.ragged, C)
         else:
             k2 = k
-        sums = (tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32), tl.zeros(k2.shape, tl.float32))
+        sums = KeySums(tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32), tl.zeros(k2.shape, tl.float32))
         for member in range(0, group):
-            first_slot = slot_of(shared * group + member, 0, sequence, tokens, tokens, C)
+            first_row_id = slot_of(shared * group + member, 0, sequence, tokens, tokens, C)
             item = item_in(shared * group + member, sequence, shape, C)
             at = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
-            sources = (
-                source_of(Q, at, strides[0], sequence[1], C),
-                source_of(Grad, at, strides[3], sequence[1], C),
-                source_of(DQ, at, strides[4], sequence[1], C),
-                source_of(Q2, at, strides[7], sequence[1], C) if C.second else 0,
+            sources = RowSources(
+                source_of(Q, at, strides.q, sequence.first_query, C),
+                source_of(Grad, at, strides.grad, sequence.first_query, C),
+                source_of(DQ, at, strides.dq, sequence.first_query, C),
+                source_of(Q2, at, strides.q2, sequence.first_query, C) if C.second else 0,
             )
-            saved = (Stats, Delta, tl.cast(plane, tl.int64))
-            work = (k, k2, v, first_key, item, first_slot, sources, saved, shape, env)
+            planes = Planes(scratch.stats, scratch.delta, tl.cast(plane, tl.int64))
+            work = DkvWork(k, k2, v, first_key, item, first_row_id, sources, planes, shape, env)
             if C.exact:
                 for tile in range(0, row_tiles):
-                    if tl.load(Todo + item.to(tl.int64) * row_tiles + tile) != 0:
+                    if tl.load(scratch.todo + item.to(tl.int64) * row_tiles + tile) != 0:
                         sums = row_tile_step(sums, tile, True, work, "logits", PROGRAM, C)
             elif C.large:
                 for tile in range(0, row_tiles):
@@ -133,64 +187,65 @@ def attnfuse_backward_dkv(
                     start, stop = row_bounds(locate(item, row, shape, queries, C), env, PROGRAM, C)
                     if (tl.min(start) < first_key + C.block_kv) & (tl.max(stop) > first_key):
                         sums = row_tile_step(sums, tile, True, work, "large", PROGRAM, C)
-            elif Summary is None:
+            elif scratch.summary is None:
                 bounds = key_bounds(at, first_key + tl.arange(0, C.block_kv)[:, None], env, PROGRAM, C)
-                first, first_full, last_full, last = band_tiles(bounds, queries, C.block_q, C.upper, C.lower)
-                for tile in range(first, last):
+                band = band_tiles(bounds, queries, C.block_q, C.upper, C.lower)
+                for tile in range(band.first, band.last):
                     edge = first_key + C.block_kv > keys if C.ragged else False
-                    edge = edge | (tile < first_full) if C.upper else edge
-                    edge = edge | (tile >= last_full) if C.lower else edge
+                    edge = edge | (tile < band.first_full) if C.upper else edge
+                    edge = edge | (tile >= band.last_full) if C.lower else edge
                     sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
             else:
-                walk = read_record(Summary, at, key_tile, strides[len(strides) - 1], C)
-                count, before, full, first_full = walk[1:]
+                walk = read_record(scratch.summary, at, key_tile, strides.summary, C)
                 if C.one_loop:
-                    for place in range(0, count):
+                    for place in range(0, walk.length):
                         tile, edge, _clear = step_of(walk, place, True)
                         sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
                 else:
-                    for tile in range(first_full, first_full + full):
+                    for tile in range(walk.first_full, walk.first_full + walk.full):
                         sums = row_tile_step(sums, tile, False, work, "plain", PROGRAM, C)
-                    for step in range(0, count - full):
-                        tile = step_of(walk, tl.where(step < before, step, step + full), True)[0]
+                    for step in range(0, walk.length - walk.full):
+                        tile = step_of(walk, tl.where(step < walk.before, step, step + walk.full), True).tile
                         sums = row_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
-        dk_target = source_of(DK, origin, strides[5], sequence[3], C)
-        dv_target = source_of(DV, origin, strides[6], sequence[3], C)
-        store_tile(dk_target, first_key, keys, sums[0] * C.slope, k.dtype, C.channels, C)
-        store_tile(dv_target, first_key, keys, sums[1] * C.dropout_scale, k.dtype, C.value_channels, C)
+        dk_target = source_of(DK, origin, strides.dk, sequence.first_key, C)
+        dv_target = source_of(DV, origin, strides.dv, sequence.first_key, C)
+        store_tile(dk_target, first_key, keys, sums.dk * C.slope, k.dtype, C.channels, C)
+        store_tile(dv_target, first_key, keys, sums.dv * C.dropout_scale, k.dtype, C.value_channels, C)
         if C.second:
-            dk2_target = source_of(DK2, origin, strides[9], sequence[3], C)
-            store_tile(dk2_target, first_key, keys, sums[2] * C.slope, k.dtype, C.second, C)
+            dk2_target = source_of(DK2, origin, strides.dk2, sequence.first_key, C)
+            store_tile(dk2_target, first_key, keys, sums.dk2 * C.slope, k.dtype, C.second, C)
 
 
 @triton.jit
 def key_tile_step(
-    dq: tl.tuple,
+    sums: QuerySums,
     tile: tl.tensor,
     edge: tl.tensor,
-    work: tl.tuple,
+    work: DqWork,
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
-) -> tl.tuple:
-    q, q2, grad, k_source, k2_source, v_source, at, slot, terms, bounds, env = work
+) -> QuerySums:
+    at, env = work.at, work.env
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
     column = tl.arange(0, C.block_kv)[None, :]
-    k = load_tile(k_source, first, env[2], C.block_kv, C.channels, C.width, C.ragged, C)
-    v = load_tile(v_source, first, env[2], C.block_kv, C.value_channels, C.value_width, C.ragged, C)
-    score = tl.dot(q, k.T, input_precision=C.precision)
+    k = load_tile(work.k, first, env.keys, C.block_kv, C.channels, C.width, C.ragged, C)
+    v = load_tile(work.v, first, env.keys, C.block_kv, C.value_channels, C.value_width, C.ragged, C)
+    score = tl.dot(work.q, k.T, input_precision=C.precision)
     if C.second:
-        k2 = load_tile(k2_source, first, env[2], C.block_kv, C.second, C.second_width, C.ragged, C)
-        score = tl.dot(q2, k2.T, score, input_precision=C.precision)
-    pull = tl.dot(grad, v.T, input_precision=C.precision)
+        k2 = load_tile(work.k2, first, env.keys, C.block_kv, C.second, C.second_width, C.ragged, C)
+        score = tl.dot(work.q2, k2.T, score, input_precision=C.precision)
+    pull = tl.dot(work.grad, v.T, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first + column, env, C.ragged).to(tl.float32)
-    weights = weights_of(logits, terms, PART, C)
+    weights = weights_of(logits, work.terms, PART, C)
     if edge:
-        weights = hide(weights, 0.0, at, first, column, bounds, env, PROGRAM, C)
-    dlogits = through_softmax(weights, edge, pull, terms[2], at, slot, first + column, env, PROGRAM, C)[1]
-    dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C).to(q.dtype)
-    dq2 = tl.dot(dscore, k2, dq[1], input_precision=C.precision) if C.second else dq[1]
-    return tl.dot(dscore, k, dq[0], input_precision=C.precision), dq2
+        weights = hide(weights, 0.0, at, first, column, work.bounds, env, PROGRAM, C)
+    _, dlogits = through_softmax(
+        weights, edge, pull, work.terms.delta, at, work.row_id, first + column, env, PROGRAM, C
+    )
+    dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C).to(work.q.dtype)
+    dq2 = tl.dot(dscore, k2, sums.dq2, input_precision=C.precision) if C.second else sums.dq2
+    return QuerySums(tl.dot(dscore, k, sums.dq, input_precision=C.precision), dq2)
 
 
 @triton.jit(do_not_specialize=["items", "section"])
@@ -203,66 +258,65 @@ def attnfuse_backward_dq(
     Q2: tl.tensor,
     K2: tl.tensor,
     DQ2: tl.tensor,
-    Extra: tl.tuple,
+    scratch: BackwardScratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
     items: tl.tensor,
     section: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    Stats, Delta, Summary, Todo = Extra[0], Extra[1], Extra[2], Extra[3]
     PART: tl.constexpr = "logits" if C.exact else "large" if C.large else "shown"
-    shape, tokens, plane = extent[0], extent[1], extent[4]
+    shape, tokens, plane = extent.shape, extent.queries, extent.plane
     row_tiles = tile_count(tokens, layout, C.block_q, C)
-    item, row_tile = schedule(Extra[4] if C.large else tl.program_id(0), items, row_tiles, section)
+    item, row_tile = schedule(scratch.ticket if C.large else tl.program_id(0), items, row_tiles, section)
     sequence, row_tile, needed = sequence_of(row_tiles - 1 - row_tile, tensors, extent, layout, False, C)
-    queries, keys = sequence[2], sequence[4]
-    env = (tensors, numbers, keys, queries)
-    marked = tl.load(Todo + item.to(tl.int64) * row_tiles + row_tile) != 0 if C.exact else needed
+    queries, keys = sequence.queries, sequence.keys
+    env = Env(tensors, numbers, keys, queries)
+    marked = tl.load(scratch.todo + item.to(tl.int64) * row_tiles + row_tile) != 0 if C.exact else needed
     if C.large:
         marks = tl.cdiv(tokens, C.block_q)
-        marked = any_marked(Todo + item.to(tl.int64) * marks, marks) & needed
+        marked = any_marked(scratch.todo + item.to(tl.int64) * marks, marks) & needed
     if marked:
         first_row = row_tile * C.block_q
         row = first_row + tl.arange(0, C.block_q)[:, None]
         at = locate(item_in(item, sequence, shape, C), tl.minimum(row, queries - 1), shape, queries, C)
         slot = slot_of(item, row, sequence, tokens, tokens, C)
-        q_source = source_of(Q, at, strides[0], sequence[1], C)
-        grad_source = source_of(Grad, at, strides[3], sequence[1], C)
+        q_source = source_of(Q, at, strides.q, sequence.first_query, C)
+        grad_source = source_of(Grad, at, strides.grad, sequence.first_query, C)
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
         grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
-        terms = row_terms((Stats, Delta, tl.cast(plane, tl.int64)), slot, row < queries, PART, C)
+        planes = Planes(scratch.stats, scratch.delta, tl.cast(plane, tl.int64))
+        terms = row_terms(planes, slot, row < queries, PART, C)
         bounds = row_bounds(at, env, PROGRAM, C)
-        k_source = source_of(K, at, strides[1], sequence[3], C)
-        v_source = source_of(V, at, strides[2], sequence[3], C)
+        k_source = source_of(K, at, strides.k, sequence.first_key, C)
+        v_source = source_of(V, at, strides.v, sequence.first_key, C)
         if C.second:
-            q2_source = source_of(Q2, at, strides[5], sequence[1], C)
+            q2_source = source_of(Q2, at, strides.q2, sequence.first_query, C)
             q2 = load_tile(q2_source, first_row, queries, C.block_q, C.second, C.second_width, True, C)
-            k2_source = source_of(K2, at, strides[6], sequence[3], C)
+            k2_source = source_of(K2, at, strides.k2, sequence.first_key, C)
         else:
             q2, k2_source = q, k_source
-        work = (q, q2, grad, k_source, k2_source, v_source, at, slot, terms, bounds, env)
-        walk = walk_keys(Summary, at, row_tile, bounds, keys, strides[len(strides) - 1], C)
-        count, before, full, first_full = walk[1:]
+        work = DqWork(q, q2, grad, k_source, k2_source, v_source, at, slot, terms, bounds, env)
+        walk = walk_keys(scratch.summary, at, row_tile, bounds, keys, strides.summary, C)
 
-        dq = (tl.zeros(q.shape, tl.float32), tl.zeros(q2.shape, tl.float32))
+        sums = QuerySums(tl.zeros(q.shape, tl.float32), tl.zeros(q2.shape, tl.float32))
         if C.one_loop:
-            for place in range(0, count):
+            for place in range(0, walk.length):
                 tile, edge, _clear = step_of(walk, place, C.keep and not C.large)
-                dq = key_tile_step(dq, tile, True if C.large else edge, work, PART, PROGRAM, C)
+                sums = key_tile_step(sums, tile, True if C.large else edge, work, PART, PROGRAM, C)
         else:
-            for tile in range(first_full, first_full + full):
-                dq = key_tile_step(dq, tile, False, work, "plain", PROGRAM, C)
+            for tile in range(walk.first_full, walk.first_full + walk.full):
+                sums = key_tile_step(sums, tile, False, work, "plain", PROGRAM, C)
             if C.keep:
-                for step in range(0, count - full):
-                    tile = step_of(walk, tl.where(step < before, step, step + full), True)[0]
-                    dq = key_tile_step(dq, tile, True, work, "shown", PROGRAM, C)
-        target = source_of(DQ, at, strides[4], sequence[1], C)
-        store_tile(target, first_row, queries, dq[0] * C.slope, q.dtype, C.channels, C)
+                for step in range(0, walk.length - walk.full):
+                    tile = step_of(walk, tl.where(step < walk.before, step, step + walk.full), True).tile
+                    sums = key_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
+        target = source_of(DQ, at, strides.dq, sequence.first_query, C)
+        store_tile(target, first_row, queries, sums.dq * C.slope, q.dtype, C.channels, C)
         if C.second:
-            dq2_target = source_of(DQ2, at, strides[7], sequence[1], C)
-            store_tile(dq2_target, first_row, queries, dq[1] * C.slope, q.dtype, C.second, C)
+            dq2_target = source_of(DQ2, at, strides.dq2, sequence.first_query, C)
+            store_tile(dq2_target, first_row, queries, sums.dq2 * C.slope, q.dtype, C.second, C)

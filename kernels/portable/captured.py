@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.gradient import row_terms, through_softmax, weights_of
+from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, Strides
+from attnfuse.kernels.gradient import Planes, row_terms, through_softmax, weights_of
 from attnfuse.kernels.memory import load_tile, source_of
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
@@ -17,11 +18,11 @@ def attnfuse_backward_captured(
     Q2: tl.tensor,
     K2: tl.tensor,
     Sum: tl.tensor,
-    Extra: tl.tuple,
+    scratch: BackwardScratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
+    strides: Strides,
+    extent: Extent,
     own: tl.tuple,
     summed: tl.tuple,
     PROGRAM: tl.constexpr,
@@ -33,9 +34,9 @@ def attnfuse_backward_captured(
     Both `own` and `summed` are extents over (*batch, row tiles, key tiles): a program has a point of the first, and
     loops over the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is contiguous.
     """
-    shape, queries, keys, _, plane = extent
-    env = (tensors, numbers, keys, queries)
-    saved = (Extra[0], Extra[1], tl.cast(plane, tl.int64))
+    shape, queries, keys = extent.shape, extent.queries, extent.keys
+    env = Env(tensors, numbers, keys, queries)
+    planes = Planes(scratch.stats, scratch.delta, tl.cast(extent.plane, tl.int64))
     steps = 1
     for axis in tl.static_range(len(summed)):
         steps *= summed[axis]
@@ -50,46 +51,46 @@ def attnfuse_backward_captured(
         key = first_key + column
         at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
         slot = item.to(tl.int64) * queries + row
-        q_source, k_source = source_of(Q, at, strides[0], 0, C), source_of(K, at, strides[1], 0, C)
-        v_source, grad_source = source_of(V, at, strides[2], 0, C), source_of(Grad, at, strides[3], 0, C)
+        q_source, k_source = source_of(Q, at, strides.q, 0, C), source_of(K, at, strides.k, 0, C)
+        v_source, grad_source = source_of(V, at, strides.v, 0, C), source_of(Grad, at, strides.grad, 0, C)
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
         k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, True, C)
         v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, True, C)
         grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
         score = tl.dot(q, k.T, input_precision=C.precision)
         if C.second:
-            q2_source, k2_source = source_of(Q2, at, strides[4], 0, C), source_of(K2, at, strides[5], 0, C)
+            q2_source, k2_source = source_of(Q2, at, strides.q2, 0, C), source_of(K2, at, strides.k2, 0, C)
             q2 = load_tile(q2_source, first_row, queries, C.block_q, C.second, C.second_width, True, C)
             k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, True, C)
             score = tl.dot(q2, k2.T, score, input_precision=C.precision)
         pull = tl.dot(grad, v.T, input_precision=C.precision)
-        terms = row_terms(saved, slot, row < queries, "shown", C)
+        terms = row_terms(planes, slot, row < queries, "shown", C)
         logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
         weights = weights_of(logits, terms, "shown", C)
-        delta = terms[2]
+        delta = terms.delta
         if C.any_size:
-            terms = row_terms(saved, slot, row < queries, "large", C)
-            if tl.min(terms[0]) < float("inf"):
+            terms = row_terms(planes, slot, row < queries, "large", C)
+            if tl.min(terms.top) < float("inf"):
                 weights += weights_of(logits, terms, "large", C)
-            delta += terms[2]
+            delta += terms.delta
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
         if C.repair != "":
-            terms = row_terms(saved, slot, row < queries, "logits", C)
+            terms = row_terms(planes, slot, row < queries, "logits", C)
             logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
             weights = tl.where(
-                (terms[0] < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
+                (terms.top < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
             )
-            delta += terms[2]
+            delta += terms.delta
         if C.singular:
             weights = tl.where(row < queries, weights, 0.0)
-        dlogits = through_softmax(weights, True, pull, delta, at, slot, key, env, PROGRAM, C)[1]
+        _used, dlogits = through_softmax(weights, True, pull, delta, at, slot, key, env, PROGRAM, C)
         slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
         total += dlogits * slope
         if SUMS == "keys" and C.zero_sum:
             excess += tl.sum(dlogits, 1)
             mean += tl.sum(weights * slope, 1)
 
-    first_row, first_key = point(tl.program_id(0), 0, own, summed, C)[1:]
+    _item, first_row, first_key = point(tl.program_id(0), 0, own, summed, C)
     row = first_row + tl.arange(0, C.block_q)[:, None]
     key = first_key + tl.arange(0, C.block_kv)[None, :]
     outer = (tl.program_id(0) // own[len(own) - 1] // own[len(own) - 2]).to(tl.int64)

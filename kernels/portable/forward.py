@@ -1,46 +1,60 @@
 """The forward kernels. `flash` and `split_kv` are one body: they differ in what a row is and in who shares keys."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import meets_v
-from attnfuse.kernels.memory import load_keys, load_queries, source_of, store_rows, store_tile
-from attnfuse.kernels.sequences import cached_keys, item_in, sequence_of, slot_of, tile_count
-from attnfuse.kernels.softmax import begin, finish, leave_marks, leave_sums, partial_of, update, weight
+from attnfuse.kernels.memory import CacheExtent, Source, load_keys, load_queries, source_of, store_rows, store_tile
+from attnfuse.kernels.sequences import Sequence, cached_keys, item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.softmax import SoftmaxState, begin, finish, leave_marks, leave_sums, partial_of, update, weight
 from attnfuse.kernels.summary import step_of, walk_keys
 from attnfuse.kernels.tiles import hide, locate, row_bounds, schedule, schedule_splits
 
 
+class ForwardWork(NamedTuple):
+    """What stays the same for all the key tiles of a row tile."""
+
+    q: tl.tensor
+    q2: tl.tensor
+    k: Source
+    k2: Source
+    v: Source
+    cache: tl.tuple  # 0 if there is none
+    at: tl.tuple
+    row_id: tl.tensor
+    bounds: tl.tuple  # 0 if no row has any
+    env: Env
+
+
 @triton.jit
 def visit(
-    state: tl.tuple,
+    state: SoftmaxState,
     tile: tl.tensor,
     edge: tl.tensor,
-    work: tl.tuple,
+    work: ForwardWork,
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
-) -> tl.tuple:
+) -> SoftmaxState:
     """One key tile, with the logits that the program's `PART` gives. Only an `edge` tile is masked."""
-    q, q2, k_source, k2_source, v_source, cache, at, slot, bounds, env = work
+    cache, at, env = work.cache, work.at, work.env
     RAGGED: tl.constexpr = C.ragged and PART != "plain"
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
     column = tl.arange(0, C.block_kv)[None, :]
-    k = load_keys(k_source, first, cache, at, env, C.channels, C.width, RAGGED, PROGRAM, C)
-    score = tl.dot(q, k.T, input_precision=C.precision)
+    k = load_keys(work.k, first, cache, at, env, C.channels, C.width, RAGGED, PROGRAM, C)
+    score = tl.dot(work.q, k.T, input_precision=C.precision)
     if C.second:
-        k2 = load_keys(k2_source, first, cache, at, env, C.second, C.second_width, RAGGED, PROGRAM, C)
-        score = tl.dot(q2, k2.T, score, input_precision=C.precision)
+        k2 = load_keys(work.k2, first, cache, at, env, C.second, C.second_width, RAGGED, PROGRAM, C)
+        score = tl.dot(work.q2, k2.T, score, input_precision=C.precision)
     logits = PROGRAM(PART, score, at, first + column, env, RAGGED).to(tl.float32)
     if edge:
-        logits = hide(logits, float("-inf"), at, first, column, bounds, env, PROGRAM, C)
-    v = (
-        k
-        if C.latent
-        else load_keys(v_source, first, cache, at, env, C.value_channels, C.value_width, RAGGED, PROGRAM, C)
-    )
-    keep = meets_v(at, slot, first + column, env, PROGRAM, C) if C.dropout or C.muted else True
+        logits = hide(logits, float("-inf"), at, first, column, work.bounds, env, PROGRAM, C)
+    v = k if C.latent else load_keys(work.v, first, cache, at, env, C.value_channels, C.value_width, RAGGED, PROGRAM, C)
+    keep = meets_v(at, work.row_id, first + column, env, PROGRAM, C) if C.dropout or C.muted else True
     return update(state, logits, keep, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
 
 
@@ -52,13 +66,13 @@ def attend(
     Out: tl.tensor,
     Q2: tl.tensor,
     K2: tl.tensor,
-    Extra: tl.tuple,
+    scratch: Scratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
-    sequence: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
+    sequence: Sequence,
     item: tl.tensor,
     row_tile: tl.tensor,
     split: tl.tensor,
@@ -67,38 +81,40 @@ def attend(
     C: tl.constexpr,
 ) -> None:
     """One row tile, over its share of the key tiles. Those are a run of full ones and the edges on both sides of it."""
-    Summary, Partial = Extra[0], Extra[2]
-    queries, first_key, keys, plane = sequence[2], sequence[3], sequence[4], extent[4]
-    rows = extent[3] // extent[1] * queries if C.varlen else extent[3]
+    queries, first_key, keys, plane = sequence.queries, sequence.first_key, sequence.keys, extent.plane
+    rows = extent.rows // extent.queries * queries if C.varlen else extent.rows
     row = row_tile * C.block_q + tl.arange(0, C.block_q)[:, None]
     # Rows past the end repeat the last.
-    at = locate(item_in(item, sequence, extent[0], C), tl.minimum(row, rows - 1), extent[0], queries, C)
+    at = locate(item_in(item, sequence, extent.shape, C), tl.minimum(row, rows - 1), extent.shape, queries, C)
     if C.cached:
-        first_key, keys = cached_keys(at, (tensors, numbers, keys, queries), PROGRAM, C)
-    env = (tensors, numbers, keys, queries)
+        first_key, keys = cached_keys(at, Env(tensors, numbers, keys, queries), PROGRAM, C)
+    env = Env(tensors, numbers, keys, queries)
     first_row = row_tile * C.block_q
-    q = load_queries(source_of(Q, at, strides[0], sequence[1], C), at, first_row, rows, C.channels, C.width, C)
+    q = load_queries(source_of(Q, at, strides.q, sequence.first_query, C), at, first_row, rows, C.channels, C.width, C)
     bounds = row_bounds(at, env, PROGRAM, C)
-    cache = (extent[2], layout[1], layout[2], tl.min(bounds[0]), tl.max(bounds[1])) if C.cached else 0
-    k_source = source_of(K, at, strides[1], first_key, C)
-    v_source = source_of(V, at, strides[2], first_key, C)
+    cache = (
+        CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
+        if C.cached
+        else 0
+    )
+    k_source = source_of(K, at, strides.k, first_key, C)
+    v_source = source_of(V, at, strides.v, first_key, C)
     if C.second:
         q2 = load_queries(
-            source_of(Q2, at, strides[4], sequence[1], C), at, first_row, rows, C.second, C.second_width, C
+            source_of(Q2, at, strides.q2, sequence.first_query, C), at, first_row, rows, C.second, C.second_width, C
         )
-        k2_source = source_of(K2, at, strides[5], first_key, C)
+        k2_source = source_of(K2, at, strides.k2, first_key, C)
     else:
         q2, k2_source = q, k_source
-    slot = slot_of(item, row, sequence, extent[1], extent[3], C)
-    work = (q, q2, k_source, k2_source, v_source, cache, at, slot, bounds, env)
+    slot = slot_of(item, row, sequence, extent.queries, extent.rows, C)
+    work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, slot, bounds, env)
 
-    walk = walk_keys(Summary, at, row_tile, bounds, keys, strides[len(strides) - 1], C)
-    count, before, full, first_full = walk[1:]
+    walk = walk_keys(scratch.summary, at, row_tile, bounds, keys, strides.summary, C)
     start = 0
-    stop = count
+    stop = walk.length
     if C.split:
-        start = count * split // splits
-        stop = count * (split + 1) // splits
+        start = walk.length * split // splits
+        stop = walk.length * (split + 1) // splits
 
     state = begin(C)
     if C.one_loop:
@@ -106,26 +122,26 @@ def attend(
             tile, edge, _clear = step_of(walk, place, C.keep)
             state = visit(state, tile, edge, work, "shown", PROGRAM, C)
     else:
-        for tile in range(first_full + start, first_full + tl.minimum(stop, full)):
+        for tile in range(walk.first_full + start, walk.first_full + tl.minimum(stop, walk.full)):
             state = visit(state, tile, False, work, "plain", PROGRAM, C)
         if C.keep:
-            for edge in range(tl.maximum(start - full, 0), stop - full):
-                place = tl.where(edge < before, edge, edge + full)
-                state = visit(state, step_of(walk, place, True)[0], True, work, "shown", PROGRAM, C)
+            for edge in range(tl.maximum(start - walk.full, 0), stop - walk.full):
+                place = tl.where(edge < walk.before, edge, edge + walk.full)
+                state = visit(state, step_of(walk, place, True).tile, True, work, "shown", PROGRAM, C)
 
     channel = tl.arange(0, C.value_width)[None, :]
     if C.split:
-        State = partial_of(Partial, slot * splits + split, C)
-        tl.store(State + channel, state[0], row < rows)
-        leave_sums(State, state[1], state[2], row < rows, C)
+        State = partial_of(scratch.partial, slot * splits + split, C)
+        tl.store(State + channel, state.acc, row < rows)
+        leave_sums(State, state.top, state.total, row < rows, C)
     else:
         out, unfit, stats = finish(state, at, env, PROGRAM, C)
-        target = source_of(Out, at, strides[3], sequence[1], C)
+        target = source_of(Out, at, strides.out, sequence.first_query, C)
         if C.tma:
             store_tile(target, first_row, rows, out, q.dtype, C.value_channels, C)
         else:
             store_rows(target, at, channel, out, row < rows, C)
-        leave_marks(Extra, slot, row < rows, unfit, stats, plane, C)
+        leave_marks(scratch, slot, row < rows, unfit, stats, plane, C)
 
 
 @triton.jit(do_not_specialize=["items", "section"])
@@ -136,19 +152,18 @@ def attnfuse_flash(
     Out: tl.tensor,
     Q2: tl.tensor,
     K2: tl.tensor,
-    Extra: tl.tuple,
+    scratch: Scratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
     items: tl.tensor,
     section: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`Extra` is (summary, marks for the repair, partial results, statistics, log-sum-exps), or None for each."""
-    row_tiles = tile_count(extent[3], layout, C.block_q, C)
+    row_tiles = tile_count(extent.rows, layout, C.block_q, C)
     item, tile = schedule(tl.program_id(0), items, row_tiles, section)
     tile = row_tiles - 1 - tile  # under a causal mask, late rows are the slowest
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
@@ -162,7 +177,7 @@ def attnfuse_flash(
             Out,
             Q2,
             K2,
-            Extra,
+            scratch,
             tensors,
             numbers,
             strides,
@@ -186,19 +201,19 @@ def attnfuse_split_kv(
     Out: tl.tensor,
     Q2: tl.tensor,
     K2: tl.tensor,
-    Extra: tl.tuple,
+    scratch: Scratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
     items: tl.tensor,
     splits: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """Splits share the tiles that are visited, not the keys, so an unused part of a cache leaves none idle."""
-    item, tile, split = schedule_splits(items, extent[3], splits, C)
+    item, tile, split = schedule_splits(items, extent.rows, splits, C)
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
     if C.checks:
         needed = ~check_indices(tensors, numbers, extent, layout, PROGRAM, C) & needed
@@ -210,7 +225,7 @@ def attnfuse_split_kv(
             Out,
             Q2,
             K2,
-            Extra,
+            scratch,
             tensors,
             numbers,
             strides,
@@ -229,12 +244,12 @@ def attnfuse_split_kv(
 @triton.jit(do_not_specialize=["splits"])
 def attnfuse_merge(
     Out: tl.tensor,
-    Extra: tl.tuple,
+    scratch: Scratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    out_strides: tl.tuple,
+    extent: Extent,
+    layout: Layout,
     splits: tl.tensor,
     PROGRAM: tl.constexpr,
     ROWS: tl.constexpr,
@@ -243,7 +258,8 @@ def attnfuse_merge(
     C: tl.constexpr,
 ) -> None:
     """Joins all the splits of `ROWS` rows of one item, in `WIDTH` channels."""
-    shape, queries, keys, rows, plane = extent  # first: after a branch, Triton 3.6 has lost the 1s of nested tuples
+    # First: after a branch, Triton 3.6 has lost the 1s of nested tuples.
+    shape, queries, rows, plane = extent.shape, extent.queries, extent.rows, extent.plane
     if C.checks and check_indices(tensors, numbers, extent, layout, PROGRAM, C):
         return
     rest, first = tl.program_id(0) // (C.value_width // WIDTH), tl.program_id(0) % (C.value_width // WIDTH) * WIDTH
@@ -252,14 +268,14 @@ def attnfuse_merge(
     slot = item.to(tl.int64) * rows + row
     split = tl.arange(0, SPLITS)[None, :, None]
     there = (split < splits) & (row < rows)[:, :, None]
-    Partial = partial_of(Extra[2], slot[:, :, None] * splits + split, C)
+    Partial = partial_of(scratch.partial, slot[:, :, None] * splits + split, C)
     accs = tl.load(Partial + first + tl.arange(0, WIDTH)[None, None, :], there, 0.0)
     tops = tl.load(Partial + C.value_width, there, float("-inf"))
     totals = tl.load(Partial + C.value_width + 1, there, 0.0)
     top = tl.max(tops, 1)
     weights = weight(tops, top[:, None, :], C)
-    state = (tl.sum(accs * weights, 1), top.reshape(ROWS), tl.sum(totals * weights, 1).reshape(ROWS))
+    state = SoftmaxState(tl.sum(accs * weights, 1), top.reshape(ROWS), tl.sum(totals * weights, 1).reshape(ROWS))
     at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
-    out, unfit, stats = finish(state, at, (tensors, numbers, keys, queries), PROGRAM, C)
-    store_rows(source_of(Out, at, strides, 0, C), at, first + tl.arange(0, WIDTH)[None, :], out, row < rows, C)
-    leave_marks(Extra, slot, (row < rows) & (first == 0), unfit, stats, plane, C)
+    out, unfit, stats = finish(state, at, Env(tensors, numbers, extent.keys, queries), PROGRAM, C)
+    store_rows(source_of(Out, at, out_strides, 0, C), at, first + tl.arange(0, WIDTH)[None, :], out, row < rows, C)
+    leave_marks(scratch, slot, (row < rows) & (first == 0), unfit, stats, plane, C)

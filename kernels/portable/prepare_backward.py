@@ -14,6 +14,7 @@ from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.ir.plan import ONE_SWEEP, BackwardPlan, Plan, padded
 from attnfuse.kernels import common, program
+from attnfuse.kernels.arguments import BackwardScratch, LaneStrides, Strides
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.gradient import attnfuse_delta
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
@@ -25,6 +26,8 @@ from attnfuse.kernels.sm90.sums import attnfuse_dq_from_sums
 from attnfuse.kernels.tiles import Static
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
+_BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the operands of `_Cut.by_keys`
+_BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
 
 
 class Saved(NamedTuple):
@@ -115,7 +118,7 @@ class _Passes:
         return static, program.write({"slope": slope, **shared, **parts}, self.shapes, self.shape[-1])
 
     def delta(self) -> Launch:
-        strides = broadcast_strides(self.example.out), broadcast_strides(self.example.grad)
+        strides = Strides(out=broadcast_strides(self.example.out), grad=broadcast_strides(self.example.grad))
         checkers = common.checkers(self.attention, self.example.q, self.sizes)  # there may have been no forward
         static = replace(self._static(self.small)[0], checks=checkers > 0)
         fixed = strides, self.extent, self.layout, static
@@ -141,7 +144,7 @@ class _Passes:
         )
         sums = Operands([total], [rows], main.tma and not INTERPRETED, self.ragged)
         listed, schedule, programs = self._by_keys(plan)
-        strides = *main.strides[:4], *sums.strides, *main.strides[4:], listed
+        strides = common.by_operand(_BY_KEYS, main.strides, dq=sums.strides[0], summary=listed)
         static = replace(static, tma=main.tma, fused=fused, tma_add=sums.tma)
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, static
         launch = Launch(attnfuse_backward_dkv, programs, fixed, plan.warps, plan.stages)
@@ -163,7 +166,8 @@ class _Passes:
         blocks = [keys] * 3, [rows] * 3, [keys] * 3
         addressed = [hopper.operands(*pair, self.ragged) for pair in zip(cut.in_threes(), blocks, strict=True)]
         listed, schedule, tickets = self._by_keys(plan)
-        strides = *(each.strides for each in addressed), listed
+        held, streamed, written = (each.strides for each in addressed)
+        strides = LaneStrides(held, streamed, written, listed)
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, self.alike, code
         summed = sum(padded(x.shape[-1]) for x in cut.in_threes()[2])  # two of these channels take a register
         busy = self.attention.dropout or not by_score(self.attention.shown).is_const
@@ -174,14 +178,15 @@ class _Passes:
         row_tiles = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
         size = row_tiles * rows * sum(padded(x.shape[-1]) for x in cut.dq)
         summing = hopper.sums(size)
-        dq_strides = tuple(map(broadcast_strides, cut.dq))
+        dq_strides = common.by_operand(("dq", "dq2"), map(broadcast_strides, cut.dq))
         convert = Launch(attnfuse_dq_from_sums, row_tiles, (dq_strides, self.extent, self.layout, static), 4, 1)
 
-        def run(cut: _Cut, extra: tuple, tensors: tuple) -> None:
+        def run(cut: _Cut, scratch: BackwardScratch, tensors: tuple) -> None:
             sums = torch.zeros(size, dtype=torch.float32, device=device) if fused else None
             given = [x for each, three in zip(addressed, cut.in_threes(), strict=True) for x in each(*three)]
             for launch, counter in launches:
-                launch(*given, None if sums is None else summing.over(sums), (*extra[:3], counter()), tensors)
+                counted = scratch._replace(counter=counter())
+                launch(*given, None if sums is None else summing.over(sums), counted, tensors)
             if fused:
                 convert(sums, *(*cut.dq, None)[:2], tensors)
 
@@ -191,7 +196,8 @@ class _Passes:
         static, code = self._static(plan, exact)
         rows, keys = plan.block_q, plan.block_kv
         main = Operands(self.cut.by_rows(), (rows, keys, keys, rows, rows, rows, keys, rows), plan.tma, self.ragged)
-        strides = *main.strides, common.summary_strides(self.attention.mask, self.shape, (), plan)
+        listed = common.summary_strides(self.attention.mask, self.shape, (), plan)
+        strides = common.by_operand(_BY_ROWS, main.strides, summary=listed)
         schedule = self.items, min(plan.section, self.items)
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, replace(static, tma=main.tma)
         programs = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
@@ -203,14 +209,14 @@ class _Passes:
         static, code = self._static(self.small, large=True)
         if not static.any_size:
             return None
-        by_keys, by_rows = (tuple(map(broadcast_strides, side)) for side in (self.cut.by_keys(), self.cut.by_rows()))
-        strides = (*by_keys[:4], by_rows[4], *by_keys[4:], (0,)), (*by_rows, (0,))
-        fixed = self.numbers, strides, self.extent, self.layout, self.items, self.group, code, static
+        by_rows = common.by_operand(_BY_ROWS, map(broadcast_strides, self.cut.by_rows()), summary=(0,))
+        by_keys = common.by_operand(_BY_KEYS, map(broadcast_strides, self.cut.by_keys()), dq=by_rows.dq, summary=(0,))
+        fixed = self.numbers, by_keys, by_rows, self.extent, self.layout, self.items, self.group, code, static
         launch = Launch(attnfuse_backward_large, min(self.row_tiles(self.side), _LARGE_PROGRAMS), fixed, 4, 1)
 
         def run(cut: _Cut, *rest: tuple) -> None:
             second = (*cut.second, cut.dq[1], cut.dk[1]) if cut.second else (None,) * 4
-            launch((*cut.inputs, cut.dq[0], cut.dk[0], cut.dv, *second), *rest)
+            launch(*cut.inputs, cut.dq[0], cut.dk[0], cut.dv, *second, *rest)
 
         return run
 
@@ -225,7 +231,8 @@ class _Passes:
         )
         logits = self.attention.logits
         static, code = self._static(self.small, logits=logits, load_slope=derivative(logits, load))
-        strides = tuple(map(broadcast_strides, (*self.cut.inputs, *self.cut.second)))
+        operands = *self.cut.inputs, *self.cut.second
+        strides = common.by_operand(("q", "k", "v", "grad", "q2", "k2"), map(broadcast_strides, operands))
         zero_sum = self.attention.sink is None and self.example.grad_lse is None
         static = replace(static, ragged=True, zero_sum=zero_sum, muted=self.attention.muted is not None)
         fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
@@ -275,20 +282,21 @@ def backward(
         todo = torch.empty(marks, dtype=torch.int8, device=dq.device) if repaired else None
         large = torch.empty(marks, dtype=torch.int8, device=dq.device) if large_pass else None
         offsets = saved.tensors if attention.ragged else ()
-        delta(saved.out, saved.grad, (saved.stats, deltas, saved.grad_lse), todo, large, offsets)
-        keys_pass(cut, (saved.stats, deltas, saved.by_keys, None), saved.tensors)
+        delta(saved.out, saved.grad, saved.stats, deltas, saved.grad_lse, todo, large, offsets)
+        keys_pass(cut, BackwardScratch(saved.stats, deltas, saved.by_keys), saved.tensors)
         if rows_pass:
-            rows_pass(cut, (saved.stats, deltas, saved.by_rows, None), saved.tensors)
+            rows_pass(cut, BackwardScratch(saved.stats, deltas, saved.by_rows), saved.tensors)
         if exact_passes:
-            exact_passes[0](cut, (saved.stats, deltas, None, todo), saved.tensors)
-            exact_passes[1](cut, (saved.stats, deltas, None, todo), saved.tensors)
+            exact_passes[0](cut, BackwardScratch(saved.stats, deltas, todo=todo), saved.tensors)
+            exact_passes[1](cut, BackwardScratch(saved.stats, deltas, todo=todo), saved.tensors)
         if large_pass:
-            large_pass(cut, (saved.stats, deltas, large), saved.tensors)
+            large_pass(cut, BackwardScratch(saved.stats, deltas, todo=large), saved.tensors)
         if not wanted:
             return grads
 
         evaluate = Evaluator(shape, saved.tensors, sizes, dq.device)
-        found = [(load, launch(cut, (saved.stats, deltas), saved.tensors)) for load, launch in loads.items()]
+        scratch = BackwardScratch(saved.stats, deltas)
+        found = [(load, launch(cut, scratch, saved.tensors)) for load, launch in loads.items()]
         for load in sink_loads:
             assert attention.sink is not None
             pull = -saved.stats.view(4, *shape[:-1], 1)[3] * deltas[1]

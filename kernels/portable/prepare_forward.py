@@ -10,6 +10,7 @@ from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, padded
 from attnfuse.kernels import common, program
+from attnfuse.kernels.arguments import Scratch
 from attnfuse.kernels.checks import attnfuse_check
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.launch import Launch, Operands, broadcast_strides, stride_unit
@@ -18,6 +19,7 @@ from attnfuse.kernels.portable.repair import SPAN, attnfuse_repair
 
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
 _MERGED = 2048  # numbers that a program of the merge reads
+_OPERANDS = "q", "k", "v", "out", "q2", "k2"
 
 
 def forward(
@@ -46,14 +48,16 @@ def forward(
     layout = common.layout(attention, k, tensors, sizes)
     parts |= {"logits": attention.logits if attention.repair == "redo" else None, "sink": attention.sink}
     code = program.write(parts, [x.shape for x in tensors], shape[-1])
-    numbers, strides = common.numbers(tensors, sizes), tuple(map(broadcast_strides, (q, k, v, example, *second)))
+    numbers = common.numbers(tensors, sizes)
+    strides = common.by_operand(_OPERANDS, map(broadcast_strides, (q, k, v, example, *second)))
 
     persistent, examples = plan.gluon and kernel == "flash", (q, k, v, example, *second)
     height, ragged = 64 if persistent else plan.block_q, attention.ragged is not None
     blocks = height, plan.block_kv, plan.block_kv, height, height, plan.block_kv
     tma = plan.tma and not packed and not split and not attention.cache
     addressed = hopper.operands(examples, blocks, ragged) if persistent else Operands(examples, blocks, tma, ragged)
-    steps = (*addressed.strides, common.summary_strides(attention.mask, shape, packed, plan))
+    records = common.summary_strides(attention.mask, shape, packed, plan)
+    steps = common.by_operand(_OPERANDS, addressed.strides, summary=records)
     shared = min(plan.section, items) if kernel == "flash" else plan.splits
     fixed: tuple = numbers, steps, extent, layout, items, shared, code
     programs = items * common.tile_count(attention, rows, plan.block_q, sizes) * plan.splits
@@ -78,7 +82,7 @@ def forward(
     channels = min(width, _MERGED // all_splits)
     joined = _MERGED // (all_splits * channels)
     merging = replace(static, checks=checkers > 0)
-    fixed = numbers, strides[3], extent, layout, plan.splits, code, joined, all_splits, channels, merging
+    fixed = numbers, strides.out, extent, layout, plan.splits, code, joined, all_splits, channels, merging
     merges = items * cdiv(rows, joined) * (width // channels)
     merge = Launch(attnfuse_merge, merges + checkers, fixed, 4, 1).asserting(checkers > 0)
     partial_size = items * rows * plan.splits * (width + 4)
@@ -103,15 +107,15 @@ def forward(
         unfit = torch.empty(items * rows, dtype=torch.int8, device=device) if repaired else None
         partial = torch.empty(partial_size, dtype=torch.float32, device=device) if split else None
         lse, stats = marks or (None, None)
-        extra, captured = (listed, unfit, partial, stats, lse, counter()), tuple(tensors)
+        scratch, captured = Scratch(listed, unfit, partial, stats, lse, counter()), tuple(tensors)
         q, k, *second = common.products(attention, q, k, tensors)
         if check:
-            check(extra[5], captured)
-        main(*addressed(q, k, v, out, *second), extra, captured)
+            check(scratch.counter, captured)
+        main(*addressed(q, k, v, out, *second), scratch, captured)
         if split:
-            merge(out, extra, captured)
+            merge(out, scratch, captured)
         if repaired:
-            repair(q, k, v, out, *(second or (None, None)), extra, captured)
+            repair(q, k, v, out, *(second or (None, None)), scratch, captured)
         return out
 
     return run

@@ -7,9 +7,10 @@ the mean of v, which needs no scores. Otherwise it is computed again over all ke
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.memory import load_keys, load_rows, source_of, store_rows
-from attnfuse.kernels.portable.forward import visit
-from attnfuse.kernels.softmax import begin, finish
+from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
+from attnfuse.kernels.memory import CacheExtent, Source, load_keys, load_rows, source_of, store_rows
+from attnfuse.kernels.portable.forward import ForwardWork, visit
+from attnfuse.kernels.softmax import RowStats, begin, finish
 from attnfuse.kernels.tiles import locate
 
 SPAN = tl.constexpr(1024)  # the most rows that one program looks after
@@ -17,9 +18,9 @@ SPAN = tl.constexpr(1024)  # the most rows that one program looks after
 
 @triton.jit
 def mean_value(
-    v_source: tl.tuple, cache: tl.tuple, at: tl.tuple, env: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+    v_source: Source, cache: CacheExtent, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    keys = env[2]
+    keys = env.keys
     total = tl.zeros([C.block_kv, C.value_width], tl.float32)
     for tile in tl.range(0, tl.cdiv(keys, C.block_kv), num_stages=4):
         v = load_keys(v_source, tile * C.block_kv, cache, at, env, C.value_channels, C.value_width, True, PROGRAM, C)
@@ -28,11 +29,11 @@ def mean_value(
 
 
 @triton.jit
-def keep_stats(Stats: tl.tensor, slot: tl.tensor, wanted: tl.tensor, stats: tl.tuple, plane: tl.tensor) -> None:
+def keep_stats(Stats: tl.tensor, slot: tl.tensor, wanted: tl.tensor, stats: RowStats, plane: tl.tensor) -> None:
     if Stats is not None:
-        tl.store(Stats + tl.cast(plane, tl.int64) + slot, tl.log2(stats[1]), wanted & (stats[1] != 0))
-        tl.store(Stats + 2 * tl.cast(plane, tl.int64) + slot, stats[0], wanted)
-        tl.store(Stats + 3 * tl.cast(plane, tl.int64) + slot, stats[2], wanted)
+        tl.store(Stats + tl.cast(plane, tl.int64) + slot, tl.log2(stats.total), wanted & (stats.total != 0))
+        tl.store(Stats + 2 * tl.cast(plane, tl.int64) + slot, stats.top, wanted)
+        tl.store(Stats + 3 * tl.cast(plane, tl.int64) + slot, stats.sink_weight, wanted)
 
 
 @triton.jit(do_not_specialize=["span"])
@@ -43,29 +44,29 @@ def attnfuse_repair(
     Out: tl.tensor,
     Q2: tl.tensor,
     K2: tl.tensor,
-    Extra: tl.tuple,
+    scratch: Scratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
     span: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    shape, queries, keys, rows, plane = extent
+    shape, queries, keys, rows, plane = extent.shape, extent.queries, extent.keys, extent.rows, extent.plane
     item = tl.program_id(0) // tl.cdiv(rows, span)
     start = tl.program_id(0) % tl.cdiv(rows, span) * span
     stop = tl.minimum(start + span, rows)
-    Unfit = Extra[1] + item.to(tl.int64) * rows
+    Unfit = scratch.unfit + item.to(tl.int64) * rows
     mine = start + tl.arange(0, SPAN)
     if tl.max(tl.load(Unfit + mine, mine < stop, 0)) != 0:
         corner = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
-        k_source = source_of(K, corner, strides[1], 0, C)
-        v_source = source_of(V, corner, strides[2], 0, C)
-        env = (tensors, numbers, keys, queries)
+        k_source = source_of(K, corner, strides.k, 0, C)
+        v_source = source_of(V, corner, strides.v, 0, C)
+        env = Env(tensors, numbers, keys, queries)
         channel = tl.arange(0, C.value_width)[None, :]
-        cache = (keys, layout[1], layout[2], 0, keys)
+        cache = CacheExtent(keys, layout.pages, layout.slots, 0, keys)
         if C.repair == "mean":
             mean = mean_value(v_source, cache, corner, env, PROGRAM, C)
         for first in range(start, stop, C.block_q):
@@ -73,21 +74,23 @@ def attnfuse_repair(
             unfit = tl.load(Unfit + row, row < stop, 0)
             at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
             slot = item.to(tl.int64) * rows + row
-            target = source_of(Out, at, strides[3], 0, C)
+            target = source_of(Out, at, strides.out, 0, C)
             if C.repair == "mean":
                 store_rows(target, at, channel, mean, unfit != 0, C)
-                keep_stats(Extra[3], slot, unfit != 0, (0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane)
+                keep_stats(
+                    scratch.stats, slot, unfit != 0, RowStats(0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane
+                )
             elif tl.max(unfit) != 0:
-                q = load_rows(source_of(Q, at, strides[0], 0, C), at, C.channels, C.width, C)
+                q = load_rows(source_of(Q, at, strides.q, 0, C), at, C.channels, C.width, C)
                 if C.second:
-                    q2 = load_rows(source_of(Q2, at, strides[4], 0, C), at, C.second, C.second_width, C)
-                    k2_source = source_of(K2, corner, strides[5], 0, C)
+                    q2 = load_rows(source_of(Q2, at, strides.q2, 0, C), at, C.second, C.second_width, C)
+                    k2_source = source_of(K2, corner, strides.k2, 0, C)
                 else:
                     q2, k2_source = q, k_source
-                work = (q, q2, k_source, k2_source, v_source, cache, at, slot, 0, env)
+                work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, slot, 0, env)
                 state = begin(C)
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
-                result = finish(state, at, env, PROGRAM, C)
-                store_rows(target, at, channel, result[0], unfit != 0, C)
-                keep_stats(Extra[3], slot, unfit != 0, result[2], plane)
+                out, _unfit, stats = finish(state, at, env, PROGRAM, C)
+                store_rows(target, at, channel, out, unfit != 0, C)
+                keep_stats(scratch.stats, slot, unfit != 0, stats, plane)

@@ -5,15 +5,20 @@ computes the scores and the softmax, and hands the weights to the *follower*. A 
 by row and not with the copy engine, so that any paging serves and the slots that are not in use are not read.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from attnfuse.kernels.memory import cached_pointers, dense_pointers, row_pointers, source_of, store_rows
-from attnfuse.kernels.sequences import FAN, cached_keys, item_in, sequence_of, slot_of
+from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
+from attnfuse.kernels.memory import CacheExtent, cached_pointers, dense_pointers, row_pointers, source_of, store_rows
+from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, sequence_of, slot_of
 from attnfuse.kernels.sm90.pipes import (
+    Pair,
+    Ring,
     across,
     claim,
     down,
@@ -31,12 +36,62 @@ from attnfuse.kernels.sm90.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.sm90.rows import begin_rows, narrow_rows, narrowed, note_on, soften
-from attnfuse.kernels.softmax import finish, leave_marks, leave_sums, partial_of
-from attnfuse.kernels.summary import walk_keys
-from attnfuse.kernels.tiles import band_tiles, locate, row_bounds, schedule_splits
+from attnfuse.kernels.sm90.rows import RowWork, begin_rows, narrow_rows, narrowed, note_on, soften
+from attnfuse.kernels.softmax import SoftmaxState, finish, leave_marks, leave_sums, partial_of
+from attnfuse.kernels.summary import Walk, walk_keys
+from attnfuse.kernels.tiles import Band, band_tiles, locate, row_bounds, schedule_splits
 
 HALF = tl.constexpr(256)
+
+
+class LatentTile(NamedTuple):
+    item: tl.tensor
+    number: tl.tensor
+    sequence: Sequence
+
+
+class LatentRows(NamedTuple):
+    at: tl.tuple
+    row_id: tl.tensor
+    valid: tl.tensor
+
+
+class LatentPipes(NamedTuple):
+    """All that lies in shared memory."""
+
+    q_parts: tl.tuple
+    ring: Ring  # of `k_parts` and `notes`
+    k_parts: tl.tuple
+    notes: tl.tensor
+    relay: Ring  # from the leader to the follower, of `handed` and `columns`
+    handed: tl.tensor  # a step's weights
+    columns: tl.tensor  # a step's `shrink`; at the end, `top` and `total`
+
+
+class LatentGiven(NamedTuple):
+    """What all partitions know of the program's work."""
+
+    tile: LatentTile
+    steps: tl.tensor
+    env: Env
+    extent: Extent
+
+
+class LatentKeys(NamedTuple):
+    """Where the producer finds the keys."""
+
+    walk: Walk
+    band: Band
+    start: tl.tensor  # the place in the walk at which this split starts
+    first_key: tl.tensor
+    cache: tl.tuple  # 0 if there is none
+
+
+class LatentResults(NamedTuple):
+    out: tl.tensor
+    scratch: Scratch
+    split: tl.tensor
+    splits: tl.tensor
 
 
 @triton.jit
@@ -47,55 +102,54 @@ def new_parts(COUNT: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def rows_of(job: tl.tuple, place: tl.tensor, extent: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """The `at` of these places in the job's tile, their slots, and which of them are rows."""
-    item, tile, sequence = job
-    rows = extent[3] // extent[1] * sequence[2] if C.varlen else extent[3]
-    row = tile * C.block_q + place
-    at = locate(item_in(item, sequence, extent[0], C), tl.minimum(row, rows - 1), extent[0], sequence[2], C)
-    return at, slot_of(item, row, sequence, extent[1], extent[3], C), row < rows
+def rows_of(tile: LatentTile, place: tl.tensor, extent: Extent, C: tl.constexpr) -> LatentRows:
+    """At these places of the tile."""
+    item, sequence = tile.item, tile.sequence
+    rows = extent.rows // extent.queries * sequence.queries if C.varlen else extent.rows
+    row = tile.number * C.block_q + place
+    at = locate(item_in(item, sequence, extent.shape, C), tl.minimum(row, rows - 1), extent.shape, sequence.queries, C)
+    return LatentRows(at, slot_of(item, row, sequence, extent.queries, extent.rows, C), row < rows)
 
 
 @triton.jit
 def produce(
-    queried: tl.tuple,
-    keyed: tl.tuple,
-    strides: tl.tuple,
-    shared: tl.tuple,
-    given: tl.tuple,
-    walked: tl.tuple,
+    queried: Pair,
+    keyed: Pair,
+    strides: Strides,
+    pipes: LatentPipes,
+    given: LatentGiven,
+    keys: LatentKeys,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    q_parts, ring, k_parts, notes, _, _, _ = shared
-    job, count, env, extent = given
-    walk, band, start, first_key, cache = walked
+    q_parts, k_parts, ring, env = pipes.q_parts, pipes.k_parts, pipes.ring, given.env
     COPY: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     row = down(64, COPY)
-    at = rows_of(job, row, extent, C)[0]
-    if count > 0:  # they arrive with the first keys
+    at = rows_of(given.tile, row, given.extent, C).at
+    if given.steps > 0:  # they arrive with the first keys
         for part in tl.static_range(len(q_parts)):
-            source = source_of(queried[part // 2], at, strides[part // 2 * 4], job[2][1], C)
+            q_strides = strides.q2 if part == 2 else strides.q
+            source = source_of(queried[part // 2], at, q_strides, given.tile.sequence.first_query, C)
             channel = part % 2 * HALF + across(q_parts[part].shape[2], COPY)
             pointers = row_pointers(source, at, channel, C)
             inside = channel < (C.second if part == 2 else C.channels)
             load_rows(q_parts[part].index(0), pointers, inside)
-    for step in range(count):
-        note = note_on(walk, start + step, band, C)
+    for step in range(given.steps):
+        note = note_on(keys.walk, keys.start + step, keys.band, C)
         first = (note >> 2) * 64
         slot = claim(ring, step)
         for part in tl.static_range(len(k_parts)):
-            keys = source_of(keyed[part // 2], at, strides[part // 2 * 4 + 1], first_key, C)
+            k = source_of(keyed[part // 2], at, strides.k2 if part == 2 else strides.k, keys.first_key, C)
             channels = part % 2 * HALF + across(k_parts[part].shape[2], COPY)
             if C.cached:
                 found = cached_pointers(
-                    keys, first, cache, at, env, row, channels, C.second if part == 2 else C.channels, PROGRAM, C
+                    k, first, keys.cache, at, env, row, channels, C.second if part == 2 else C.channels, PROGRAM, C
                 )
             else:
-                found = dense_pointers(keys, first, env[2], row, channels, C.second if part == 2 else C.channels, C)
-            load_rows(k_parts[part].index(slot), found[0], found[1])
-        hopper.async_copy.mbarrier_arrive(ring[0].index(slot), increment_count=False)
-        write_note(notes, slot, (note,))
+                found = dense_pointers(k, first, env.keys, row, channels, C.second if part == 2 else C.channels, C)
+            load_rows(k_parts[part].index(slot), *found)
+        hopper.async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+        write_note(pipes.notes, slot, (note,))
         publish(ring, slot)
     hopper.async_copy.commit_group()
     hopper.async_copy.wait_group(0)
@@ -104,46 +158,52 @@ def produce(
 @triton.jit
 def conclude(
     PART: tl.constexpr,
-    state: tl.tuple,
-    results: tl.tuple,
-    strides: tl.tuple,
-    given: tl.tuple,
+    state: SoftmaxState,
+    results: LatentResults,
+    out_strides: tl.tuple,
+    given: LatentGiven,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    Out, Extra, split, splits = results
-    job, _, env, extent = given
-    at, slot, valid = rows_of(job, down(64, product_layout(HALF)), extent, C)
-    narrow_at, narrow_slot, narrow_valid = rows_of(job, narrow_rows(), extent, C)
+    scratch, split, splits = results.scratch, results.split, results.splits
+    wide = rows_of(given.tile, down(64, product_layout(HALF)), given.extent, C)
+    narrow = rows_of(given.tile, narrow_rows(), given.extent, C)
     channel = PART * HALF + across(HALF, product_layout(HALF))
     if C.split:
-        tl.store(partial_of(Extra[2], slot * splits + split, C) + channel, state[0], valid)
+        tl.store(partial_of(scratch.partial, wide.row_id * splits + split, C) + channel, state.acc, wide.valid)
         if PART == 0:
-            leave_sums(partial_of(Extra[2], narrow_slot * splits + split, C), state[1], state[2], narrow_valid, C)
+            State = partial_of(scratch.partial, narrow.row_id * splits + split, C)
+            leave_sums(State, state.top, state.total, narrow.valid, C)
     else:
-        scale, unfit, stats = finish((1.0, state[1], state[2]), narrow_at, env, PROGRAM, C)
-        out = state[0] * gl.convert_layout(scale, product_layout(HALF))
-        store_rows(source_of(Out, at, strides, job[2][1], C), at, channel, out, valid, C)
+        scale, unfit, stats = finish(SoftmaxState(1.0, state.top, state.total), narrow.at, given.env, PROGRAM, C)
+        out = state.acc * gl.convert_layout(scale, product_layout(HALF))
+        target = source_of(results.out, wide.at, out_strides, given.tile.sequence.first_query, C)
+        store_rows(target, wide.at, channel, out, wide.valid, C)
         if PART == 0:
-            leave_marks(Extra, narrow_slot, narrow_valid, unfit, stats, extent[4], C)
+            leave_marks(scratch, narrow.row_id, narrow.valid, unfit, stats, given.extent.plane, C)
 
 
 @triton.jit
 def lead(
-    shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+    pipes: LatentPipes,
+    results: LatentResults,
+    out_strides: tl.tuple,
+    given: LatentGiven,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    q_parts, ring, k_parts, notes, relay, handed, columns = shared
-    job, count, env, extent = given
+    q_parts, k_parts, ring = pipes.q_parts, pipes.k_parts, pipes.ring
+    relay, handed, columns = pipes.relay, pipes.handed, pipes.columns
     SCORES: tl.constexpr = product_layout(64)
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(HALF))
-    at, slots, _ = rows_of(job, down(64, SCORES), extent, C)
-    work = (at, slots, row_bounds(at, env, PROGRAM, C), env)
+    rows = rows_of(given.tile, down(64, SCORES), given.extent, C)
+    work = RowWork(rows.at, rows.row_id, row_bounds(rows.at, given.env, PROGRAM, C), given.env)
     top, total = begin_rows(C)
     acc = gl.zeros([64, HALF], tl.float32, product_layout(HALF))
-    for step in range(count):
+    for step in range(given.steps):
         slot = take(ring, step)
         hopper.fence_async_shared()
-        note = read_note(notes, slot, 1)[0]
+        (note,) = read_note(pipes.notes, slot, 1)
         scoring = gl.zeros([64, 64], tl.float32, SCORES)
         for part in tl.static_range(len(k_parts)):
             k = k_parts[part].index(slot).permute((1, 0))
@@ -159,40 +219,38 @@ def lead(
         acc *= gl.convert_layout(shrink, ROWS)[:, None]
         acc = hopper.warpgroup_mma(gl.convert_layout(narrow, factor_layout(HALF)), k_parts[0].index(slot), acc)
         release(ring, slot)
-    claim(relay, count)
+    claim(relay, given.steps)
     columns.index(0).store(top)
     whole = tl.sum(total, 1)
     columns.index(1).store(whole)
     publish(relay, 0)
-    conclude(0, (acc, narrowed(top), whole), results, strides, given, PROGRAM, C)
+    conclude(0, SoftmaxState(acc, narrowed(top), whole), results, out_strides, given, PROGRAM, C)
 
 
 @triton.jit
 def follow(
-    shared: tl.tuple, results: tl.tuple, strides: tl.tuple, given: tl.tuple, PROGRAM: tl.constexpr, C: tl.constexpr
+    pipes: LatentPipes,
+    results: LatentResults,
+    out_strides: tl.tuple,
+    given: LatentGiven,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    _, ring, k_parts, _, relay, handed, columns = shared
+    ring, relay, columns = pipes.ring, pipes.relay, pipes.columns
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(HALF))
     acc = gl.zeros([64, HALF], tl.float32, product_layout(HALF))
-    for step in range(given[1]):
+    for step in range(given.steps):
         slot = take(ring, step)
         hopper.fence_async_shared()
         take(relay, step)
         acc *= columns.index(0).load(ROWS)[:, None]
-        acc = hopper.warpgroup_mma(handed.index(0), k_parts[1].index(slot), acc)
+        acc = hopper.warpgroup_mma(pipes.handed.index(0), pipes.k_parts[1].index(slot), acc)
         gather_warps()
         release(ring, slot)
         release(relay, 0)
-    take(relay, given[1])
-    conclude(
-        1,
-        (acc, narrowed(columns.index(0).load(ROWS)), narrowed(columns.index(1).load(ROWS))),
-        results,
-        strides,
-        given,
-        PROGRAM,
-        C,
-    )
+    take(relay, given.steps)
+    state = SoftmaxState(acc, narrowed(columns.index(0).load(ROWS)), narrowed(columns.index(1).load(ROWS)))
+    conclude(1, state, results, out_strides, given, PROGRAM, C)
 
 
 @gluon.jit(do_not_specialize=["items", "splits"])
@@ -203,47 +261,50 @@ def attnfuse_latent_gluon(
     Out: tl.tensor,
     Q2: tl.tensor,
     K2: tl.tensor,
-    Extra: tl.tuple,
+    scratch: Scratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
     items: tl.tensor,
     splits: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """The arguments of `attnfuse_split_kv`."""
-    item, tile, split = schedule_splits(items, extent[3], splits, C)
+    item, tile, split = schedule_splits(items, extent.rows, splits, C)
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C, gl.arange(0, FAN, line_layout(4)))
     if needed:
-        job = (item, tile, sequence)
-        at = rows_of(job, gl.arange(0, 64, line_layout(4)), extent, C)[0]
-        first_key, keys = sequence[3], sequence[4]
+        own = LatentTile(item, tile, sequence)
+        at = rows_of(own, gl.arange(0, 64, line_layout(4)), extent, C).at
+        first_key, keys = sequence.first_key, sequence.keys
         if C.cached:
-            first_key, keys = cached_keys(at, (tensors, numbers, keys, sequence[2]), PROGRAM, C)
-        env = (tensors, numbers, keys, sequence[2])
+            first_key, keys = cached_keys(at, Env(tensors, numbers, keys, sequence.queries), PROGRAM, C)
+        env = Env(tensors, numbers, keys, sequence.queries)
         bounds = row_bounds(at, env, PROGRAM, C)
-        cache = (extent[2], layout[1], layout[2], tl.min(bounds[0]), tl.max(bounds[1])) if C.cached else 0
-        walk = walk_keys(Extra[0], at, tile, bounds, keys, strides[len(strides) - 1], C)
+        cache = (
+            CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
+            if C.cached
+            else 0
+        )
+        walk = walk_keys(scratch.summary, at, tile, bounds, keys, strides.summary, C)
         band = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
-        start = walk[1] * split // splits
-        given = (job, tl.maximum(walk[1] * (split + 1) // splits - start, 0), env, extent)
+        start = walk.length * split // splits
+        given = LatentGiven(own, tl.maximum(walk.length * (split + 1) // splits - start, 0), env, extent)
 
         DTYPE: tl.constexpr = Q.dtype.element_ty
-        stream = (new_ring(2, 129, 2), new_parts(2, DTYPE, C), new_numbers(2, 1, tl.int32))  # 128 threads, and the note
-        relay = (new_ring(1, 1, 1), new_tiles(1, 64, 64, DTYPE), new_numbers(2, 64, tl.float32))
-        shared = (new_parts(1, DTYPE, C),) + stream + relay  # noqa: RUF005
-        results = (Out, Extra, split, splits)
+        ring = new_ring(2, 129, 2)  # 128 threads, and the note
+        k_parts, notes = new_parts(2, DTYPE, C), new_numbers(2, 1, tl.int32)
+        relay, handed, columns = new_ring(1, 1, 1), new_tiles(1, 64, 64, DTYPE), new_numbers(2, 64, tl.float32)
+        pipes = LatentPipes(new_parts(1, DTYPE, C), ring, k_parts, notes, relay, handed, columns)
+        results = LatentResults(Out, scratch, split, splits)
+        walked = LatentKeys(walk, band, start, first_key, cache)
         gl.warp_specialize(
             [
-                (lead, (shared, results, strides[3], given, PROGRAM, C)),
-                (follow, (shared, results, strides[3], given, PROGRAM, C)),
-                (
-                    produce,
-                    ((Q, Q2), (K, K2), strides, shared, given, (walk, band, start, first_key, cache), PROGRAM, C),
-                ),
+                (lead, (pipes, results, strides.out, given, PROGRAM, C)),
+                (follow, (pipes, results, strides.out, given, PROGRAM, C)),
+                (produce, (Pair(Q, Q2), Pair(K, K2), strides, pipes, given, walked, PROGRAM, C)),
             ],
             [4, 4],
             [184, 96],

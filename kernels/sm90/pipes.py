@@ -1,10 +1,9 @@
 """How the warps of a Gluon kernel hand tiles and numbers to each other, through shared memory.
 
-A *ring* is (full, free): two barriers for each of its slots. Its `turn`s count from 0 and go round the slots.
 A *board* holds a few whole numbers for each slot of a ring. They travel with the slot's tiles.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,13 +11,42 @@ from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from attnfuse.kernels.memory import corner
+from attnfuse.kernels.memory import Source, corner
 
 gather_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # of one partition; Triton 3.7 renamed it
 # Triton 3.8 renamed these. From 3.9 on, the old names raise.
 load_tile = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
 store_tile = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
 load_rows = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
+
+
+class Ring(NamedTuple):
+    """Two barriers for each slot. Its `turn`s count from 0 and go round the slots."""
+
+    full: tl.tensor
+    free: tl.tensor
+
+
+class Lane(NamedTuple):
+    """A ring with the tiles of its slots."""
+
+    ring: Ring
+    tiles: Any  # of one operand, or of a `Pair` or a `Trio`
+
+
+class Pair(NamedTuple):
+    """Something of q or of k, for each product."""
+
+    first: Any
+    second: Any
+
+
+class Trio(NamedTuple):
+    """Something of k, v and a second k; or of q, the result's gradient and a second q."""
+
+    first: Any
+    value: Any
+    second: Any
 
 
 @triton.constexpr_function
@@ -80,8 +108,8 @@ def new_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def new_ring(SLOTS: tl.constexpr, WRITERS: tl.constexpr, READERS: tl.constexpr) -> tl.tuple:
-    return new_barriers(SLOTS, WRITERS), new_barriers(SLOTS, READERS)
+def new_ring(SLOTS: tl.constexpr, WRITERS: tl.constexpr, READERS: tl.constexpr) -> Ring:
+    return Ring(new_barriers(SLOTS, WRITERS), new_barriers(SLOTS, READERS))
 
 
 @triton.jit
@@ -100,54 +128,54 @@ def await_turn(barriers: tl.tensor, turn: tl.tensor, EARLIER: tl.constexpr) -> t
 
 
 @triton.jit
-def claim(ring: tl.tuple, turn: tl.tensor) -> tl.tensor:
+def claim(ring: Ring, turn: tl.tensor) -> tl.tensor:
     """A slot to write."""
-    return await_turn(ring[1], turn, 1)
+    return await_turn(ring.free, turn, 1)
 
 
 @triton.jit
-def publish(ring: tl.tuple, slot: tl.tensor) -> None:
+def publish(ring: Ring, slot: tl.tensor) -> None:
     gather_warps()  # one thread arrives for all
-    hopper.mbarrier.arrive(ring[0].index(slot))
+    hopper.mbarrier.arrive(ring.full.index(slot))
 
 
 @triton.jit
-def promise(ring: tl.tuple, slot: tl.tensor, ELEMENTS: tl.constexpr) -> None:
+def promise(ring: Ring, slot: tl.tensor, ELEMENTS: tl.constexpr) -> None:
     """As `publish`, but the slot is full only when so many elements have been fetched into it."""
     gather_warps()
-    hopper.mbarrier.expect(ring[0].index(slot), 2 * ELEMENTS)
+    hopper.mbarrier.expect(ring.full.index(slot), 2 * ELEMENTS)
 
 
 @triton.jit
 def fetch(
-    ring: tl.tuple,
+    ring: Ring,
     slot: tl.tensor,
     tiles: tl.tensor,
-    source: tl.tuple,
+    source: Source,
     first: tl.tensor,
     length: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     """Starts to copy a tile, with zeros past the length and the channels."""
     place = corner(source, first, length, C)
-    load_tile(source[0], place, ring[0].index(slot), tiles.index(slot))
+    load_tile(source.base, place, ring.full.index(slot), tiles.index(slot))
 
 
 @triton.jit
-def take(ring: tl.tuple, turn: tl.tensor) -> tl.tensor:
+def take(ring: Ring, turn: tl.tensor) -> tl.tensor:
     """A slot to read."""
-    return await_turn(ring[0], turn, 0)
+    return await_turn(ring.full, turn, 0)
 
 
 @triton.jit
-def release(ring: tl.tuple, slot: tl.tensor) -> None:
-    hopper.mbarrier.arrive(ring[1].index(slot))
+def release(ring: Ring, slot: tl.tensor) -> None:
+    hopper.mbarrier.arrive(ring.free.index(slot))
 
 
 @triton.jit
-def send(tile: tl.tensor, target: tl.tuple, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> None:
+def send(tile: tl.tensor, target: Source, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> None:
     """Starts to copy a tile out. Its writers must have fenced and gathered."""
-    store_tile(target[0], corner(target, first, length, C), tile)
+    store_tile(target.base, corner(target, first, length, C), tile)
 
 
 @tl.core.builtin
@@ -158,15 +186,15 @@ def send_to_add(descriptor: Any, corner: Any, tile: Any, _semantic: Any = None) 
 
 
 @triton.jit
-def release_sent(ring: tl.tuple, turn: tl.tensor) -> None:
+def release_sent(ring: Ring, turn: tl.tensor) -> None:
     """Releases a slot that was sent, once it has been read."""
     hopper.tma.store_wait(0)
     gather_warps()
-    release(ring, slot_at(ring[1], turn))
+    release(ring, slot_at(ring.free, turn))
 
 
 @triton.jit
-def release_earlier(ring: tl.tuple, turn: tl.tensor, now: tl.tensor, C: tl.constexpr) -> None:
+def release_earlier(ring: Ring, turn: tl.tensor, now: tl.tensor, C: tl.constexpr) -> None:
     """With two buffers, the one that was sent is released during the next turn, by when the wait is over."""
     if C.buffers > 1:  # noqa: SIM102 (one is decided at compile time)
         if (turn > 0) & now:

@@ -3,15 +3,27 @@
 A row's sum of weights is kept in 8 parts, two in each of its threads, and is added up at the end.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
+from attnfuse.kernels.arguments import Env
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.sm90.pipes import across, down, product_layout
 from attnfuse.kernels.softmax import LOG2E, lowest_top, weigh
-from attnfuse.kernels.summary import step_of
-from attnfuse.kernels.tiles import in_band
+from attnfuse.kernels.summary import Walk, step_of
+from attnfuse.kernels.tiles import Band, Bounds, in_band
+
+
+class RowWork(NamedTuple):
+    """What stays the same for all the key tiles of these rows."""
+
+    at: tl.tuple
+    row_id: tl.tensor
+    bounds: Bounds
+    env: Env
 
 
 @triton.jit
@@ -33,10 +45,10 @@ def begin_rows(C: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def note_on(walk: tl.tuple, place: tl.tensor, band: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def note_on(walk: Walk, place: tl.tensor, band: Band, C: tl.constexpr) -> tl.tensor:
     """Four times a tile's number, plus 2 if the band cuts it, plus 1 unless the program's `plain` part serves."""
     tile, edge, clear = step_of(walk, place, C.keep)
-    cut = (tile < band[1]) | (tile >= band[2])
+    cut = (tile < band.first_full) | (tile >= band.last_full)
     return 4 * tile + 2 * cut.to(tl.int32) + (edge & (clear == 0))
 
 
@@ -46,12 +58,12 @@ def soften(
     note: tl.tensor,
     top: tl.tensor,
     total: tl.tensor,
-    work: tl.tuple,
+    work: RowWork,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
     """Weights, shrinkage, and the new `top` and `total`, for a tile with this `note_on` it."""
-    at, slot, bounds, env = work
+    at, env = work.at, work.env
     first = tl.multiple_of((note >> 2) * C.block_kv, C.block_kv)
     column = across(C.block_kv, product_layout(C.block_kv))
     BAND: tl.constexpr = C.lower or C.upper or C.ragged
@@ -62,7 +74,7 @@ def soften(
     else:
         logits = PROGRAM("plain", score, at, first + column, env, False).to(tl.float32)
     if BAND and (note & 2) != 0:
-        logits = tl.where(in_band(first, column, bounds, env, C), logits, float("-inf"))
+        logits = tl.where(in_band(first, column, work.bounds, env, C), logits, float("-inf"))
     # Reducing in two stages gives a thread several short chains of instructions in place of one long one.
     best = tl.max(tl.max(logits.reshape(64, C.block_kv // 16, 16), 1), 1)
     best = gl.convert_layout(best, gl.SliceLayout(1, product_layout(C.block_kv)), assert_trivial=True)
@@ -74,5 +86,5 @@ def soften(
     )
     total = total * narrowed(shrink)[:, None] + parts
     if C.dropout:
-        weights = tl.where(kept(slot, first + column, env, C), weights, 0.0)
+        weights = tl.where(kept(work.row_id, first + column, env, C), weights, 0.0)
     return weights, shrink, top, total

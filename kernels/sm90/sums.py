@@ -7,8 +7,9 @@ A block lies in the order of a warpgroup's registers, which reach shared memory 
 import triton
 import triton.language as tl
 
-from attnfuse.kernels.memory import dense_pointers, source_of
-from attnfuse.kernels.sequences import item_in, sequence_of, tile_count
+from attnfuse.kernels.arguments import Extent, Layout, Strides
+from attnfuse.kernels.memory import Source, dense_pointers, source_of
+from attnfuse.kernels.sequences import Sequence, item_in, sequence_of, tile_count
 from attnfuse.kernels.tiles import locate
 
 BLOCK = tl.constexpr(64 * 64)
@@ -22,22 +23,28 @@ def in_register_order(block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def first_block(
-    item: tl.tensor, tile: tl.tensor, sequence: tl.tuple, extent: tl.tuple, layout: tl.tuple, C: tl.constexpr
+    item: tl.tensor, tile: tl.tensor, sequence: Sequence, extent: Extent, layout: Layout, C: tl.constexpr
 ) -> tl.tensor:
     """Of a sequence's row tile. Tiles are numbered as in `sequences.py`."""
     if C.varlen:
-        tile += sequence[1] // C.block_q + sequence[0] + 1
-    return (item * tile_count(extent[1], layout, C.block_q, C) + tile) * (3 if C.second else 2)
+        tile += sequence.first_query // C.block_q + sequence.number + 1
+    return (item * tile_count(extent.queries, layout, C.block_q, C) + tile) * (3 if C.second else 2)
 
 
 @triton.jit
 def store_block(
-    Block: tl.tensor, target: tl.tuple, corner: tl.tuple, queries: tl.tensor, CHANNELS: tl.constexpr, C: tl.constexpr
+    Block: tl.tensor,
+    target: Source,
+    first: tl.tensor,
+    first_channel: tl.tensor,
+    queries: tl.tensor,
+    CHANNELS: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    flat = (tl.load(Block + tl.arange(0, BLOCK)) * C.slope).to(target[0].dtype.element_ty)
+    flat = (tl.load(Block + tl.arange(0, BLOCK)) * C.slope).to(target.base.dtype.element_ty)
     block = flat.reshape(8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, 64)
-    row, channel = tl.arange(0, 64)[:, None], corner[1] + tl.arange(0, 64)[None, :]
-    pointers, inside = dense_pointers(target, corner[0], queries, row, channel, CHANNELS, C)
+    row, channel = tl.arange(0, 64)[:, None], first_channel + tl.arange(0, 64)[None, :]
+    pointers, inside = dense_pointers(target, first, queries, row, channel, CHANNELS, C)
     tl.store(pointers, block, inside)
 
 
@@ -47,22 +54,22 @@ def attnfuse_dq_from_sums(
     DQ: tl.tensor,
     DQ2: tl.tensor,
     tensors: tl.tuple,
-    strides: tl.tuple,
-    extent: tl.tuple,
-    layout: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    layout: Layout,
     C: tl.constexpr,
 ) -> None:
-    row_tiles = tile_count(extent[1], layout, C.block_q, C)
+    row_tiles = tile_count(extent.queries, layout, C.block_q, C)
     item = tl.program_id(0) // row_tiles
     sequence, tile, needed = sequence_of(tl.program_id(0) % row_tiles, tensors, extent, layout, False, C)
     if needed:
         Sums += tl.program_id(0).to(tl.int64) * ((3 if C.second else 2) * BLOCK)
-        queries, first = sequence[2], tile * C.block_q
-        at = locate(item_in(item, sequence, extent[0], C), tl.cast(0, tl.int32), extent[0], queries, C)
-        target = source_of(DQ, at, strides[0], sequence[1], C)
+        queries, first = sequence.queries, tile * C.block_q
+        at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, queries, C)
+        target = source_of(DQ, at, strides.dq, sequence.first_query, C)
         for half in tl.static_range(2):
-            corner = (first + 64 * half, 0) if C.block_q == 128 else (first, 64 * half)
-            store_block(Sums + half * BLOCK, target, corner, queries, C.channels, C)
+            row, channel = (first + 64 * half, 0) if C.block_q == 128 else (first, 64 * half)
+            store_block(Sums + half * BLOCK, target, row, channel, queries, C.channels, C)
         if C.second:
-            second = source_of(DQ2, at, strides[1], sequence[1], C)
-            store_block(Sums + 2 * BLOCK, second, (first, 0), queries, C.second, C)
+            second = source_of(DQ2, at, strides.dq2, sequence.first_query, C)
+            store_block(Sums + 2 * BLOCK, second, first, 0, queries, C.second, C)

@@ -1,14 +1,18 @@
 """The persistent schedule. A program stays on its multiprocessor, and its producer draws one ticket after another.
 
 Tickets are numbered as the portable kernels' programs are, slowest first. Where tiles are unequal they come from a
-counter, so a program that drew long tiles draws fewer. The producer tells the consumers of each *job*: its count of
-steps (-1 at the end), its item, its tile and its sequence.
+counter, so a program that drew long tiles draws fewer. The producer tells the consumers of each `Job`.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from attnfuse.kernels.arguments import Extent
+from attnfuse.kernels.sequences import Sequence
 from attnfuse.kernels.sm90.pipes import (
+    Ring,
     claim,
     gather_warps,
     new_numbers,
@@ -19,6 +23,18 @@ from attnfuse.kernels.sm90.pipes import (
     take,
     write_note,
 )
+
+
+class Job(NamedTuple):
+    steps: tl.tensor  # -1 at the end
+    item: tl.tensor
+    tile: tl.tensor
+    sequence: tl.tuple  # the consumers get its numbers only in a ragged batch; see `sequence_in`
+
+
+class JobQueue(NamedTuple):
+    ring: Ring
+    board: tl.tensor
 
 
 @triton.jit
@@ -38,32 +54,34 @@ def next_ticket(Counter: tl.tensor, ticket: tl.tensor, tickets: tl.tensor) -> tl
 
 
 @triton.jit
-def new_jobs(CONSUMERS: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    return new_ring(2, 1, CONSUMERS), new_numbers(16 if C.varlen else 6, 1, tl.int32)
+def new_jobs(CONSUMERS: tl.constexpr, C: tl.constexpr) -> JobQueue:
+    return JobQueue(new_ring(2, 1, CONSUMERS), new_numbers(16 if C.varlen else 6, 1, tl.int32))
 
 
 @triton.jit
-def announce(jobs: tl.tuple, turn: tl.tensor, job: tl.tuple, sequence: tl.tuple, C: tl.constexpr) -> None:
-    slot = claim(jobs[0], turn)
-    write_note(jobs[1], slot, job + sequence if C.varlen else job)
-    publish(jobs[0], slot)
+def announce(jobs: JobQueue, turn: tl.tensor, job: Job, C: tl.constexpr) -> None:
+    slot = claim(jobs.ring, turn)
+    numbers = (job.steps, job.item, job.tile)
+    write_note(jobs.board, slot, numbers + job.sequence if C.varlen else numbers)
+    publish(jobs.ring, slot)
 
 
 @triton.jit
-def dismiss(jobs: tl.tuple, turn: tl.tensor, C: tl.constexpr) -> None:
+def dismiss(jobs: JobQueue, turn: tl.tensor, C: tl.constexpr) -> None:
     end = tl.cast(-1, tl.int32)
-    announce(jobs, turn, (end, end, end), (end, end, end, end, end), C)
+    announce(jobs, turn, Job(end, end, end, Sequence(end, end, end, end, end)), C)
 
 
 @triton.jit
-def next_job(jobs: tl.tuple, turn: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    slot = take(jobs[0], turn)
-    job = read_note(jobs[1], slot, 8 if C.varlen else 3)
+def next_job(jobs: JobQueue, turn: tl.tensor, C: tl.constexpr) -> Job:
+    slot = take(jobs.ring, turn)
+    numbers = read_note(jobs.board, slot, 8 if C.varlen else 3)
+    steps, item, tile = numbers[:3]
     gather_warps()
-    release(jobs[0], slot)
-    return job
+    release(jobs.ring, slot)
+    return Job(steps, item, tile, numbers[3:])
 
 
 @triton.jit
-def sequence_in(job: tl.tuple, extent: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    return job[3:] if C.varlen else (0, 0, extent[1], 0, extent[2])
+def sequence_in(job: Job, extent: Extent, C: tl.constexpr) -> Sequence:
+    return Sequence(*job.sequence) if C.varlen else Sequence(0, 0, extent.queries, 0, extent.keys)
