@@ -16,10 +16,10 @@ class Extent(NamedTuple):
 
 
 class Layout(NamedTuple):
-    sequences: Any  # of a ragged batch
+    sequences: Any  # of a varlen batch
     pages: Any  # of a cache
     slots: Any
-    query_stride: Any = None  # of a ragged batch's offsets
+    query_stride: Any = None  # of a varlen batch's offsets
     key_stride: Any = None
 
 

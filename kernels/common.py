@@ -69,20 +69,20 @@ def numbers(tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[int, ...]:
     return (*(stride for tensor in tensors for stride in broadcast_strides(tensor)), *sizes)
 
 
-def extent(shape: Sequence[int], packed: Sequence[int]) -> tuple[Extent, int, int]:
+def extent(shape: Sequence[int], row_axes: Sequence[int]) -> tuple[Extent, int, int]:
     """For `shape` = (*batch, queries, keys): the kernels' `extent`, the count of items, and the rows of each."""
     *batch, queries, keys = shape
-    items = math.prod(size for axis, size in enumerate(batch) if axis not in packed)
-    rows = queries * math.prod(batch[axis] for axis in packed)
+    items = math.prod(size for axis, size in enumerate(batch) if axis not in row_axes)
+    rows = queries * math.prod(batch[axis] for axis in row_axes)
     return Extent(tuple(batch), queries, keys, rows, items * rows), items, rows
 
 
 def layout(attention: Attention, k: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Layout:
     pages, slots = k.shape[-3:-1] if attention.cache else (0, 0)
-    if (ragged := attention.ragged) is None:
+    if (varlen := attention.ragged) is None:
         return Layout(0, pages, slots)
-    steps = (0 if at is None else tensors[at].stride(0) for at in (ragged.query_offsets, ragged.key_offsets))
-    return Layout(number(ragged.sequences, sizes), pages, slots, *steps)
+    steps = (0 if at is None else tensors[at].stride(0) for at in (varlen.query_offsets, varlen.key_offsets))
+    return Layout(number(varlen.sequences, sizes), pages, slots, *steps)
 
 
 def by_operand(names: Sequence[str], strides: Iterable[tuple], **others: tuple) -> Strides:
@@ -97,11 +97,11 @@ def tile_count(attention: Attention, length: int, block: int, sizes: Sequence[in
 
 def checkers(attention: Attention, q: Tensor, sizes: Sequence[int]) -> int:
     """How many programs check the offsets, lengths and pages of a call."""
-    ragged, cache = attention.ragged, attention.cache
-    sequences = number(ragged.sequences, sizes) if ragged else len(q)
+    varlen, cache = attention.ragged, attention.cache
+    sequences = number(varlen.sequences, sizes) if varlen else len(q)
     if cache:
         return sequences if cache.source or cache.first or cache.stop else 0
-    return cdiv(sequences, LANES.value) if ragged else 0
+    return cdiv(sequences, LANES.value) if varlen else 0
 
 
 def products(attention: Attention, q: Tensor, k: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -116,22 +116,22 @@ def mask_parts(mask: Mask) -> Parts:
     return {"lower": mask.lower, "upper": mask.upper, "keep": mask.keep, "clear": mask.clear}
 
 
-def mask_static(mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan) -> Static:
+def mask_static(mask: Mask, shape: Sequence[int], row_axes: Sequence[int], plan: Plan) -> Static:
     return Static(
         plan.block_q,
         plan.block_kv,
-        packed=sum(1 << axis for axis in packed),
+        row_axes=sum(1 << axis for axis in row_axes),
         lower=mask.lower is not None,
         upper=mask.upper is not None,
         keep=mask.keep is not None,
-        ragged=shape[-1] % plan.block_kv != 0,
+        overhangs=shape[-1] % plan.block_kv != 0,
     )
 
 
 def summary_strides(
-    mask: Mask, shape: Sequence[int], packed: Sequence[int], plan: Plan, by_keys: bool = False
+    mask: Mask, shape: Sequence[int], row_axes: Sequence[int], plan: Plan, by_keys: bool = False
 ) -> tuple:
-    records = summary_shape(mask, shape, packed, plan, by_keys) if mask.needs_summary(by_keys) else [1]
+    records = summary_shape(mask, shape, row_axes, plan, by_keys) if mask.needs_summary(by_keys) else [1]
     return tuple(math.prod(records[dim + 1 :]) * (size > 1) for dim, size in enumerate(records))
 
 
@@ -139,24 +139,24 @@ def _one_loop(attention: Attention, static: Static) -> bool:
     """One loop saves a second pipeline's start. But loads under its branch are not pipelined: tiles are too slow."""
     keep = attention.mask.keep
     if keep is None:
-        return bool(static.ragged or static.lower or static.upper)
+        return bool(static.overhangs or static.lower or static.upper)
     return attention.plain is attention.shown and not any({QUERY, KEY} <= load.axes for load in keep.find("load"))
 
 
 def describe(
-    attention: Attention, factors: Sequence[Tensor], v: Tensor, keys: int, packed: Sequence[int], plan: Plan
+    attention: Attention, factors: Sequence[Tensor], v: Tensor, keys: int, row_axes: Sequence[int], plan: Plan
 ) -> tuple[Static, Parts]:
     """The static fields and the program's parts that forward and backward kernels have alike."""
     q, second = factors[0], factors[2].shape[-1] if factors[2:] else 0
-    static = mask_static(attention.mask, (*q.shape[:-1], keys), packed, plan)
-    if ragged := attention.ragged:
+    static = mask_static(attention.mask, (*q.shape[:-1], keys), row_axes, plan)
+    if varlen := attention.ragged:
         static = replace(
-            static, varlen=True, ragged=True, query_offsets=ragged.query_offsets, key_offsets=ragged.key_offsets or 0
+            static, varlen=True, overhangs=True, query_offsets=varlen.query_offsets, key_offsets=varlen.key_offsets or 0
         )
     if cache := attention.cache:
         first, stop = cache.first is not None, cache.stop is not None
         static = replace(static, together=cache.keeps_together(plan.block_kv), source=cache.source)
-        static = replace(static, cached=True, first=first, stop=stop, ragged=bool(static.ragged) or first or stop)
+        static = replace(static, cached=True, first=first, stop=stop, overhangs=bool(static.overhangs) or first or stop)
     base2 = q.dtype != torch.float32
     (shown, shown_scale), (plain, plain_scale) = (
         split_scale(expr) if base2 else (expr, 1.0) for expr in (attention.shown, attention.plain)
@@ -197,5 +197,5 @@ def small_tile(q: Tensor, v: Tensor, budget: int, most: Plan) -> int:
 def unmasked(attention: Attention, static: Static, block_q: int, block_kv: int) -> Static:
     """For the passes that serve repaired rows, over all keys."""
     muted = attention.muted is not None
-    static = replace(static, lower=False, upper=False, keep=False, ragged=True, one_loop=True)
+    static = replace(static, lower=False, upper=False, keep=False, overhangs=True, one_loop=True)
     return replace(static, block_q=block_q, block_kv=block_kv, base2=False, any_size=False, muted=muted)

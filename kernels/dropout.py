@@ -16,17 +16,17 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(slot: tl.tensor, key: tl.tensor, env: Env, C: tl.constexpr) -> tl.tensor:
-    """For rows by their `slot`, in either orientation."""
+def kept(row_id: tl.tensor, key: tl.tensor, env: Env, C: tl.constexpr) -> tl.tensor:
+    """For rows by their `row_id`, in either orientation."""
     seed = tl.load(env.tensors[len(env.tensors) - 1])
-    lots = mix((slot + seed).to(tl.uint32)) ^ mix((key + (seed >> 32)).to(tl.uint32))
+    lots = mix((row_id + seed).to(tl.uint32)) ^ mix((key + (seed >> 32)).to(tl.uint32))
     return mix(lots) >= tl.cast(C.dropout, tl.uint32)
 
 
 @triton.jit
 def meets_v(
-    at: tl.tuple, slot: tl.tensor, key: tl.tensor, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
+    at: tl.tuple, row_id: tl.tensor, key: tl.tensor, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """The weights that are neither dropped nor muted."""
-    keep = kept(slot, key, env, C) if C.dropout else True
+    keep = kept(row_id, key, env, C) if C.dropout else True
     return (PROGRAM("muted", 0, at, key, env, True) == 0) & keep if C.muted else keep

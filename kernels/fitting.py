@@ -42,7 +42,7 @@ class _Pass:
         return any(plan and plan.gluon for plan in self.plans.values())
 
     def _summary(
-        self, part: str, given: Tensor | None, q: Tensor, v: Tensor, tensors: Sequence[Tensor], packed: Sequence[int]
+        self, part: str, given: Tensor | None, q: Tensor, v: Tensor, tensors: Sequence[Tensor], row_axes: Sequence[int]
     ) -> Callable[[Sequence[Tensor]], Tensor] | None:
         """What makes a summary for this part's tiles, if it needs one and the `given` one is not it."""
         mask, plan, by_keys = self.attention.mask, self.plans[part], part == "_dkv"
@@ -50,9 +50,9 @@ class _Pass:
             return None
         if given is not None and self.pinned.of(part) == (plan.block_q, plan.block_kv):
             return None
-        batch = [size if axis in mask.axes or axis in packed else 1 for axis, size in enumerate(q.shape[:-2])]
+        batch = [size if axis in mask.axes or axis in row_axes else 1 for axis, size in enumerate(q.shape[:-2])]
         shape = *batch, q.shape[-2], self.attention.keys(v.shape, self.sizes)
-        return summary(mask, shape, packed, plan, by_keys, tensors, self.sizes, q.device)
+        return summary(mask, shape, row_axes, plan, by_keys, tensors, self.sizes, q.device)
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,11 @@ class Forward(_Pass):
     kernel: str
 
     def launcher(self, q: Tensor, k: Tensor, v: Tensor, listed: Tensor | None, tensors: list[Tensor], _: Any) -> Run:
-        packed, plan = self.group if self.kernel == "split_kv" else (), self.plans[""]
+        row_axes, plan = self.group if self.kernel == "split_kv" else (), self.plans[""]
         assert plan is not None
         rest = self.plans.get(_REST) or SMALL
-        run = prepare_forward.forward(self.kernel, self.attention, packed, plan, (q, k, v, tensors), self.sizes, rest)
-        if (listing := self._summary("", listed, q, v, tensors, packed)) is None:
+        run = prepare_forward.forward(self.kernel, self.attention, row_axes, plan, (q, k, v, tensors), self.sizes, rest)
+        if (listing := self._summary("", listed, q, v, tensors, row_axes)) is None:
             return run
         return lambda q, k, v, _, tensors, marks: run(q, k, v, listing(tensors), tensors, marks)
 

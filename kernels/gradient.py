@@ -31,7 +31,7 @@ class Planes(NamedTuple):
 
 
 class RowTerms(NamedTuple):
-    top: tl.tensor
+    row_max: tl.tensor
     log_sum: tl.tensor
     delta: tl.tensor
 
@@ -56,26 +56,26 @@ class KeySums(NamedTuple):
 
 
 @triton.jit
-def row_terms(planes: Planes, slot: tl.tensor, valid: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> RowTerms:
+def row_terms(planes: Planes, row_id: tl.tensor, valid: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> RowTerms:
     """A row that this pass must not serve gets weights of 0.
 
     The `PART` "logits" serves the repaired rows, "large" the large ones, and any other the ordinary ones.
     """
     Stats, Delta, plane = planes
-    top = tl.load(Stats + slot, valid, float("inf"))
+    row_max = tl.load(Stats + row_id, valid, float("inf"))
     if PART == "logits" or PART == "large":
-        valid = valid & (top == float("inf"))
-        top = tl.load(Stats + 2 * plane + slot, valid, float("inf"))
-        valid = valid & (top > float("-inf"))  # every logit is -inf
+        valid = valid & (row_max == float("inf"))
+        row_max = tl.load(Stats + 2 * plane + row_id, valid, float("inf"))
+        valid = valid & (row_max > float("-inf"))  # every logit is -inf
         if C.repair != "redo":
-            valid = valid & (top != 0 if PART == "large" else top == 0)
-        top = tl.where(valid, top, float("inf"))
-        log_sum = tl.load(Stats + plane + slot, valid, float("inf"))
-        delta = tl.load(Delta + plane + slot, valid, 0.0)
+            valid = valid & (row_max != 0 if PART == "large" else row_max == 0)
+        row_max = tl.where(valid, row_max, float("inf"))
+        log_sum = tl.load(Stats + plane + row_id, valid, float("inf"))
+        delta = tl.load(Delta + plane + row_id, valid, 0.0)
     else:
-        log_sum = 0.0 if C.base2 else tl.load(Stats + plane + slot, valid, 0.0)
-        delta = tl.load(Delta + slot, valid, 0.0)
-    return RowTerms(top, log_sum, delta)
+        log_sum = 0.0 if C.base2 else tl.load(Stats + plane + row_id, valid, 0.0)
+        delta = tl.load(Delta + row_id, valid, 0.0)
+    return RowTerms(row_max, log_sum, delta)
 
 
 @triton.jit
@@ -83,11 +83,11 @@ def weights_of(logits: tl.tensor, terms: RowTerms, PART: tl.constexpr, C: tl.con
     if PART == "logits" and C.repair == "mean":
         weights = tl.broadcast_to(tl.exp2(-terms.log_sum), logits.shape)
     elif PART == "logits" or not C.base2:
-        weights = tl.exp2(gap(logits, terms.top) * LOG2E - terms.log_sum)
+        weights = tl.exp2(gap(logits, terms.row_max) * LOG2E - terms.log_sum)
     elif PART == "large":
-        weights = tl.exp2(tl.fma(logits, factor_at(terms.top, C), -terms.top) - terms.log_sum)
+        weights = tl.exp2(tl.fma(logits, factor_at(terms.row_max, C), -terms.row_max) - terms.log_sum)
     else:
-        weights = tl.exp2(tl.fma(logits, (C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E, -terms.top))
+        weights = tl.exp2(tl.fma(logits, (C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E, -terms.row_max))
     return weights
 
 
@@ -95,22 +95,22 @@ def weights_of(logits: tl.tensor, terms: RowTerms, PART: tl.constexpr, C: tl.con
 def through_softmax(
     weights: tl.tensor,
     edge: tl.tensor,
-    pull: tl.tensor,
+    dp: tl.tensor,
     delta: tl.tensor,
     at: tl.tuple,
-    slot: tl.tensor,
+    row_id: tl.tensor,
     key: tl.tensor,
     env: Env,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """From `pull` = grad . v: the weights that met v, short of dropout's scale, and the gradient of the logits."""
+    """From `dp` = grad . v: the weights that met v, short of dropout's scale, and the gradient of the logits."""
     used = weights
     if C.dropout or C.muted:
-        keep = meets_v(at, slot, key, env, PROGRAM, C)
+        keep = meets_v(at, row_id, key, env, PROGRAM, C)
         used = tl.where(keep, weights, 0.0)
-        pull = tl.where(keep, pull * C.dropout_scale, 0.0)
-    dlogits = weights * (pull - delta)
+        dp = tl.where(keep, dp * C.dropout_scale, 0.0)
+    dlogits = weights * (dp - delta)
     if edge:  # a NaN in the row must not reach its hidden keys
         dlogits = tl.where(weights == 0, 0.0, dlogits)
     return used, dlogits
@@ -129,7 +129,7 @@ def through_program(
 ) -> tl.tensor:
     """The gradient of the scores, short of `C.slope`: a constant slope is applied once, to the sums."""
     if not C.constant_slope:
-        slope = PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.ragged)
+        slope = PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.overhangs)
         dlogits = tl.where(dlogits == 0, 0.0, dlogits * slope) if C.singular else dlogits * slope
     return dlogits
 
@@ -137,7 +137,7 @@ def through_program(
 @triton.jit
 def pull_back(
     score: tl.tensor,
-    pull: tl.tensor,
+    dp: tl.tensor,
     terms: RowTerms,
     edge: tl.tensor,
     where: ScorePlace,
@@ -148,14 +148,14 @@ def pull_back(
 ) -> tl.tuple:
     """All that lies between the products of a pass over keys: the factors of dv, and of dk and dq."""
     at, first_key, column, env = where.at, where.first_key, where.column, where.env
-    logits = PROGRAM(PART, score, at, first_key + column, env, C.ragged).to(tl.float32)
+    logits = PROGRAM(PART, score, at, first_key + column, env, C.overhangs).to(tl.float32)
     weights = weights_of(logits, terms, PART, C)
-    if C.singular and C.ragged_rows:
+    if C.singular and C.overhangs_rows:
         weights = tl.where(where.row < env.queries, weights, 0.0)
     if edge:
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
     used, dlogits = through_softmax(
-        weights, edge, pull, terms.delta, at, where.row_id, first_key + column, env, PROGRAM, C
+        weights, edge, dp, terms.delta, at, where.row_id, first_key + column, env, PROGRAM, C
     )
     return used.to(DTYPE), through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(DTYPE)
 
@@ -187,13 +187,13 @@ def attnfuse_delta(
     out = load_rows(source_of(Out, at, of_out, 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
     grad = load_rows(source_of(Grad, at, of_grad, 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
     delta = tl.sum(out * grad, 1)[:, None]
-    slot = item.to(tl.int64) * queries + row
-    unfit = tl.load(Stats + slot, row < queries, 0.0) == float("inf")
-    pulled = delta - tl.load(GradLse + slot, row < queries, 0.0) if GradLse is not None else delta
-    tl.store(Delta + slot, tl.where(unfit, 0.0, pulled), row < queries)
-    tl.store(Delta + plane + slot, pulled, row < queries)
+    row_id = item.to(tl.int64) * queries + row
+    unfit = tl.load(Stats + row_id, row < queries, 0.0) == float("inf")
+    net = delta - tl.load(GradLse + row_id, row < queries, 0.0) if GradLse is not None else delta
+    tl.store(Delta + row_id, tl.where(unfit, 0.0, net), row < queries)
+    tl.store(Delta + plane + row_id, net, row < queries)
     if Todo is not None:
         tl.store(Todo + tl.program_id(0), tl.max((unfit & (grad != 0)).to(tl.int8)))
     if Large is not None:
-        large = tl.load(Stats + 2 * tl.cast(plane, tl.int64) + slot, row < queries, 0.0) != 0
+        large = tl.load(Stats + 2 * tl.cast(plane, tl.int64) + row_id, row < queries, 0.0) != 0
         tl.store(Large + tl.program_id(0), tl.max(large.to(tl.int8)))

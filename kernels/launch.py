@@ -123,7 +123,7 @@ def stride_unit(*tensors: Tensor) -> int:
 class Tiling(NamedTuple):
     """An operand as the copy engine sees it: [item offset, sequence, channels], whatever its batch axes.
 
-    The first dimension steps by the greatest common divisor of the batch strides. A ragged one has two more
+    The first dimension steps by the greatest common divisor of the batch strides. A varlen one has two more
     in front, with which the engine also keeps a tile inside its sequence (`triton.tools.ragged_tma`).
     """
 
@@ -135,7 +135,7 @@ class Tiling(NamedTuple):
     kind: type = TensorDescriptor  # Gluon has its own
 
     @staticmethod
-    def of(x: Tensor, block: Sequence[int], ragged: bool) -> "Tiling | None":
+    def of(x: Tensor, block: Sequence[int], varlen: bool) -> "Tiling | None":
         """None if the copy engine cannot address `x`."""
         *batch, step, channel = broadcast_strides(x)
         line = 16 // x.element_size()
@@ -146,7 +146,7 @@ class Tiling(NamedTuple):
             return None
         if x.shape[-1] % line or max(block) > 256:
             return None
-        if ragged:
+        if varlen:
             shape, strides = (
                 [0x7FFF0000, 0x7FFF0000, extent, 1 << 30, x.shape[-1]],
                 [(1 << 34) - step, step, unit, step, 1],
@@ -173,11 +173,11 @@ class Operands:
         examples: Sequence[Tensor],
         blocks: Sequence[int],
         wanted: bool,
-        ragged: bool,
+        varlen: bool,
         gluon: Callable[[Tiling], Tiling] | None = None,
     ) -> None:
-        pairs = zip(examples, blocks, strict=False) if wanted and not (ragged and INTERPRETED and not gluon) else ()
-        self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1])), ragged))]
+        pairs = zip(examples, blocks, strict=False) if wanted and not (varlen and INTERPRETED and not gluon) else ()
+        self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1])), varlen))]
         if gluon:
             self.tilings = list(map(gluon, self.tilings))
         self.missing = [None] * (len(blocks) - len(examples))

@@ -46,7 +46,7 @@ def row_pointers(source: Source, at: tl.tuple, channel: tl.tensor, C: tl.constex
     strides = source.strides
     base = source.base + aligned(source.offset, C) + source.first * aligned(strides[len(at) - 1], C)
     for axis in tl.static_range(len(at)):
-        if axis == len(at) - 1 or (C.packed >> axis) & 1:
+        if axis == len(at) - 1 or (C.row_axes >> axis) & 1:
             base = base + at[axis].to(tl.int64) * aligned(strides[axis], C)
     return base + channel.to(tl.int64) * strides[len(at)]
 
@@ -118,7 +118,7 @@ def load_tile(
     BLOCK: tl.constexpr,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
-    RAGGED: tl.constexpr,
+    OVERHANGS: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
     """Zero past the length and the channels."""
@@ -126,7 +126,7 @@ def load_tile(
         tile = source.base.load(corner(source, first, length, C)).reshape(BLOCK, WIDTH)
     else:
         pointers, inside = tile_pointers(source, first, length, BLOCK, CHANNELS, WIDTH, C)
-        if RAGGED:
+        if OVERHANGS:
             tile = tl.load(pointers, inside, 0.0)
         elif CHANNELS < WIDTH:
             tile = tl.load(pointers, tl.arange(0, WIDTH)[None, :] < CHANNELS, 0.0)
@@ -190,7 +190,7 @@ def load_keys(
     env: Env,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
-    RAGGED: tl.constexpr,
+    OVERHANGS: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
@@ -200,7 +200,7 @@ def load_keys(
         pointers, inside = cached_pointers(source, first, cache, at, env, row, channel, CHANNELS, PROGRAM, C)
         tile = tl.load(pointers, inside, 0.0)
     else:
-        tile = load_tile(source, first, env.keys, C.block_kv, CHANNELS, WIDTH, RAGGED, C)
+        tile = load_tile(source, first, env.keys, C.block_kv, CHANNELS, WIDTH, OVERHANGS, C)
     return tile
 
 

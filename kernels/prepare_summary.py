@@ -22,7 +22,7 @@ _SLAB = 4096  # elements that one of them reads at once
 def summary(
     mask: Mask,
     shape: Sequence[int],
-    packed: Sequence[int],
+    row_axes: Sequence[int],
     plan: Plan,
     by_keys: bool,
     tensors: Sequence[Tensor],
@@ -30,10 +30,10 @@ def summary(
     device: torch.device,
 ) -> Callable[[Sequence[Tensor]], Tensor]:
     """A function of the captured tensors that gives the mask's summary. `shape` is 1 where the mask does not vary."""
-    static = common.mask_static(mask, shape, packed, plan)
-    extent, items, rows = common.extent(shape, packed)
+    static = common.mask_static(mask, shape, row_axes, plan)
+    extent, items, rows = common.extent(shape, row_axes)
     data = [part for part in (mask.keep, mask.clear) if part is not None]
-    surveyed = any(not part.axes.isdisjoint((QUERY, *packed)) for part in data)
+    surveyed = any(not part.axes.isdisjoint((QUERY, *row_axes)) for part in data)
     code = program.write(common.mask_parts(mask), [x.shape for x in tensors], shape[-1])
     fixed = common.numbers(tensors, sizes), extent, code
     row_tiles, key_tiles = cdiv(rows, plan.block_q), cdiv(shape[-1], plan.block_kv)
@@ -46,7 +46,7 @@ def summary(
     else:
         kernel, tiles = (attnfuse_summary_by_keys, 16) if by_keys else (attnfuse_summary, 32)
         listing = Launch(kernel, records, (*fixed, tiles, static), 8, 1)
-    size = math.prod(summary_shape(mask, shape, packed, plan, by_keys))
+    size = math.prod(summary_shape(mask, shape, row_axes, plan, by_keys))
 
     def run(tensors: Sequence[Tensor]) -> Tensor:
         out = torch.empty(size, dtype=torch.int32, device=device)

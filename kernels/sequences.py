@@ -1,8 +1,8 @@
-"""Which queries and keys a program serves, in dense, ragged and cached layouts (`ir/layout.py`).
+"""Which queries and keys a program serves, in dense, varlen and cached layouts (`ir/layout.py`).
 
 All that comes from data is clamped here, so that no address leaves its tensor.
 
-A ragged batch is cut at 0, at each offset, and at the count of tokens. The first and last pieces belong to no
+A varlen batch is cut at 0, at each offset, and at the count of tokens. The first and last pieces belong to no
 sequence: they meet nothing, and so get zeros. Piece `n` owns the tiles from `cut[n] * rows per token // block + n`
 on, which leaves it enough, and lets a program find its piece in the offsets themselves.
 """
@@ -129,22 +129,22 @@ def cached_keys(at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr) 
 
 
 @triton.jit
-def slot_of(
+def row_id_of(
     item: tl.tensor, row: tl.tensor, sequence: Sequence, tokens: tl.tensor, rows: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """A row's number over all batch axes and queries, where each item has `tokens` queries and `rows` rows."""
-    if C.varlen and C.packed:
+    if C.varlen and C.row_axes:
         row = row // sequence.queries * tokens + row % sequence.queries
     return item.to(tl.int64) * rows + sequence.first_query + row
 
 
 @triton.jit
 def item_in(item: tl.tensor, sequence: Sequence, shape: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    """The item as `locate` takes it: in a ragged batch, its index on axis 0 is the sequence."""
+    """The item as `locate` takes it: in a varlen batch, its index on axis 0 is the sequence."""
     if C.varlen:
         outer = sequence.number
         for axis in tl.static_range(1, len(shape)):
-            if not (C.packed >> axis) & 1:
+            if not (C.row_axes >> axis) & 1:
                 outer *= shape[axis]
         item += outer
     return item

@@ -1,7 +1,7 @@
 """The online softmax.
 
-In 16 bits it works in base 2: a weight is exp2(logit * factor - top), with one fused multiply-add. The factor is the
-scale times log2(e), and `top` is the best logit times the factor, rounded. That rounding scales all the weights of a
+In 16 bits it works in base 2: a weight is exp2(logit * factor - row_max), with one fused multiply-add. The factor is the
+scale times log2(e), and `row_max` is the best logit times the factor, rounded. That rounding scales all the weights of a
 row alike, and so cancels, as long as they stay finite.
 """
 
@@ -16,26 +16,26 @@ from attnfuse.kernels.arguments import Env, Scratch
 
 LOG2E = tl.constexpr(1.4426950408889634)
 SUNK = tl.constexpr(attention.SUNK)
-LARGE = tl.constexpr(-attention.SUNK * LOG2E.value)  # from this `top` on, adding the log of the sum would round it
+LARGE = tl.constexpr(-attention.SUNK * LOG2E.value)  # from this `row_max` on, adding the log of the sum would round it
 HUGE = tl.constexpr(2.0**24)  # and from this one on, fp32 holds no fractions
 _FUSES = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 class SoftmaxState(NamedTuple):
     acc: tl.tensor  # the weighted sum of values
-    top: tl.tensor
-    total: tl.tensor
+    row_max: tl.tensor
+    row_sum: tl.tensor
 
 
 class RowStats(NamedTuple):
-    top: tl.tensor
-    total: tl.tensor
+    row_max: tl.tensor
+    row_sum: tl.tensor
     sink_weight: tl.tensor
 
 
 @triton.constexpr_function
-def lowest_top(base2: bool, repair: str) -> float:
-    """Where `top` starts. In base 2 that is finite, which saves a test in each step.
+def lowest_max(base2: bool, repair: str) -> float:
+    """Where `row_max` starts. In base 2 that is finite, which saves a test in each step.
 
     Where sunk rows are redone it is far enough down for them, and keeps a tile of huge fills from overflowing.
     """
@@ -44,8 +44,8 @@ def lowest_top(base2: bool, repair: str) -> float:
 
 @triton.jit
 def begin(C: tl.constexpr) -> SoftmaxState:
-    top = tl.full([C.block_q], lowest_top(C.base2, C.repair), tl.float32)
-    return SoftmaxState(tl.zeros([C.block_q, C.value_width], tl.float32), top, tl.zeros([C.block_q], tl.float32))
+    row_max = tl.full([C.block_q], lowest_max(C.base2, C.repair), tl.float32)
+    return SoftmaxState(tl.zeros([C.block_q, C.value_width], tl.float32), row_max, tl.zeros([C.block_q], tl.float32))
 
 
 @triton.constexpr_function
@@ -54,46 +54,48 @@ def coarse(scale: float) -> float:
 
 
 @triton.jit
-def factor_at(top: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The factor of a row. Under a huge `top` it is rounded up to a power of two, so that the product is exact.
+def factor_at(row_max: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The factor of a row. Under a huge `row_max` it is rounded up to a power of two, so that the product is exact.
 
     That at most doubles the gaps between logits, which by then are as small as their own rounding or leave no weight.
     """
-    return tl.where(tl.abs(top) < HUGE, C.shown_scale * LOG2E, coarse(C.shown_scale))
+    return tl.where(tl.abs(row_max) < HUGE, C.shown_scale * LOG2E, coarse(C.shown_scale))
 
 
 @triton.jit
-def gap(logit: tl.tensor, top: tl.tensor) -> tl.tensor:
-    """logit - top, and exactly 0 for the best one: a compiler would fuse it with the product that made the logit."""
+def gap(logit: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """logit - row_max, and exactly 0 for the best one: a compiler would fuse it with the product that made the logit."""
     if _FUSES:
-        difference = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [logit, top], tl.float32, True, 1)
+        difference = tl.inline_asm_elementwise(
+            "sub.rn.f32 $0, $1, $2;", "=f,f,f", [logit, row_max], tl.float32, True, 1
+        )
     else:
-        difference = logit - top
+        difference = logit - row_max
     return difference
 
 
 @triton.jit
-def weight(logit: tl.tensor, top: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """exp(logit - top). Outside base 2 the difference comes first: finfo.min times log2(e) would overflow."""
-    return tl.exp2(logit - top if C.base2 else gap(logit, tl.where(top == float("-inf"), 0.0, top)) * LOG2E)
+def weight(logit: tl.tensor, row_max: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """exp(logit - row_max). Outside base 2 the difference comes first: finfo.min times log2(e) would overflow."""
+    return tl.exp2(logit - row_max if C.base2 else gap(logit, tl.where(row_max == float("-inf"), 0.0, row_max)) * LOG2E)
 
 
 @triton.jit
-def weigh(top: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """A tile's weights, by how much the earlier ones shrink, and the new `top`. `best` is the tile's own.
+def weigh(row_max: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """A tile's weights, the factor that rescales the earlier ones, and the new `row_max`. `best` is the tile's own.
 
     In base 2, `logits` still lack their `factor`.
     """
-    new_top = tl.maximum(top, best * factor if C.base2 else best)
+    new_max = tl.maximum(row_max, best * factor if C.base2 else best)
     if C.any_size:
-        own = factor_at(new_top, C)
-        new_top = tl.maximum(top, best * own)
-        weights = tl.exp2(tl.fma(logits, own[:, None], -new_top[:, None]))
+        own = factor_at(new_max, C)
+        new_max = tl.maximum(row_max, best * own)
+        weights = tl.exp2(tl.fma(logits, own[:, None], -new_max[:, None]))
     elif C.base2:
-        weights = tl.exp2(tl.fma(logits, factor, -new_top[:, None]))
+        weights = tl.exp2(tl.fma(logits, factor, -new_max[:, None]))
     else:
-        weights = weight(logits, new_top[:, None], C)
-    return weights, weight(top, new_top, C), new_top
+        weights = weight(logits, new_max[:, None], C)
+    return weights, weight(row_max, new_max, C), new_max
 
 
 @triton.jit
@@ -101,35 +103,35 @@ def update(
     state: SoftmaxState, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr
 ) -> SoftmaxState:
     """Takes in one tile."""
-    weights, shrink, top = weigh(state.top, logits, tl.max(logits, 1), SCALE * LOG2E, C)
-    total = state.total * shrink + tl.sum(weights, 1)
+    weights, rescale, row_max = weigh(state.row_max, logits, tl.max(logits, 1), SCALE * LOG2E, C)
+    row_sum = state.row_sum * rescale + tl.sum(weights, 1)
     if C.dropout or C.muted:
         weights = tl.where(keep, weights, 0.0)
-    acc = tl.dot(weights.to(v.dtype), v, state.acc * shrink[:, None], input_precision=C.precision)
-    return SoftmaxState(acc, top, total)
+    acc = tl.dot(weights.to(v.dtype), v, state.acc * rescale[:, None], input_precision=C.precision)
+    return SoftmaxState(acc, row_max, row_sum)
 
 
 @triton.jit
 def finish(state: SoftmaxState, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """The result of each row, a column that says whether skipping keys failed it, and its `RowStats`."""
     acc = state.acc
-    top = state.top[:, None]
-    total = state.total[:, None]
+    row_max = state.row_max[:, None]
+    row_sum = state.row_sum[:, None]
     kept = C.dropout_scale
     sunk = 0.0
     if C.sink:
         sink = PROGRAM("sink", 0, at, 0, env, False).to(tl.float32) * (LOG2E if C.base2 else 1.0)
         if C.any_size:
             sink = tl.where(tl.abs(sink) < HUGE, sink, sink * (coarse(C.shown_scale) / (C.shown_scale * LOG2E)))
-        new_top = tl.maximum(top, sink)
-        shrink = weight(top, new_top, C)
-        sunk = weight(sink, new_top, C)
-        total = total * shrink + sunk
-        kept = shrink * C.dropout_scale
-        top = new_top
-    scale = tl.where(total == 0, 0.0, kept / total) if C.zero_if_empty else kept / total
-    unfit = (tl.abs(top) >= LARGE if C.base2 else top <= SUNK) if C.repair == "redo" else total == 0
-    return acc * scale, unfit, RowStats(top, total, tl.where(total == 0, 0.0, sunk / total))
+        new_max = tl.maximum(row_max, sink)
+        rescale = weight(row_max, new_max, C)
+        sunk = weight(sink, new_max, C)
+        row_sum = row_sum * rescale + sunk
+        kept = rescale * C.dropout_scale
+        row_max = new_max
+    scale = tl.where(row_sum == 0, 0.0, kept / row_sum) if C.zero_if_empty else kept / row_sum
+    unfit = (tl.abs(row_max) >= LARGE if C.base2 else row_max <= SUNK) if C.repair == "redo" else row_sum == 0
+    return acc * scale, unfit, RowStats(row_max, row_sum, tl.where(row_sum == 0, 0.0, sunk / row_sum))
 
 
 @triton.jit
@@ -139,15 +141,15 @@ def partial_of(Partial: tl.tensor, share: tl.tensor, C: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def leave_sums(State: tl.tensor, top: tl.tensor, total: tl.tensor, valid: tl.tensor, C: tl.constexpr) -> None:
-    tl.store(State + C.value_width, top[:, None], valid)
-    tl.store(State + C.value_width + 1, total[:, None], valid)
+def leave_sums(State: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, valid: tl.tensor, C: tl.constexpr) -> None:
+    tl.store(State + C.value_width, row_max[:, None], valid)
+    tl.store(State + C.value_width + 1, row_sum[:, None], valid)
 
 
 @triton.jit
 def leave_marks(
     scratch: Scratch,
-    slot: tl.tensor,
+    row_id: tl.tensor,
     valid: tl.tensor,
     unfit: tl.tensor,
     stats: RowStats,
@@ -156,15 +158,19 @@ def leave_marks(
 ) -> None:
     """What the repair kernel and the backward pass need; `gradient.py` describes the planes."""
     if scratch.unfit is not None:
-        tl.store(scratch.unfit + slot, unfit.to(tl.int8), valid)
+        tl.store(scratch.unfit + row_id, unfit.to(tl.int8), valid)
     if scratch.stats is not None:
-        top, log_sum = stats.top, tl.log2(stats.total)
-        lse = (top + log_sum) / LOG2E if C.base2 else top + log_sum / LOG2E
+        row_max, log_sum = stats.row_max, tl.log2(stats.row_sum)
+        lse = (row_max + log_sum) / LOG2E if C.base2 else row_max + log_sum / LOG2E
         if C.any_size:
-            lse = tl.where(tl.abs(top) < HUGE, lse, top * (C.shown_scale / coarse(C.shown_scale)))
-        large = (unfit == 0) & (tl.abs(top) >= LARGE if C.any_size else False)
-        tl.store(scratch.stats + slot, tl.where(unfit | large, float("inf"), top + log_sum if C.base2 else top), valid)
-        tl.store(scratch.stats + tl.cast(plane, tl.int64) + slot, tl.where(unfit, 0.0, log_sum), valid)
-        tl.store(scratch.stats + 2 * tl.cast(plane, tl.int64) + slot, tl.where(large, top, 0.0), valid)
-        tl.store(scratch.stats + 3 * tl.cast(plane, tl.int64) + slot, stats.sink_weight, valid)
-        tl.store(scratch.lse + slot, tl.where(unfit, float("-inf"), lse), valid)
+            lse = tl.where(tl.abs(row_max) < HUGE, lse, row_max * (C.shown_scale / coarse(C.shown_scale)))
+        large = (unfit == 0) & (tl.abs(row_max) >= LARGE if C.any_size else False)
+        tl.store(
+            scratch.stats + row_id,
+            tl.where(unfit | large, float("inf"), row_max + log_sum if C.base2 else row_max),
+            valid,
+        )
+        tl.store(scratch.stats + tl.cast(plane, tl.int64) + row_id, tl.where(unfit, 0.0, log_sum), valid)
+        tl.store(scratch.stats + 2 * tl.cast(plane, tl.int64) + row_id, tl.where(large, row_max, 0.0), valid)
+        tl.store(scratch.stats + 3 * tl.cast(plane, tl.int64) + row_id, stats.sink_weight, valid)
+        tl.store(scratch.lse + row_id, tl.where(unfit, float("-inf"), lse), valid)

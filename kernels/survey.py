@@ -43,7 +43,7 @@ def attnfuse_survey(
         for slab in range(first_row, tl.minimum(first_row + C.block_q, rows), SLAB):
             at = locate(item, tl.minimum(slab + tl.arange(0, SLAB)[:, None], rows - 1), shape, queries, C)
             marks |= hide(1, 0, at, key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-            marks |= tl.where(PROGRAM("clear", 0, at, key + column, env, C.ragged), 0, 1 << 16)
+            marks |= tl.where(PROGRAM("clear", 0, at, key + column, env, C.overhangs), 0, 1 << 16)
         counts = tl.sum(marks)
         uncut = tl.where((tile >= band.first_full) & (tile < band.last_full), FULL, CLEAR)
         kind = tl.where((counts >> 16 == 0) & (key + C.block_kv <= keys), uncut, EDGE)

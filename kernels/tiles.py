@@ -1,7 +1,7 @@
 """Where a tile lies: which rows it holds, and which key tiles they visit.
 
-A program serves one *item*, a point on the batch axes, and `block_q` of its rows. A row is a query, or, where batch
-axes are *packed*, a query and a point on those axes.
+A program serves one *item*, a point on the batch axes, and `block_q` of its rows. A row is a query, and a point on
+any batch axes that are *row axes*.
 """
 
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ class Static:
 
     block_q: int
     block_kv: int
-    packed: int = 0  # bit a is set if batch axis a is packed into the rows
+    row_axes: int = 0  # bit a is set if batch axis a is one of them
     lower: bool = False  # which parts of the mask exist
     upper: bool = False
     keep: bool = False
-    ragged: bool = True  # whether the last key tile may run past the keys
+    overhangs: bool = True  # whether the last key tile may run past the keys
     channels: int = 0
     value_channels: int = 0
     width: int = 0  # the channels, padded
@@ -44,7 +44,7 @@ class Static:
     split: bool = False
     dropout: int = 0  # the threshold of a weight's hash
     dropout_scale: float = 1.0
-    ragged_rows: bool = True
+    overhangs_rows: bool = True
     exact: bool = False  # a backward launch that serves only the repaired rows
     large: bool = False  # or only those of large logits
     constant_slope: bool = False  # whether d logit / d score is just `slope`
@@ -97,9 +97,9 @@ class Band(NamedTuple):
 def locate(item: tl.tensor, rows: tl.tensor, shape: tl.tuple, queries: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The batch indices and the query index of a column of rows."""
     group = rows // queries
-    at: tl.tuple = (rows % queries if C.packed else rows,)
+    at: tl.tuple = (rows % queries if C.row_axes else rows,)
     for axis in tl.static_range(len(shape) - 1, -1, -1):
-        if (C.packed >> axis) & 1:
+        if (C.row_axes >> axis) & 1:
             at = (group % shape[axis],) + at  # noqa: RUF005 (Triton cannot unpack)
             group = group // shape[axis]
         else:
@@ -112,7 +112,7 @@ def locate(item: tl.tensor, rows: tl.tensor, shape: tl.tuple, queries: tl.tensor
 def item_offset(at: tl.tuple, strides: tl.tuple, C: tl.constexpr) -> tl.tensor:
     offset = tl.cast(0, tl.int64)
     for axis in tl.static_range(len(at) - 1):
-        if not (C.packed >> axis) & 1:
+        if not (C.row_axes >> axis) & 1:
             offset += at[axis].to(tl.int64) * strides[axis]
     return offset
 
@@ -159,7 +159,7 @@ def row_bounds(at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr) -
 @triton.jit
 def in_band(first: tl.tensor, column: tl.tensor, bounds: Bounds, env: Env, C: tl.constexpr) -> tl.tensor:
     """Which of the keys `first + column` are in bounds. Comparing columns, which are constants, saves registers."""
-    seen = column < (bounds.stop if C.upper else env.keys) - first if C.upper or C.ragged else True
+    seen = column < (bounds.stop if C.upper else env.keys) - first if C.upper or C.overhangs else True
     return seen & (column >= bounds.start - first) if C.lower else seen
 
 
@@ -176,9 +176,9 @@ def hide(
     C: tl.constexpr,
 ) -> tl.tensor:
     """Fills the hidden among the keys `first + column`."""
-    seen = in_band(first, column, bounds, env, C) if C.lower or C.upper or C.ragged else True
+    seen = in_band(first, column, bounds, env, C) if C.lower or C.upper or C.overhangs else True
     if C.keep:
-        seen = seen & PROGRAM("keep", 0, at, first + column, env, C.ragged)
+        seen = seen & PROGRAM("keep", 0, at, first + column, env, C.overhangs)
     return tl.where(seen, tile, FILL)
 
 

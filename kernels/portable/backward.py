@@ -23,7 +23,7 @@ from attnfuse.kernels.gradient import (
     weights_of,
 )
 from attnfuse.kernels.memory import Source, corner, load_tile, source_of, store_tile, tile_pointers
-from attnfuse.kernels.sequences import item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.sequences import item_in, sequence_of, row_id_of, tile_count
 from attnfuse.kernels.summary import read_record, step_of, walk_keys
 from attnfuse.kernels.tiles import Bounds, band_tiles, hide, key_bounds, locate, row_bounds, schedule
 
@@ -85,19 +85,19 @@ def row_tile_step(
     sources, queries = work.sources, work.env.queries
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_q, C.block_q)
     row = first + tl.arange(0, C.block_q)[None, :]
-    at = locate(work.item, tl.minimum(row, queries - 1) if C.ragged_rows else row, work.shape, queries, C)
+    at = locate(work.item, tl.minimum(row, queries - 1) if C.overhangs_rows else row, work.shape, queries, C)
     column = tl.arange(0, C.block_kv)[:, None]
-    slot = work.first_row_id + row
-    q = load_tile(sources.q, first, queries, C.block_q, C.channels, C.width, C.ragged_rows, C)
-    grad = load_tile(sources.grad, first, queries, C.block_q, C.value_channels, C.value_width, C.ragged_rows, C)
-    terms = row_terms(work.planes, slot, row < queries, PART, C)
+    row_id = work.first_row_id + row
+    q = load_tile(sources.q, first, queries, C.block_q, C.channels, C.width, C.overhangs_rows, C)
+    grad = load_tile(sources.grad, first, queries, C.block_q, C.value_channels, C.value_width, C.overhangs_rows, C)
+    terms = row_terms(work.planes, row_id, row < queries, PART, C)
     score = tl.dot(work.k, q.T, input_precision=C.precision)
     if C.second:
-        q2 = load_tile(sources.q2, first, queries, C.block_q, C.second, C.second_width, C.ragged_rows, C)
+        q2 = load_tile(sources.q2, first, queries, C.block_q, C.second, C.second_width, C.overhangs_rows, C)
         score = tl.dot(work.k2, q2.T, score, input_precision=C.precision)
-    pull = tl.dot(work.v, grad.T, input_precision=C.precision)
-    where = ScorePlace(at, row, slot, work.first_key, column, work.env)
-    used, dscore = pull_back(score, pull, terms, edge, where, q.dtype, PART, PROGRAM, C)
+    dp = tl.dot(work.v, grad.T, input_precision=C.precision)
+    where = ScorePlace(at, row, row_id, work.first_key, column, work.env)
+    used, dscore = pull_back(score, dp, terms, edge, where, q.dtype, PART, PROGRAM, C)
     dv = tl.dot(used, grad, sums.dv, input_precision=C.precision)
     dk = tl.dot(dscore, q, sums.dk, input_precision=C.precision)
     if C.fused:
@@ -157,16 +157,16 @@ def attnfuse_backward_dkv(
         origin = locate(shared * group, tl.zeros([1, 1], tl.int32), shape, queries, C)
         k_source = source_of(K, origin, strides.k, sequence.first_key, C)
         v_source = source_of(V, origin, strides.v, sequence.first_key, C)
-        k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, C.ragged, C)
-        v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, C.ragged, C)
+        k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, C.overhangs, C)
+        v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, C.overhangs, C)
         if C.second:
             k2_source = source_of(K2, origin, strides.k2, sequence.first_key, C)
-            k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, C.ragged, C)
+            k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, C.overhangs, C)
         else:
             k2 = k
         sums = KeySums(tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32), tl.zeros(k2.shape, tl.float32))
         for member in range(0, group):
-            first_row_id = slot_of(shared * group + member, 0, sequence, tokens, tokens, C)
+            first_row_id = row_id_of(shared * group + member, 0, sequence, tokens, tokens, C)
             item = item_in(shared * group + member, sequence, shape, C)
             at = locate(item, tl.zeros([1, 1], tl.int32), shape, queries, C)
             sources = RowSources(
@@ -191,7 +191,7 @@ def attnfuse_backward_dkv(
                 bounds = key_bounds(at, first_key + tl.arange(0, C.block_kv)[:, None], env, PROGRAM, C)
                 band = band_tiles(bounds, queries, C.block_q, C.upper, C.lower)
                 for tile in range(band.first, band.last):
-                    edge = first_key + C.block_kv > keys if C.ragged else False
+                    edge = first_key + C.block_kv > keys if C.overhangs else False
                     edge = edge | (tile < band.first_full) if C.upper else edge
                     edge = edge | (tile >= band.last_full) if C.lower else edge
                     sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
@@ -229,20 +229,18 @@ def key_tile_step(
     at, env = work.at, work.env
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
     column = tl.arange(0, C.block_kv)[None, :]
-    k = load_tile(work.k, first, env.keys, C.block_kv, C.channels, C.width, C.ragged, C)
-    v = load_tile(work.v, first, env.keys, C.block_kv, C.value_channels, C.value_width, C.ragged, C)
+    k = load_tile(work.k, first, env.keys, C.block_kv, C.channels, C.width, C.overhangs, C)
+    v = load_tile(work.v, first, env.keys, C.block_kv, C.value_channels, C.value_width, C.overhangs, C)
     score = tl.dot(work.q, k.T, input_precision=C.precision)
     if C.second:
-        k2 = load_tile(work.k2, first, env.keys, C.block_kv, C.second, C.second_width, C.ragged, C)
+        k2 = load_tile(work.k2, first, env.keys, C.block_kv, C.second, C.second_width, C.overhangs, C)
         score = tl.dot(work.q2, k2.T, score, input_precision=C.precision)
-    pull = tl.dot(work.grad, v.T, input_precision=C.precision)
-    logits = PROGRAM(PART, score, at, first + column, env, C.ragged).to(tl.float32)
+    dp = tl.dot(work.grad, v.T, input_precision=C.precision)
+    logits = PROGRAM(PART, score, at, first + column, env, C.overhangs).to(tl.float32)
     weights = weights_of(logits, work.terms, PART, C)
     if edge:
         weights = hide(weights, 0.0, at, first, column, work.bounds, env, PROGRAM, C)
-    _, dlogits = through_softmax(
-        weights, edge, pull, work.terms.delta, at, work.row_id, first + column, env, PROGRAM, C
-    )
+    _, dlogits = through_softmax(weights, edge, dp, work.terms.delta, at, work.row_id, first + column, env, PROGRAM, C)
     dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C).to(work.q.dtype)
     dq2 = tl.dot(dscore, k2, sums.dq2, input_precision=C.precision) if C.second else sums.dq2
     return QuerySums(tl.dot(dscore, k, sums.dq, input_precision=C.precision), dq2)
@@ -284,13 +282,13 @@ def attnfuse_backward_dq(
         first_row = row_tile * C.block_q
         row = first_row + tl.arange(0, C.block_q)[:, None]
         at = locate(item_in(item, sequence, shape, C), tl.minimum(row, queries - 1), shape, queries, C)
-        slot = slot_of(item, row, sequence, tokens, tokens, C)
+        row_id = row_id_of(item, row, sequence, tokens, tokens, C)
         q_source = source_of(Q, at, strides.q, sequence.first_query, C)
         grad_source = source_of(Grad, at, strides.grad, sequence.first_query, C)
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
         grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
         planes = Planes(scratch.stats, scratch.delta, tl.cast(plane, tl.int64))
-        terms = row_terms(planes, slot, row < queries, PART, C)
+        terms = row_terms(planes, row_id, row < queries, PART, C)
         bounds = row_bounds(at, env, PROGRAM, C)
         k_source = source_of(K, at, strides.k, sequence.first_key, C)
         v_source = source_of(V, at, strides.v, sequence.first_key, C)
@@ -300,7 +298,7 @@ def attnfuse_backward_dq(
             k2_source = source_of(K2, at, strides.k2, sequence.first_key, C)
         else:
             q2, k2_source = q, k_source
-        work = DqWork(q, q2, grad, k_source, k2_source, v_source, at, slot, terms, bounds, env)
+        work = DqWork(q, q2, grad, k_source, k2_source, v_source, at, row_id, terms, bounds, env)
         walk = walk_keys(scratch.summary, at, row_tile, bounds, keys, strides.summary, C)
 
         sums = QuerySums(tl.zeros(q.shape, tl.float32), tl.zeros(q2.shape, tl.float32))

@@ -50,7 +50,7 @@ def attnfuse_backward_captured(
         column = tl.arange(0, C.block_kv)[None, :]
         key = first_key + column
         at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
-        slot = item.to(tl.int64) * queries + row
+        row_id = item.to(tl.int64) * queries + row
         q_source, k_source = source_of(Q, at, strides.q, 0, C), source_of(K, at, strides.k, 0, C)
         v_source, grad_source = source_of(V, at, strides.v, 0, C), source_of(Grad, at, strides.grad, 0, C)
         q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
@@ -63,27 +63,27 @@ def attnfuse_backward_captured(
             q2 = load_tile(q2_source, first_row, queries, C.block_q, C.second, C.second_width, True, C)
             k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, True, C)
             score = tl.dot(q2, k2.T, score, input_precision=C.precision)
-        pull = tl.dot(grad, v.T, input_precision=C.precision)
-        terms = row_terms(planes, slot, row < queries, "shown", C)
+        dp = tl.dot(grad, v.T, input_precision=C.precision)
+        terms = row_terms(planes, row_id, row < queries, "shown", C)
         logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
         weights = weights_of(logits, terms, "shown", C)
         delta = terms.delta
         if C.any_size:
-            terms = row_terms(planes, slot, row < queries, "large", C)
-            if tl.min(terms.top) < float("inf"):
+            terms = row_terms(planes, row_id, row < queries, "large", C)
+            if tl.min(terms.row_max) < float("inf"):
                 weights += weights_of(logits, terms, "large", C)
             delta += terms.delta
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
         if C.repair != "":
-            terms = row_terms(planes, slot, row < queries, "logits", C)
+            terms = row_terms(planes, row_id, row < queries, "logits", C)
             logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
             weights = tl.where(
-                (terms.top < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
+                (terms.row_max < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
             )
             delta += terms.delta
         if C.singular:
             weights = tl.where(row < queries, weights, 0.0)
-        _used, dlogits = through_softmax(weights, True, pull, delta, at, slot, key, env, PROGRAM, C)
+        _used, dlogits = through_softmax(weights, True, dp, delta, at, row_id, key, env, PROGRAM, C)
         slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
         total += dlogits * slope
         if SUMS == "keys" and C.zero_sum:

@@ -9,7 +9,7 @@ from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import meets_v
 from attnfuse.kernels.memory import CacheExtent, Source, load_keys, load_queries, source_of, store_rows, store_tile
-from attnfuse.kernels.sequences import Sequence, cached_keys, item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.sequences import Sequence, cached_keys, item_in, sequence_of, row_id_of, tile_count
 from attnfuse.kernels.softmax import SoftmaxState, begin, finish, leave_marks, leave_sums, partial_of, update, weight
 from attnfuse.kernels.summary import step_of, walk_keys
 from attnfuse.kernels.tiles import hide, locate, row_bounds, schedule, schedule_splits
@@ -42,18 +42,22 @@ def visit(
 ) -> SoftmaxState:
     """One key tile, with the logits that the program's `PART` gives. Only an `edge` tile is masked."""
     cache, at, env = work.cache, work.at, work.env
-    RAGGED: tl.constexpr = C.ragged and PART != "plain"
+    OVERHANGS: tl.constexpr = C.overhangs and PART != "plain"
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
     column = tl.arange(0, C.block_kv)[None, :]
-    k = load_keys(work.k, first, cache, at, env, C.channels, C.width, RAGGED, PROGRAM, C)
+    k = load_keys(work.k, first, cache, at, env, C.channels, C.width, OVERHANGS, PROGRAM, C)
     score = tl.dot(work.q, k.T, input_precision=C.precision)
     if C.second:
-        k2 = load_keys(work.k2, first, cache, at, env, C.second, C.second_width, RAGGED, PROGRAM, C)
+        k2 = load_keys(work.k2, first, cache, at, env, C.second, C.second_width, OVERHANGS, PROGRAM, C)
         score = tl.dot(work.q2, k2.T, score, input_precision=C.precision)
-    logits = PROGRAM(PART, score, at, first + column, env, RAGGED).to(tl.float32)
+    logits = PROGRAM(PART, score, at, first + column, env, OVERHANGS).to(tl.float32)
     if edge:
         logits = hide(logits, float("-inf"), at, first, column, work.bounds, env, PROGRAM, C)
-    v = k if C.latent else load_keys(work.v, first, cache, at, env, C.value_channels, C.value_width, RAGGED, PROGRAM, C)
+    v = (
+        k
+        if C.latent
+        else load_keys(work.v, first, cache, at, env, C.value_channels, C.value_width, OVERHANGS, PROGRAM, C)
+    )
     keep = meets_v(at, work.row_id, first + column, env, PROGRAM, C) if C.dropout or C.muted else True
     return update(state, logits, keep, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
 
@@ -106,8 +110,8 @@ def attend(
         k2_source = source_of(K2, at, strides.k2, first_key, C)
     else:
         q2, k2_source = q, k_source
-    slot = slot_of(item, row, sequence, extent.queries, extent.rows, C)
-    work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, slot, bounds, env)
+    row_id = row_id_of(item, row, sequence, extent.queries, extent.rows, C)
+    work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, row_id, bounds, env)
 
     walk = walk_keys(scratch.summary, at, row_tile, bounds, keys, strides.summary, C)
     start = 0
@@ -131,9 +135,9 @@ def attend(
 
     channel = tl.arange(0, C.value_width)[None, :]
     if C.split:
-        State = partial_of(scratch.partial, slot * splits + split, C)
+        State = partial_of(scratch.partial, row_id * splits + split, C)
         tl.store(State + channel, state.acc, row < rows)
-        leave_sums(State, state.top, state.total, row < rows, C)
+        leave_sums(State, state.row_max, state.row_sum, row < rows, C)
     else:
         out, unfit, stats = finish(state, at, env, PROGRAM, C)
         target = source_of(Out, at, strides.out, sequence.first_query, C)
@@ -141,7 +145,7 @@ def attend(
             store_tile(target, first_row, rows, out, q.dtype, C.value_channels, C)
         else:
             store_rows(target, at, channel, out, row < rows, C)
-        leave_marks(scratch, slot, row < rows, unfit, stats, plane, C)
+        leave_marks(scratch, row_id, row < rows, unfit, stats, plane, C)
 
 
 @triton.jit(do_not_specialize=["items", "section"])
@@ -265,17 +269,17 @@ def attnfuse_merge(
     rest, first = tl.program_id(0) // (C.value_width // WIDTH), tl.program_id(0) % (C.value_width // WIDTH) * WIDTH
     item = rest // tl.cdiv(rows, ROWS)
     row = rest % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]
-    slot = item.to(tl.int64) * rows + row
+    row_id = item.to(tl.int64) * rows + row
     split = tl.arange(0, SPLITS)[None, :, None]
     there = (split < splits) & (row < rows)[:, :, None]
-    Partial = partial_of(scratch.partial, slot[:, :, None] * splits + split, C)
+    Partial = partial_of(scratch.partial, row_id[:, :, None] * splits + split, C)
     accs = tl.load(Partial + first + tl.arange(0, WIDTH)[None, None, :], there, 0.0)
-    tops = tl.load(Partial + C.value_width, there, float("-inf"))
-    totals = tl.load(Partial + C.value_width + 1, there, 0.0)
-    top = tl.max(tops, 1)
-    weights = weight(tops, top[:, None, :], C)
-    state = SoftmaxState(tl.sum(accs * weights, 1), top.reshape(ROWS), tl.sum(totals * weights, 1).reshape(ROWS))
+    maxes = tl.load(Partial + C.value_width, there, float("-inf"))
+    sums = tl.load(Partial + C.value_width + 1, there, 0.0)
+    row_max = tl.max(maxes, 1)
+    weights = weight(maxes, row_max[:, None, :], C)
+    state = SoftmaxState(tl.sum(accs * weights, 1), row_max.reshape(ROWS), tl.sum(sums * weights, 1).reshape(ROWS))
     at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
     out, unfit, stats = finish(state, at, Env(tensors, numbers, extent.keys, queries), PROGRAM, C)
     store_rows(source_of(Out, at, out_strides, 0, C), at, first + tl.arange(0, WIDTH)[None, :], out, row < rows, C)
-    leave_marks(scratch, slot, (row < rows) & (first == 0), unfit, stats, plane, C)
+    leave_marks(scratch, row_id, (row < rows) & (first == 0), unfit, stats, plane, C)

@@ -100,7 +100,7 @@ class _Passes:
         self.small = Plan(self.side, self.side, 4, 1, section=self.items, fma=small.fma)
         self.unit = stride_unit(*self.cut.by_keys(), *self.cut.dq, example.out)
         self.layout, self.sizes = common.layout(attention, example.k, example.tensors, sizes), sizes
-        self.ragged = attention.ragged is not None
+        self.varlen = attention.ragged is not None
 
     def _static(self, plan: Plan, exact: bool = False, large: bool = False, **parts: Expr) -> tuple[Static, object]:
         attention = self.attention
@@ -108,8 +108,8 @@ class _Passes:
         static, shared = common.describe(attention, factors, self.example.v, self.shape[-1], (), plan)
         slope = by_score(attention.logits if exact else attention.shown)
         static = replace(static, constant_slope=slope.is_const, slope=slope.value if slope.is_const else 1.0)
-        ragged_rows = self.ragged or self.shape[-2] % plan.block_q != 0
-        static = replace(static, exact=exact, unit=self.unit, ragged_rows=ragged_rows, singular=_singular(slope))
+        overhangs_rows = self.varlen or self.shape[-2] % plan.block_q != 0
+        static = replace(static, exact=exact, unit=self.unit, overhangs_rows=overhangs_rows, singular=_singular(slope))
         if exact:
             static = common.unmasked(attention, static, plan.block_q, plan.block_kv)
             shared = {"logits": attention.logits, "logits_slope": slope, "muted": attention.muted}
@@ -140,9 +140,9 @@ class _Passes:
         total = torch.empty_like(self.cut.dq[0], dtype=torch.float32) if fused else self.cut.dq[0]
         rows, keys = plan.block_q, plan.block_kv
         main = Operands(
-            self.cut.by_keys(), (rows, keys, keys, rows, keys, keys, rows, keys, keys), plan.tma, self.ragged
+            self.cut.by_keys(), (rows, keys, keys, rows, keys, keys, rows, keys, keys), plan.tma, self.varlen
         )
-        sums = Operands([total], [rows], main.tma and not INTERPRETED, self.ragged)
+        sums = Operands([total], [rows], main.tma and not INTERPRETED, self.varlen)
         listed, schedule, programs = self._by_keys(plan)
         strides = common.by_operand(_BY_KEYS, main.strides, dq=sums.strides[0], summary=listed)
         static = replace(static, tma=main.tma, fused=fused, tma_add=sums.tma)
@@ -164,7 +164,7 @@ class _Passes:
         static, code = self._static(plan)
         rows, keys, device = plan.block_q, plan.block_kv, cut.dv.device
         blocks = [keys] * 3, [rows] * 3, [keys] * 3
-        addressed = [hopper.operands(*pair, self.ragged) for pair in zip(cut.in_threes(), blocks, strict=True)]
+        addressed = [hopper.operands(*pair, self.varlen) for pair in zip(cut.in_threes(), blocks, strict=True)]
         listed, schedule, tickets = self._by_keys(plan)
         held, streamed, written = (each.strides for each in addressed)
         strides = LaneStrides(held, streamed, written, listed)
@@ -195,7 +195,7 @@ class _Passes:
     def dq(self, plan: Plan, exact: bool = False) -> Callable[..., None]:
         static, code = self._static(plan, exact)
         rows, keys = plan.block_q, plan.block_kv
-        main = Operands(self.cut.by_rows(), (rows, keys, keys, rows, rows, rows, keys, rows), plan.tma, self.ragged)
+        main = Operands(self.cut.by_rows(), (rows, keys, keys, rows, rows, rows, keys, rows), plan.tma, self.varlen)
         listed = common.summary_strides(self.attention.mask, self.shape, (), plan)
         strides = common.by_operand(_BY_ROWS, main.strides, summary=listed)
         schedule = self.items, min(plan.section, self.items)
@@ -234,7 +234,7 @@ class _Passes:
         operands = *self.cut.inputs, *self.cut.second
         strides = common.by_operand(("q", "k", "v", "grad", "q2", "k2"), map(broadcast_strides, operands))
         zero_sum = self.attention.sink is None and self.example.grad_lse is None
-        static = replace(static, ragged=True, zero_sum=zero_sum, muted=self.attention.muted is not None)
+        static = replace(static, overhangs=True, zero_sum=zero_sum, muted=self.attention.muted is not None)
         fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
         launch = Launch(attnfuse_backward_captured, math.prod(own), fixed, 4, 2)
         size = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
@@ -272,7 +272,7 @@ def backward(
     loads = {load: passes.captured(load) for load in attention.logits.find("load") if load.value in wanted}
     sink_loads = [load for load in attention.sink.find("load") if load.value in wanted] if attention.sink else []
     if attention.ragged and (loads or sink_loads):
-        raise RuntimeError("attnfuse: a score program's tensors get no gradient in a ragged batch")
+        raise RuntimeError("attnfuse: a score program's tensors get no gradient in a varlen batch")
     marks = passes.row_tiles(side)
     passes.example = passes.cut = None  # type: ignore[assignment]  # the launches must not keep the examples alive
 
@@ -299,8 +299,8 @@ def backward(
         found = [(load, launch(cut, scratch, saved.tensors)) for load, launch in loads.items()]
         for load in sink_loads:
             assert attention.sink is not None
-            pull = -saved.stats.view(4, *shape[:-1], 1)[3] * deltas[1]
-            found.append((load, pull * evaluate(derivative(attention.sink, load))))
+            dsink = -saved.stats.view(4, *shape[:-1], 1)[3] * deltas[1]
+            found.append((load, dsink * evaluate(derivative(attention.sink, load))))
         second = {attention.second.q: cut.dq[1], attention.second.k: cut.dk[1]} if attention.second else {}
         for at in wanted:
             shares = [scatter(load, grad, evaluate, ordered) for load, grad in found if load.value == at]

@@ -25,7 +25,7 @@ _OPERANDS = "q", "k", "v", "out", "q2", "k2"
 def forward(
     kernel: str,
     attention: Attention,
-    packed: Sequence[int],
+    row_axes: Sequence[int],
     plan: Plan,
     operands: tuple[Tensor, Tensor, Tensor, Sequence[Tensor]],
     sizes: Sequence[int],
@@ -40,9 +40,9 @@ def forward(
     example = empty_result(attention, q, v)
     out_shape, out_strides, dtype, device = example.shape, example.stride(), q.dtype, q.device
     shape = (*q.shape[:-1], attention.keys(v.shape, sizes))
-    extent, items, rows = common.extent(shape, packed)
+    extent, items, rows = common.extent(shape, row_axes)
     factors = q, k, *second = common.products(attention, q, k, tensors)
-    static, parts = common.describe(attention, factors, v, shape[-1], packed, plan)
+    static, parts = common.describe(attention, factors, v, shape[-1], row_axes, plan)
     split, repaired = plan.splits > 1, attention.repair is not None
     static = replace(static, split=split, unit=stride_unit(q, k, v, example, *second))
     layout = common.layout(attention, k, tensors, sizes)
@@ -52,11 +52,11 @@ def forward(
     strides = common.by_operand(_OPERANDS, map(broadcast_strides, (q, k, v, example, *second)))
 
     persistent, examples = plan.gluon and kernel == "flash", (q, k, v, example, *second)
-    height, ragged = 64 if persistent else plan.block_q, attention.ragged is not None
+    height, varlen = 64 if persistent else plan.block_q, attention.ragged is not None
     blocks = height, plan.block_kv, plan.block_kv, height, height, plan.block_kv
-    tma = plan.tma and not packed and not split and not attention.cache
-    addressed = hopper.operands(examples, blocks, ragged) if persistent else Operands(examples, blocks, tma, ragged)
-    records = common.summary_strides(attention.mask, shape, packed, plan)
+    tma = plan.tma and not row_axes and not split and not attention.cache
+    addressed = hopper.operands(examples, blocks, varlen) if persistent else Operands(examples, blocks, tma, varlen)
+    records = common.summary_strides(attention.mask, shape, row_axes, plan)
     steps = common.by_operand(_OPERANDS, addressed.strides, summary=records)
     shared = min(plan.section, items) if kernel == "flash" else plan.splits
     fixed: tuple = numbers, steps, extent, layout, items, shared, code

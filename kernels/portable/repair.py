@@ -29,11 +29,11 @@ def mean_value(
 
 
 @triton.jit
-def keep_stats(Stats: tl.tensor, slot: tl.tensor, wanted: tl.tensor, stats: RowStats, plane: tl.tensor) -> None:
+def keep_stats(Stats: tl.tensor, row_id: tl.tensor, wanted: tl.tensor, stats: RowStats, plane: tl.tensor) -> None:
     if Stats is not None:
-        tl.store(Stats + tl.cast(plane, tl.int64) + slot, tl.log2(stats.total), wanted & (stats.total != 0))
-        tl.store(Stats + 2 * tl.cast(plane, tl.int64) + slot, stats.top, wanted)
-        tl.store(Stats + 3 * tl.cast(plane, tl.int64) + slot, stats.sink_weight, wanted)
+        tl.store(Stats + tl.cast(plane, tl.int64) + row_id, tl.log2(stats.row_sum), wanted & (stats.row_sum != 0))
+        tl.store(Stats + 2 * tl.cast(plane, tl.int64) + row_id, stats.row_max, wanted)
+        tl.store(Stats + 3 * tl.cast(plane, tl.int64) + row_id, stats.sink_weight, wanted)
 
 
 @triton.jit(do_not_specialize=["span"])
@@ -73,12 +73,12 @@ def attnfuse_repair(
             row = first + tl.arange(0, C.block_q)[:, None]
             unfit = tl.load(Unfit + row, row < stop, 0)
             at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
-            slot = item.to(tl.int64) * rows + row
+            row_id = item.to(tl.int64) * rows + row
             target = source_of(Out, at, strides.out, 0, C)
             if C.repair == "mean":
                 store_rows(target, at, channel, mean, unfit != 0, C)
                 keep_stats(
-                    scratch.stats, slot, unfit != 0, RowStats(0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane
+                    scratch.stats, row_id, unfit != 0, RowStats(0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane
                 )
             elif tl.max(unfit) != 0:
                 q = load_rows(source_of(Q, at, strides.q, 0, C), at, C.channels, C.width, C)
@@ -87,10 +87,10 @@ def attnfuse_repair(
                     k2_source = source_of(K2, corner, strides.k2, 0, C)
                 else:
                     q2, k2_source = q, k_source
-                work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, slot, 0, env)
+                work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, row_id, 0, env)
                 state = begin(C)
                 for tile in range(0, tl.cdiv(keys, C.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
                 out, _unfit, stats = finish(state, at, env, PROGRAM, C)
                 store_rows(target, at, channel, out, unfit != 0, C)
-                keep_stats(scratch.stats, slot, unfit != 0, stats, plane)
+                keep_stats(scratch.stats, row_id, unfit != 0, stats, plane)

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, LaneStrides, Layout
 from attnfuse.kernels.gradient import KeySums, Planes, RowTerms, ScorePlace, pull_back, row_terms
 from attnfuse.kernels.memory import source_of
-from attnfuse.kernels.sequences import FAN, Sequence, item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.sequences import FAN, Sequence, item_in, sequence_of, row_id_of, tile_count
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     Trio,
@@ -62,7 +62,7 @@ class BackwardPipes(NamedTuple):
     held: Lane  # the job's keys
     streamed: Lane  # the rows
     notes: tl.tensor  # the board of `streamed`
-    terms: tl.tensor  # two lines for each of its slots: `top` and delta
+    terms: tl.tensor  # two lines for each of its slots: `row_max` and delta
     swapped: tl.tensor  # the gradients of the scores
     meeting: tl.tensor  # the consumers' barrier
     staging: tl.tensor  # each consumer's block of dq
@@ -175,7 +175,7 @@ def produce(
                     row = tile * C.block_q + gl.arange(0, C.block_q, line_layout(1))
                     for index in range(leader, leader + alike):
                         member = tl.cast(index, tl.int32)
-                        row_id = slot_of(member, row, sequence, extent.queries, extent.queries, C)
+                        row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
                         terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
                         slot = claim(streamed.ring, steps_done)
                         own = origin_of(member, sequence, shape, C)
@@ -192,7 +192,7 @@ def produce(
                             C,
                         )
                         write_note(pipes.notes, slot, (member, 2 * tile + edge))
-                        pipes.terms.index(2 * slot).store(terms.top)
+                        pipes.terms.index(2 * slot).store(terms.row_max)
                         pipes.terms.index(2 * slot + 1).store(terms.delta)
                         publish(streamed.ring, slot)
                         steps_done += 1
@@ -248,7 +248,9 @@ def start_sums(
     SCORES: tl.constexpr = product_layout(C.slab)
     member, note = read_note(pipes.notes, slot, 2)
     item, queries = item_in(member, sequence, extent.shape, C), sequence.queries
-    MASKED: tl.constexpr = C.lower or C.upper or (C.keep or C.ragged)  # Triton 3.6 crashes on a load in a dead branch
+    MASKED: tl.constexpr = (
+        C.lower or C.upper or (C.keep or C.overhangs)
+    )  # Triton 3.6 crashes on a load in a dead branch
     dk, dv, dk2 = sums
     factors: tl.tuple = ()
     for slab in tl.static_range(0, C.block_q, C.slab):
@@ -257,18 +259,22 @@ def start_sums(
         scoring = start_product(own.first, q.permute((1, 0)))
         if C.second:
             scoring = hopper.warpgroup_mma(own.second, q2.permute((1, 0)), scoring, is_async=True)
-        pulling = start_product(own.value, grad.permute((1, 0))) if C.to_keys else scoring
+        dp_product = start_product(own.value, grad.permute((1, 0))) if C.to_keys else scoring
         row = tl.multiple_of((note >> 1) * C.block_q, C.block_q) + slab + across(C.slab, SCORES)
-        at = locate(item, tl.minimum(row, queries - 1) if C.ragged_rows else row, extent.shape, queries, C)
-        row_id = slot_of(member, row, sequence, extent.queries, extent.queries, C)
+        at = locate(item, tl.minimum(row, queries - 1) if C.overhangs_rows else row, extent.shape, queries, C)
+        row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
         where = ScorePlace(at, row, row_id, work.first_key, work.column, work.env)
-        score, pull = hopper.warpgroup_mma_wait(0, deps=(scoring, pulling) + factors)[:2]  # noqa: RUF005
-        top = pipes.terms.index(2 * slot).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
+        score, dp = hopper.warpgroup_mma_wait(0, deps=(scoring, dp_product) + factors)[:2]  # noqa: RUF005
+        row_max = pipes.terms.index(2 * slot).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
         delta = pipes.terms.index(2 * slot + 1).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
         if MASKED and (note & 1) != 0:
-            used, dscore = pull_back(score, pull, RowTerms(top, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C)
+            used, dscore = pull_back(
+                score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C
+            )
         else:
-            used, dscore = pull_back(score, pull, RowTerms(top, 0.0, delta), False, where, q.dtype, "plain", PROGRAM, C)
+            used, dscore = pull_back(
+                score, dp, RowTerms(row_max, 0.0, delta), False, where, q.dtype, "plain", PROGRAM, C
+            )
         factors = ()
         if C.to_values:
             dv, factors = start_adding(dv, used, grad, factors)

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.memory import source_of
-from attnfuse.kernels.sequences import FAN, item_in, sequence_of, slot_of, tile_count
+from attnfuse.kernels.sequences import FAN, item_in, sequence_of, row_id_of, tile_count
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     Pair,
@@ -202,9 +202,9 @@ def consume(
         row = first_row + down(64, SCORES)
         at = locate(item, tl.minimum(row, queries - 1), extent.shape, queries, C)
         work = RowWork(
-            at, slot_of(job.item, row, sequence, extent.queries, extent.rows, C), row_bounds(at, env, PROGRAM, C), env
+            at, row_id_of(job.item, row, sequence, extent.queries, extent.rows, C), row_bounds(at, env, PROGRAM, C), env
         )
-        top, total = begin_rows(C)
+        row_max, row_sum = begin_rows(C)
         acc = gl.zeros([64, C.value_width], tl.float32, SUMS)
         held = take(q_lane.ring, jobs_done)
         q = Pair(q_lane.tiles.first.index(held), q_lane.tiles.second.index(held))
@@ -215,7 +215,7 @@ def consume(
             release_earlier(q_lane.ring, jobs_done, True, C)
             score = hopper.warpgroup_mma_wait(0, deps=[score])
             release(k_lane.ring, k_slot)
-            weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
+            weights, rescale, row_max, row_sum = soften(score, note, row_max, row_sum, work, PROGRAM, C)
             factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.value_width))
             v_slot = take(v_lane.ring, steps_done)
             for _step in range(1, job.steps):
@@ -225,14 +225,14 @@ def consume(
                 summing = hopper.warpgroup_mma(factor, v_lane.tiles.index(v_slot), acc, is_async=True)
                 score = hopper.warpgroup_mma_wait(1, deps=[scoring])
                 release(k_lane.ring, k_slot)
-                weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
+                weights, rescale, row_max, row_sum = soften(score, note, row_max, row_sum, work, PROGRAM, C)
                 # This wait is a loop, across which ptxas does not hoist the next one above the softmax.
                 following = take(v_lane.ring, steps_done + 1)
                 acc, factor = hopper.warpgroup_mma_wait(0, deps=[summing, factor])
                 release(v_lane.ring, v_slot)
                 v_slot = following
                 factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.value_width))
-                acc *= gl.convert_layout(shrink, ROWS)[:, None]
+                acc *= gl.convert_layout(rescale, ROWS)[:, None]
                 steps_done += 1
             acc = hopper.warpgroup_mma(factor, v_lane.tiles.index(v_slot), acc)
             release(v_lane.ring, v_slot)
@@ -242,13 +242,13 @@ def consume(
 
         row = first_row + narrow_rows()
         at = locate(item, tl.minimum(row, queries - 1), extent.shape, queries, C)
-        scale, unfit, stats = finish(SoftmaxState(1.0, narrowed(top), tl.sum(total, 1)), at, env, PROGRAM, C)
+        scale, unfit, stats = finish(SoftmaxState(1.0, narrowed(row_max), tl.sum(row_sum, 1)), at, env, PROGRAM, C)
         out = pipes.results[PART].index(held)
         out.store((acc * gl.convert_layout(scale, SUMS)).to(Out.dtype))
         hopper.fence_async_shared()
         gather_warps()
         send(out, source_of(Out, at, given.strides.out, sequence.first_query, C), first_row, queries, C)
-        row_id = slot_of(job.item, row, sequence, extent.queries, extent.rows, C)
+        row_id = row_id_of(job.item, row, sequence, extent.queries, extent.rows, C)
         leave_marks(given.scratch, row_id, row < queries, unfit, stats, extent.plane, C)
         if C.buffers == 1:
             release_sent(q_lane.ring, jobs_done)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.memory import CacheExtent, cached_pointers, dense_pointers, row_pointers, source_of, store_rows
-from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, sequence_of, slot_of
+from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, sequence_of, row_id_of
 from attnfuse.kernels.sm90.pipes import (
     Pair,
     Ring,
@@ -65,7 +65,7 @@ class LatentPipes(NamedTuple):
     notes: tl.tensor
     relay: Ring  # from the leader to the follower, of `handed` and `columns`
     handed: tl.tensor  # a step's weights
-    columns: tl.tensor  # a step's `shrink`; at the end, `top` and `total`
+    columns: tl.tensor  # a step's `rescale`; at the end, `row_max` and `row_sum`
 
 
 class LatentGiven(NamedTuple):
@@ -108,7 +108,7 @@ def rows_of(tile: LatentTile, place: tl.tensor, extent: Extent, C: tl.constexpr)
     rows = extent.rows // extent.queries * sequence.queries if C.varlen else extent.rows
     row = tile.number * C.block_q + place
     at = locate(item_in(item, sequence, extent.shape, C), tl.minimum(row, rows - 1), extent.shape, sequence.queries, C)
-    return LatentRows(at, slot_of(item, row, sequence, extent.queries, extent.rows, C), row < rows)
+    return LatentRows(at, row_id_of(item, row, sequence, extent.queries, extent.rows, C), row < rows)
 
 
 @triton.jit
@@ -173,9 +173,9 @@ def conclude(
         tl.store(partial_of(scratch.partial, wide.row_id * splits + split, C) + channel, state.acc, wide.valid)
         if PART == 0:
             State = partial_of(scratch.partial, narrow.row_id * splits + split, C)
-            leave_sums(State, state.top, state.total, narrow.valid, C)
+            leave_sums(State, state.row_max, state.row_sum, narrow.valid, C)
     else:
-        scale, unfit, stats = finish(SoftmaxState(1.0, state.top, state.total), narrow.at, given.env, PROGRAM, C)
+        scale, unfit, stats = finish(SoftmaxState(1.0, state.row_max, state.row_sum), narrow.at, given.env, PROGRAM, C)
         out = state.acc * gl.convert_layout(scale, product_layout(HALF))
         target = source_of(results.out, wide.at, out_strides, given.tile.sequence.first_query, C)
         store_rows(target, wide.at, channel, out, wide.valid, C)
@@ -198,7 +198,7 @@ def lead(
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(HALF))
     rows = rows_of(given.tile, down(64, SCORES), given.extent, C)
     work = RowWork(rows.at, rows.row_id, row_bounds(rows.at, given.env, PROGRAM, C), given.env)
-    top, total = begin_rows(C)
+    row_max, row_sum = begin_rows(C)
     acc = gl.zeros([64, HALF], tl.float32, product_layout(HALF))
     for step in range(given.steps):
         slot = take(ring, step)
@@ -209,22 +209,22 @@ def lead(
             k = k_parts[part].index(slot).permute((1, 0))
             scoring = hopper.warpgroup_mma(q_parts[part].index(0), k, scoring, use_acc=part > 0, is_async=True)
         score = hopper.warpgroup_mma_wait(0, deps=[scoring])
-        weights, shrink, top, total = soften(score, note, top, total, work, PROGRAM, C)
+        weights, rescale, row_max, row_sum = soften(score, note, row_max, row_sum, work, PROGRAM, C)
         narrow = weights.to(handed.dtype)
         claim(relay, step)
         handed.index(0).store(narrow)
-        columns.index(0).store(shrink)
+        columns.index(0).store(rescale)
         hopper.fence_async_shared()
         publish(relay, 0)
-        acc *= gl.convert_layout(shrink, ROWS)[:, None]
+        acc *= gl.convert_layout(rescale, ROWS)[:, None]
         acc = hopper.warpgroup_mma(gl.convert_layout(narrow, factor_layout(HALF)), k_parts[0].index(slot), acc)
         release(ring, slot)
     claim(relay, given.steps)
-    columns.index(0).store(top)
-    whole = tl.sum(total, 1)
+    columns.index(0).store(row_max)
+    whole = tl.sum(row_sum, 1)
     columns.index(1).store(whole)
     publish(relay, 0)
-    conclude(0, SoftmaxState(acc, narrowed(top), whole), results, out_strides, given, PROGRAM, C)
+    conclude(0, SoftmaxState(acc, narrowed(row_max), whole), results, out_strides, given, PROGRAM, C)
 
 
 @triton.jit

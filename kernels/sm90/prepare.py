@@ -44,8 +44,8 @@ def _for_gluon(tiling: Tiling, layout: Any = None) -> Tiling:
     return tiling if INTERPRETED else tiling._replace(kind=TensorDescriptor)
 
 
-def operands(examples: Sequence[Tensor], blocks: Sequence[int], ragged: bool) -> Operands:
-    found = Operands(examples, blocks, True, ragged, _for_gluon)
+def operands(examples: Sequence[Tensor], blocks: Sequence[int], varlen: bool) -> Operands:
+    found = Operands(examples, blocks, True, varlen, _for_gluon)
     if not found.tma:
         raise Declined
     return found

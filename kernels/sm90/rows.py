@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from attnfuse.kernels.arguments import Env
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.sm90.pipes import across, down, product_layout
-from attnfuse.kernels.softmax import LOG2E, lowest_top, weigh
+from attnfuse.kernels.softmax import LOG2E, lowest_max, weigh
 from attnfuse.kernels.summary import Walk, step_of
 from attnfuse.kernels.tiles import Band, Bounds, in_band
 
@@ -40,8 +40,8 @@ def narrowed(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def begin_rows(C: tl.constexpr) -> tl.tuple:
     """The best logit, and the parts of the sum."""
-    top = gl.full([64], lowest_top(C.base2, C.repair), tl.float32, gl.SliceLayout(1, product_layout(C.block_kv)))
-    return top, gl.zeros([64, 8], tl.float32, product_layout(8))
+    row_max = gl.full([64], lowest_max(C.base2, C.repair), tl.float32, gl.SliceLayout(1, product_layout(C.block_kv)))
+    return row_max, gl.zeros([64, 8], tl.float32, product_layout(8))
 
 
 @triton.jit
@@ -56,21 +56,21 @@ def note_on(walk: Walk, place: tl.tensor, band: Band, C: tl.constexpr) -> tl.ten
 def soften(
     score: tl.tensor,
     note: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     work: RowWork,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """Weights, shrinkage, and the new `top` and `total`, for a tile with this `note_on` it."""
+    """Weights, `rescale`, and the new `row_max` and `row_sum`, for a tile with this `note_on` it."""
     at, env = work.at, work.env
     first = tl.multiple_of((note >> 2) * C.block_kv, C.block_kv)
     column = across(C.block_kv, product_layout(C.block_kv))
-    BAND: tl.constexpr = C.lower or C.upper or C.ragged
+    BAND: tl.constexpr = C.lower or C.upper or C.overhangs
     if (BAND or C.keep) and (note & 1) != 0:
-        logits = PROGRAM("shown", score, at, first + column, env, C.ragged).to(tl.float32)
+        logits = PROGRAM("shown", score, at, first + column, env, C.overhangs).to(tl.float32)
         if C.keep:
-            logits = tl.where(PROGRAM("keep", 0, at, first + column, env, C.ragged), logits, float("-inf"))
+            logits = tl.where(PROGRAM("keep", 0, at, first + column, env, C.overhangs), logits, float("-inf"))
     else:
         logits = PROGRAM("plain", score, at, first + column, env, False).to(tl.float32)
     if BAND and (note & 2) != 0:
@@ -78,13 +78,13 @@ def soften(
     # Reducing in two stages gives a thread several short chains of instructions in place of one long one.
     best = tl.max(tl.max(logits.reshape(64, C.block_kv // 16, 16), 1), 1)
     best = gl.convert_layout(best, gl.SliceLayout(1, product_layout(C.block_kv)), assert_trivial=True)
-    weights, shrink, top = weigh(
-        top, logits, best, tl.where((note & 1) != 0, C.shown_scale * LOG2E, C.plain_scale * LOG2E), C
+    weights, rescale, row_max = weigh(
+        row_max, logits, best, tl.where((note & 1) != 0, C.shown_scale * LOG2E, C.plain_scale * LOG2E), C
     )
     parts = gl.convert_layout(
         tl.sum(weights.reshape(64, C.block_kv // 8, 8), 1), product_layout(8), assert_trivial=True
     )
-    total = total * narrowed(shrink)[:, None] + parts
+    row_sum = row_sum * narrowed(rescale)[:, None] + parts
     if C.dropout:
         weights = tl.where(kept(work.row_id, first + column, env, C), weights, 0.0)
-    return weights, shrink, top, total
+    return weights, rescale, row_max, row_sum

@@ -29,7 +29,7 @@ class Job(NamedTuple):
     steps: tl.tensor  # -1 at the end
     item: tl.tensor
     tile: tl.tensor
-    sequence: tl.tuple  # the consumers get its numbers only in a ragged batch; see `sequence_in`
+    sequence: tl.tuple  # the consumers get its numbers only in a varlen batch; see `sequence_in`
 
 
 class JobQueue(NamedTuple):

@@ -52,8 +52,8 @@ for d in (7, 72, 192) if CAPABILITY == 90 else (80,):
 label = "append"
 attnfuse.functional.flash_attn_with_kvcache(q, k, v, k[:, :1], v[:, :1], k[0, :, 0, :8], k[0, :, 0, :8], lengths)
 label = "varlen"
-ragged = [x[0].transpose(0, 1) for x in qkv(1, 8, 8192, 8192, 64, dtype=torch.bfloat16)]
-gradients(lambda *x: attnfuse.functional.flash_attn_varlen_func(*x, offsets, offsets, 4096, 4096, causal=True), ragged)
+varlen = [x[0].transpose(0, 1) for x in qkv(1, 8, 8192, 8192, 64, dtype=torch.bfloat16)]
+gradients(lambda *x: attnfuse.functional.flash_attn_varlen_func(*x, offsets, offsets, 4096, 4096, causal=True), varlen)
 
 for name, two_passes in (*((("padded", True), ("table", True)) if CAPABILITY == 80 else ()), ("causal", False)):
     label = f"{name} backward"

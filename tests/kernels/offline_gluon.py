@@ -33,8 +33,8 @@ looked_up = attention(lambda s: torch.tanh(s) + table[(grid(s)[0] - grid(s)[1]) 
 train(looked_up, *operands(64), deterministic=True)
 
 label, offsets = "varlen", torch.zeros(3, dtype=torch.int32)
-ragged = [x[0].transpose(0, 1) for x in qkv(1, 16, 8192, 8192, 64, dtype=torch.bfloat16)]
-gradients(lambda *x: attnfuse.functional.mla_varlen_attention(*x, offsets, offsets, 4096, 4096, causal=True), ragged)
+varlen = [x[0].transpose(0, 1) for x in qkv(1, 16, 8192, 8192, 64, dtype=torch.bfloat16)]
+gradients(lambda *x: attnfuse.functional.mla_varlen_attention(*x, offsets, offsets, 4096, 4096, causal=True), varlen)
 label = "main latent"
 q, cache = (torch.zeros(shape, dtype=torch.bfloat16) for shape in ((2, 1, 128, 576), (8, 64, 1, 576)))
 attnfuse.functional.mla_decode(q, cache, torch.zeros(2, 4, dtype=torch.int32), offsets[:2], 512, num_splits=2)

@@ -92,7 +92,7 @@ def test_v_is_cut_under_a_bias_and_a_sink(gpu, form):  # noqa: F811
     assert {static.value_channels for name, static in gpu.ran if name == "backward_captured"} == {16, 8}
 
 
-def test_v_is_cut_in_a_ragged_batch_whose_log_sum_exp_has_a_gradient(gpu):
+def test_v_is_cut_in_a_varlen_batch_whose_log_sum_exp_has_a_gradient(gpu):
     gpu.fits = lambda name, static: static.value_width <= 16
     test_varlen.test_varlen(loops.HALF, [17, 0, 3], [17, 5, 0], (2, 1, 24), {"causal": True})
     assert "backward_dkv" in names(gpu.refused)

@@ -190,7 +190,7 @@ def test_one_buffer(ran):
 
 
 @pytest.mark.parametrize("d", [64, pytest.param(128, marks=pytest.mark.repeat)])
-def test_ragged_batches(ran, d, monkeypatch):
+def test_varlen_batches(ran, d, monkeypatch):
     monkeypatch.setattr(ours, "KERNELS", ("flash",))
     options = {"causal": True} if d == 64 else {"window_size": (130, 2), "softcap": 2.0, "alibi_slopes": (5, 2)}
     test_varlen.test_varlen(loops.HALF, [140, 0, 1, 3, 129], [140, 5, 200, 0, 127], (2, 1, d), options)
@@ -285,7 +285,7 @@ def test_many_jobs_for_each_program(ran, d):
 
 @needs_gpu
 @pytest.mark.parametrize(("d", "dv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
-def test_a_thousand_ragged_launches_agree(ran, fused, d, dv):
+def test_a_thousand_varlen_launches_agree(ran, fused, d, dv):
     """Only a fused dq may differ, by the order of its sums."""
     ends = loops.offsets(loops.HALF, [700, 0, 1, 129, 1025, 63, 300, 0, 257])
     args = [torch.randn(2475, heads, size, device="cuda").to(HALF) for heads, size in ((24, d), (8, d), (8, dv))]
