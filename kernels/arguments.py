@@ -1,7 +1,8 @@
 """The tuples that the host gives the kernels, and `Env`, which the kernels give a program.
 
 Triton flattens a tuple into parameters, in the order of its fields. None and an empty tuple take no parameter.
-No field may be called `type` or `values`, which its own tuples have.
+No field may be called `type` or `values`, which its own tuples have. In Triton 3.6, `+` drops the names of the
+tuples inside its right operand.
 """
 
 from typing import Any, NamedTuple

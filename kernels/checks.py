@@ -43,24 +43,24 @@ def _check_cache(
     """One sequence's ends, and the pages of the keys that its queries see. `env` counts the places."""
     places, queries, zero = env.keys, env.queries, tl.cast(0, tl.int32)
     at = (number, zero, zero, zero)
-    stop = PROGRAM("stop", 0, at, 0, env, False) if C.stop else zero + places
-    first = PROGRAM("first", 0, at, 0, env, False) if C.first else zero
-    if C.stop and C.varlen:
+    stop = PROGRAM("stop", 0, at, 0, env, False) if C.layout.stop else zero + places
+    first = PROGRAM("first", 0, at, 0, env, False) if C.layout.first else zero
+    if C.layout.stop and C.layout.varlen:
         require((stop >= 0) & (stop <= places), "attnfuse: cu_seqlens_k must rise by 0 to the places of block_table")
-    elif C.stop:
+    elif C.layout.stop:
         require((stop >= 0) & (stop <= places), "attnfuse: cache_seqlens must be from 0 to the places of a sequence")
-    if C.first:
+    if C.layout.first:
         require((first >= 0) & ((first <= stop) | (stop == 0)), "attnfuse: cache_leftpad must be from 0 to the length")
     start, end = clamp(first, 0, places), clamp(stop, 0, places)
-    if C.lower:
+    if C.mask.lower:
         start += clamp(
             PROGRAM("lower", 0, at, 0, Env(env.tensors, env.numbers, end - start, queries), False), 0, places
         )
     if (start < end) & (queries > 0):
-        if C.source == "cache_batch_idx":
+        if C.layout.source == "cache_batch_idx":
             row = PROGRAM("page", 0, at, 0, env, False)
             require((row >= 0) & (row < pages), "attnfuse: cache_batch_idx must be a row of the cache")
-        if C.source == "block_table":
+        if C.layout.source == "block_table":
             last = (end - 1) // slots
             for entry in range(start // slots, last + 1, ENTRIES):
                 page = PROGRAM("page", 0, at, tl.minimum(entry + tl.arange(0, ENTRIES), last) * slots, env, False)
@@ -72,18 +72,20 @@ def check_indices(
     tensors: tl.tuple, numbers: tl.tuple, extent: Extent, layout: Layout, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """Whether this is one of the `common.checkers` that end the grid. Each takes a cached sequence, or many offsets."""
-    sequences = layout.sequences if C.varlen else extent.shape[0]
-    number = tl.program_id(0) - tl.num_programs(0) + (sequences if C.cached else (sequences + LANES - 1) // LANES)
+    sequences = layout.sequences if C.layout.varlen else extent.shape[0]
+    number = (
+        tl.program_id(0) - tl.num_programs(0) + (sequences if C.layout.cached else (sequences + LANES - 1) // LANES)
+    )
     if number >= 0:
         queries = extent.queries
-        if C.varlen:
-            at = number if C.cached else tl.minimum(number * LANES + tl.arange(0, LANES), sequences - 1)
-            queries, inside = _ends(tensors[C.query_offsets], layout.query_stride, at, extent.queries)
+        if C.layout.varlen:
+            at = number if C.layout.cached else tl.minimum(number * LANES + tl.arange(0, LANES), sequences - 1)
+            queries, inside = _ends(tensors[C.layout.query_offsets], layout.query_stride, at, extent.queries)
             require(inside, "attnfuse: cu_seqlens_q must never decrease, and be from 0 to the number of tokens")
-            if not C.cached:
-                _keys, inside = _ends(tensors[C.key_offsets], layout.key_stride, at, extent.keys)
+            if not C.layout.cached:
+                _keys, inside = _ends(tensors[C.layout.key_offsets], layout.key_stride, at, extent.keys)
                 require(inside, "attnfuse: cu_seqlens_k must never decrease, and be from 0 to the number of tokens")
-        if C.cached:
+        if C.layout.cached:
             env = Env(tensors, numbers, extent.keys, queries)
             _check_cache(number, env, layout.pages, layout.slots, PROGRAM, C)
     return number >= 0

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -20,7 +19,7 @@ from attnfuse.ir.plan import Plan, leading, padded, summary_shape
 from attnfuse.kernels.arguments import Extent, Layout, Strides
 from attnfuse.kernels.checks import LANES
 from attnfuse.kernels.launch import broadcast_strides
-from attnfuse.kernels.tiles import Static
+from attnfuse.kernels.static import LayoutStatic, MaskStatic, Static, TileStatic
 
 Parts = dict[str, Expr | None]
 SMALL = Plan(64, 64)  # the most that a kernel takes that seldom runs
@@ -117,15 +116,13 @@ def mask_parts(mask: Mask) -> Parts:
 
 
 def mask_static(mask: Mask, shape: Sequence[int], row_axes: Sequence[int], plan: Plan) -> Static:
-    return Static(
-        plan.block_q,
-        plan.block_kv,
-        row_axes=sum(1 << axis for axis in row_axes),
+    masked = MaskStatic(
         lower=mask.lower is not None,
         upper=mask.upper is not None,
         keep=mask.keep is not None,
         overhangs=shape[-1] % plan.block_kv != 0,
     )
+    return Static(TileStatic(plan.block_q, plan.block_kv), masked, LayoutStatic(sum(1 << axis for axis in row_axes)))
 
 
 def summary_strides(
@@ -139,7 +136,7 @@ def _one_loop(attention: Attention, static: Static) -> bool:
     """One loop saves a second pipeline's start. But loads under its branch are not pipelined: tiles are too slow."""
     keep = attention.mask.keep
     if keep is None:
-        return bool(static.overhangs or static.lower or static.upper)
+        return bool(static.mask.overhangs or static.mask.lower or static.mask.upper)
     return attention.plain is attention.shown and not any({QUERY, KEY} <= load.axes for load in keep.find("load"))
 
 
@@ -150,13 +147,15 @@ def describe(
     q, second = factors[0], factors[2].shape[-1] if factors[2:] else 0
     static = mask_static(attention.mask, (*q.shape[:-1], keys), row_axes, plan)
     if varlen := attention.ragged:
-        static = replace(
-            static, varlen=True, overhangs=True, query_offsets=varlen.query_offsets, key_offsets=varlen.key_offsets or 0
+        static = static.having(
+            varlen=True, overhangs=True, query_offsets=varlen.query_offsets, key_offsets=varlen.key_offsets or 0
         )
     if cache := attention.cache:
         first, stop = cache.first is not None, cache.stop is not None
-        static = replace(static, together=cache.keeps_together(plan.block_kv), source=cache.source)
-        static = replace(static, cached=True, first=first, stop=stop, overhangs=bool(static.overhangs) or first or stop)
+        static = static.having(together=cache.keeps_together(plan.block_kv), source=cache.source)
+        static = static.having(
+            cached=True, first=first, stop=stop, overhangs=bool(static.mask.overhangs) or first or stop
+        )
     base2 = q.dtype != torch.float32
     (shown, shown_scale), (plain, plain_scale) = (
         split_scale(expr) if base2 else (expr, 1.0) for expr in (attention.shown, attention.plain)
@@ -164,8 +163,7 @@ def describe(
     any_size = base2 and attention.repair != "redo"
     if any_size and plain_scale != shown_scale:  # a row has one factor in all its tiles
         (shown, shown_scale), (plain, plain_scale) = (attention.shown, 1.0), (attention.plain, 1.0)
-    static = replace(
-        static,
+    static = static.having(
         channels=q.shape[-1],
         value_channels=v.shape[-1],
         width=padded(q.shape[-1]),
@@ -197,5 +195,5 @@ def small_tile(q: Tensor, v: Tensor, budget: int, most: Plan) -> int:
 def unmasked(attention: Attention, static: Static, block_q: int, block_kv: int) -> Static:
     """For the passes that serve repaired rows, over all keys."""
     muted = attention.muted is not None
-    static = replace(static, lower=False, upper=False, keep=False, overhangs=True, one_loop=True)
-    return replace(static, block_q=block_q, block_kv=block_kv, base2=False, any_size=False, muted=muted)
+    static = static.having(lower=False, upper=False, keep=False, overhangs=True, one_loop=True)
+    return static.having(block_q=block_q, block_kv=block_kv, base2=False, any_size=False, muted=muted)

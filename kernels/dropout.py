@@ -20,7 +20,7 @@ def kept(row_id: tl.tensor, key: tl.tensor, env: Env, C: tl.constexpr) -> tl.ten
     """For rows by their `row_id`, in either orientation."""
     seed = tl.load(env.tensors[len(env.tensors) - 1])
     lots = mix((row_id + seed).to(tl.uint32)) ^ mix((key + (seed >> 32)).to(tl.uint32))
-    return mix(lots) >= tl.cast(C.dropout, tl.uint32)
+    return mix(lots) >= tl.cast(C.pass_.dropout, tl.uint32)
 
 
 @triton.jit
@@ -28,5 +28,5 @@ def meets_v(
     at: tl.tuple, row_id: tl.tensor, key: tl.tensor, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """The weights that are neither dropped nor muted."""
-    keep = kept(row_id, key, env, C) if C.dropout else True
-    return (PROGRAM("muted", 0, at, key, env, True) == 0) & keep if C.muted else keep
+    keep = kept(row_id, key, env, C) if C.pass_.dropout else True
+    return (PROGRAM("muted", 0, at, key, env, True) == 0) & keep if C.mask.muted else keep

@@ -145,7 +145,7 @@ def _halves(x: Tensor) -> Sequence[Tensor]:
 
 
 def _part(launch: Launch) -> str:
-    return _PARTS[launch.kernel] if launch.kernel in _PARTS and not launch.fixed[-1].exact else _REST
+    return _PARTS[launch.kernel] if launch.kernel in _PARTS and not launch.fixed[-1].pass_.exact else _REST
 
 
 def first_call(task: Forward | Backward, args: tuple) -> tuple[Any, Run]:

@@ -67,27 +67,29 @@ def row_terms(planes: Planes, row_id: tl.tensor, valid: tl.tensor, PART: tl.cons
         valid = valid & (row_max == float("inf"))
         row_max = tl.load(Stats + 2 * plane + row_id, valid, float("inf"))
         valid = valid & (row_max > float("-inf"))  # every logit is -inf
-        if C.repair != "redo":
+        if C.mask.repair != "redo":
             valid = valid & (row_max != 0 if PART == "large" else row_max == 0)
         row_max = tl.where(valid, row_max, float("inf"))
         log_sum = tl.load(Stats + plane + row_id, valid, float("inf"))
         delta = tl.load(Delta + plane + row_id, valid, 0.0)
     else:
-        log_sum = 0.0 if C.base2 else tl.load(Stats + plane + row_id, valid, 0.0)
+        log_sum = 0.0 if C.pass_.base2 else tl.load(Stats + plane + row_id, valid, 0.0)
         delta = tl.load(Delta + row_id, valid, 0.0)
     return RowTerms(row_max, log_sum, delta)
 
 
 @triton.jit
 def weights_of(logits: tl.tensor, terms: RowTerms, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    if PART == "logits" and C.repair == "mean":
+    if PART == "logits" and C.mask.repair == "mean":
         weights = tl.broadcast_to(tl.exp2(-terms.log_sum), logits.shape)
-    elif PART == "logits" or not C.base2:
+    elif PART == "logits" or not C.pass_.base2:
         weights = tl.exp2(gap(logits, terms.row_max) * LOG2E - terms.log_sum)
     elif PART == "large":
         weights = tl.exp2(tl.fma(logits, factor_at(terms.row_max, C), -terms.row_max) - terms.log_sum)
     else:
-        weights = tl.exp2(tl.fma(logits, (C.plain_scale if PART == "plain" else C.shown_scale) * LOG2E, -terms.row_max))
+        weights = tl.exp2(
+            tl.fma(logits, (C.pass_.plain_scale if PART == "plain" else C.pass_.shown_scale) * LOG2E, -terms.row_max)
+        )
     return weights
 
 
@@ -106,10 +108,10 @@ def through_softmax(
 ) -> tl.tuple:
     """From `dp` = grad . v: the weights that met v, short of dropout's scale, and the gradient of the logits."""
     used = weights
-    if C.dropout or C.muted:
+    if C.pass_.dropout or C.mask.muted:
         keep = meets_v(at, row_id, key, env, PROGRAM, C)
         used = tl.where(keep, weights, 0.0)
-        dp = tl.where(keep, dp * C.dropout_scale, 0.0)
+        dp = tl.where(keep, dp * C.pass_.dropout_scale, 0.0)
     dlogits = weights * (dp - delta)
     if edge:  # a NaN in the row must not reach its hidden keys
         dlogits = tl.where(weights == 0, 0.0, dlogits)
@@ -127,10 +129,10 @@ def through_program(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """The gradient of the scores, short of `C.slope`: a constant slope is applied once, to the sums."""
-    if not C.constant_slope:
-        slope = PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.overhangs)
-        dlogits = tl.where(dlogits == 0, 0.0, dlogits * slope) if C.singular else dlogits * slope
+    """The gradient of the scores, short of `C.pass_.slope`: a constant slope is applied once, to the sums."""
+    if not C.pass_.constant_slope:
+        slope = PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.mask.overhangs)
+        dlogits = tl.where(dlogits == 0, 0.0, dlogits * slope) if C.pass_.singular else dlogits * slope
     return dlogits
 
 
@@ -148,9 +150,9 @@ def pull_back(
 ) -> tl.tuple:
     """All that lies between the products of a pass over keys: the factors of dv, and of dk and dq."""
     at, first_key, column, env = where.at, where.first_key, where.column, where.env
-    logits = PROGRAM(PART, score, at, first_key + column, env, C.overhangs).to(tl.float32)
+    logits = PROGRAM(PART, score, at, first_key + column, env, C.mask.overhangs).to(tl.float32)
     weights = weights_of(logits, terms, PART, C)
-    if C.singular and C.overhangs_rows:
+    if C.pass_.singular and C.mask.overhangs_rows:
         weights = tl.where(where.row < env.queries, weights, 0.0)
     if edge:
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
@@ -179,13 +181,15 @@ def attnfuse_delta(
     # First: after a branch, Triton 3.6 has lost the 1s of nested tuples.
     shape, queries, plane = extent.shape, extent.queries, extent.plane
     of_out, of_grad = strides.out, strides.grad
-    if C.checks and check_indices(tensors, (), extent, layout, None, C):
+    if C.pass_.checks and check_indices(tensors, (), extent, layout, None, C):
         return
-    item = tl.program_id(0) // tl.cdiv(queries, C.block_q)
-    row = tl.program_id(0) % tl.cdiv(queries, C.block_q) * C.block_q + tl.arange(0, C.block_q)[:, None]
+    item = tl.program_id(0) // tl.cdiv(queries, C.tile.block_q)
+    row = tl.program_id(0) % tl.cdiv(queries, C.tile.block_q) * C.tile.block_q + tl.arange(0, C.tile.block_q)[:, None]
     at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
-    out = load_rows(source_of(Out, at, of_out, 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
-    grad = load_rows(source_of(Grad, at, of_grad, 0, C), at, C.value_channels, C.value_width, C).to(tl.float32)
+    out = load_rows(source_of(Out, at, of_out, 0, C), at, C.tile.value_channels, C.tile.value_width, C).to(tl.float32)
+    grad = load_rows(source_of(Grad, at, of_grad, 0, C), at, C.tile.value_channels, C.tile.value_width, C).to(
+        tl.float32
+    )
     delta = tl.sum(out * grad, 1)[:, None]
     row_id = item.to(tl.int64) * queries + row
     unfit = tl.load(Stats + row_id, row < queries, 0.0) == float("inf")

@@ -33,7 +33,7 @@ class CacheExtent(NamedTuple):
 @triton.jit
 def aligned(step: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Shows the compiler that a step keeps 16-byte alignment. By itself it sees only multiples of 16 elements."""
-    return tl.cast(step, tl.int64) // C.unit * C.unit
+    return tl.cast(step, tl.int64) // C.layout.unit * C.layout.unit
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def row_pointers(source: Source, at: tl.tuple, channel: tl.tensor, C: tl.constex
     strides = source.strides
     base = source.base + aligned(source.offset, C) + source.first * aligned(strides[len(at) - 1], C)
     for axis in tl.static_range(len(at)):
-        if axis == len(at) - 1 or (C.row_axes >> axis) & 1:
+        if axis == len(at) - 1 or (C.layout.row_axes >> axis) & 1:
             base = base + at[axis].to(tl.int64) * aligned(strides[axis], C)
     return base + channel.to(tl.int64) * strides[len(at)]
 
@@ -62,14 +62,14 @@ def load_rows(source: Source, at: tl.tuple, CHANNELS: tl.constexpr, WIDTH: tl.co
 def store_rows(
     target: Source, at: tl.tuple, channel: tl.tensor, tile: tl.tensor, wanted: tl.tensor, C: tl.constexpr
 ) -> None:
-    wanted = wanted & (channel < C.value_channels)
+    wanted = wanted & (channel < C.tile.value_channels)
     tl.store(row_pointers(target, at, channel, C), tile.to(target.base.dtype.element_ty), wanted)
 
 
 @triton.jit
 def corner(source: Source, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The coordinates of a tile in a descriptor (`launch.Tiling`)."""
-    if C.varlen:
+    if C.layout.varlen:
         wrap, end, row = to_ragged_indices(source.first, length, first)
         result: tl.tuple = (wrap, end, source.offset.to(tl.int32), row, 0)
     else:
@@ -122,7 +122,7 @@ def load_tile(
     C: tl.constexpr,
 ) -> tl.tensor:
     """Zero past the length and the channels."""
-    if C.tma:
+    if C.layout.tma:
         tile = source.base.load(corner(source, first, length, C)).reshape(BLOCK, WIDTH)
     else:
         pointers, inside = tile_pointers(source, first, length, BLOCK, CHANNELS, WIDTH, C)
@@ -145,8 +145,8 @@ def load_queries(
     WIDTH: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    if C.tma:
-        tile = load_tile(source, first, rows, C.block_q, CHANNELS, WIDTH, True, C)
+    if C.layout.tma:
+        tile = load_tile(source, first, rows, C.tile.block_q, CHANNELS, WIDTH, True, C)
     else:
         tile = load_rows(source, at, CHANNELS, WIDTH, C)
     return tile
@@ -167,17 +167,17 @@ def cached_pointers(
 ) -> tl.tuple:
     """The pointers of a tile, and which lie inside the part of the cache that is in use."""
     strides = source.strides
-    place = clamp(source.first + first + (0 if C.together else row), 0, cache.places - 1)
+    place = clamp(source.first + first + (0 if C.layout.together else row), 0, cache.places - 1)
     page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache.pages - 1)
     slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache.slots - 1)
     step = aligned(strides[len(strides) - 2], C)
     start = aligned(source.offset, C) + page * aligned(strides[len(strides) - 3], C) + slot * step
     within = channel.to(tl.int64) * strides[len(strides) - 1]
     count = cache.stop - first
-    if C.together:
+    if C.layout.together:
         within += row * step
         count = tl.minimum(count, cache.slots - slot)
-    inside = (row < count) & (row >= cache.start - first) if C.lower else row < count
+    inside = (row < count) & (row >= cache.start - first) if C.mask.lower else row < count
     return source.base + start + within, inside & (channel < CHANNELS)
 
 
@@ -195,12 +195,12 @@ def load_keys(
     C: tl.constexpr,
 ) -> tl.tensor:
     """A tile of k or v."""
-    if C.cached:
-        row, channel = tl.arange(0, C.block_kv)[:, None], tl.arange(0, WIDTH)[None, :]
+    if C.layout.cached:
+        row, channel = tl.arange(0, C.tile.block_kv)[:, None], tl.arange(0, WIDTH)[None, :]
         pointers, inside = cached_pointers(source, first, cache, at, env, row, channel, CHANNELS, PROGRAM, C)
         tile = tl.load(pointers, inside, 0.0)
     else:
-        tile = load_tile(source, first, env.keys, C.block_kv, CHANNELS, WIDTH, OVERHANGS, C)
+        tile = load_tile(source, first, env.keys, C.tile.block_kv, CHANNELS, WIDTH, OVERHANGS, C)
     return tile
 
 
@@ -215,10 +215,10 @@ def store_tile(
     C: tl.constexpr,
 ) -> None:
     """A pass that serves only some rows adds to what is there."""
-    if C.tma:
+    if C.layout.tma:
         target.base.store(corner(target, first, length, C), tile.to(DTYPE).reshape(target.base.block_shape))
     else:
         pointers, inside = tile_pointers(target, first, length, tile.shape[0], CHANNELS, tile.shape[1], C)
-        if C.exact or C.large:
+        if C.pass_.exact or C.pass_.large:
             tile += tl.load(pointers, inside, 0.0).to(tl.float32)
         tl.store(pointers, tile.to(DTYPE), inside)

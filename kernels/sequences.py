@@ -73,7 +73,7 @@ def span(offsets: Offsets, piece: tl.tensor, sequences: tl.tensor, tokens: tl.te
 @triton.jit
 def tile_count(length: tl.tensor, layout: Layout, BLOCK: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """The tiles that the grid has for one item."""
-    return length // BLOCK + layout.sequences + 2 if C.varlen else tl.cdiv(length, BLOCK)
+    return length // BLOCK + layout.sequences + 2 if C.layout.varlen else tl.cdiv(length, BLOCK)
 
 
 @triton.jit
@@ -91,18 +91,18 @@ def sequence_of(
     A Gluon kernel gives `fan`, the numbers under `FAN`, in a layout of its own.
     """
     queries, keys = extent.queries, extent.keys
-    if C.varlen:
+    if C.layout.varlen:
         sequences = layout.sequences
-        query_offsets = Offsets(tensors[C.query_offsets], layout.query_stride)
-        key_offsets = Offsets(tensors[C.key_offsets], layout.key_stride)
+        query_offsets = Offsets(tensors[C.layout.query_offsets], layout.query_stride)
+        key_offsets = Offsets(tensors[C.layout.key_offsets], layout.key_stride)
         per_token = extent.rows // queries
         probes = tl.arange(0, FAN) if fan is None else fan
         if BY_KEYS:
-            piece, tile = find_piece(key_offsets, tile, sequences, keys, 1, probes, C.block_kv)
+            piece, tile = find_piece(key_offsets, tile, sequences, keys, 1, probes, C.tile.block_kv)
         else:
-            piece, tile = find_piece(query_offsets, tile, sequences, queries, per_token, probes, C.block_q)
+            piece, tile = find_piece(query_offsets, tile, sequences, queries, per_token, probes, C.tile.block_q)
         first_query, own_queries = span(query_offsets, piece, sequences, queries)
-        if C.cached:
+        if C.layout.cached:
             first_key, own_keys = 0, keys
         else:
             first_key, own_keys = span(key_offsets, piece, sequences, keys)
@@ -110,10 +110,10 @@ def sequence_of(
         number = clamp(piece - 1, 0, sequences - 1)
         if BY_KEYS:
             sequence = Sequence(number, first_query, tl.where(real, own_queries, 0), first_key, own_keys)
-            needed = (tile >= 0) & (tile < tl.cdiv(own_keys, C.block_kv))
+            needed = (tile >= 0) & (tile < tl.cdiv(own_keys, C.tile.block_kv))
         else:
             sequence = Sequence(number, first_query, own_queries, first_key, tl.where(real, own_keys, 0))
-            needed = (tile >= 0) & (tile < tl.cdiv(own_queries * per_token, C.block_q))
+            needed = (tile >= 0) & (tile < tl.cdiv(own_queries * per_token, C.tile.block_q))
         result = (sequence, tile, needed)
     else:
         result = (Sequence(0, 0, queries, 0, keys), tile, True)
@@ -123,8 +123,8 @@ def sequence_of(
 @triton.jit
 def cached_keys(at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """The first place in use and the count of keys, where `env` counts the places."""
-    first = clamp(PROGRAM("first", 0, at, 0, env, False), 0, env.keys) if C.first else tl.cast(0, tl.int32)
-    stop = clamp(PROGRAM("stop", 0, at, 0, env, False), first, env.keys) if C.stop else env.keys
+    first = clamp(PROGRAM("first", 0, at, 0, env, False), 0, env.keys) if C.layout.first else tl.cast(0, tl.int32)
+    stop = clamp(PROGRAM("stop", 0, at, 0, env, False), first, env.keys) if C.layout.stop else env.keys
     return first, stop - first
 
 
@@ -133,7 +133,7 @@ def row_id_of(
     item: tl.tensor, row: tl.tensor, sequence: Sequence, tokens: tl.tensor, rows: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """A row's number over all batch axes and queries, where each item has `tokens` queries and `rows` rows."""
-    if C.varlen and C.row_axes:
+    if C.layout.varlen and C.layout.row_axes:
         row = row // sequence.queries * tokens + row % sequence.queries
     return item.to(tl.int64) * rows + sequence.first_query + row
 
@@ -141,10 +141,10 @@ def row_id_of(
 @triton.jit
 def item_in(item: tl.tensor, sequence: Sequence, shape: tl.tuple, C: tl.constexpr) -> tl.tensor:
     """The item as `locate` takes it: in a varlen batch, its index on axis 0 is the sequence."""
-    if C.varlen:
+    if C.layout.varlen:
         outer = sequence.number
         for axis in tl.static_range(1, len(shape)):
-            if not (C.row_axes >> axis) & 1:
+            if not (C.layout.row_axes >> axis) & 1:
                 outer *= shape[axis]
         item += outer
     return item

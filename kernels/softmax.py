@@ -1,8 +1,8 @@
 """The online softmax.
 
-In 16 bits it works in base 2: a weight is exp2(logit * factor - row_max), with one fused multiply-add. The factor is the
-scale times log2(e), and `row_max` is the best logit times the factor, rounded. That rounding scales all the weights of a
-row alike, and so cancels, as long as they stay finite.
+In 16 bits it works in base 2: a weight is exp2(logit * factor - row_max), with one fused multiply-add. The factor is
+the scale times log2(e), and `row_max` is the best logit times the factor, rounded. That rounding scales all the weights
+of a row alike, and so cancels, as long as they stay finite.
 """
 
 import math
@@ -44,8 +44,9 @@ def lowest_max(base2: bool, repair: str) -> float:
 
 @triton.jit
 def begin(C: tl.constexpr) -> SoftmaxState:
-    row_max = tl.full([C.block_q], lowest_max(C.base2, C.repair), tl.float32)
-    return SoftmaxState(tl.zeros([C.block_q, C.value_width], tl.float32), row_max, tl.zeros([C.block_q], tl.float32))
+    row_max = tl.full([C.tile.block_q], lowest_max(C.pass_.base2, C.mask.repair), tl.float32)
+    acc = tl.zeros([C.tile.block_q, C.tile.value_width], tl.float32)
+    return SoftmaxState(acc, row_max, tl.zeros([C.tile.block_q], tl.float32))
 
 
 @triton.constexpr_function
@@ -59,12 +60,12 @@ def factor_at(row_max: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
     That at most doubles the gaps between logits, which by then are as small as their own rounding or leave no weight.
     """
-    return tl.where(tl.abs(row_max) < HUGE, C.shown_scale * LOG2E, coarse(C.shown_scale))
+    return tl.where(tl.abs(row_max) < HUGE, C.pass_.shown_scale * LOG2E, coarse(C.pass_.shown_scale))
 
 
 @triton.jit
 def gap(logit: tl.tensor, row_max: tl.tensor) -> tl.tensor:
-    """logit - row_max, and exactly 0 for the best one: a compiler would fuse it with the product that made the logit."""
+    """Exactly 0 for the best logit: a compiler would fuse the subtraction with the product that made the logit."""
     if _FUSES:
         difference = tl.inline_asm_elementwise(
             "sub.rn.f32 $0, $1, $2;", "=f,f,f", [logit, row_max], tl.float32, True, 1
@@ -77,7 +78,9 @@ def gap(logit: tl.tensor, row_max: tl.tensor) -> tl.tensor:
 @triton.jit
 def weight(logit: tl.tensor, row_max: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """exp(logit - row_max). Outside base 2 the difference comes first: finfo.min times log2(e) would overflow."""
-    return tl.exp2(logit - row_max if C.base2 else gap(logit, tl.where(row_max == float("-inf"), 0.0, row_max)) * LOG2E)
+    return tl.exp2(
+        logit - row_max if C.pass_.base2 else gap(logit, tl.where(row_max == float("-inf"), 0.0, row_max)) * LOG2E
+    )
 
 
 @triton.jit
@@ -86,12 +89,12 @@ def weigh(row_max: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.ten
 
     In base 2, `logits` still lack their `factor`.
     """
-    new_max = tl.maximum(row_max, best * factor if C.base2 else best)
-    if C.any_size:
+    new_max = tl.maximum(row_max, best * factor if C.pass_.base2 else best)
+    if C.pass_.any_size:
         own = factor_at(new_max, C)
         new_max = tl.maximum(row_max, best * own)
         weights = tl.exp2(tl.fma(logits, own[:, None], -new_max[:, None]))
-    elif C.base2:
+    elif C.pass_.base2:
         weights = tl.exp2(tl.fma(logits, factor, -new_max[:, None]))
     else:
         weights = weight(logits, new_max[:, None], C)
@@ -105,9 +108,9 @@ def update(
     """Takes in one tile."""
     weights, rescale, row_max = weigh(state.row_max, logits, tl.max(logits, 1), SCALE * LOG2E, C)
     row_sum = state.row_sum * rescale + tl.sum(weights, 1)
-    if C.dropout or C.muted:
+    if C.pass_.dropout or C.mask.muted:
         weights = tl.where(keep, weights, 0.0)
-    acc = tl.dot(weights.to(v.dtype), v, state.acc * rescale[:, None], input_precision=C.precision)
+    acc = tl.dot(weights.to(v.dtype), v, state.acc * rescale[:, None], input_precision=C.tile.precision)
     return SoftmaxState(acc, row_max, row_sum)
 
 
@@ -117,33 +120,38 @@ def finish(state: SoftmaxState, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C
     acc = state.acc
     row_max = state.row_max[:, None]
     row_sum = state.row_sum[:, None]
-    kept = C.dropout_scale
+    kept = C.pass_.dropout_scale
     sunk = 0.0
-    if C.sink:
-        sink = PROGRAM("sink", 0, at, 0, env, False).to(tl.float32) * (LOG2E if C.base2 else 1.0)
-        if C.any_size:
-            sink = tl.where(tl.abs(sink) < HUGE, sink, sink * (coarse(C.shown_scale) / (C.shown_scale * LOG2E)))
+    if C.pass_.sink:
+        sink = PROGRAM("sink", 0, at, 0, env, False).to(tl.float32) * (LOG2E if C.pass_.base2 else 1.0)
+        if C.pass_.any_size:
+            sink = tl.where(
+                tl.abs(sink) < HUGE, sink, sink * (coarse(C.pass_.shown_scale) / (C.pass_.shown_scale * LOG2E))
+            )
         new_max = tl.maximum(row_max, sink)
         rescale = weight(row_max, new_max, C)
         sunk = weight(sink, new_max, C)
         row_sum = row_sum * rescale + sunk
-        kept = rescale * C.dropout_scale
+        kept = rescale * C.pass_.dropout_scale
         row_max = new_max
-    scale = tl.where(row_sum == 0, 0.0, kept / row_sum) if C.zero_if_empty else kept / row_sum
-    unfit = (tl.abs(row_max) >= LARGE if C.base2 else row_max <= SUNK) if C.repair == "redo" else row_sum == 0
+    scale = tl.where(row_sum == 0, 0.0, kept / row_sum) if C.mask.zero_if_empty else kept / row_sum
+    if C.mask.repair == "redo":
+        unfit = tl.abs(row_max) >= LARGE if C.pass_.base2 else row_max <= SUNK
+    else:
+        unfit = row_sum == 0
     return acc * scale, unfit, RowStats(row_max, row_sum, tl.where(row_sum == 0, 0.0, sunk / row_sum))
 
 
 @triton.jit
 def partial_of(Partial: tl.tensor, share: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Where the state of one `share` of a row's keys waits for the merge: the weighted sum, then two numbers."""
-    return Partial + share * (C.value_width + 4)
+    return Partial + share * (C.tile.value_width + 4)
 
 
 @triton.jit
 def leave_sums(State: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, valid: tl.tensor, C: tl.constexpr) -> None:
-    tl.store(State + C.value_width, row_max[:, None], valid)
-    tl.store(State + C.value_width + 1, row_sum[:, None], valid)
+    tl.store(State + C.tile.value_width, row_max[:, None], valid)
+    tl.store(State + C.tile.value_width + 1, row_sum[:, None], valid)
 
 
 @triton.jit
@@ -161,13 +169,13 @@ def leave_marks(
         tl.store(scratch.unfit + row_id, unfit.to(tl.int8), valid)
     if scratch.stats is not None:
         row_max, log_sum = stats.row_max, tl.log2(stats.row_sum)
-        lse = (row_max + log_sum) / LOG2E if C.base2 else row_max + log_sum / LOG2E
-        if C.any_size:
-            lse = tl.where(tl.abs(row_max) < HUGE, lse, row_max * (C.shown_scale / coarse(C.shown_scale)))
-        large = (unfit == 0) & (tl.abs(row_max) >= LARGE if C.any_size else False)
+        lse = (row_max + log_sum) / LOG2E if C.pass_.base2 else row_max + log_sum / LOG2E
+        if C.pass_.any_size:
+            lse = tl.where(tl.abs(row_max) < HUGE, lse, row_max * (C.pass_.shown_scale / coarse(C.pass_.shown_scale)))
+        large = (unfit == 0) & (tl.abs(row_max) >= LARGE if C.pass_.any_size else False)
         tl.store(
             scratch.stats + row_id,
-            tl.where(unfit | large, float("inf"), row_max + log_sum if C.base2 else row_max),
+            tl.where(unfit | large, float("inf"), row_max + log_sum if C.pass_.base2 else row_max),
             valid,
         )
         tl.store(scratch.stats + tl.cast(plane, tl.int64) + row_id, tl.where(unfit, 0.0, log_sum), valid)

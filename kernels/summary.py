@@ -62,10 +62,10 @@ def walk_keys(
     C: tl.constexpr,
 ) -> Walk:
     """The key tiles of a row tile."""
-    if C.keep and not C.large:
+    if C.mask.keep and not C.pass_.large:
         walk = read_record(Summary, at, row_tile, strides, C)
     else:
-        band = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
+        band = band_tiles(bounds, keys, C.tile.block_kv, C.mask.lower, C.mask.upper)
         length, before = band.last - band.first, band.first_full - band.first
         walk = Walk(band.first, length, before, band.last_full - band.first_full, band.first_full)
     return walk
@@ -84,10 +84,10 @@ def walk_rows(
 ) -> Walk:
     """The transpose of `walk_keys`. Only a diagonal mask needs no `Summary`. `at` is that of query 0."""
     if Summary is None:
-        bounds = key_bounds(at, key_tile * C.block_kv + column, env, PROGRAM, C)
-        band = band_tiles(bounds, env.queries, C.block_q, C.upper, C.lower)
-        last_full = band.last_full if C.lower else band.last
-        full = tl.where((key_tile + 1) * C.block_kv > env.keys, 0, last_full - band.first_full)
+        bounds = key_bounds(at, key_tile * C.tile.block_kv + column, env, PROGRAM, C)
+        band = band_tiles(bounds, env.queries, C.tile.block_q, C.mask.upper, C.mask.lower)
+        last_full = band.last_full if C.mask.lower else band.last
+        full = tl.where((key_tile + 1) * C.tile.block_kv > env.keys, 0, last_full - band.first_full)
         walk = Walk(band.first, band.last - band.first, band.first_full - band.first, full, band.first_full)
     else:
         walk = read_record(Summary, at, key_tile, strides, C)
@@ -153,20 +153,20 @@ def attnfuse_summary(
     """For a mask of data that is the same in all rows. It takes `TILES` key tiles at a time."""
     shape, queries, keys, rows = extent.shape, extent.queries, extent.keys, extent.rows
     env = Env(tensors, numbers, keys, queries)
-    row_tiles = tl.cdiv(rows, C.block_q)
+    row_tiles = tl.cdiv(rows, C.tile.block_q)
     item = tl.program_id(0) // row_tiles
-    first_row = (row_tiles - 1 - tl.program_id(0) % row_tiles) * C.block_q
-    at = locate(item, tl.minimum(first_row + tl.arange(0, C.block_q)[:, None], rows - 1), shape, queries, C)
-    band = band_tiles(row_bounds(at, env, PROGRAM, C), keys, C.block_kv, C.lower, C.upper)
-    Summary += (item.to(tl.int64) * row_tiles + first_row // C.block_q) * (HEADER + tl.cdiv(keys, C.block_kv))
+    first_row = (row_tiles - 1 - tl.program_id(0) % row_tiles) * C.tile.block_q
+    at = locate(item, tl.minimum(first_row + tl.arange(0, C.tile.block_q)[:, None], rows - 1), shape, queries, C)
+    band = band_tiles(row_bounds(at, env, PROGRAM, C), keys, C.tile.block_kv, C.mask.lower, C.mask.upper)
+    Summary += (item.to(tl.int64) * row_tiles + first_row // C.tile.block_q) * (HEADER + tl.cdiv(keys, C.tile.block_kv))
 
     listing = begin_list(band.first)
     for chunk in range(band.first, band.last, TILES):
         key = (
-            tl.multiple_of(tl.cast(chunk, tl.int32) * C.block_kv, C.block_kv)
-            + tl.arange(0, TILES * C.block_kv)[None, :]
+            tl.multiple_of(tl.cast(chunk, tl.int32) * C.tile.block_kv, C.tile.block_kv)
+            + tl.arange(0, TILES * C.tile.block_kv)[None, :]
         )
-        counts = mark(at, key, env, PROGRAM).reshape(TILES, C.block_kv)
+        counts = mark(at, key, env, PROGRAM).reshape(TILES, C.tile.block_kv)
         tile = chunk + tl.arange(0, TILES)
         visited = (tl.max(counts & 0xFFFF, 1) != 0) & (tile < band.last)
         clear = tl.max(counts >> 16, 1) == 0
@@ -188,24 +188,24 @@ def attnfuse_summary_by_keys(
     """The transpose, for the backward pass: the row tiles that visit each key tile, `TILES` of them at a time."""
     shape, queries, keys = extent.shape, extent.queries, extent.keys
     env = Env(tensors, numbers, keys, queries)
-    item = tl.program_id(0) // tl.cdiv(keys, C.block_kv)
-    first = tl.multiple_of(tl.program_id(0) % tl.cdiv(keys, C.block_kv) * C.block_kv, C.block_kv)
-    row_tiles = tl.cdiv(queries, C.block_q)
+    item = tl.program_id(0) // tl.cdiv(keys, C.tile.block_kv)
+    first = tl.multiple_of(tl.program_id(0) % tl.cdiv(keys, C.tile.block_kv) * C.tile.block_kv, C.tile.block_kv)
+    row_tiles = tl.cdiv(queries, C.tile.block_q)
     Summary += tl.program_id(0).to(tl.int64) * (HEADER + row_tiles)
     listing = begin_list(0)
     for chunk in range(0, row_tiles, TILES):
-        row = chunk * C.block_q + tl.arange(0, TILES * C.block_q)[:, None]
+        row = chunk * C.tile.block_q + tl.arange(0, TILES * C.tile.block_q)[:, None]
         at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
         start, stop = row_bounds(at, env, PROGRAM, C)
-        meets = (start < first + C.block_kv) & (stop > first) & (start < stop)
-        inside = (start <= first) & (stop >= first + C.block_kv)
-        if C.keep:  # noqa: SIM102 (one is decided at compile time)
+        meets = (start < first + C.tile.block_kv) & (stop > first) & (start < stop)
+        inside = (start <= first) & (stop >= first + C.tile.block_kv)
+        if C.mask.keep:  # noqa: SIM102 (one is decided at compile time)
             if tl.max(meets.to(tl.int32)) != 0:
-                marks = tl.sum(mark(at, first + tl.arange(0, C.block_kv)[None, :], env, PROGRAM), 1)[:, None]
+                marks = tl.sum(mark(at, first + tl.arange(0, C.tile.block_kv)[None, :], env, PROGRAM), 1)[:, None]
                 meets = meets & ((marks & 0xFFFF) != 0)
                 inside = inside & ((marks >> 16) == 0)
         tile = chunk + tl.arange(0, TILES)
-        visited = (tl.max(meets.to(tl.int32).reshape(TILES, C.block_q), 1) != 0) & (tile < row_tiles)
-        full = visited & (tl.min(inside.to(tl.int32).reshape(TILES, C.block_q), 1) != 0)
+        visited = (tl.max(meets.to(tl.int32).reshape(TILES, C.tile.block_q), 1) != 0) & (tile < row_tiles)
+        full = visited & (tl.min(inside.to(tl.int32).reshape(TILES, C.tile.block_q), 1) != 0)
         listing = extend_list(Summary, listing, tile, visited, full, full)
     end_list(Summary, listing)

@@ -26,27 +26,27 @@ def attnfuse_survey(
     shape, queries, keys, rows = extent.shape, extent.queries, extent.keys, extent.rows
     env = Env(tensors, numbers, keys, queries)
     record, share = tl.program_id(0) // shares, tl.program_id(0) % shares
-    item, first_row = record // tl.cdiv(rows, C.block_q), record % tl.cdiv(rows, C.block_q) * C.block_q
-    whole = locate(item, tl.minimum(first_row + tl.arange(0, C.block_q)[:, None], rows - 1), shape, queries, C)
+    item, first_row = record // tl.cdiv(rows, C.tile.block_q), record % tl.cdiv(rows, C.tile.block_q) * C.tile.block_q
+    whole = locate(item, tl.minimum(first_row + tl.arange(0, C.tile.block_q)[:, None], rows - 1), shape, queries, C)
     bounds = row_bounds(whole, env, PROGRAM, C)
-    band = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
-    key_tiles = tl.cdiv(keys, C.block_kv)
+    band = band_tiles(bounds, keys, C.tile.block_kv, C.mask.lower, C.mask.upper)
+    key_tiles = tl.cdiv(keys, C.tile.block_kv)
     Kinds += record.to(tl.int64) * key_tiles
     for chunk in range(128 * share, key_tiles, 128 * shares):
         outside = chunk + tl.arange(0, 128)
         tl.store(Kinds + outside, HIDDEN, (outside < key_tiles) & ((outside < band.first) | (outside >= band.last)))
 
-    column = tl.arange(0, C.block_kv)[None, :]
+    column = tl.arange(0, C.tile.block_kv)[None, :]
     for tile in range(band.first + share, band.last, shares):
-        key = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
-        marks = tl.zeros([SLAB, C.block_kv], tl.int32)  # as those of `summary.mark`
-        for slab in range(first_row, tl.minimum(first_row + C.block_q, rows), SLAB):
+        key = tl.multiple_of(tl.cast(tile, tl.int32) * C.tile.block_kv, C.tile.block_kv)
+        marks = tl.zeros([SLAB, C.tile.block_kv], tl.int32)  # as those of `summary.mark`
+        for slab in range(first_row, tl.minimum(first_row + C.tile.block_q, rows), SLAB):
             at = locate(item, tl.minimum(slab + tl.arange(0, SLAB)[:, None], rows - 1), shape, queries, C)
             marks |= hide(1, 0, at, key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-            marks |= tl.where(PROGRAM("clear", 0, at, key + column, env, C.overhangs), 0, 1 << 16)
+            marks |= tl.where(PROGRAM("clear", 0, at, key + column, env, C.mask.overhangs), 0, 1 << 16)
         counts = tl.sum(marks)
         uncut = tl.where((tile >= band.first_full) & (tile < band.last_full), FULL, CLEAR)
-        kind = tl.where((counts >> 16 == 0) & (key + C.block_kv <= keys), uncut, EDGE)
+        kind = tl.where((counts >> 16 == 0) & (key + C.tile.block_kv <= keys), uncut, EDGE)
         tl.store(Kinds + tile, tl.where(counts & 0xFFFF == 0, HIDDEN, kind))
 
 

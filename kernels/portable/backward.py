@@ -1,8 +1,8 @@
 """The backward kernels: dk and dv for a tile of keys, and dq for a tile of queries.
 
 Given a `DQ`, the first also adds to dq atomically, which saves two of seven products but varies from run to run.
-With `C.exact` they serve the repaired rows alone, over all keys, and add to what the ordinary launch wrote.
-With `C.large` they do so for the rows of large logits, as parts of `large.py`, which gives them their tickets.
+With `C.pass_.exact` they serve the repaired rows alone, over all keys, and add to what the ordinary launch wrote.
+With `C.pass_.large` they do so for the rows of large logits, as parts of `large.py`, which gives them their tickets.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from attnfuse.kernels.gradient import (
     weights_of,
 )
 from attnfuse.kernels.memory import Source, corner, load_tile, source_of, store_tile, tile_pointers
-from attnfuse.kernels.sequences import item_in, sequence_of, row_id_of, tile_count
+from attnfuse.kernels.sequences import item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.summary import read_record, step_of, walk_keys
 from attnfuse.kernels.tiles import Bounds, band_tiles, hide, key_bounds, locate, row_bounds, schedule
 
@@ -82,32 +82,38 @@ def row_tile_step(
     C: tl.constexpr,
 ) -> KeySums:
     """Scores are transposed here, keys down and queries across, so that the weights need no transposing."""
+    OVERHANGS: tl.constexpr = C.mask.overhangs_rows
     sources, queries = work.sources, work.env.queries
-    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_q, C.block_q)
-    row = first + tl.arange(0, C.block_q)[None, :]
-    at = locate(work.item, tl.minimum(row, queries - 1) if C.overhangs_rows else row, work.shape, queries, C)
-    column = tl.arange(0, C.block_kv)[:, None]
+    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.tile.block_q, C.tile.block_q)
+    row = first + tl.arange(0, C.tile.block_q)[None, :]
+    at = locate(work.item, tl.minimum(row, queries - 1) if OVERHANGS else row, work.shape, queries, C)
+    column = tl.arange(0, C.tile.block_kv)[:, None]
     row_id = work.first_row_id + row
-    q = load_tile(sources.q, first, queries, C.block_q, C.channels, C.width, C.overhangs_rows, C)
-    grad = load_tile(sources.grad, first, queries, C.block_q, C.value_channels, C.value_width, C.overhangs_rows, C)
+    q = load_tile(sources.q, first, queries, C.tile.block_q, C.tile.channels, C.tile.width, OVERHANGS, C)
+    grad = load_tile(
+        sources.grad, first, queries, C.tile.block_q, C.tile.value_channels, C.tile.value_width, OVERHANGS, C
+    )
     terms = row_terms(work.planes, row_id, row < queries, PART, C)
-    score = tl.dot(work.k, q.T, input_precision=C.precision)
-    if C.second:
-        q2 = load_tile(sources.q2, first, queries, C.block_q, C.second, C.second_width, C.overhangs_rows, C)
-        score = tl.dot(work.k2, q2.T, score, input_precision=C.precision)
-    dp = tl.dot(work.v, grad.T, input_precision=C.precision)
+    score = tl.dot(work.k, q.T, input_precision=C.tile.precision)
+    if C.tile.second:
+        q2 = load_tile(sources.q2, first, queries, C.tile.block_q, C.tile.second, C.tile.second_width, OVERHANGS, C)
+        score = tl.dot(work.k2, q2.T, score, input_precision=C.tile.precision)
+    dp = tl.dot(work.v, grad.T, input_precision=C.tile.precision)
     where = ScorePlace(at, row, row_id, work.first_key, column, work.env)
     used, dscore = pull_back(score, dp, terms, edge, where, q.dtype, PART, PROGRAM, C)
-    dv = tl.dot(used, grad, sums.dv, input_precision=C.precision)
-    dk = tl.dot(dscore, q, sums.dk, input_precision=C.precision)
-    if C.fused:
-        dq = tl.dot(dscore.T, work.k, input_precision=C.precision)
-        if C.tma_add:
+    dv = tl.dot(used, grad, sums.dv, input_precision=C.tile.precision)
+    dk = tl.dot(dscore, q, sums.dk, input_precision=C.tile.precision)
+    if C.pass_.fused:
+        dq = tl.dot(dscore.T, work.k, input_precision=C.tile.precision)
+        if C.layout.tma_add:
             sources.dq.base.atomic_add(corner(sources.dq, first, queries, C), dq.reshape(sources.dq.base.block_shape))
         else:
-            pointers, inside = tile_pointers(sources.dq, first, queries, C.block_q, C.channels, C.width, C)
+            pointers, inside = tile_pointers(
+                sources.dq, first, queries, C.tile.block_q, C.tile.channels, C.tile.width, C
+            )
             tl.atomic_add(pointers, dq, inside, sem="relaxed")
-    return KeySums(dk, dv, tl.dot(dscore, q2, sums.dk2, input_precision=C.precision) if C.second else sums.dk2)
+    dk2 = tl.dot(dscore, q2, sums.dk2, input_precision=C.tile.precision) if C.tile.second else sums.dk2
+    return KeySums(dk, dv, dk2)
 
 
 @triton.jit
@@ -144,24 +150,30 @@ def attnfuse_backward_dkv(
 ) -> None:
     """`items` counts those of k and v. Each has `group` items of q, whose gradients are summed here."""
     shape, tokens, plane = extent.shape, extent.queries, extent.plane
-    ticket = scratch.ticket if C.large else tl.program_id(0)
-    shared, key_tile = schedule(ticket, items, tile_count(extent.keys, layout, C.block_kv, C), section)
+    ticket = scratch.ticket if C.pass_.large else tl.program_id(0)
+    shared, key_tile = schedule(ticket, items, tile_count(extent.keys, layout, C.tile.block_kv, C), section)
     sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C)
     queries, keys = sequence.queries, sequence.keys
     env = Env(tensors, numbers, keys, queries)
-    row_tiles = tl.cdiv(queries, C.block_q)
-    marks = group * tl.cdiv(tokens, C.block_q)
-    marked = any_marked(scratch.todo + shared.to(tl.int64) * marks, marks) & needed if C.exact or C.large else needed
+    row_tiles = tl.cdiv(queries, C.tile.block_q)
+    marks = group * tl.cdiv(tokens, C.tile.block_q)
+    marked = needed
+    if C.pass_.exact or C.pass_.large:
+        marked = any_marked(scratch.todo + shared.to(tl.int64) * marks, marks) & needed
     if marked:
-        first_key = tl.multiple_of(key_tile * C.block_kv, C.block_kv)
+        first_key = tl.multiple_of(key_tile * C.tile.block_kv, C.tile.block_kv)
         origin = locate(shared * group, tl.zeros([1, 1], tl.int32), shape, queries, C)
         k_source = source_of(K, origin, strides.k, sequence.first_key, C)
         v_source = source_of(V, origin, strides.v, sequence.first_key, C)
-        k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, C.overhangs, C)
-        v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, C.overhangs, C)
-        if C.second:
+        k = load_tile(k_source, first_key, keys, C.tile.block_kv, C.tile.channels, C.tile.width, C.mask.overhangs, C)
+        v = load_tile(
+            v_source, first_key, keys, C.tile.block_kv, C.tile.value_channels, C.tile.value_width, C.mask.overhangs, C
+        )
+        if C.tile.second:
             k2_source = source_of(K2, origin, strides.k2, sequence.first_key, C)
-            k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, C.overhangs, C)
+            k2 = load_tile(
+                k2_source, first_key, keys, C.tile.block_kv, C.tile.second, C.tile.second_width, C.mask.overhangs, C
+            )
         else:
             k2 = k
         sums = KeySums(tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32), tl.zeros(k2.shape, tl.float32))
@@ -173,31 +185,33 @@ def attnfuse_backward_dkv(
                 source_of(Q, at, strides.q, sequence.first_query, C),
                 source_of(Grad, at, strides.grad, sequence.first_query, C),
                 source_of(DQ, at, strides.dq, sequence.first_query, C),
-                source_of(Q2, at, strides.q2, sequence.first_query, C) if C.second else 0,
+                source_of(Q2, at, strides.q2, sequence.first_query, C) if C.tile.second else 0,
             )
             planes = Planes(scratch.stats, scratch.delta, tl.cast(plane, tl.int64))
             work = DkvWork(k, k2, v, first_key, item, first_row_id, sources, planes, shape, env)
-            if C.exact:
+            if C.pass_.exact:
                 for tile in range(0, row_tiles):
                     if tl.load(scratch.todo + item.to(tl.int64) * row_tiles + tile) != 0:
                         sums = row_tile_step(sums, tile, True, work, "logits", PROGRAM, C)
-            elif C.large:
+            elif C.pass_.large:
                 for tile in range(0, row_tiles):
-                    row = tl.minimum(tl.cast(tile, tl.int32) * C.block_q + tl.arange(0, C.block_q), queries - 1)
+                    row = tl.minimum(
+                        tl.cast(tile, tl.int32) * C.tile.block_q + tl.arange(0, C.tile.block_q), queries - 1
+                    )
                     start, stop = row_bounds(locate(item, row, shape, queries, C), env, PROGRAM, C)
-                    if (tl.min(start) < first_key + C.block_kv) & (tl.max(stop) > first_key):
+                    if (tl.min(start) < first_key + C.tile.block_kv) & (tl.max(stop) > first_key):
                         sums = row_tile_step(sums, tile, True, work, "large", PROGRAM, C)
             elif scratch.summary is None:
-                bounds = key_bounds(at, first_key + tl.arange(0, C.block_kv)[:, None], env, PROGRAM, C)
-                band = band_tiles(bounds, queries, C.block_q, C.upper, C.lower)
+                bounds = key_bounds(at, first_key + tl.arange(0, C.tile.block_kv)[:, None], env, PROGRAM, C)
+                band = band_tiles(bounds, queries, C.tile.block_q, C.mask.upper, C.mask.lower)
                 for tile in range(band.first, band.last):
-                    edge = first_key + C.block_kv > keys if C.overhangs else False
-                    edge = edge | (tile < band.first_full) if C.upper else edge
-                    edge = edge | (tile >= band.last_full) if C.lower else edge
+                    edge = first_key + C.tile.block_kv > keys if C.mask.overhangs else False
+                    edge = edge | (tile < band.first_full) if C.mask.upper else edge
+                    edge = edge | (tile >= band.last_full) if C.mask.lower else edge
                     sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
             else:
                 walk = read_record(scratch.summary, at, key_tile, strides.summary, C)
-                if C.one_loop:
+                if C.mask.one_loop:
                     for place in range(0, walk.length):
                         tile, edge, _clear = step_of(walk, place, True)
                         sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
@@ -209,11 +223,11 @@ def attnfuse_backward_dkv(
                         sums = row_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
         dk_target = source_of(DK, origin, strides.dk, sequence.first_key, C)
         dv_target = source_of(DV, origin, strides.dv, sequence.first_key, C)
-        store_tile(dk_target, first_key, keys, sums.dk * C.slope, k.dtype, C.channels, C)
-        store_tile(dv_target, first_key, keys, sums.dv * C.dropout_scale, k.dtype, C.value_channels, C)
-        if C.second:
+        store_tile(dk_target, first_key, keys, sums.dk * C.pass_.slope, k.dtype, C.tile.channels, C)
+        store_tile(dv_target, first_key, keys, sums.dv * C.pass_.dropout_scale, k.dtype, C.tile.value_channels, C)
+        if C.tile.second:
             dk2_target = source_of(DK2, origin, strides.dk2, sequence.first_key, C)
-            store_tile(dk2_target, first_key, keys, sums.dk2 * C.slope, k.dtype, C.second, C)
+            store_tile(dk2_target, first_key, keys, sums.dk2 * C.pass_.slope, k.dtype, C.tile.second, C)
 
 
 @triton.jit
@@ -227,23 +241,27 @@ def key_tile_step(
     C: tl.constexpr,
 ) -> QuerySums:
     at, env = work.at, work.env
-    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
-    column = tl.arange(0, C.block_kv)[None, :]
-    k = load_tile(work.k, first, env.keys, C.block_kv, C.channels, C.width, C.overhangs, C)
-    v = load_tile(work.v, first, env.keys, C.block_kv, C.value_channels, C.value_width, C.overhangs, C)
-    score = tl.dot(work.q, k.T, input_precision=C.precision)
-    if C.second:
-        k2 = load_tile(work.k2, first, env.keys, C.block_kv, C.second, C.second_width, C.overhangs, C)
-        score = tl.dot(work.q2, k2.T, score, input_precision=C.precision)
-    dp = tl.dot(work.grad, v.T, input_precision=C.precision)
-    logits = PROGRAM(PART, score, at, first + column, env, C.overhangs).to(tl.float32)
+    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.tile.block_kv, C.tile.block_kv)
+    column = tl.arange(0, C.tile.block_kv)[None, :]
+    k = load_tile(work.k, first, env.keys, C.tile.block_kv, C.tile.channels, C.tile.width, C.mask.overhangs, C)
+    v = load_tile(
+        work.v, first, env.keys, C.tile.block_kv, C.tile.value_channels, C.tile.value_width, C.mask.overhangs, C
+    )
+    score = tl.dot(work.q, k.T, input_precision=C.tile.precision)
+    if C.tile.second:
+        k2 = load_tile(
+            work.k2, first, env.keys, C.tile.block_kv, C.tile.second, C.tile.second_width, C.mask.overhangs, C
+        )
+        score = tl.dot(work.q2, k2.T, score, input_precision=C.tile.precision)
+    dp = tl.dot(work.grad, v.T, input_precision=C.tile.precision)
+    logits = PROGRAM(PART, score, at, first + column, env, C.mask.overhangs).to(tl.float32)
     weights = weights_of(logits, work.terms, PART, C)
     if edge:
         weights = hide(weights, 0.0, at, first, column, work.bounds, env, PROGRAM, C)
     _, dlogits = through_softmax(weights, edge, dp, work.terms.delta, at, work.row_id, first + column, env, PROGRAM, C)
     dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C).to(work.q.dtype)
-    dq2 = tl.dot(dscore, k2, sums.dq2, input_precision=C.precision) if C.second else sums.dq2
-    return QuerySums(tl.dot(dscore, k, sums.dq, input_precision=C.precision), dq2)
+    dq2 = tl.dot(dscore, k2, sums.dq2, input_precision=C.tile.precision) if C.tile.second else sums.dq2
+    return QuerySums(tl.dot(dscore, k, sums.dq, input_precision=C.tile.precision), dq2)
 
 
 @triton.jit(do_not_specialize=["items", "section"])
@@ -267,34 +285,36 @@ def attnfuse_backward_dq(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    PART: tl.constexpr = "logits" if C.exact else "large" if C.large else "shown"
+    PART: tl.constexpr = "logits" if C.pass_.exact else "large" if C.pass_.large else "shown"
     shape, tokens, plane = extent.shape, extent.queries, extent.plane
-    row_tiles = tile_count(tokens, layout, C.block_q, C)
-    item, row_tile = schedule(scratch.ticket if C.large else tl.program_id(0), items, row_tiles, section)
+    row_tiles = tile_count(tokens, layout, C.tile.block_q, C)
+    item, row_tile = schedule(scratch.ticket if C.pass_.large else tl.program_id(0), items, row_tiles, section)
     sequence, row_tile, needed = sequence_of(row_tiles - 1 - row_tile, tensors, extent, layout, False, C)
     queries, keys = sequence.queries, sequence.keys
     env = Env(tensors, numbers, keys, queries)
-    marked = tl.load(scratch.todo + item.to(tl.int64) * row_tiles + row_tile) != 0 if C.exact else needed
-    if C.large:
-        marks = tl.cdiv(tokens, C.block_q)
+    marked = tl.load(scratch.todo + item.to(tl.int64) * row_tiles + row_tile) != 0 if C.pass_.exact else needed
+    if C.pass_.large:
+        marks = tl.cdiv(tokens, C.tile.block_q)
         marked = any_marked(scratch.todo + item.to(tl.int64) * marks, marks) & needed
     if marked:
-        first_row = row_tile * C.block_q
-        row = first_row + tl.arange(0, C.block_q)[:, None]
+        first_row = row_tile * C.tile.block_q
+        row = first_row + tl.arange(0, C.tile.block_q)[:, None]
         at = locate(item_in(item, sequence, shape, C), tl.minimum(row, queries - 1), shape, queries, C)
         row_id = row_id_of(item, row, sequence, tokens, tokens, C)
         q_source = source_of(Q, at, strides.q, sequence.first_query, C)
         grad_source = source_of(Grad, at, strides.grad, sequence.first_query, C)
-        q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
-        grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
+        q = load_tile(q_source, first_row, queries, C.tile.block_q, C.tile.channels, C.tile.width, True, C)
+        grad = load_tile(
+            grad_source, first_row, queries, C.tile.block_q, C.tile.value_channels, C.tile.value_width, True, C
+        )
         planes = Planes(scratch.stats, scratch.delta, tl.cast(plane, tl.int64))
         terms = row_terms(planes, row_id, row < queries, PART, C)
         bounds = row_bounds(at, env, PROGRAM, C)
         k_source = source_of(K, at, strides.k, sequence.first_key, C)
         v_source = source_of(V, at, strides.v, sequence.first_key, C)
-        if C.second:
+        if C.tile.second:
             q2_source = source_of(Q2, at, strides.q2, sequence.first_query, C)
-            q2 = load_tile(q2_source, first_row, queries, C.block_q, C.second, C.second_width, True, C)
+            q2 = load_tile(q2_source, first_row, queries, C.tile.block_q, C.tile.second, C.tile.second_width, True, C)
             k2_source = source_of(K2, at, strides.k2, sequence.first_key, C)
         else:
             q2, k2_source = q, k_source
@@ -302,19 +322,19 @@ def attnfuse_backward_dq(
         walk = walk_keys(scratch.summary, at, row_tile, bounds, keys, strides.summary, C)
 
         sums = QuerySums(tl.zeros(q.shape, tl.float32), tl.zeros(q2.shape, tl.float32))
-        if C.one_loop:
+        if C.mask.one_loop:
             for place in range(0, walk.length):
-                tile, edge, _clear = step_of(walk, place, C.keep and not C.large)
-                sums = key_tile_step(sums, tile, True if C.large else edge, work, PART, PROGRAM, C)
+                tile, edge, _clear = step_of(walk, place, C.mask.keep and not C.pass_.large)
+                sums = key_tile_step(sums, tile, True if C.pass_.large else edge, work, PART, PROGRAM, C)
         else:
             for tile in range(walk.first_full, walk.first_full + walk.full):
                 sums = key_tile_step(sums, tile, False, work, "plain", PROGRAM, C)
-            if C.keep:
+            if C.mask.keep:
                 for step in range(0, walk.length - walk.full):
                     tile = step_of(walk, tl.where(step < walk.before, step, step + walk.full), True).tile
                     sums = key_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
         target = source_of(DQ, at, strides.dq, sequence.first_query, C)
-        store_tile(target, first_row, queries, sums.dq * C.slope, q.dtype, C.channels, C)
-        if C.second:
+        store_tile(target, first_row, queries, sums.dq * C.pass_.slope, q.dtype, C.tile.channels, C)
+        if C.tile.second:
             dq2_target = source_of(DQ2, at, strides.dq2, sequence.first_query, C)
-            store_tile(dq2_target, first_row, queries, sums.dq2 * C.slope, q.dtype, C.second, C)
+            store_tile(dq2_target, first_row, queries, sums.dq2 * C.pass_.slope, q.dtype, C.tile.second, C)

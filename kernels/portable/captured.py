@@ -40,59 +40,61 @@ def attnfuse_backward_captured(
     steps = 1
     for axis in tl.static_range(len(summed)):
         steps *= summed[axis]
-    total = tl.zeros([C.block_q, C.block_kv], tl.float32)
+    total = tl.zeros([C.tile.block_q, C.tile.block_kv], tl.float32)
     # A row's gradients add up to 0. What they do add up to is delta's rounding, which is taken out again.
-    excess = tl.zeros([C.block_q], tl.float32)
-    mean = tl.zeros([C.block_q], tl.float32)
+    excess = tl.zeros([C.tile.block_q], tl.float32)
+    mean = tl.zeros([C.tile.block_q], tl.float32)
     for step in range(0, steps):
         item, first_row, first_key = point(tl.program_id(0), step, own, summed, C)
-        row = first_row + tl.arange(0, C.block_q)[:, None]
-        column = tl.arange(0, C.block_kv)[None, :]
+        row = first_row + tl.arange(0, C.tile.block_q)[:, None]
+        column = tl.arange(0, C.tile.block_kv)[None, :]
         key = first_key + column
         at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)
         row_id = item.to(tl.int64) * queries + row
         q_source, k_source = source_of(Q, at, strides.q, 0, C), source_of(K, at, strides.k, 0, C)
         v_source, grad_source = source_of(V, at, strides.v, 0, C), source_of(Grad, at, strides.grad, 0, C)
-        q = load_tile(q_source, first_row, queries, C.block_q, C.channels, C.width, True, C)
-        k = load_tile(k_source, first_key, keys, C.block_kv, C.channels, C.width, True, C)
-        v = load_tile(v_source, first_key, keys, C.block_kv, C.value_channels, C.value_width, True, C)
-        grad = load_tile(grad_source, first_row, queries, C.block_q, C.value_channels, C.value_width, True, C)
-        score = tl.dot(q, k.T, input_precision=C.precision)
-        if C.second:
+        q = load_tile(q_source, first_row, queries, C.tile.block_q, C.tile.channels, C.tile.width, True, C)
+        k = load_tile(k_source, first_key, keys, C.tile.block_kv, C.tile.channels, C.tile.width, True, C)
+        v = load_tile(v_source, first_key, keys, C.tile.block_kv, C.tile.value_channels, C.tile.value_width, True, C)
+        grad = load_tile(
+            grad_source, first_row, queries, C.tile.block_q, C.tile.value_channels, C.tile.value_width, True, C
+        )
+        score = tl.dot(q, k.T, input_precision=C.tile.precision)
+        if C.tile.second:
             q2_source, k2_source = source_of(Q2, at, strides.q2, 0, C), source_of(K2, at, strides.k2, 0, C)
-            q2 = load_tile(q2_source, first_row, queries, C.block_q, C.second, C.second_width, True, C)
-            k2 = load_tile(k2_source, first_key, keys, C.block_kv, C.second, C.second_width, True, C)
-            score = tl.dot(q2, k2.T, score, input_precision=C.precision)
-        dp = tl.dot(grad, v.T, input_precision=C.precision)
+            q2 = load_tile(q2_source, first_row, queries, C.tile.block_q, C.tile.second, C.tile.second_width, True, C)
+            k2 = load_tile(k2_source, first_key, keys, C.tile.block_kv, C.tile.second, C.tile.second_width, True, C)
+            score = tl.dot(q2, k2.T, score, input_precision=C.tile.precision)
+        dp = tl.dot(grad, v.T, input_precision=C.tile.precision)
         terms = row_terms(planes, row_id, row < queries, "shown", C)
         logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
         weights = weights_of(logits, terms, "shown", C)
         delta = terms.delta
-        if C.any_size:
+        if C.pass_.any_size:
             terms = row_terms(planes, row_id, row < queries, "large", C)
             if tl.min(terms.row_max) < float("inf"):
                 weights += weights_of(logits, terms, "large", C)
             delta += terms.delta
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-        if C.repair != "":
+        if C.mask.repair != "":
             terms = row_terms(planes, row_id, row < queries, "logits", C)
             logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
             weights = tl.where(
                 (terms.row_max < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
             )
             delta += terms.delta
-        if C.singular:
+        if C.pass_.singular:
             weights = tl.where(row < queries, weights, 0.0)
         _used, dlogits = through_softmax(weights, True, dp, delta, at, row_id, key, env, PROGRAM, C)
         slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
         total += dlogits * slope
-        if SUMS == "keys" and C.zero_sum:
+        if SUMS == "keys" and C.pass_.zero_sum:
             excess += tl.sum(dlogits, 1)
             mean += tl.sum(weights * slope, 1)
 
     _item, first_row, first_key = point(tl.program_id(0), 0, own, summed, C)
-    row = first_row + tl.arange(0, C.block_q)[:, None]
-    key = first_key + tl.arange(0, C.block_kv)[None, :]
+    row = first_row + tl.arange(0, C.tile.block_q)[:, None]
+    key = first_key + tl.arange(0, C.tile.block_kv)[None, :]
     outer = (tl.program_id(0) // own[len(own) - 1] // own[len(own) - 2]).to(tl.int64)
     if SUMS == "keys":
         tl.store(Sum + outer * queries + row, (tl.sum(total, 1) - excess * mean)[:, None], row < queries)
@@ -113,9 +115,9 @@ def point(program: tl.tensor, step: tl.tensor, own: tl.tuple, summed: tl.tuple, 
         program = program // own[axis]
         step = step // summed[axis]
         if axis == len(own) - 1:
-            first_key = tl.multiple_of(here * C.block_kv, C.block_kv)
+            first_key = tl.multiple_of(here * C.tile.block_kv, C.tile.block_kv)
         elif axis == len(own) - 2:
-            first_row = here * C.block_q
+            first_row = here * C.tile.block_q
         else:
             item += here * weight
             weight *= own[axis] * summed[axis]

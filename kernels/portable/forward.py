@@ -9,7 +9,7 @@ from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import meets_v
 from attnfuse.kernels.memory import CacheExtent, Source, load_keys, load_queries, source_of, store_rows, store_tile
-from attnfuse.kernels.sequences import Sequence, cached_keys, item_in, sequence_of, row_id_of, tile_count
+from attnfuse.kernels.sequences import Sequence, cached_keys, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.softmax import SoftmaxState, begin, finish, leave_marks, leave_sums, partial_of, update, weight
 from attnfuse.kernels.summary import step_of, walk_keys
 from attnfuse.kernels.tiles import hide, locate, row_bounds, schedule, schedule_splits
@@ -26,7 +26,7 @@ class ForwardWork(NamedTuple):
     cache: tl.tuple  # 0 if there is none
     at: tl.tuple
     row_id: tl.tensor
-    bounds: tl.tuple  # 0 if no row has any
+    bounds: tl.tuple  # 0 in the repair, which has no mask
     env: Env
 
 
@@ -42,24 +42,23 @@ def visit(
 ) -> SoftmaxState:
     """One key tile, with the logits that the program's `PART` gives. Only an `edge` tile is masked."""
     cache, at, env = work.cache, work.at, work.env
-    OVERHANGS: tl.constexpr = C.overhangs and PART != "plain"
-    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.block_kv, C.block_kv)
-    column = tl.arange(0, C.block_kv)[None, :]
-    k = load_keys(work.k, first, cache, at, env, C.channels, C.width, OVERHANGS, PROGRAM, C)
-    score = tl.dot(work.q, k.T, input_precision=C.precision)
-    if C.second:
-        k2 = load_keys(work.k2, first, cache, at, env, C.second, C.second_width, OVERHANGS, PROGRAM, C)
-        score = tl.dot(work.q2, k2.T, score, input_precision=C.precision)
+    OVERHANGS: tl.constexpr = C.mask.overhangs and PART != "plain"
+    first = tl.multiple_of(tl.cast(tile, tl.int32) * C.tile.block_kv, C.tile.block_kv)
+    column = tl.arange(0, C.tile.block_kv)[None, :]
+    k = load_keys(work.k, first, cache, at, env, C.tile.channels, C.tile.width, OVERHANGS, PROGRAM, C)
+    score = tl.dot(work.q, k.T, input_precision=C.tile.precision)
+    if C.tile.second:
+        k2 = load_keys(work.k2, first, cache, at, env, C.tile.second, C.tile.second_width, OVERHANGS, PROGRAM, C)
+        score = tl.dot(work.q2, k2.T, score, input_precision=C.tile.precision)
     logits = PROGRAM(PART, score, at, first + column, env, OVERHANGS).to(tl.float32)
     if edge:
         logits = hide(logits, float("-inf"), at, first, column, work.bounds, env, PROGRAM, C)
-    v = (
-        k
-        if C.latent
-        else load_keys(work.v, first, cache, at, env, C.value_channels, C.value_width, OVERHANGS, PROGRAM, C)
-    )
-    keep = meets_v(at, work.row_id, first + column, env, PROGRAM, C) if C.dropout or C.muted else True
-    return update(state, logits, keep, v, C.plain_scale if PART == "plain" else C.shown_scale, C)
+    if C.tile.latent:
+        v = k
+    else:
+        v = load_keys(work.v, first, cache, at, env, C.tile.value_channels, C.tile.value_width, OVERHANGS, PROGRAM, C)
+    keep = meets_v(at, work.row_id, first + column, env, PROGRAM, C) if C.pass_.dropout or C.mask.muted else True
+    return update(state, logits, keep, v, C.pass_.plain_scale if PART == "plain" else C.pass_.shown_scale, C)
 
 
 @triton.jit
@@ -86,27 +85,25 @@ def attend(
 ) -> None:
     """One row tile, over its share of the key tiles. Those are a run of full ones and the edges on both sides of it."""
     queries, first_key, keys, plane = sequence.queries, sequence.first_key, sequence.keys, extent.plane
-    rows = extent.rows // extent.queries * queries if C.varlen else extent.rows
-    row = row_tile * C.block_q + tl.arange(0, C.block_q)[:, None]
+    rows = extent.rows // extent.queries * queries if C.layout.varlen else extent.rows
+    row = row_tile * C.tile.block_q + tl.arange(0, C.tile.block_q)[:, None]
     # Rows past the end repeat the last.
     at = locate(item_in(item, sequence, extent.shape, C), tl.minimum(row, rows - 1), extent.shape, queries, C)
-    if C.cached:
+    if C.layout.cached:
         first_key, keys = cached_keys(at, Env(tensors, numbers, keys, queries), PROGRAM, C)
     env = Env(tensors, numbers, keys, queries)
-    first_row = row_tile * C.block_q
-    q = load_queries(source_of(Q, at, strides.q, sequence.first_query, C), at, first_row, rows, C.channels, C.width, C)
+    first_row = row_tile * C.tile.block_q
+    q_source = source_of(Q, at, strides.q, sequence.first_query, C)
+    q = load_queries(q_source, at, first_row, rows, C.tile.channels, C.tile.width, C)
     bounds = row_bounds(at, env, PROGRAM, C)
-    cache = (
-        CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
-        if C.cached
-        else 0
-    )
+    cache: tl.tuple = 0
+    if C.layout.cached:
+        cache = CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
     k_source = source_of(K, at, strides.k, first_key, C)
     v_source = source_of(V, at, strides.v, first_key, C)
-    if C.second:
-        q2 = load_queries(
-            source_of(Q2, at, strides.q2, sequence.first_query, C), at, first_row, rows, C.second, C.second_width, C
-        )
+    if C.tile.second:
+        q2_source = source_of(Q2, at, strides.q2, sequence.first_query, C)
+        q2 = load_queries(q2_source, at, first_row, rows, C.tile.second, C.tile.second_width, C)
         k2_source = source_of(K2, at, strides.k2, first_key, C)
     else:
         q2, k2_source = q, k_source
@@ -116,33 +113,33 @@ def attend(
     walk = walk_keys(scratch.summary, at, row_tile, bounds, keys, strides.summary, C)
     start = 0
     stop = walk.length
-    if C.split:
+    if C.pass_.split:
         start = walk.length * split // splits
         stop = walk.length * (split + 1) // splits
 
     state = begin(C)
-    if C.one_loop:
+    if C.mask.one_loop:
         for place in range(start, stop):
-            tile, edge, _clear = step_of(walk, place, C.keep)
+            tile, edge, _clear = step_of(walk, place, C.mask.keep)
             state = visit(state, tile, edge, work, "shown", PROGRAM, C)
     else:
         for tile in range(walk.first_full + start, walk.first_full + tl.minimum(stop, walk.full)):
             state = visit(state, tile, False, work, "plain", PROGRAM, C)
-        if C.keep:
+        if C.mask.keep:
             for edge in range(tl.maximum(start - walk.full, 0), stop - walk.full):
                 place = tl.where(edge < walk.before, edge, edge + walk.full)
                 state = visit(state, step_of(walk, place, True).tile, True, work, "shown", PROGRAM, C)
 
-    channel = tl.arange(0, C.value_width)[None, :]
-    if C.split:
+    channel = tl.arange(0, C.tile.value_width)[None, :]
+    if C.pass_.split:
         State = partial_of(scratch.partial, row_id * splits + split, C)
         tl.store(State + channel, state.acc, row < rows)
         leave_sums(State, state.row_max, state.row_sum, row < rows, C)
     else:
         out, unfit, stats = finish(state, at, env, PROGRAM, C)
         target = source_of(Out, at, strides.out, sequence.first_query, C)
-        if C.tma:
-            store_tile(target, first_row, rows, out, q.dtype, C.value_channels, C)
+        if C.layout.tma:
+            store_tile(target, first_row, rows, out, q.dtype, C.tile.value_channels, C)
         else:
             store_rows(target, at, channel, out, row < rows, C)
         leave_marks(scratch, row_id, row < rows, unfit, stats, plane, C)
@@ -167,11 +164,11 @@ def attnfuse_flash(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    row_tiles = tile_count(extent.rows, layout, C.block_q, C)
+    row_tiles = tile_count(extent.rows, layout, C.tile.block_q, C)
     item, tile = schedule(tl.program_id(0), items, row_tiles, section)
     tile = row_tiles - 1 - tile  # under a causal mask, late rows are the slowest
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
-    if C.checks:
+    if C.pass_.checks:
         needed = ~check_indices(tensors, numbers, extent, layout, PROGRAM, C) & needed
     if needed:
         attend(
@@ -219,7 +216,7 @@ def attnfuse_split_kv(
     """Splits share the tiles that are visited, not the keys, so an unused part of a cache leaves none idle."""
     item, tile, split = schedule_splits(items, extent.rows, splits, C)
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C)
-    if C.checks:
+    if C.pass_.checks:
         needed = ~check_indices(tensors, numbers, extent, layout, PROGRAM, C) & needed
     if needed:
         attend(
@@ -264,9 +261,10 @@ def attnfuse_merge(
     """Joins all the splits of `ROWS` rows of one item, in `WIDTH` channels."""
     # First: after a branch, Triton 3.6 has lost the 1s of nested tuples.
     shape, queries, rows, plane = extent.shape, extent.queries, extent.rows, extent.plane
-    if C.checks and check_indices(tensors, numbers, extent, layout, PROGRAM, C):
+    if C.pass_.checks and check_indices(tensors, numbers, extent, layout, PROGRAM, C):
         return
-    rest, first = tl.program_id(0) // (C.value_width // WIDTH), tl.program_id(0) % (C.value_width // WIDTH) * WIDTH
+    SLICES: tl.constexpr = C.tile.value_width // WIDTH
+    rest, first = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * WIDTH
     item = rest // tl.cdiv(rows, ROWS)
     row = rest % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]
     row_id = item.to(tl.int64) * rows + row
@@ -274,8 +272,8 @@ def attnfuse_merge(
     there = (split < splits) & (row < rows)[:, :, None]
     Partial = partial_of(scratch.partial, row_id[:, :, None] * splits + split, C)
     accs = tl.load(Partial + first + tl.arange(0, WIDTH)[None, None, :], there, 0.0)
-    maxes = tl.load(Partial + C.value_width, there, float("-inf"))
-    sums = tl.load(Partial + C.value_width + 1, there, 0.0)
+    maxes = tl.load(Partial + C.tile.value_width, there, float("-inf"))
+    sums = tl.load(Partial + C.tile.value_width + 1, there, 0.0)
     row_max = tl.max(maxes, 1)
     weights = weight(maxes, row_max[:, None, :], C)
     state = SoftmaxState(tl.sum(accs * weights, 1), row_max.reshape(ROWS), tl.sum(sums * weights, 1).reshape(ROWS))

@@ -41,16 +41,16 @@ def attnfuse_backward_large(
     """The pass over keys and the pass over rows are the ordinary kernels."""
     # Without this, Triton 3.6 loses the 1s in their inner tuples on entering a loop.
     dkv_strides, dq_strides, extent = dkv_strides, dq_strides, extent
-    if any_marked(scratch.todo, items * tl.cdiv(extent.queries, C.block_q), 4096):
+    if any_marked(scratch.todo, items * tl.cdiv(extent.queries, C.tile.block_q), 4096):
         first, step, shared = tl.program_id(0), tl.num_programs(0), items // group
         # fmt: off
-        for ticket in range(first, shared * tile_count(extent.keys, layout, C.block_kv, C), step):
+        for ticket in range(first, shared * tile_count(extent.keys, layout, C.tile.block_kv, C), step):
             own = BackwardScratch(scratch.stats, scratch.delta, todo=scratch.todo, ticket=tl.cast(ticket, tl.int32))
             attnfuse_backward_dkv(
                 Q, K, V, Grad, DQ, DK, DV, Q2, K2, DK2, own,
                 tensors, numbers, dkv_strides, extent, layout, shared, 1, group, PROGRAM, C,
             )
-        for ticket in range(first, items * tile_count(extent.queries, layout, C.block_q, C), step):
+        for ticket in range(first, items * tile_count(extent.queries, layout, C.tile.block_q, C), step):
             own = BackwardScratch(scratch.stats, scratch.delta, todo=scratch.todo, ticket=tl.cast(ticket, tl.int32))
             attnfuse_backward_dq(
                 Q, K, V, Grad, DQ, Q2, K2, DQ2, own,

@@ -23,7 +23,7 @@ from attnfuse.kernels.portable.captured import attnfuse_backward_captured
 from attnfuse.kernels.portable.large import attnfuse_backward_large
 from attnfuse.kernels.program import INTERPRETED
 from attnfuse.kernels.sm90.sums import attnfuse_dq_from_sums
-from attnfuse.kernels.tiles import Static
+from attnfuse.kernels.static import Static
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
 _BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the operands of `_Cut.by_keys`
@@ -107,20 +107,20 @@ class _Passes:
         factors = *self.cut.inputs[:2], *self.cut.second
         static, shared = common.describe(attention, factors, self.example.v, self.shape[-1], (), plan)
         slope = by_score(attention.logits if exact else attention.shown)
-        static = replace(static, constant_slope=slope.is_const, slope=slope.value if slope.is_const else 1.0)
+        static = static.having(constant_slope=slope.is_const, slope=slope.value if slope.is_const else 1.0)
         overhangs_rows = self.varlen or self.shape[-2] % plan.block_q != 0
-        static = replace(static, exact=exact, unit=self.unit, overhangs_rows=overhangs_rows, singular=_singular(slope))
+        static = static.having(exact=exact, unit=self.unit, overhangs_rows=overhangs_rows, singular=_singular(slope))
         if exact:
             static = common.unmasked(attention, static, plan.block_q, plan.block_kv)
             shared = {"logits": attention.logits, "logits_slope": slope, "muted": attention.muted}
         if large:
-            static, shared = replace(static, large=True, one_loop=True), {**shared, "large": shared["shown"]}
+            static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
         return static, program.write({"slope": slope, **shared, **parts}, self.shapes, self.shape[-1])
 
     def delta(self) -> Launch:
         strides = Strides(out=broadcast_strides(self.example.out), grad=broadcast_strides(self.example.grad))
         checkers = common.checkers(self.attention, self.example.q, self.sizes)  # there may have been no forward
-        static = replace(self._static(self.small)[0], checks=checkers > 0)
+        static = self._static(self.small)[0].having(checks=checkers > 0)
         fixed = strides, self.extent, self.layout, static
         return Launch(attnfuse_delta, self.row_tiles(self.side) + checkers, fixed, 4, 1).asserting(checkers > 0)
 
@@ -145,7 +145,7 @@ class _Passes:
         sums = Operands([total], [rows], main.tma and not INTERPRETED, self.varlen)
         listed, schedule, programs = self._by_keys(plan)
         strides = common.by_operand(_BY_KEYS, main.strides, dq=sums.strides[0], summary=listed)
-        static = replace(static, tma=main.tma, fused=fused, tma_add=sums.tma)
+        static = static.having(tma=main.tma, fused=fused, tma_add=sums.tma)
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, static
         launch = Launch(attnfuse_backward_dkv, programs, fixed, plan.warps, plan.stages)
         slope = by_score(self.attention.shown)
@@ -171,8 +171,8 @@ class _Passes:
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, self.alike, code
         summed = sum(padded(x.shape[-1]) for x in cut.in_threes()[2])  # two of these channels take a register
         busy = self.attention.dropout or not by_score(self.attention.shown).is_const
-        static = replace(static, fused=fused, slab=64 if summed <= (128 if busy else 256) else 32)
-        apart = replace(static, to_keys=False), replace(static, to_values=False)
+        static = static.having(fused=fused, slab=64 if summed <= (128 if busy else 256) else 32)
+        apart = static.having(to_keys=False), static.having(to_values=False)
         sweeps = (static,) if summed <= ONE_SWEEP else apart
         launches = [hopper.backward(tickets, fixed, each, plan, device) for each in sweeps]
         row_tiles = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
@@ -199,7 +199,7 @@ class _Passes:
         listed = common.summary_strides(self.attention.mask, self.shape, (), plan)
         strides = common.by_operand(_BY_ROWS, main.strides, summary=listed)
         schedule = self.items, min(plan.section, self.items)
-        fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, replace(static, tma=main.tma)
+        fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, static.having(tma=main.tma)
         programs = self.items * common.tile_count(self.attention, self.shape[-2], rows, self.sizes)
         launch = Launch(attnfuse_backward_dq, programs, fixed, plan.warps, plan.stages)
         return lambda cut, *rest: launch(*main(*cut.by_rows()), *rest)
@@ -207,7 +207,7 @@ class _Passes:
     def large(self) -> Callable[..., None] | None:
         """For the rows of large logits, if the forward leaves those to it."""
         static, code = self._static(self.small, large=True)
-        if not static.any_size:
+        if not static.pass_.any_size:
             return None
         by_rows = common.by_operand(_BY_ROWS, map(broadcast_strides, self.cut.by_rows()), summary=(0,))
         by_keys = common.by_operand(_BY_KEYS, map(broadcast_strides, self.cut.by_keys()), dq=by_rows.dq, summary=(0,))
@@ -234,7 +234,7 @@ class _Passes:
         operands = *self.cut.inputs, *self.cut.second
         strides = common.by_operand(("q", "k", "v", "grad", "q2", "k2"), map(broadcast_strides, operands))
         zero_sum = self.attention.sink is None and self.example.grad_lse is None
-        static = replace(static, overhangs=True, zero_sum=zero_sum, muted=self.attention.muted is not None)
+        static = static.having(overhangs=True, zero_sum=zero_sum, muted=self.attention.muted is not None)
         fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
         launch = Launch(attnfuse_backward_captured, math.prod(own), fixed, 4, 2)
         size = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]

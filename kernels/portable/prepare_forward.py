@@ -1,7 +1,6 @@
 """Turns a description, a plan and example tensors into a function that launches the forward kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -44,7 +43,7 @@ def forward(
     factors = q, k, *second = common.products(attention, q, k, tensors)
     static, parts = common.describe(attention, factors, v, shape[-1], row_axes, plan)
     split, repaired = plan.splits > 1, attention.repair is not None
-    static = replace(static, split=split, unit=stride_unit(q, k, v, example, *second))
+    static = static.having(split=split, unit=stride_unit(q, k, v, example, *second))
     layout = common.layout(attention, k, tensors, sizes)
     parts |= {"logits": attention.logits if attention.repair == "redo" else None, "sink": attention.sink}
     code = program.write(parts, [x.shape for x in tensors], shape[-1])
@@ -70,7 +69,7 @@ def forward(
         main = hopper.latent(programs, fixed, static, examples)
     else:
         function = attnfuse_flash if kernel == "flash" else attnfuse_split_kv
-        fixed = *fixed, replace(static, tma=addressed.tma, checks=inside > 0)
+        fixed = *fixed, static.having(tma=addressed.tma, checks=inside > 0)
         main = Launch(function, programs + inside, fixed, plan.warps, plan.stages).asserting(inside > 0)
     check = None
     if checkers and plan.checks_apart:
@@ -81,7 +80,7 @@ def forward(
     all_splits, width = 1 << (plan.splits - 1).bit_length(), padded(v.shape[-1])
     channels = min(width, _MERGED // all_splits)
     joined = _MERGED // (all_splits * channels)
-    merging = replace(static, checks=checkers > 0)
+    merging = static.having(checks=checkers > 0)
     fixed = numbers, strides.out, extent, layout, plan.splits, code, joined, all_splits, channels, merging
     merges = items * cdiv(rows, joined) * (width // channels)
     merge = Launch(attnfuse_merge, merges + checkers, fixed, 4, 1).asserting(checkers > 0)
@@ -90,7 +89,7 @@ def forward(
     side = common.small_tile(q, v, 16384, small)
     span = min(SPAN.value, cdiv(cdiv(rows * items, _REPAIR_PROGRAMS), side) * side)
     exact = common.unmasked(attention, static, min(side, plan.block_q), side)
-    exact = replace(exact, precision="ieee") if small.fma else exact
+    exact = exact.having(precision="ieee") if small.fma else exact
     repair = Launch(
         attnfuse_repair, items * cdiv(rows, span), (numbers, strides, extent, layout, span, code, exact), 4, 2
     )

@@ -21,9 +21,20 @@ def mean_value(
     v_source: Source, cache: CacheExtent, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     keys = env.keys
-    total = tl.zeros([C.block_kv, C.value_width], tl.float32)
-    for tile in tl.range(0, tl.cdiv(keys, C.block_kv), num_stages=4):
-        v = load_keys(v_source, tile * C.block_kv, cache, at, env, C.value_channels, C.value_width, True, PROGRAM, C)
+    total = tl.zeros([C.tile.block_kv, C.tile.value_width], tl.float32)
+    for tile in tl.range(0, tl.cdiv(keys, C.tile.block_kv), num_stages=4):
+        v = load_keys(
+            v_source,
+            tile * C.tile.block_kv,
+            cache,
+            at,
+            env,
+            C.tile.value_channels,
+            C.tile.value_width,
+            True,
+            PROGRAM,
+            C,
+        )
         total += v.to(tl.float32)
     return tl.sum(total, 0)[None, :] / keys
 
@@ -65,31 +76,31 @@ def attnfuse_repair(
         k_source = source_of(K, corner, strides.k, 0, C)
         v_source = source_of(V, corner, strides.v, 0, C)
         env = Env(tensors, numbers, keys, queries)
-        channel = tl.arange(0, C.value_width)[None, :]
+        channel = tl.arange(0, C.tile.value_width)[None, :]
         cache = CacheExtent(keys, layout.pages, layout.slots, 0, keys)
-        if C.repair == "mean":
+        if C.mask.repair == "mean":
             mean = mean_value(v_source, cache, corner, env, PROGRAM, C)
-        for first in range(start, stop, C.block_q):
-            row = first + tl.arange(0, C.block_q)[:, None]
+        for first in range(start, stop, C.tile.block_q):
+            row = first + tl.arange(0, C.tile.block_q)[:, None]
             unfit = tl.load(Unfit + row, row < stop, 0)
             at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
             row_id = item.to(tl.int64) * rows + row
             target = source_of(Out, at, strides.out, 0, C)
-            if C.repair == "mean":
+            if C.mask.repair == "mean":
                 store_rows(target, at, channel, mean, unfit != 0, C)
                 keep_stats(
                     scratch.stats, row_id, unfit != 0, RowStats(0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane
                 )
             elif tl.max(unfit) != 0:
-                q = load_rows(source_of(Q, at, strides.q, 0, C), at, C.channels, C.width, C)
-                if C.second:
-                    q2 = load_rows(source_of(Q2, at, strides.q2, 0, C), at, C.second, C.second_width, C)
+                q = load_rows(source_of(Q, at, strides.q, 0, C), at, C.tile.channels, C.tile.width, C)
+                if C.tile.second:
+                    q2 = load_rows(source_of(Q2, at, strides.q2, 0, C), at, C.tile.second, C.tile.second_width, C)
                     k2_source = source_of(K2, corner, strides.k2, 0, C)
                 else:
                     q2, k2_source = q, k_source
                 work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, row_id, 0, env)
                 state = begin(C)
-                for tile in range(0, tl.cdiv(keys, C.block_kv)):
+                for tile in range(0, tl.cdiv(keys, C.tile.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
                 out, _unfit, stats = finish(state, at, env, PROGRAM, C)
                 store_rows(target, at, channel, out, unfit != 0, C)

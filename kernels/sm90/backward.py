@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, LaneStrides, Layout
 from attnfuse.kernels.gradient import KeySums, Planes, RowTerms, ScorePlace, pull_back, row_terms
 from attnfuse.kernels.memory import source_of
-from attnfuse.kernels.sequences import FAN, Sequence, item_in, sequence_of, row_id_of, tile_count
+from attnfuse.kernels.sequences import FAN, Sequence, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     Trio,
@@ -50,7 +50,16 @@ from attnfuse.kernels.sm90.pipes import (
     write_note,
 )
 from attnfuse.kernels.sm90.sums import first_block, in_register_order
-from attnfuse.kernels.sm90.tickets import Job, JobQueue, announce, dismiss, new_jobs, next_job, next_ticket, sequence_in
+from attnfuse.kernels.sm90.tickets import (
+    JobQueue,
+    TileJob,
+    announce,
+    dismiss,
+    new_jobs,
+    next_job,
+    next_ticket,
+    sequence_in,
+)
 from attnfuse.kernels.summary import step_of, walk_rows
 from attnfuse.kernels.tiles import locate, schedule
 
@@ -96,8 +105,8 @@ class KeyWork(NamedTuple):
 def new_lane(
     SLOTS: tl.constexpr, ROWS: tl.constexpr, WRITERS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr
 ) -> Lane:
-    first, value = new_tiles(SLOTS, ROWS, C.width, DTYPE), new_tiles(SLOTS, ROWS, C.value_width, DTYPE)
-    second = new_tiles(SLOTS, ROWS, C.second_width, DTYPE) if C.second else first
+    first, value = new_tiles(SLOTS, ROWS, C.tile.width, DTYPE), new_tiles(SLOTS, ROWS, C.tile.value_width, DTYPE)
+    second = new_tiles(SLOTS, ROWS, C.tile.second_width, DTYPE) if C.tile.second else first
     return Lane(new_ring(SLOTS, WRITERS, 2), Trio(first, value, second))
 
 
@@ -114,13 +123,11 @@ def fill_lane(
     C: tl.constexpr,
 ) -> None:
     """`start` and `length` are the sequence's."""
-    promise(
-        lane.ring, slot, lane.tiles.first.shape[1] * (C.width + C.value_width + (C.second_width if C.second else 0))
-    )
-    for part in tl.static_range(3 if C.second else 2):
-        fetch(
-            lane.ring, slot, lane.tiles[part], source_of(operands[part], at, strides[part], start, C), first, length, C
-        )
+    WIDTH: tl.constexpr = C.tile.width + C.tile.value_width + (C.tile.second_width if C.tile.second else 0)
+    promise(lane.ring, slot, lane.tiles.first.shape[1] * WIDTH)
+    for part in tl.static_range(3 if C.tile.second else 2):
+        source = source_of(operands[part], at, strides[part], start, C)
+        fetch(lane.ring, slot, lane.tiles[part], source, first, length, C)
 
 
 @triton.jit
@@ -144,7 +151,7 @@ def produce(
     jobs, held, streamed = pipes.jobs, pipes.held, pipes.streamed
     scratch, tensors, strides, extent, layout = given.scratch, given.tensors, given.strides, given.extent, given.layout
     items, section, group, alike = given.items, given.section, given.group, given.alike
-    shape, key_tiles = extent.shape, tile_count(extent.keys, layout, C.block_kv, C)
+    shape, key_tiles = extent.shape, tile_count(extent.keys, layout, C.tile.block_kv, C)
     planes = Planes(scratch.stats, scratch.delta, tl.cast(extent.plane, tl.int64))
     ticket = tl.program_id(0)
     jobs_done = 0
@@ -157,40 +164,30 @@ def produce(
         sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C, fan)
         if needed:
             env = Env(tensors, numbers, sequence.keys, sequence.queries)
-            column = gl.arange(0, C.block_kv, line_layout(1))
+            column = gl.arange(0, C.tile.block_kv, line_layout(1))
             steps = 0
             for leader in range(item * group, (item + 1) * group, alike):
                 at = origin_of(leader, sequence, shape, C)
                 count = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C).length
                 steps += tl.maximum(count, 0) * alike
-            announce(jobs, jobs_done, Job(steps, item, key_tile, sequence), C)
+            announce(jobs, jobs_done, TileJob(steps, item, key_tile, sequence), C)
             origin = origin_of(item * group, sequence, shape, C)
-            buffer, first_key = claim(held.ring, jobs_done), key_tile * C.block_kv
+            buffer, first_key = claim(held.ring, jobs_done), key_tile * C.tile.block_kv
             fill_lane(held, buffer, keyed, strides.held, origin, sequence.first_key, sequence.keys, first_key, C)
             for leader in range(item * group, (item + 1) * group, alike):
                 at = origin_of(leader, sequence, shape, C)
                 walk = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C)
                 for place in range(walk.length):
                     tile, edge, _clear = step_of(walk, walk.length - 1 - place, scratch.summary is not None)
-                    row = tile * C.block_q + gl.arange(0, C.block_q, line_layout(1))
+                    row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))
                     for index in range(leader, leader + alike):
                         member = tl.cast(index, tl.int32)
                         row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
                         terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
                         slot = claim(streamed.ring, steps_done)
                         own = origin_of(member, sequence, shape, C)
-                        first = tile * C.block_q
-                        fill_lane(
-                            streamed,
-                            slot,
-                            queried,
-                            strides.streamed,
-                            own,
-                            sequence.first_query,
-                            sequence.queries,
-                            first,
-                            C,
-                        )
+                        start, first = sequence.first_query, tile * C.tile.block_q
+                        fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
                         write_note(pipes.notes, slot, (member, 2 * tile + edge))
                         pipes.terms.index(2 * slot).store(terms.row_max)
                         pipes.terms.index(2 * slot + 1).store(terms.delta)
@@ -245,28 +242,28 @@ def start_sums(
     A sum that this launch leaves out has another in its place.
     """
     streamed, sequence, extent = pipes.streamed.tiles, work.sequence, work.extent
-    SCORES: tl.constexpr = product_layout(C.slab)
+    SCORES: tl.constexpr = product_layout(C.tile.slab)
     member, note = read_note(pipes.notes, slot, 2)
     item, queries = item_in(member, sequence, extent.shape, C), sequence.queries
-    MASKED: tl.constexpr = (
-        C.lower or C.upper or (C.keep or C.overhangs)
-    )  # Triton 3.6 crashes on a load in a dead branch
+    # Triton 3.6 crashes on a load in a dead branch.
+    MASKED: tl.constexpr = C.mask.lower or C.mask.upper or (C.mask.keep or C.mask.overhangs)
     dk, dv, dk2 = sums
     factors: tl.tuple = ()
-    for slab in tl.static_range(0, C.block_q, C.slab):
-        q, grad = streamed.first.index(slot).slice(slab, C.slab), streamed.value.index(slot).slice(slab, C.slab)
-        q2 = streamed.second.index(slot).slice(slab, C.slab)
+    for slab in tl.static_range(0, C.tile.block_q, C.tile.slab):
+        q = streamed.first.index(slot).slice(slab, C.tile.slab)
+        grad = streamed.value.index(slot).slice(slab, C.tile.slab)
+        q2 = streamed.second.index(slot).slice(slab, C.tile.slab)
         scoring = start_product(own.first, q.permute((1, 0)))
-        if C.second:
+        if C.tile.second:
             scoring = hopper.warpgroup_mma(own.second, q2.permute((1, 0)), scoring, is_async=True)
-        dp_product = start_product(own.value, grad.permute((1, 0))) if C.to_keys else scoring
-        row = tl.multiple_of((note >> 1) * C.block_q, C.block_q) + slab + across(C.slab, SCORES)
-        at = locate(item, tl.minimum(row, queries - 1) if C.overhangs_rows else row, extent.shape, queries, C)
+        dp_product = start_product(own.value, grad.permute((1, 0))) if C.pass_.to_keys else scoring
+        row = tl.multiple_of((note >> 1) * C.tile.block_q, C.tile.block_q) + slab + across(C.tile.slab, SCORES)
+        at = locate(item, tl.minimum(row, queries - 1) if C.mask.overhangs_rows else row, extent.shape, queries, C)
         row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
         where = ScorePlace(at, row, row_id, work.first_key, work.column, work.env)
         score, dp = hopper.warpgroup_mma_wait(0, deps=(scoring, dp_product) + factors)[:2]  # noqa: RUF005
-        row_max = pipes.terms.index(2 * slot).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-        delta = pipes.terms.index(2 * slot + 1).slice(slab, C.slab).load(gl.SliceLayout(0, SCORES))[None, :]
+        row_max = pipes.terms.index(2 * slot).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
+        delta = pipes.terms.index(2 * slot + 1).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
         if MASKED and (note & 1) != 0:
             used, dscore = pull_back(
                 score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C
@@ -276,16 +273,16 @@ def start_sums(
                 score, dp, RowTerms(row_max, 0.0, delta), False, where, q.dtype, "plain", PROGRAM, C
             )
         factors = ()
-        if C.to_values:
+        if C.pass_.to_values:
             dv, factors = start_adding(dv, used, grad, factors)
-        if C.to_keys:
+        if C.pass_.to_keys:
             dk, factors = start_adding(dk, dscore, q, factors)
-            if C.second:
+            if C.tile.second:
                 dk2, factors = start_adding(dk2, dscore, q2, factors)
-        if C.fused:
-            swapped.slice(slab, C.slab, 1).store(dscore)
-    keyed = dk if C.to_keys else dv
-    return (keyed, dv if C.to_values else dk, dk2 if C.second and C.to_keys else keyed) + factors  # noqa: RUF005
+        if C.pass_.fused:
+            swapped.slice(slab, C.tile.slab, 1).store(dscore)
+    keyed = dk if C.pass_.to_keys else dv
+    return (keyed, dv if C.pass_.to_values else dk, dk2 if C.tile.second and C.pass_.to_keys else keyed) + factors  # noqa: RUF005
 
 
 @triton.jit
@@ -298,14 +295,14 @@ def share_of(PART: tl.constexpr, held: Trio, slot: tl.tensor) -> Trio:
 @triton.jit
 def write_back(sums: KeySums, own: Trio, meeting: tl.tensor, meetings: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The gradients take the place of k and v. Gives the count of meetings."""
-    if C.to_values:
-        own.value.store((sums.dv * C.dropout_scale).to(own.value.dtype))
-    if C.fused:  # the other's last dq reads all of k
+    if C.pass_.to_values:
+        own.value.store((sums.dv * C.pass_.dropout_scale).to(own.value.dtype))
+    if C.pass_.fused:  # the other's last dq reads all of k
         meetings = meet(meeting, meetings)
-    if C.to_keys:
-        own.first.store((sums.dk * C.slope).to(own.first.dtype))
-        if C.second:
-            own.second.store((sums.dk2 * C.slope).to(own.second.dtype))
+    if C.pass_.to_keys:
+        own.first.store((sums.dk * C.pass_.slope).to(own.first.dtype))
+        if C.tile.second:
+            own.second.store((sums.dk2 * C.pass_.slope).to(own.second.dtype))
     return meet(meeting, meetings)
 
 
@@ -329,36 +326,36 @@ def consume(
     while job.steps >= 0:
         sequence = sequence_in(job, extent, C)
         env = Env(given.tensors, numbers, sequence.keys, sequence.queries)
-        first_key = tl.multiple_of(job.tile * C.block_kv, C.block_kv)
-        work = KeyWork(first_key, 64 * PART + down(64, product_layout(C.slab)), sequence, extent, env)
-        dk = gl.zeros([64, C.width], tl.float32, product_layout(C.width))
-        dv = gl.zeros([64, C.value_width], tl.float32, product_layout(C.value_width))
-        dk2 = gl.zeros([64, C.second_width], tl.float32, product_layout(C.second_width))
+        first_key = tl.multiple_of(job.tile * C.tile.block_kv, C.tile.block_kv)
+        work = KeyWork(first_key, 64 * PART + down(64, product_layout(C.tile.slab)), sequence, extent, env)
+        dk = gl.zeros([64, C.tile.width], tl.float32, product_layout(C.tile.width))
+        dv = gl.zeros([64, C.tile.value_width], tl.float32, product_layout(C.tile.value_width))
+        dk2 = gl.zeros([64, C.tile.second_width], tl.float32, product_layout(C.tile.second_width))
         buffer = take(held.ring, jobs_done)
         for step in range(job.steps):
             # The sign is 0. If the buffer looked fixed, the addresses of all products would be kept, and spill.
             moving = buffer + (steps_done >> 31)
             slot = take(streamed.ring, steps_done)
-            mine = swapped.index(steps_done & 1).slice(64 * PART, 64) if C.fused else 0
+            mine = swapped.index(steps_done & 1).slice(64 * PART, 64) if C.pass_.fused else 0
             own = share_of(PART, held.tiles, moving)
             running = start_sums(KeySums(dk, dv, dk2), own, pipes, slot, mine, work, PROGRAM, C)
-            if C.fused:
+            if C.pass_.fused:
                 member, note = read_note(pipes.notes, slot, 2)
                 meetings = meet(pipes.meeting, meetings)
                 both, all_k = swapped.index(steps_done & 1), held.tiles.first.index(moving)
-                left = (both.slice(64 * PART, 64, 1) if C.block_q == 128 else both).permute((1, 0))
-                dq = start_product(left, all_k if C.block_q == 128 else all_k.slice(64 * PART, 64, 1))
-            ended = KeySums(*hopper.warpgroup_mma_wait(1 if C.fused else 0, deps=running)[:3])
-            dk = ended.dk if C.to_keys else dk
-            dv = ended.dv if C.to_values else dv
-            dk2 = ended.dk2 if C.second and C.to_keys else dk2
+                left = (both.slice(64 * PART, 64, 1) if C.tile.block_q == 128 else both).permute((1, 0))
+                dq = start_product(left, all_k if C.tile.block_q == 128 else all_k.slice(64 * PART, 64, 1))
+            ended = KeySums(*hopper.warpgroup_mma_wait(1 if C.pass_.fused else 0, deps=running)[:3])
+            dk = ended.dk if C.pass_.to_keys else dk
+            dv = ended.dv if C.pass_.to_values else dv
+            dk2 = ended.dk2 if C.tile.second and C.pass_.to_keys else dk2
             gather_warps()
             release(streamed.ring, slot)
             release_earlier(held.ring, jobs_done, step == 0, C)
-            if C.fused:
+            if C.pass_.fused:
                 block = first_block(member, note >> 1, sequence, extent, given.layout, C)
                 add_block(Sums, block + PART, dq, staging.index(PART))
-                if C.second:  # noqa: SIM102 (one is decided at compile time)
+                if C.tile.second:  # noqa: SIM102 (one is decided at compile time)
                     if (steps_done & 1) == PART:
                         add_block(
                             Sums, block + 2, start_product(left, held.tiles.second.index(moving)), staging.index(PART)
@@ -368,11 +365,11 @@ def consume(
 
         meetings = write_back(KeySums(dk, dv, dk2), share_of(PART, held.tiles, buffer), pipes.meeting, meetings, C)
         origin = origin_of(job.item * given.group, sequence, extent.shape, C)
-        for part in tl.static_range(PART, 3 if C.second else 2, 2):
-            if C.to_values if part == 1 else C.to_keys:
+        for part in tl.static_range(PART, 3 if C.tile.second else 2, 2):
+            if C.pass_.to_values if part == 1 else C.pass_.to_keys:
                 target = source_of(targets[part], origin, given.strides.written[part], sequence.first_key, C)
                 send(held.tiles[part].index(buffer), target, first_key, sequence.keys, C)
-        if C.buffers == 1:
+        if C.tile.buffers == 1:
             release_sent(held.ring, jobs_done)
         jobs_done += 1
         job = next_job(jobs, jobs_done, C)
@@ -405,10 +402,16 @@ def attnfuse_backward_gluon(
     C: tl.constexpr,
 ) -> None:
     """`items` counts those of k. Each has `group` items of q, which are visited `alike` at a time."""
-    held, streamed = new_lane(C.buffers, C.block_kv, 1, K.dtype, C), new_lane(C.stages, C.block_q, 2, K.dtype, C)
-    notes, terms = new_numbers(2 * C.stages, 1, tl.int32), new_numbers(2 * C.stages, C.block_q, tl.float32)
-    swapped = gl.allocate_shared_memory(K.dtype, [2, C.block_kv, C.block_q], tile_layout(C.slab)) if C.fused else 0
-    staging = gl.allocate_shared_memory(tl.float32, [2, 64, 64], Sums.layout) if C.fused else 0
+    held = new_lane(C.tile.buffers, C.tile.block_kv, 1, K.dtype, C)
+    streamed = new_lane(C.tile.stages, C.tile.block_q, 2, K.dtype, C)
+    notes = new_numbers(2 * C.tile.stages, 1, tl.int32)
+    terms = new_numbers(2 * C.tile.stages, C.tile.block_q, tl.float32)
+    swapped = (
+        gl.allocate_shared_memory(K.dtype, [2, C.tile.block_kv, C.tile.block_q], tile_layout(C.tile.slab))
+        if C.pass_.fused
+        else 0
+    )
+    staging = gl.allocate_shared_memory(tl.float32, [2, 64, 64], Sums.layout) if C.pass_.fused else 0
     pipes = BackwardPipes(new_jobs(2, C), held, streamed, notes, terms, swapped, new_barriers(1, 2), staging)
     keyed, queried, targets = Trio(K, V, K2), Trio(Q, Grad, Q2), Trio(DK, DV, DK2)
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
@@ -420,5 +423,5 @@ def attnfuse_backward_gluon(
             (produce, (keyed, queried, pipes, given, numbers, PROGRAM, C)),
         ],
         [4, 1],
-        [C.registers, C.spare],
+        [C.tile.registers, C.tile.spare],
     )

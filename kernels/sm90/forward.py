@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.memory import source_of
-from attnfuse.kernels.sequences import FAN, item_in, sequence_of, row_id_of, tile_count
+from attnfuse.kernels.sequences import FAN, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     Pair,
@@ -39,7 +39,16 @@ from attnfuse.kernels.sm90.pipes import (
     write_note,
 )
 from attnfuse.kernels.sm90.rows import RowWork, begin_rows, narrow_rows, narrowed, note_on, soften
-from attnfuse.kernels.sm90.tickets import Job, JobQueue, announce, dismiss, new_jobs, next_job, next_ticket, sequence_in
+from attnfuse.kernels.sm90.tickets import (
+    JobQueue,
+    TileJob,
+    announce,
+    dismiss,
+    new_jobs,
+    next_job,
+    next_ticket,
+    sequence_in,
+)
 from attnfuse.kernels.softmax import SoftmaxState, finish, leave_marks
 from attnfuse.kernels.summary import walk_keys
 from attnfuse.kernels.tiles import band_tiles, locate, row_bounds, schedule
@@ -82,16 +91,24 @@ def new_lane(
     SLOTS: tl.constexpr, ROWS: tl.constexpr, READERS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr
 ) -> Lane:
     """For q or k."""
-    tiles = new_tiles(SLOTS, ROWS, C.width, DTYPE)
+    tiles = new_tiles(SLOTS, ROWS, C.tile.width, DTYPE)
     ring = new_ring(SLOTS, 1, READERS)
-    return Lane(ring, Pair(tiles, new_tiles(SLOTS, ROWS, C.second_width, DTYPE) if C.second else tiles))
+    return Lane(ring, Pair(tiles, new_tiles(SLOTS, ROWS, C.tile.second_width, DTYPE) if C.tile.second else tiles))
+
+
+@triton.jit
+def new_query_lane(DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """A consumer's lane, and the tiles for its result."""
+    lane = new_lane(C.tile.buffers, 64, 1, DTYPE, C)
+    ALIKE: tl.constexpr = C.tile.width == C.tile.value_width
+    return lane, lane.tiles.first if ALIKE else new_tiles(C.tile.buffers, 64, C.tile.value_width, DTYPE)
 
 
 @triton.jit
 def fill_lane(lane: Lane, slot: tl.tensor, sources: Pair, first: tl.tensor, length: tl.tensor, C: tl.constexpr) -> None:
-    promise(lane.ring, slot, lane.tiles.first.shape[1] * (C.width + (C.second_width if C.second else 0)))
+    promise(lane.ring, slot, lane.tiles.first.shape[1] * (C.tile.width + (C.tile.second_width if C.tile.second else 0)))
     fetch(lane.ring, slot, lane.tiles.first, sources.first, first, length, C)
-    if C.second:
+    if C.tile.second:
         fetch(lane.ring, slot, lane.tiles.second, sources.second, first, length, C)
 
 
@@ -107,8 +124,8 @@ def fetch_keys(
     """Gives the tile's first key."""
     slot = claim(pipes.k_lane.ring, turn)
     write_note(pipes.notes, slot, (note,))
-    fill_lane(pipes.k_lane, slot, sources, (note >> 2) * C.block_kv, keys, C)
-    return (note >> 2) * C.block_kv
+    fill_lane(pipes.k_lane, slot, sources, (note >> 2) * C.tile.block_kv, keys, C)
+    return (note >> 2) * C.tile.block_kv
 
 
 @triton.jit
@@ -122,7 +139,7 @@ def produce(
 ) -> None:
     jobs, q_lanes, v_lane = pipes.jobs, pipes.q_lanes, pipes.v_lane
     tensors, strides, extent, layout, items = given.tensors, given.strides, given.extent, given.layout, given.items
-    row_tiles = tile_count(extent.rows, layout, C.block_q, C)
+    row_tiles = tile_count(extent.rows, layout, C.tile.block_q, C)
     ticket = tl.program_id(0)
     jobs_done = 0
     steps_done = 0
@@ -132,34 +149,36 @@ def produce(
         sequence, tile, needed = sequence_of(row_tiles - 1 - tile, tensors, extent, layout, False, C, fan)
         if needed:
             queries, keys = sequence.queries, sequence.keys
-            row = tile * C.block_q + gl.arange(0, C.block_q, line_layout(1))
+            row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))
             at = locate(
                 item_in(item, sequence, extent.shape, C), tl.minimum(row, queries - 1), extent.shape, queries, C
             )
             bounds = row_bounds(at, Env(tensors, numbers, keys, queries), PROGRAM, C)
             walk = walk_keys(given.scratch.summary, at, tile, bounds, keys, strides.summary, C)
-            band = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
+            band = band_tiles(bounds, keys, C.tile.block_kv, C.mask.lower, C.mask.upper)
             count = tl.maximum(walk.length, 0)
-            announce(jobs, jobs_done, Job(count, item, tile, sequence), C)
+            announce(jobs, jobs_done, TileJob(count, item, tile, sequence), C)
             q_source = source_of(operands.q, at, strides.q, sequence.first_query, C)
             k_source = source_of(operands.k, at, strides.k, sequence.first_key, C)
             v_source = source_of(operands.v, at, strides.v, sequence.first_key, C)
             q_sources = Pair(
-                q_source, source_of(operands.q2, at, strides.q2, sequence.first_query, C) if C.second else 0
+                q_source, source_of(operands.q2, at, strides.q2, sequence.first_query, C) if C.tile.second else 0
             )
-            k_sources = Pair(k_source, source_of(operands.k2, at, strides.k2, sequence.first_key, C) if C.second else 0)
+            k_sources = Pair(
+                k_source, source_of(operands.k2, at, strides.k2, sequence.first_key, C) if C.tile.second else 0
+            )
             first = 0
             if count > 0:
                 first = fetch_keys(pipes, steps_done, note_on(walk, 0, band, C), k_sources, keys, C)
             for part in tl.static_range(len(q_lanes)):
                 slot = claim(q_lanes[part].ring, jobs_done)
-                fill_lane(q_lanes[part], slot, q_sources, tile * C.block_q + 64 * part, queries, C)
+                fill_lane(q_lanes[part], slot, q_sources, tile * C.tile.block_q + 64 * part, queries, C)
             for place in range(count):  # k runs one tile ahead of v, as it is consumed
                 following = first
                 if place + 1 < count:
                     following = fetch_keys(pipes, steps_done + 1, note_on(walk, place + 1, band, C), k_sources, keys, C)
                 slot = claim(v_lane.ring, steps_done)
-                promise(v_lane.ring, slot, C.block_kv * C.value_width)
+                promise(v_lane.ring, slot, C.tile.block_kv * C.tile.value_width)
                 fetch(v_lane.ring, slot, v_lane.tiles, v_source, first, keys, C)
                 first = following
                 steps_done += 1
@@ -171,7 +190,7 @@ def produce(
 @triton.jit
 def start_scores(q: Pair, k_lane: Lane, slot: tl.tensor, C: tl.constexpr) -> tl.tensor:
     score = start_product(q.first, k_lane.tiles.first.index(slot).permute((1, 0)))
-    if C.second:
+    if C.tile.second:
         score = hopper.warpgroup_mma(q.second, k_lane.tiles.second.index(slot).permute((1, 0)), score, is_async=True)
     return score
 
@@ -188,8 +207,8 @@ def consume(
 ) -> None:
     jobs, q_lane, k_lane, v_lane = pipes.jobs, pipes.q_lanes[PART], pipes.k_lane, pipes.v_lane
     extent = given.extent
-    SCORES: tl.constexpr = product_layout(C.block_kv)
-    SUMS: tl.constexpr = product_layout(C.value_width)
+    SCORES: tl.constexpr = product_layout(C.tile.block_kv)
+    SUMS: tl.constexpr = product_layout(C.tile.value_width)
     ROWS: tl.constexpr = gl.SliceLayout(1, SUMS)
     jobs_done = 0
     steps_done = 0
@@ -198,14 +217,13 @@ def consume(
         sequence = sequence_in(job, extent, C)
         queries, item = sequence.queries, item_in(job.item, sequence, extent.shape, C)
         env = Env(given.tensors, numbers, sequence.keys, queries)
-        first_row = job.tile * C.block_q + 64 * PART
+        first_row = job.tile * C.tile.block_q + 64 * PART
         row = first_row + down(64, SCORES)
         at = locate(item, tl.minimum(row, queries - 1), extent.shape, queries, C)
-        work = RowWork(
-            at, row_id_of(job.item, row, sequence, extent.queries, extent.rows, C), row_bounds(at, env, PROGRAM, C), env
-        )
+        row_id = row_id_of(job.item, row, sequence, extent.queries, extent.rows, C)
+        work = RowWork(at, row_id, row_bounds(at, env, PROGRAM, C), env)
         row_max, row_sum = begin_rows(C)
-        acc = gl.zeros([64, C.value_width], tl.float32, SUMS)
+        acc = gl.zeros([64, C.tile.value_width], tl.float32, SUMS)
         held = take(q_lane.ring, jobs_done)
         q = Pair(q_lane.tiles.first.index(held), q_lane.tiles.second.index(held))
         if job.steps > 0:
@@ -216,7 +234,7 @@ def consume(
             score = hopper.warpgroup_mma_wait(0, deps=[score])
             release(k_lane.ring, k_slot)
             weights, rescale, row_max, row_sum = soften(score, note, row_max, row_sum, work, PROGRAM, C)
-            factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.value_width))
+            factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.tile.value_width))
             v_slot = take(v_lane.ring, steps_done)
             for _step in range(1, job.steps):
                 k_slot = take(k_lane.ring, steps_done + 1)
@@ -231,7 +249,7 @@ def consume(
                 acc, factor = hopper.warpgroup_mma_wait(0, deps=[summing, factor])
                 release(v_lane.ring, v_slot)
                 v_slot = following
-                factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.value_width))
+                factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.tile.value_width))
                 acc *= gl.convert_layout(rescale, ROWS)[:, None]
                 steps_done += 1
             acc = hopper.warpgroup_mma(factor, v_lane.tiles.index(v_slot), acc)
@@ -250,7 +268,7 @@ def consume(
         send(out, source_of(Out, at, given.strides.out, sequence.first_query, C), first_row, queries, C)
         row_id = row_id_of(job.item, row, sequence, extent.queries, extent.rows, C)
         leave_marks(given.scratch, row_id, row < queries, unfit, stats, extent.plane, C)
-        if C.buffers == 1:
+        if C.tile.buffers == 1:
             release_sent(q_lane.ring, jobs_done)
         jobs_done += 1
         job = next_job(jobs, jobs_done, C)
@@ -277,27 +295,29 @@ def attnfuse_flash_gluon(
     C: tl.constexpr,
 ) -> None:
     """The arguments of `attnfuse_flash`."""
-    PARTS: tl.constexpr = C.block_q // 64
-    q_lanes: tl.tuple = ()
-    results: tl.tuple = ()
-    for _part in tl.static_range(PARTS):
-        lane = new_lane(C.buffers, 64, 1, Q.dtype, C)
-        q_lanes += (lane,)
-        results += (lane.tiles.first if C.width == C.value_width else new_tiles(C.buffers, 64, C.value_width, Q.dtype),)
-    k_lane = new_lane(C.stages, C.block_kv, PARTS, Q.dtype, C)
-    v_lane = Lane(new_ring(C.stages, 1, PARTS), new_tiles(C.stages, C.block_kv, C.value_width, Q.dtype))
-    pipes = ForwardPipes(new_jobs(PARTS, C), q_lanes, k_lane, v_lane, new_numbers(C.stages, 1, tl.int32), results)
+    PARTS: tl.constexpr = C.tile.block_q // 64
+    lane, result = new_query_lane(Q.dtype, C)
+    q_lanes: tl.tuple = (lane,)
+    results: tl.tuple = (result,)
+    if PARTS == 2:
+        other, other_result = new_query_lane(Q.dtype, C)
+        q_lanes, results = (lane, other), (result, other_result)  # with `+`, Triton 3.6 would drop a lane's names
+    k_lane = new_lane(C.tile.stages, C.tile.block_kv, PARTS, Q.dtype, C)
+    v_lane = Lane(
+        new_ring(C.tile.stages, 1, PARTS), new_tiles(C.tile.stages, C.tile.block_kv, C.tile.value_width, Q.dtype)
+    )
+    pipes = ForwardPipes(new_jobs(PARTS, C), q_lanes, k_lane, v_lane, new_numbers(C.tile.stages, 1, tl.int32), results)
     operands = Descriptors(Q, K, V, Out, Q2, K2)
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
     given = ForwardGiven(scratch, tensors, strides, extent, layout, items, section)
-    if C.block_q == 64:
+    if C.tile.block_q == 64:
         gl.warp_specialize(
             [
                 (consume, (0, operands.out, pipes, given, numbers, PROGRAM, C)),
                 (produce, (operands, pipes, given, numbers, PROGRAM, C)),
             ],
             [1],
-            [C.spare],
+            [C.tile.spare],
         )
     else:
         gl.warp_specialize(
@@ -307,5 +327,5 @@ def attnfuse_flash_gluon(
                 (produce, (operands, pipes, given, numbers, PROGRAM, C)),
             ],
             [4, 1],
-            [C.registers, C.spare],
+            [C.tile.registers, C.tile.spare],
         )

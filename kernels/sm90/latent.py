@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.memory import CacheExtent, cached_pointers, dense_pointers, row_pointers, source_of, store_rows
-from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, sequence_of, row_id_of
+from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, row_id_of, sequence_of
 from attnfuse.kernels.sm90.pipes import (
     Pair,
     Ring,
@@ -98,15 +98,15 @@ class LatentResults(NamedTuple):
 def new_parts(COUNT: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """Tiles for both halves of the latent, and for the second product."""
     parts = (new_tiles(COUNT, 64, HALF, DTYPE), new_tiles(COUNT, 64, HALF, DTYPE))
-    return parts + (new_tiles(COUNT, 64, C.second_width, DTYPE),) if C.second else parts  # noqa: RUF005
+    return parts + (new_tiles(COUNT, 64, C.tile.second_width, DTYPE),) if C.tile.second else parts  # noqa: RUF005
 
 
 @triton.jit
 def rows_of(tile: LatentTile, place: tl.tensor, extent: Extent, C: tl.constexpr) -> LatentRows:
     """At these places of the tile."""
     item, sequence = tile.item, tile.sequence
-    rows = extent.rows // extent.queries * sequence.queries if C.varlen else extent.rows
-    row = tile.number * C.block_q + place
+    rows = extent.rows // extent.queries * sequence.queries if C.layout.varlen else extent.rows
+    row = tile.number * C.tile.block_q + place
     at = locate(item_in(item, sequence, extent.shape, C), tl.minimum(row, rows - 1), extent.shape, sequence.queries, C)
     return LatentRows(at, row_id_of(item, row, sequence, extent.queries, extent.rows, C), row < rows)
 
@@ -132,7 +132,7 @@ def produce(
             source = source_of(queried[part // 2], at, q_strides, given.tile.sequence.first_query, C)
             channel = part % 2 * HALF + across(q_parts[part].shape[2], COPY)
             pointers = row_pointers(source, at, channel, C)
-            inside = channel < (C.second if part == 2 else C.channels)
+            inside = channel < (C.tile.second if part == 2 else C.tile.channels)
             load_rows(q_parts[part].index(0), pointers, inside)
     for step in range(given.steps):
         note = note_on(keys.walk, keys.start + step, keys.band, C)
@@ -141,12 +141,23 @@ def produce(
         for part in tl.static_range(len(k_parts)):
             k = source_of(keyed[part // 2], at, strides.k2 if part == 2 else strides.k, keys.first_key, C)
             channels = part % 2 * HALF + across(k_parts[part].shape[2], COPY)
-            if C.cached:
+            if C.layout.cached:
                 found = cached_pointers(
-                    k, first, keys.cache, at, env, row, channels, C.second if part == 2 else C.channels, PROGRAM, C
+                    k,
+                    first,
+                    keys.cache,
+                    at,
+                    env,
+                    row,
+                    channels,
+                    C.tile.second if part == 2 else C.tile.channels,
+                    PROGRAM,
+                    C,
                 )
             else:
-                found = dense_pointers(k, first, env.keys, row, channels, C.second if part == 2 else C.channels, C)
+                found = dense_pointers(
+                    k, first, env.keys, row, channels, C.tile.second if part == 2 else C.tile.channels, C
+                )
             load_rows(k_parts[part].index(slot), *found)
         hopper.async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
         write_note(pipes.notes, slot, (note,))
@@ -169,7 +180,7 @@ def conclude(
     wide = rows_of(given.tile, down(64, product_layout(HALF)), given.extent, C)
     narrow = rows_of(given.tile, narrow_rows(), given.extent, C)
     channel = PART * HALF + across(HALF, product_layout(HALF))
-    if C.split:
+    if C.pass_.split:
         tl.store(partial_of(scratch.partial, wide.row_id * splits + split, C) + channel, state.acc, wide.valid)
         if PART == 0:
             State = partial_of(scratch.partial, narrow.row_id * splits + split, C)
@@ -279,17 +290,15 @@ def attnfuse_latent_gluon(
         own = LatentTile(item, tile, sequence)
         at = rows_of(own, gl.arange(0, 64, line_layout(4)), extent, C).at
         first_key, keys = sequence.first_key, sequence.keys
-        if C.cached:
+        if C.layout.cached:
             first_key, keys = cached_keys(at, Env(tensors, numbers, keys, sequence.queries), PROGRAM, C)
         env = Env(tensors, numbers, keys, sequence.queries)
         bounds = row_bounds(at, env, PROGRAM, C)
-        cache = (
-            CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
-            if C.cached
-            else 0
-        )
+        cache: tl.tuple = 0
+        if C.layout.cached:
+            cache = CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
         walk = walk_keys(scratch.summary, at, tile, bounds, keys, strides.summary, C)
-        band = band_tiles(bounds, keys, C.block_kv, C.lower, C.upper)
+        band = band_tiles(bounds, keys, C.tile.block_kv, C.mask.lower, C.mask.upper)
         start = walk.length * split // splits
         given = LatentGiven(own, tl.maximum(walk.length * (split + 1) // splits - start, 0), env, extent)
 

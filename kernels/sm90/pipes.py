@@ -196,7 +196,7 @@ def release_sent(ring: Ring, turn: tl.tensor) -> None:
 @triton.jit
 def release_earlier(ring: Ring, turn: tl.tensor, now: tl.tensor, C: tl.constexpr) -> None:
     """With two buffers, the one that was sent is released during the next turn, by when the wait is over."""
-    if C.buffers > 1:  # noqa: SIM102 (one is decided at compile time)
+    if C.tile.buffers > 1:  # noqa: SIM102 (one is decided at compile time)
         if (turn > 0) & now:
             release_sent(ring, turn - 1)
 

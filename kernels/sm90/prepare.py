@@ -1,7 +1,6 @@
 """The launches of the Gluon kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from attnfuse.kernels.sm90.forward import attnfuse_flash_gluon
 from attnfuse.kernels.sm90.latent import attnfuse_latent_gluon
 from attnfuse.kernels.sm90.pipes import tile_layout
 from attnfuse.kernels.sm90.tickets import attnfuse_clear
-from attnfuse.kernels.tiles import Static
+from attnfuse.kernels.static import Static
 
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 _INTERPRETED_PROGRAMS = 2
@@ -64,12 +63,12 @@ def _persistent(
     at_launch = _REGISTERS // (plan.resident * (consumers + 1)) // 8 * 8
     registers = min((at_launch * (consumers + 1) - 24) // consumers // 8 * 8, 240)
     spare = at_launch * (consumers + 1) - registers * consumers
-    static = replace(static, tma=True, stages=plan.stages, buffers=plan.buffers, registers=registers, spare=spare)
+    static = static.having(tma=True, stages=plan.stages, buffers=plan.buffers, registers=registers, spare=spare)
     on_gpu = device.type == "cuda"
     room = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _INTERPRETED_PROGRAMS
     programs = min(tickets, room * plan.resident)
     launch = _Launch(kernel, programs, (*fixed, static), 4, 1, at_launch)
-    if not (static.lower or static.upper or static.keep or static.varlen):
+    if not (static.mask.lower or static.mask.upper or static.mask.keep or static.layout.varlen):
         return launch, lambda: None
     clear = Launch(attnfuse_clear, 1, (), 1, 1)
 
@@ -87,6 +86,6 @@ flash, backward = (partial(_persistent, kernel) for kernel in (attnfuse_flash_gl
 
 def latent(programs: int, fixed: tuple, static: Static, examples: Sequence[Tensor]) -> Launch:
     """Its copies are of 16 bytes."""
-    if static.unit != 8 or any(x.data_ptr() % 16 or x.stride(-1) != 1 or x.shape[-1] % 8 for x in examples):
+    if static.layout.unit != 8 or any(x.data_ptr() % 16 or x.stride(-1) != 1 or x.shape[-1] % 8 for x in examples):
         raise Declined
     return _Launch(attnfuse_latent_gluon, programs, (*fixed, static), 4, 1, _REGISTERS // 3 // 8 * 8)

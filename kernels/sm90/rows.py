@@ -40,14 +40,15 @@ def narrowed(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def begin_rows(C: tl.constexpr) -> tl.tuple:
     """The best logit, and the parts of the sum."""
-    row_max = gl.full([64], lowest_max(C.base2, C.repair), tl.float32, gl.SliceLayout(1, product_layout(C.block_kv)))
+    ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(C.tile.block_kv))
+    row_max = gl.full([64], lowest_max(C.pass_.base2, C.mask.repair), tl.float32, ROWS)
     return row_max, gl.zeros([64, 8], tl.float32, product_layout(8))
 
 
 @triton.jit
 def note_on(walk: Walk, place: tl.tensor, band: Band, C: tl.constexpr) -> tl.tensor:
     """Four times a tile's number, plus 2 if the band cuts it, plus 1 unless the program's `plain` part serves."""
-    tile, edge, clear = step_of(walk, place, C.keep)
+    tile, edge, clear = step_of(walk, place, C.mask.keep)
     cut = (tile < band.first_full) | (tile >= band.last_full)
     return 4 * tile + 2 * cut.to(tl.int32) + (edge & (clear == 0))
 
@@ -64,27 +65,27 @@ def soften(
 ) -> tl.tuple:
     """Weights, `rescale`, and the new `row_max` and `row_sum`, for a tile with this `note_on` it."""
     at, env = work.at, work.env
-    first = tl.multiple_of((note >> 2) * C.block_kv, C.block_kv)
-    column = across(C.block_kv, product_layout(C.block_kv))
-    BAND: tl.constexpr = C.lower or C.upper or C.overhangs
-    if (BAND or C.keep) and (note & 1) != 0:
-        logits = PROGRAM("shown", score, at, first + column, env, C.overhangs).to(tl.float32)
-        if C.keep:
-            logits = tl.where(PROGRAM("keep", 0, at, first + column, env, C.overhangs), logits, float("-inf"))
+    first = tl.multiple_of((note >> 2) * C.tile.block_kv, C.tile.block_kv)
+    column = across(C.tile.block_kv, product_layout(C.tile.block_kv))
+    BAND: tl.constexpr = C.mask.lower or C.mask.upper or C.mask.overhangs
+    if (BAND or C.mask.keep) and (note & 1) != 0:
+        logits = PROGRAM("shown", score, at, first + column, env, C.mask.overhangs).to(tl.float32)
+        if C.mask.keep:
+            logits = tl.where(PROGRAM("keep", 0, at, first + column, env, C.mask.overhangs), logits, float("-inf"))
     else:
         logits = PROGRAM("plain", score, at, first + column, env, False).to(tl.float32)
     if BAND and (note & 2) != 0:
         logits = tl.where(in_band(first, column, work.bounds, env, C), logits, float("-inf"))
     # Reducing in two stages gives a thread several short chains of instructions in place of one long one.
-    best = tl.max(tl.max(logits.reshape(64, C.block_kv // 16, 16), 1), 1)
-    best = gl.convert_layout(best, gl.SliceLayout(1, product_layout(C.block_kv)), assert_trivial=True)
+    best = tl.max(tl.max(logits.reshape(64, C.tile.block_kv // 16, 16), 1), 1)
+    best = gl.convert_layout(best, gl.SliceLayout(1, product_layout(C.tile.block_kv)), assert_trivial=True)
     weights, rescale, row_max = weigh(
-        row_max, logits, best, tl.where((note & 1) != 0, C.shown_scale * LOG2E, C.plain_scale * LOG2E), C
+        row_max, logits, best, tl.where((note & 1) != 0, C.pass_.shown_scale * LOG2E, C.pass_.plain_scale * LOG2E), C
     )
     parts = gl.convert_layout(
-        tl.sum(weights.reshape(64, C.block_kv // 8, 8), 1), product_layout(8), assert_trivial=True
+        tl.sum(weights.reshape(64, C.tile.block_kv // 8, 8), 1), product_layout(8), assert_trivial=True
     )
     row_sum = row_sum * narrowed(rescale)[:, None] + parts
-    if C.dropout:
+    if C.pass_.dropout:
         weights = tl.where(kept(work.row_id, first + column, env, C), weights, 0.0)
     return weights, rescale, row_max, row_sum

@@ -26,9 +26,9 @@ def first_block(
     item: tl.tensor, tile: tl.tensor, sequence: Sequence, extent: Extent, layout: Layout, C: tl.constexpr
 ) -> tl.tensor:
     """Of a sequence's row tile. Tiles are numbered as in `sequences.py`."""
-    if C.varlen:
-        tile += sequence.first_query // C.block_q + sequence.number + 1
-    return (item * tile_count(extent.queries, layout, C.block_q, C) + tile) * (3 if C.second else 2)
+    if C.layout.varlen:
+        tile += sequence.first_query // C.tile.block_q + sequence.number + 1
+    return (item * tile_count(extent.queries, layout, C.tile.block_q, C) + tile) * (3 if C.tile.second else 2)
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def store_block(
     CHANNELS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    flat = (tl.load(Block + tl.arange(0, BLOCK)) * C.slope).to(target.base.dtype.element_ty)
+    flat = (tl.load(Block + tl.arange(0, BLOCK)) * C.pass_.slope).to(target.base.dtype.element_ty)
     block = flat.reshape(8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, 64)
     row, channel = tl.arange(0, 64)[:, None], first_channel + tl.arange(0, 64)[None, :]
     pointers, inside = dense_pointers(target, first, queries, row, channel, CHANNELS, C)
@@ -59,17 +59,17 @@ def attnfuse_dq_from_sums(
     layout: Layout,
     C: tl.constexpr,
 ) -> None:
-    row_tiles = tile_count(extent.queries, layout, C.block_q, C)
+    row_tiles = tile_count(extent.queries, layout, C.tile.block_q, C)
     item = tl.program_id(0) // row_tiles
     sequence, tile, needed = sequence_of(tl.program_id(0) % row_tiles, tensors, extent, layout, False, C)
     if needed:
-        Sums += tl.program_id(0).to(tl.int64) * ((3 if C.second else 2) * BLOCK)
-        queries, first = sequence.queries, tile * C.block_q
+        Sums += tl.program_id(0).to(tl.int64) * ((3 if C.tile.second else 2) * BLOCK)
+        queries, first = sequence.queries, tile * C.tile.block_q
         at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, queries, C)
         target = source_of(DQ, at, strides.dq, sequence.first_query, C)
         for half in tl.static_range(2):
-            row, channel = (first + 64 * half, 0) if C.block_q == 128 else (first, 64 * half)
-            store_block(Sums + half * BLOCK, target, row, channel, queries, C.channels, C)
-        if C.second:
+            row, channel = (first + 64 * half, 0) if C.tile.block_q == 128 else (first, 64 * half)
+            store_block(Sums + half * BLOCK, target, row, channel, queries, C.tile.channels, C)
+        if C.tile.second:
             second = source_of(DQ2, at, strides.dq2, sequence.first_query, C)
-            store_block(Sums + 2 * BLOCK, second, first, 0, queries, C.second, C)
+            store_block(Sums + 2 * BLOCK, second, first, 0, queries, C.tile.second, C)

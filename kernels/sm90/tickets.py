@@ -1,7 +1,7 @@
 """The persistent schedule. A program stays on its multiprocessor, and its producer draws one ticket after another.
 
 Tickets are numbered as the portable kernels' programs are, slowest first. Where tiles are unequal they come from a
-counter, so a program that drew long tiles draws fewer. The producer tells the consumers of each `Job`.
+counter, so a program that drew long tiles draws fewer. The producer tells the consumers of each `TileJob`.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from attnfuse.kernels.sm90.pipes import (
 )
 
 
-class Job(NamedTuple):
+class TileJob(NamedTuple):
     steps: tl.tensor  # -1 at the end
     item: tl.tensor
     tile: tl.tensor
@@ -55,33 +55,33 @@ def next_ticket(Counter: tl.tensor, ticket: tl.tensor, tickets: tl.tensor) -> tl
 
 @triton.jit
 def new_jobs(CONSUMERS: tl.constexpr, C: tl.constexpr) -> JobQueue:
-    return JobQueue(new_ring(2, 1, CONSUMERS), new_numbers(16 if C.varlen else 6, 1, tl.int32))
+    return JobQueue(new_ring(2, 1, CONSUMERS), new_numbers(16 if C.layout.varlen else 6, 1, tl.int32))
 
 
 @triton.jit
-def announce(jobs: JobQueue, turn: tl.tensor, job: Job, C: tl.constexpr) -> None:
+def announce(jobs: JobQueue, turn: tl.tensor, job: TileJob, C: tl.constexpr) -> None:
     slot = claim(jobs.ring, turn)
     numbers = (job.steps, job.item, job.tile)
-    write_note(jobs.board, slot, numbers + job.sequence if C.varlen else numbers)
+    write_note(jobs.board, slot, numbers + job.sequence if C.layout.varlen else numbers)
     publish(jobs.ring, slot)
 
 
 @triton.jit
 def dismiss(jobs: JobQueue, turn: tl.tensor, C: tl.constexpr) -> None:
     end = tl.cast(-1, tl.int32)
-    announce(jobs, turn, Job(end, end, end, Sequence(end, end, end, end, end)), C)
+    announce(jobs, turn, TileJob(end, end, end, Sequence(end, end, end, end, end)), C)
 
 
 @triton.jit
-def next_job(jobs: JobQueue, turn: tl.tensor, C: tl.constexpr) -> Job:
+def next_job(jobs: JobQueue, turn: tl.tensor, C: tl.constexpr) -> TileJob:
     slot = take(jobs.ring, turn)
-    numbers = read_note(jobs.board, slot, 8 if C.varlen else 3)
+    numbers = read_note(jobs.board, slot, 8 if C.layout.varlen else 3)
     steps, item, tile = numbers[:3]
     gather_warps()
     release(jobs.ring, slot)
-    return Job(steps, item, tile, numbers[3:])
+    return TileJob(steps, item, tile, numbers[3:])
 
 
 @triton.jit
-def sequence_in(job: Job, extent: Extent, C: tl.constexpr) -> Sequence:
-    return Sequence(*job.sequence) if C.varlen else Sequence(0, 0, extent.queries, 0, extent.keys)
+def sequence_in(job: TileJob, extent: Extent, C: tl.constexpr) -> Sequence:
+    return Sequence(*job.sequence) if C.layout.varlen else Sequence(0, 0, extent.queries, 0, extent.keys)

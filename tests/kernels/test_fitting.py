@@ -22,13 +22,14 @@ FP32 = DEVICE, torch.float32
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Its `fits` takes a kernel's name and its `Static`. `ran` and `refused` get those pairs."""
+    """Its `fits` takes a kernel's name and the fields of its `Static`. `ran` and `refused` get those pairs."""
     found, start, interpret = SimpleNamespace(fits=None, ran=[], refused=[]), Launch._start, Launch._interpret
 
     def start_if_it_fits(self, args, stages):
         name = self.kernel.__name__.removeprefix("attnfuse_")
         if name in WITH_PRODUCTS:
-            static = SimpleNamespace(**{field: getattr(x, "value", x) for field, x in vars(args[-1]).items()})
+            fields = (pair for part in vars(args[-1]).values() for pair in vars(part).items())
+            static = SimpleNamespace(**{field: getattr(x, "value", x) for field, x in fields})
             (found.ran if (fits := found.fits(name, static)) else found.refused).append((name, static))
             if not fits:
                 raise OutOfResources(2, 1, "shared memory")

@@ -1,0 +1,111 @@
+"""What a kernel is compiled for. Triton's caches tell kernels apart by the `repr`, which must show every field."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+class _Constants:
+    def __post_init__(self) -> None:
+        if not triton.knobs.runtime.interpret:  # the compiler takes a bare attribute for a run-time value
+            vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class TileStatic(_Constants):
+    """The sizes of the tiles, and how they are multiplied and held."""
+
+    block_q: int
+    block_kv: int
+    channels: int = 0
+    value_channels: int = 0
+    width: int = 0  # the channels, padded
+    value_width: int = 0
+    second: int = 0  # the channels of the second product, which `channels` leaves out
+    second_width: int = 0
+    latent: bool = False  # the tile of k serves as v
+    precision: str = "ieee"
+    stages: int = 0  # of a Gluon kernel: buffers for the tiles that stream by
+    buffers: int = 0  # and for the tile that a program holds
+    registers: int = 0  # of a consumer's thread
+    spare: int = 0  # of a producer's
+    slab: int = 0  # the rows of a tile whose scores its backward holds at once
+
+
+@dataclass(frozen=True)
+class MaskStatic(_Constants):
+    """Which keys a row sees, and what becomes of a row that sees none."""
+
+    lower: bool = False  # which parts of the mask exist
+    upper: bool = False
+    keep: bool = False
+    overhangs: bool = True  # whether the last key tile may run past the keys
+    overhangs_rows: bool = True  # and the last row tile past the queries
+    one_loop: bool = False  # over full and edge tiles alike, with a branch
+    muted: bool = False
+    repair: str = ""  # `Attention.repair`
+    zero_if_empty: bool = False
+
+
+@dataclass(frozen=True)
+class LayoutStatic(_Constants):
+    """Where the operands lie, and how they are addressed."""
+
+    row_axes: int = 0  # bit a is set if batch axis a is one of them
+    unit: int = 1  # elements that divide every stride but the channels'
+    tma: bool = False
+    tma_add: bool = False  # the copy engine also adds to dq
+    varlen: bool = False
+    query_offsets: int = 0  # their positions among the captured tensors
+    key_offsets: int = 0
+    cached: bool = False
+    together: bool = False  # a tile lies in neighbouring slots of one page
+    first: bool = False  # which ends of the cache are given
+    stop: bool = False
+    source: str = ""  # the argument that gives its pages
+
+
+@dataclass(frozen=True)
+class PassStatic(_Constants):
+    """What one launch computes."""
+
+    base2: bool = False  # whether the running maximum is kept in base 2, with the scales below folded in
+    shown_scale: float = 1.0
+    plain_scale: float = 1.0
+    any_size: bool = False  # it is in base 2, and rows of large logits are not redone
+    sink: bool = False
+    dropout: int = 0  # the threshold of a weight's hash
+    dropout_scale: float = 1.0
+    split: bool = False
+    checks: bool = False  # the grid ends in the programs of `checks.py`
+    exact: bool = False  # a backward launch that serves only the repaired rows
+    large: bool = False  # or only those of large logits
+    constant_slope: bool = False  # whether d logit / d score is just `slope`
+    slope: float = 1.0
+    singular: bool = False  # the logit or its slope may be infinite or NaN on the zeros that pad a tile
+    zero_sum: bool = True  # the gradients of a row's logits add up to 0
+    fused: bool = False  # the dk and dv kernel also adds to dq
+    to_keys: bool = True  # which gradients the Gluon backward sums. Those of wide heads take a launch each
+    to_values: bool = True
+
+
+@dataclass(frozen=True)
+class Static:
+    """The kernels call it `C`. No two of its parts have a field of the same name."""
+
+    tile: TileStatic
+    mask: MaskStatic = MaskStatic()
+    layout: LayoutStatic = LayoutStatic()
+    pass_: PassStatic = PassStatic()
+
+    def having(self, **constants: Any) -> "Static":
+        """A copy with these fields of its parts changed. It shares the other parts."""
+        changes: dict[str, dict[str, Any]] = {}
+        for name, value in constants.items():
+            changes.setdefault(_PART_OF[name], {})[name] = value
+        return replace(self, **{part: replace(getattr(self, part), **new) for part, new in changes.items()})
+
+
+_PART_OF = {field.name: part.name for part in fields(Static) for field in fields(part.type)}  # type: ignore[arg-type]
