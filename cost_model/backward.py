@@ -76,5 +76,7 @@ def _price(gluon: bool, problem: Problem, device: Device, setting: Setting) -> P
     if (found := _best(gluon, problem, device, setting)) is None:
         return None
     gpu, host, plan = found
+    if plan.dq and plan.dq.fma != plan.dkv.fma:  # all passes must round a score alike
+        plan = BackwardPlan(replace(plan.dkv, fma=True), replace(plan.dq, fma=True))
     gpu = corrected(_formula, hopper.family("backward", gluon), problem, 0, Estimate(gpu, plan.dkv), device)
     return Priced(setting.cost(gpu, host, device), plan)

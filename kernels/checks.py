@@ -7,7 +7,6 @@ until an assertion has stopped them.
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from attnfuse.kernels.arguments import Env, Extent, Layout
 from attnfuse.kernels.program import INTERPRETED
@@ -99,12 +98,9 @@ def attnfuse_check(
     extent: Extent,
     layout: Layout,
     PROGRAM: tl.constexpr,
-    OVERLAPS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Runs before a kernel that can hold no assertion. It clears that one's `Counter`, or else may run beside it."""
-    if OVERLAPS:
-        gdc_launch_dependents()
+    """Runs before a kernel that can hold no assertion. It also clears that one's `Counter`."""
     if Counter is not None:
         tl.store(Counter, 0)
     check_indices(tensors, numbers, extent, layout, PROGRAM, C)

@@ -85,7 +85,8 @@ def weights_of(logits: tl.tensor, terms: RowTerms, PART: tl.constexpr, C: tl.con
     elif PART == "logits" or not C.pass_.base2:
         weights = tl.exp2(gap(logits, terms.row_max) * LOG2E - terms.log_sum)
     elif PART == "large":
-        weights = tl.exp2(tl.fma(logits, factor_at(terms.row_max, C), -terms.row_max) - terms.log_sum)
+        exponent = tl.fma(logits, factor_at(terms.row_max, C), -terms.row_max) - terms.log_sum
+        weights = tl.exp2(tl.where(exponent > 0, 0.0, exponent))  # a caller's own log-sum-exp may be rounded down
     else:
         weights = tl.exp2(
             tl.fma(logits, (C.pass_.plain_scale if PART == "plain" else C.pass_.shown_scale) * LOG2E, -terms.row_max)

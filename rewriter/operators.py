@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse.cost_model import ours
+from attnfuse.cost_model import backward, ours
 from attnfuse.ir.attention import Attention
 from attnfuse.ir.evaluate import empty_result
 from attnfuse.ir.plan import Plan, summary_shape
@@ -44,7 +45,7 @@ def _nothing(attention: Attention, q: Tensor, v: Tensor, marks: tuple[Tensor, Te
     return empty_result(attention, q, v).zero_()
 
 
-def _plan_forward(kernel: str, q: Tensor, v: Tensor, sizes: Sequence[int], spec: Spec) -> Any:
+def _plan_forward(kernel: str, trains: bool, q: Tensor, v: Tensor, sizes: Sequence[int], spec: Spec) -> Any:
     from attnfuse.kernels.fitting import Forward
 
     problem = spec.problem(q.shape, v.shape, q.element_size(), sizes)
@@ -52,7 +53,11 @@ def _plan_forward(kernel: str, q: Tensor, v: Tensor, sizes: Sequence[int], spec:
         raise ValueError(f"attnfuse: no tile holds heads of {q.shape[-1]} and {v.shape[-1]}: {reason}")
     kernels = ours.KERNELS if kernel == "cheapest" else (ours.runs_as(kernel, spec.record.latent),)
     priced = priced_anyhow(partial(ours.cheapest, kernels, problem, kernel_device(q.device)), spec.setting)
-    return Forward(spec.record, spec.group, sizes, spec.setting.blocks, {"": priced.plan}, priced.kernel)
+    plan = priced.plan
+    if trains and problem.itemsize == 4:  # the backward must round a score alike
+        back = priced_anyhow(partial(backward.price, problem, kernel_device(q.device)), spec.setting)
+        plan = replace(plan, fma=plan.fma or bool(back and back.plan.dkv.fma))
+    return Forward(spec.record, spec.group, sizes, spec.setting.blocks, {"": plan}, priced.kernel)
 
 
 def forward(
@@ -74,7 +79,7 @@ def forward(
         return on_device(device, run, q, k, v, summary, tensors, marks)
     if (attention := loads(spec).record).is_empty(q.shape, v.shape, sizes):
         return _nothing(attention, q, v, marks)
-    plan = partial(_plan_forward, kernel, q, v, sizes)
+    plan = partial(_plan_forward, kernel, marks is not None, q, v, sizes)
     return launch_planned(key, plan, spec, device, q, k, v, summary, tensors, marks)
 
 

@@ -77,12 +77,6 @@ def _new_marks(q: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_empty(rows, dtype=torch.float32), q.new_empty(4 * math.prod(rows), dtype=torch.float32)
 
 
-def stats_of(lse: Tensor, dtype: torch.dtype) -> Tensor:
-    """What `backward` needs of a forward pass that left only its log-sum-exps (`kernels/gradient.py`)."""
-    top = lse.flatten() * (1.0 if dtype == torch.float32 else math.log2(math.e))
-    return torch.nn.functional.pad(top.masked_fill(top.isinf(), math.inf), (0, 3 * top.numel()))
-
-
 def train(kernel: str, q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     marks = _new_marks(q)
     return forward(kernel, q, *args[:-2], marks), *marks  # type: ignore[call-arg]

@@ -10,11 +10,11 @@ from torch.autograd import forward_ad
 
 from attnfuse.functional import cpu, cpu_gradients, describe, eager, views, weights
 from attnfuse.functional.describe import Captured, Options
+from attnfuse.ir.attention import split_scale
 from attnfuse.rewriter import packed
 from attnfuse.rewriter.operators import library
 from attnfuse.rewriter.spec import loads, version_of
 from attnfuse.rewriter.traced import call_of
-from attnfuse.rewriter.training import stats_of
 
 ops = torch.ops.attnfuse
 OUT, LSE, WEIGHTS = 1, 2, 3  # how many results are wanted
@@ -84,7 +84,10 @@ def _gradients(
     (q, grad, out), (k, v) = views.arranged([q, grad, out], [k, v], options.cached, direct)
     rest = _described(q, k, options, captured, sizes)
     if kernels:
-        found = ops.backward.default(q, k, v, *rest, [], grad, None, out, stats_of(lse, q.dtype), None, None)
+        from attnfuse.kernels.stats import stats_of
+
+        stats = stats_of(lse, q.dtype, split_scale(loads(rest[2]).record.shown)[1])
+        found = ops.backward.default(q, k, v, *rest, [], grad, None, out, stats, None, None)
     else:
         found = cpu_gradients.operator(q, k, v, *rest, grad, out, lse.reshape(q.shape[:-1]))
     return [views.restored(x, rank, direct) for x in found]

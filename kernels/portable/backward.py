@@ -27,6 +27,8 @@ from attnfuse.kernels.sequences import item_in, row_id_of, sequence_of, tile_cou
 from attnfuse.kernels.summary import read_record, step_of, walk_keys
 from attnfuse.kernels.tiles import Bounds, band_tiles, hide, key_bounds, locate, row_bounds, schedule
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 class RowSources(NamedTuple):
     q: Source
@@ -72,6 +74,29 @@ class QuerySums(NamedTuple):
 
 
 @triton.jit
+def _tf32(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def mirrored_dot(a: tl.tensor, b: tl.tensor, addend: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """a @ b + addend, rounded as b.T @ a.T is: at large logits a score must be the forward's to the last bit.
+
+    "tf32x3" adds its two corrections in the order of the factors, so here they are written out the other way round.
+    """
+    if C.tile.precision == "tf32x3" and _COMPILED:
+        big_a, big_b = _tf32(a), _tf32(b)
+        rest = tl.dot(big_a, b - big_b, input_precision="tf32")
+        rest = tl.dot(a - big_a, big_b, rest, input_precision="tf32")
+        product = tl.dot(big_a, big_b, tl.where(rest == rest, rest, 0.0), input_precision="tf32")  # inf - inf
+        if addend is not None:
+            product += addend
+    else:
+        product = tl.dot(a, b, addend, input_precision=C.tile.precision)
+    return product
+
+
+@triton.jit
 def row_tile_step(
     sums: KeySums,
     tile: tl.tensor,
@@ -94,10 +119,10 @@ def row_tile_step(
         sources.grad, first, queries, C.tile.block_q, C.tile.value_channels, C.tile.value_width, OVERHANGS, C
     )
     terms = row_terms(work.planes, row_id, row < queries, PART, C)
-    score = tl.dot(work.k, q.T, input_precision=C.tile.precision)
+    score = mirrored_dot(work.k, q.T, None, C)
     if C.tile.second:
         q2 = load_tile(sources.q2, first, queries, C.tile.block_q, C.tile.second, C.tile.second_width, OVERHANGS, C)
-        score = tl.dot(work.k2, q2.T, score, input_precision=C.tile.precision)
+        score = mirrored_dot(work.k2, q2.T, score, C)
     dp = tl.dot(work.v, grad.T, input_precision=C.tile.precision)
     where = ScorePlace(at, row, row_id, work.first_key, column, work.env)
     used, dscore = pull_back(score, dp, terms, edge, where, q.dtype, PART, PROGRAM, C)

@@ -73,9 +73,7 @@ def forward(
         main = Launch(function, programs + inside, fixed, plan.warps, plan.stages).asserting(inside > 0)
     check = None
     if checkers and plan.checks_apart:
-        overlaps = not persistent and q.is_cuda and torch.cuda.get_device_capability(device) >= (9, 0)
-        check = Launch(attnfuse_check, checkers, (numbers, extent, layout, code, overlaps, static), 4, 1).asserting()
-        main.options["launch_pdl"] = overlaps
+        check = Launch(attnfuse_check, checkers, (numbers, extent, layout, code, static), 4, 1).asserting()
         counter = lambda: torch.empty(1, dtype=torch.int32, device=device) if persistent else None  # noqa: E731
     all_splits, width = 1 << (plan.splits - 1).bit_length(), padded(v.shape[-1])
     channels = min(width, _MERGED // all_splits)

@@ -5,9 +5,16 @@ import torch
 import torch.nn.functional as F
 
 import attnfuse
-from attnfuse.functional import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, mla_decode
+from attnfuse.functional import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    mla_attention,
+    mla_decode,
+    mla_dense_backward,
+)
 from tests.kernels.test_backward import SMALL, form  # noqa: F401
-from tests.support import DEVICE, DTYPES, GPU, INF, Spy, gradients, grid, qkv
+from tests.support import DEVICE, DTYPES, GPU, INF, Spy, gradients, grid, needs_gpu, qkv
 
 N, D = 48, 24  # the scale is no power of two
 MIN = torch.finfo(torch.float32).min
@@ -210,3 +217,26 @@ def test_fp16_under_its_lowest_number():
 
     torch.testing.assert_close(attend(q, k, v)[0, 0, 0], v[0, 0, 1])
     torch.testing.assert_close(fused(attend, kernel="flash")[0](q, k, v), attend(q, k, v))
+
+
+@pytest.mark.parametrize("size", [2e3, 3e4])
+def test_the_backward_alone(size):
+    q, k, v, up = ((torch.randn(1, 40, 1, D).clamp(-2, 2) * s).to(DEVICE, HALF) for s in (size, size, 1, 1))
+    dv = mla_dense_backward(up, q, k, v, *mla_attention(q, k, v, return_softmax_lse=True))[2][0, :, 0]
+    q, k, up = (x[0, :, 0].double() for x in (q, k, up))
+    want = (q @ k.T * D**-0.5).softmax(-1).T @ up
+    assert (dv - want).abs().max() <= 4 * torch.finfo(HALF).eps * want.abs().max()
+
+
+@needs_gpu
+@every_dtype
+@pytest.mark.parametrize("d", [64, 128, 192, 320])
+@pytest.mark.parametrize("alibi", [False, True])
+def test_the_backward_meets_the_forwards_scores_in_every_row(dtype, d, alibi):
+    """One rounding of a score of 1e9 would make a row's weights add up to 0 or to infinity."""
+    q, k, v = (
+        (torch.randn(1, n, 1, d).clamp(-2, 2) * s).to(DEVICE, dtype) for n, s in ((40000, 3e4), (256, 3e4), (256, 1))
+    )
+    slopes = torch.full((1,), 0.37, device=DEVICE) if alibi else None
+    dv = gradients(lambda v: flash_attn_func(q, k, v, alibi_slopes=slopes), [v], torch.ones_like(q))[1]
+    assert abs(dv[..., 0].double().sum() - 40000) < (0.5 if dtype == torch.float32 else 40000 * torch.finfo(dtype).eps)
