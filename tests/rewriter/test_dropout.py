@@ -123,6 +123,27 @@ def test_a_second_run_whose_graph_reaches_the_limit():
         assert_drops_alike(partial(reentrant, fused(by_hand)))
 
 
+@pytest.mark.filterwarnings("ignore:attnfuse.*recompile_limit")
+@pytest.mark.parametrize("breaks", [False, True])
+def test_the_limit_falls_between_the_two_runs(breaks):
+    """Two first runs are compiled, the third fills the cache, and Dynamo refuses the fourth."""
+
+    def block(q, k, v, scale):
+        q = q * scale
+        if breaks:
+            torch._dynamo.graph_break()
+        return F.dropout((q @ k.mT).softmax(-1), 0.2) @ v
+
+    def blocks(q, k, v):
+        for scale in range(4):
+            v = reentrant(attend, q, k, v, scale)
+        return v
+
+    attend = fused(block, then="eager", dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        assert_drops_alike(blocks, h=1)
+
+
 def test_a_function_draws_alike_with_and_without_inductor():
     args, results = qkv(1, 2, device=DEVICE), []
     for fn in by_function, torch.compile(by_function):
