@@ -5,9 +5,10 @@ write to many of those.
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import sympy
@@ -15,18 +16,21 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import CheckpointPolicy
 
 from attnfuse.patterns.aliases import Aliases, Writer, saved_by_eager
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import storages
-from attnfuse.patterns.nodes import example, hint, shape, symbolic
+from attnfuse.patterns.nodes import example, hint, shape, symbolic, with_example
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.operators import define, library
 from attnfuse.rewriter.training import differentiable
 
 ops = torch.ops.attnfuse
 _SAVED = "attnfuse_saved"
+_DOORS = "attnfuse_doors"
+_INPUT = -1  # the door of a graph's inputs; those of its outputs are their positions
 
 
 def copy(x: Tensor) -> Tensor:
@@ -121,13 +125,82 @@ def save_inputs_whole(node: fx.Node) -> None:
             view.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
+def _base(node: fx.Node, views: tuple[Any, ...]) -> fx.Node:
+    """The node whose memory this one is. The operators in `views` return their argument's without saying so."""
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    is_view = getattr(source.target, "is_view", False) or source.target in views
+    return _base(source.all_input_nodes[0], views) if is_view else node
+
+
+def _is_attention(node: fx.Node) -> bool:
+    ours = getattr(node.target, "namespace", None) == "attnfuse" and node.target is not ops.copy.default
+    return ours or str(node.target).startswith("aten._scaled_dot_product")
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return [x for x in found if isinstance(example(x), Tensor)]
+
+
+def _doors(graph: fx.Graph, *views: Any) -> dict[fx.Node, list[set[int]]]:
+    """For each operand of each attention's backward: the ways by which the forward's caller gets at its memory."""
+    late: set[fx.Node] = set()
+    doors: dict[fx.Node, set[int]] = defaultdict(set)
+    for node in graph.nodes:
+        if (node.op == "placeholder" and "tangents" in str(node.target)) or not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+        elif node.op == "placeholder":
+            doors[node].add(_INPUT)
+    for at, node in enumerate(tree_leaves(graph.output_node().args)):
+        if isinstance(node, fx.Node) and node not in late:
+            doors[_base(node, views)].add(at)
+    readers = (node for node in graph.nodes if node in late and _is_attention(node))
+    return {node: [doors[_base(x, views)] for x in _operands(node)] for node in readers}
+
+
+def note_doors(graph: fx.Graph) -> None:
+    """For a graph of both passes, before a compiler drops the steps that change nothing."""
+    for node, doors in _doors(graph).items():
+        node.meta[_DOORS] = doors
+
+
+def close_new_doors(graph: fx.Graph) -> None:
+    """Puts a copy wherever a dropped step has let the caller at memory that an attention's backward reads."""
+    inputs: dict[fx.Node, None] = {}
+    outputs: set[int] = set()
+    for node, doors in _doors(graph, torch.ops.aten._unsafe_view.default).items():
+        for x, now, before in zip(_operands(node), doors, node.meta.pop(_DOORS, doors), strict=True):
+            if _INPUT not in now:
+                outputs |= now - before
+            elif _INPUT not in before:
+                inputs[x] = None
+
+    @cache
+    def copy_of(x: fx.Node) -> fx.Node:
+        with graph.inserting_before(next(n for n in graph.nodes if n > x and n.op != "placeholder")):
+            made = graph.call_function(ops.copy.default, (x,))
+        with example(x).fake_mode:
+            made.meta = with_example(x.meta, copy(example(x)))
+        return made
+
+    for x in inputs:
+        for user in list(filter(_is_attention, x.users)):  # the forward too, or the copy might wait for the backward
+            user.replace_input_with(x, copy_of(x))
+    if outputs:
+        leaves, layout = tree_flatten(graph.output_node().args)
+        leaves = [copy_of(x) if at in outputs else x for at, x in enumerate(leaves)]
+        graph.output_node().args = tree_unflatten(leaves, layout)
+
+
 def with_own_inputs(compiled: Callable[..., Any], places: Sequence[int]) -> Callable[..., Any]:
     """`compiled` gets views of the inputs at `places`, which a later `x.data = y` leaves as they are."""
 
     def run(*args: Any) -> Any:
         given = list(args)
-        for at in places:
-            given[at] = given[at][...]
+        with torch.enable_grad():  # which the graph may do itself
+            for at in places:
+                given[at] = given[at][...]
         return compiled(*given)
 
     return run if places else compiled

@@ -55,7 +55,8 @@ class _Chain(CustomGraphPass):
         self.hiding = hiding
 
     def __call__(self, graph: fx.Graph) -> None:
-        for step in [*self.theirs, _hide] if self.hiding else [_reveal, *self.theirs, _steer_partitioner]:
+        before = [*self.theirs, copies.note_doors, _hide]
+        for step in before if self.hiding else [_reveal, copies.close_new_doors, *self.theirs, _steer_partitioner]:
             step(graph)
 
     def uuid(self) -> Any:

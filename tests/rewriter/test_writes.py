@@ -118,6 +118,28 @@ def test_steps_that_inductor_drops_do_not_hide_a_write():
     assert_like_eager(fn, operands(), write, then="inductor")
 
 
+def test_inductor_may_drop_any_step():
+    def fn(q, k, v, mask):
+        return torch.einsum("bhnd,->bhnd", torch.hstack([attend(q, k, v, torch.vstack([mask]))]), q.new_ones(()))
+
+    def write(out, q, k, v, mask):
+        return out.add_(3), mask.neg_()
+
+    fused, args = torch.compile(fn, backend=attnfuse.backend(kernel="triton", strict=True)), operands()
+    torch.testing.assert_close(*(outcome(f, args, write) for f in (fused, fn)), rtol=0, atol=2e-4)
+
+
+def test_a_graph_that_turns_gradients_on_itself():
+    args = [x.requires_grad_() for x in operands()]
+
+    def turns_on(*args):
+        with torch.enable_grad():
+            return attend(*args)
+
+    fused = torch.compile(turns_on, backend=attnfuse.backend(kernel="reference", then="aot_eager"))
+    torch.testing.assert_close(*(torch.autograd.grad(f(*args), args, args[0]) for f in (fused, turns_on)))
+
+
 def test_a_write_that_eager_refuses_is_not_missed_under_inductor():
     fused = torch.compile(lambda q, k, v: sdpa(q, k, v, enable_gqa=True), backend=attnfuse.backend(kernel="triton"))
     with pytest.raises(RuntimeError, match="modified by an inplace"):
@@ -229,7 +251,7 @@ DOORS = {
 }
 RUNS = {
     "eager": lambda fn: fn,
-    "checkpointed": lambda fn: lambda *args: checkpoint(lambda *x: fn(*x).sin(), *args, use_reentrant=False),
+    "checkpointed": lambda fn: lambda *args: checkpoint(fn, *args, use_reentrant=False),
     "compiled": lambda fn: torch.compile(fn, backend="aot_eager", fullgraph=True),
 }
 
@@ -244,7 +266,7 @@ def test_a_write_to_the_result_of_a_call(door, run, inside, monkeypatch):
     take("kernels", monkeypatch)
 
     def result(call, wrap):
-        fn = wrap(lambda *args: call(*args).mul_(2) if inside else call(*args))
+        fn = wrap(lambda *args: call(*args).mul_(2).sin() if inside else call(*args))  # sin has the write recomputed
         return outcome(fn, args, None if inside else lambda out, *_: out.mul_(2))
 
     def plain(q, k, v, mask):
