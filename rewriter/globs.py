@@ -52,15 +52,24 @@ class Globs:
         return self.on_paths([path])[path]
 
     def verdicts(self, models: Sequence[nn.Module]) -> dict[nn.Module, bool]:
-        """Whether each module of these models is allowed. One that has several paths is covered under any of them."""
-        named = [pair for model in models for pair in model.named_modules(remove_duplicate=False)]
+        """Whether each module of these models is allowed. One that has several paths is covered under any of them.
+
+        Where one model holds another, a glob is read in the inner one only if it matches nothing in the outer.
+        """
+        named = {model: dict(model.named_modules(remove_duplicate=False)) for model in models}
+        inside = {model: set(modules.values()) - {model} for model, modules in named.items()}
+
+        def matched(glob: str) -> list[nn.Module]:
+            found = {model: paths for model in named if (paths := _matches(glob, named[model]))}
+            outermost = (model for model in found if not any(model in inside[other] for other in found))
+            return [named[model][path] for model in outermost for path in found[model]]
 
         def covered(globs: Iterable[str]) -> set[nn.Module]:
-            paths = {path for glob in globs for path in _matches(glob, dict(named))}
-            return {inner for path, module in named if path in paths for inner in module.modules()}
+            return {inner for glob in globs for module in matched(glob) for inner in module.modules()}
 
         included, excluded = covered(self.include or ()), covered(self.exclude)
-        return {module: (self.include is None or module in included) and module not in excluded for _, module in named}
+        modules = (module for each in named.values() for module in each.values())
+        return {module: (self.include is None or module in included) and module not in excluded for module in modules}
 
     def complaint(self, paths: Iterable[str], where: str) -> str | None:
         """About the globs that match none of these paths, if there are any."""

@@ -8,7 +8,7 @@ import inspect
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -23,6 +23,7 @@ from attnfuse.rewriter.report import module_of
 
 _REACH = 4  # steps from a compiled function to a model: through closures, arguments, containers and attributes
 _SHARED = "attnfuse: include and exclude cannot tell the layers of a nested_compile_region apart, so all are left alone"
+_CALL = nn.Module._call_impl.__code__
 _last_models: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref, ...]] = weakref.WeakKeyDictionary()
 _said: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
@@ -74,7 +75,8 @@ class _Scope:
             earlier = (ref() for module in modules for ref in _last_models.get(module, ()))
             models = list(dict.fromkeys([*models, *(model for model in earlier if model is not None)]))
         inside = {module for model in models for module in model.modules()}
-        self.models = models + [module for module in dict.fromkeys(outermost) if module not in inside]
+        self.strays = [module for module in dict.fromkeys(outermost) if module not in inside]
+        self.models = models + self.strays
         self.verdicts = globs.verdicts(self.models)
         _last_models.update(dict.fromkeys(modules, tuple(map(weakref.ref, self.models))))
         self._globs = globs
@@ -100,20 +102,30 @@ def _caller() -> nn.Module | None:
     return next((module for module in owners.running() if not isinstance(module, fx.GraphModule)), None)
 
 
-def _guard(globs: Globs, owner: owners.Owner | None, module: nn.Module | None, verdict: bool) -> None:
-    from torch._dynamo.guards import install_guard
+def _callers() -> Hashable:
+    """Tells apart the places that a block is called from, far more quickly than `_models` finds them."""
+    methods = (frame for frame in owners.frames() if frame.f_code.co_varnames[:1] == ("self",))
+    return tuple(weakref.ref(x.f_locals["self"]) if x.f_code is _CALL else id(x.f_code) for x in methods)
+
+
+def _guard(globs: Globs, owner: owners.Owner | None, strays: Sequence[nn.Module], verdict: bool) -> None:
+    from torch._dynamo.guards import GuardManagerType, install_guard
     from torch._dynamo.source import GlobalStateSource
 
-    known = weakref.WeakKeyDictionary({} if module is None else {module: verdict})
+    known: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, tuple[bool, Any]]] = weakref.WeakKeyDictionary()
+    around = weakref.WeakSet(strays)
 
     def holds(other: object) -> bool:
         if not isinstance(other, nn.Module):
             return other is None and globs.allows("") == verdict
-        if other not in known:
-            scope = _Scope(globs, [other], [other])
+        place = _callers() if torch._C._current_graph_task_id() == -1 else ("again", _last_models.get(other))
+        places = known.setdefault(other, {})
+        if place not in places:
+            scope = _Scope(globs, [other], [model for model in around if other in model.modules()] or [other])
             scope.check()
-            known[other] = scope.verdicts[other]
-        return known[other] == verdict
+            places[place] = scope.verdicts[other], _last_models[other]
+        allowed, _last_models[other] = places[place]
+        return allowed == verdict
 
     source = owner and owner.source
 
@@ -121,8 +133,10 @@ def _guard(globs: Globs, owner: owners.Owner | None, module: nn.Module | None, v
         why = [f"attnfuse: include and exclude {'allow' if verdict else 'rule out'} this module"]
         if source is None:
             builder.guard_manager.root.add_lambda_guard(lambda _: holds(_caller()), why, None)
-        else:
-            builder.get_guard_manager_from_source(source).add_lambda_guard(holds, why, None)
+        else:  # on a list, since Dynamo may skip the guards on a module that has not changed
+            manager = builder.get_guard_manager_from_source(source)
+            listed = manager.lambda_manager(lambda module: [module], "", [], GuardManagerType.GUARD_MANAGER)
+            listed.add_lambda_guard(lambda modules: holds(*modules), why, None)
 
     install_guard(GlobalStateSource().make_guard(include_and_exclude))
 
@@ -169,7 +183,7 @@ def locate(graph: fx.GraphModule, globs: Globs) -> dict[str, bool]:
             verdicts[path] = verdict
             if (source := owner and owner.source) not in guarded:
                 guarded.add(source)
-                _guard(globs, owner, module, verdict)
+                _guard(globs, owner, scope.strays, verdict)
             if node in shared and len({v for m, v in scope.verdicts.items() if type(m) is type(module)}) > 1:
                 warnings.warn(_SHARED, stacklevel=2)
                 verdicts[path] = False

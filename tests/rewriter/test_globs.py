@@ -93,6 +93,26 @@ def test_a_path_may_also_start_at_the_compiled_block():
     assert runs.fused == [False, False]
 
 
+def test_a_glob_that_matches_in_the_whole_model_is_not_also_read_in_its_parts():
+    model, runs = nn.Sequential(*(nn.Sequential(Attention(), Attention()) for _ in range(2))), Runs()
+    for block in (*model[0], *model[1]):
+        block.compile(backend=runs.backend(include="0"))
+    model(X)
+    assert runs.fused == [True, True, False, False]
+
+
+def test_a_verdict_holds_only_where_the_block_was_called_from():
+    model, runs = nn.Sequential(Attention(), Attention()), Runs()
+    for block in model:
+        block.compile(backend=runs.backend(exclude="1"))
+        with pytest.warns(UserWarning, match="no module of the Attention"):
+            block(X)
+    model(X)
+    model[1](X)
+    model(X)
+    assert runs.fused == [True, True, True, False, True, True, False]
+
+
 def test_a_block_is_recomputed_as_it_ran():
     class Checkpointed(Model):
         def forward(self, x):
