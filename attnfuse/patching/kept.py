@@ -13,9 +13,12 @@ import torch
 from torch import Tensor, fx
 
 from attnfuse.patching.sharing import Built
-from attnfuse.patterns.nodes import example, name, with_example
+from attnfuse.patterns.nodes import example, is_known, name, with_example, written
 
 BYPASSED = "a hook or the module keeps a tensor that would get no gradient from the fused operator"
+# Each dropout, with the rank that its argument must have to come back as it is, or 0 for any.
+_DROPOUTS = dict.fromkeys(("dropout", "dropout2d", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"), 0)
+_DROPOUTS |= {"dropout1d": 3, "dropout3d": 5}
 
 
 def _results(graph: fx.Graph) -> list[fx.Node]:
@@ -34,21 +37,57 @@ def _ancestors(node: fx.Node) -> set[fx.Node]:
     return found
 
 
+def _is_idle_dropout(node: fx.Node) -> bool:
+    """It returns its argument. In a trace of torch 2.11 it returns a copy."""
+    if name(node) not in _DROPOUTS or not is_known(node) or _DROPOUTS[name(node)] not in (0, example(node).ndim):
+        return False
+    given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
+    return given.get("p") == 0 or given.get("training", given.get("train", "alpha" not in name(node))) is False
+
+
+def _unify(graph: fx.Graph) -> None:
+    """Leaves one node for a tensor at a time. `x.float()` may return x itself, and `x.relu_()` does."""
+    stands_for: dict[int, int] = {}
+    latest: dict[int, fx.Node] = {}
+
+    def tensor(node: fx.Node) -> int:
+        return stands_for.get(id(example(node)), id(example(node)))
+
+    for node in list(graph.nodes):
+        for source in node.all_input_nodes:
+            node.replace_input_with(source, latest.get(tensor(source), source))
+        if not isinstance(example(node), Tensor):
+            continue
+        if _is_idle_dropout(node):
+            stands_for[id(example(node))] = tensor(node.all_input_nodes[0])
+        if same := [x for x in node.all_input_nodes if tensor(x) == tensor(node)]:
+            if written(node) or name(node) == "detach_":
+                latest[tensor(node)] = node
+            else:
+                node.replace_all_uses_with(same[0])
+                graph.erase_node(node)
+
+
 class Kept:
-    """Made before the graph is rewritten, and true if it has such tensors.
+    """Made on a copy of the graph before that is rewritten, and true if it has such tensors.
 
     A reentrant checkpoint first runs without gradients, and its two runs must draw alike. So where the graph
     `may_run_again`, every floating-point tensor counts.
     """
 
     def __init__(self, module: fx.GraphModule, may_run_again: bool) -> None:
+        for each in module.modules():
+            if isinstance(each, fx.GraphModule):
+                _unify(each.graph)
+                each.recompile()
         self._module, self._nodes = module, set(module.graph.nodes)
         self._counts: Callable[[Tensor], bool] = (
             Tensor.is_floating_point if may_run_again else lambda x: x.requires_grad
         )
         results = _results(module.graph)
-        self._places = [at for at, node in enumerate(results) if self._is_used(node)]
-        self._in_a_region = any(map(self._is_used, filter(None, map(self._in_its_region, results))))
+        inner = list(filter(None, map(self._in_its_region, results)))
+        self._places = [at for at, x in enumerate(results) if x.op != "placeholder" and self._is_used(x, results)]
+        self._in_a_region = any(self._is_used(node, inner) for node in inner)
 
     def __bool__(self) -> bool:
         return bool(self._places) or self._in_a_region
@@ -76,9 +115,11 @@ class Kept:
                 return True
         return self._in_a_region
 
-    def _is_used(self, node: fx.Node) -> bool:
+    def _is_used(self, node: fx.Node, results: list[fx.Node]) -> bool:
+        """One that is among the `results` twice would come back as two tensors."""
         users = (user for user in node.users if user.op != "output" and name(user) != "detach")
-        return isinstance(example(node), Tensor) and self._has_gradient(node) and any(map(self._has_gradient, users))
+        used = results.count(node) > 1 or any(map(self._has_gradient, users))
+        return isinstance(example(node), Tensor) and self._has_gradient(node) and used
 
     def _has_gradient(self, node: fx.Node) -> bool:
         """True also of a node with no value, such as an assignment."""
