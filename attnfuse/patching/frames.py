@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
@@ -22,6 +23,7 @@ from attnfuse.rewriter import owners
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.options import parse
 from attnfuse.rewriter.report import Report, Site
+from attnfuse.rewriter.reruns import duplicate
 
 _WHILE_TRACING = {
     "recompile_limit": 64,  # training or not, with a mask or a cache or not, sizes of 1: more than Dynamo's 8
@@ -46,7 +48,10 @@ class Settings:
         self._said: set[str] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Settings":
-        return self
+        """The copy shares the compiled graphs, and nothing that was learnt of how the original is used."""
+        twin = object.__new__(Settings)
+        vars(twin).update(vars(self), needs_second_derivatives=False, _said=set(self._said))
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, ("settings", self.options, self.parsed.verdicts)
@@ -153,6 +158,8 @@ class Frame:
         verdicts = {path: self._settings.parsed.allows(join(self._path, path)) for path in paths}
         extra = tuple(paths), tuple(verdicts.values()), self._may_run_again
         compiled, sites = self._settings.shared.get(graph, extra, lambda: self._build(graph, inputs, verdicts))
+        if isinstance(compiled, Differentiable):
+            compiled = partial(compiled, self._settings.give_up)
         self.sites += sites
         if any(site.reason == BYPASSED for site in sites):
             self.unfused = BYPASSED
@@ -166,13 +173,13 @@ class Frame:
 
         results = map(example, graph.graph.output_node().all_input_nodes)
         trains = any(getattr(result, "requires_grad", False) for result in results)
-        if not Kept(graph, self._may_run_again):
+        if not Kept(duplicate(graph), self._may_run_again):
             original = copy.deepcopy(graph) if trains else graph
             compiled, sites = rewrite(graph)
         else:  # it runs operator by operator, where autograd sees each tensor
             original, (compiled, sites) = graph, keep(graph, self._may_run_again, rewrite)
         if trains:
-            compiled = Differentiable(compiled, original, any(site.kernel for site in sites), self._settings.give_up)
+            compiled = Differentiable(compiled, original, any(site.kernel for site in sites))
         return compiled, sites
 
     def _locate(self, graph: fx.GraphModule) -> list[str]:

@@ -68,6 +68,27 @@ def test_a_tensor_that_a_hook_keeps_gets_its_gradient(way):
     assert all(site.kernel for site in models[0].attnfuse_patch.sites)
 
 
+@pytest.mark.parametrize(
+    ("where", "same"),
+    [
+        ("qkv", lambda x: x.float().contiguous()),
+        ("qkv", lambda x: nn.functional.dropout(x, training=False).to(DEVICE)),
+        ("qkv", lambda x: x.mul_(2)),
+        ("drop", lambda x: x.float()),
+    ],
+    ids=["casts", "idle dropout", "in place", "the result"],
+)
+def test_a_kept_tensor_may_be_the_same_object_as_one_that_is_used(where, same):
+    def step(model, x):
+        kept = []
+        with model.get_submodule(where).register_forward_hook(lambda module, args, out: kept.append(same(out))):
+            return torch.autograd.grad(model(x).square().sum(), [x, *kept])
+
+    models = pair(Attention())
+    agree(step, models)
+    assert fused(models[0])
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_hook_may_ask_for_the_gradient_itself(frozen):
     def step(model, x):
@@ -180,6 +201,66 @@ def test_second_derivatives_by_inputs_that_come_from_each_other():
     agree(penalty, pair(Model(), then=on_aliases))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_residual_in_place_neither_leaks_nor_stops_a_penalty(frozen):
+    class Shifts(Attention):
+        def forward(self, x):
+            return super().forward(x.flip(-1))
+
+    def add(model, x):
+        h = x * 1
+        h += model(h)
+        return h
+
+    def step(model, x):
+        gone = [weakref.ref(add(model, given)) for given in (x, x.detach())]
+        assert [ref() for ref in gone] == [None, None]
+        (grad,) = torch.autograd.grad(add(model, x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().mean(), x)
+
+    agree(step, pair(Attention().requires_grad_(False) if frozen else Shifts()))
+
+
+def test_a_penalty_where_a_view_of_an_input_is_returned():
+    class Views(Attention):
+        def forward(self, x):
+            return super().forward(x), x.mT
+
+    def step(model, x):
+        out, view = model(x.sin())
+        (grad,) = torch.autograd.grad((out * view.mT).sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().mean(), x)
+
+    agree(step, pair(Views()))
+
+
+def test_a_penalty_where_the_module_turns_gradients_on():
+    class Enables(Attention):
+        def forward(self, x):
+            fixed = x.cos()
+            with torch.enable_grad():
+                return super().forward(x * fixed)
+
+    def step(model, x):
+        with torch.no_grad():
+            out = model(x)
+        (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        return grad, torch.autograd.grad(grad.square().mean(), x)
+
+    agree(step, pair(Enables()))
+
+
+def test_a_penalty_that_fails_in_a_deep_copy_leaves_the_others_compiled():
+    model, _ = pair(Attention(dropout=0.5))
+    trains(model, sample().requires_grad_())
+    twin = copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        penalty(twin, sample().requires_grad_())
+    with pytest.warns(UserWarning, match="a second derivative"):
+        penalty(twin, sample().requires_grad_())
+    assert "Compiled" in model(sample().requires_grad_()).grad_fn.name()
+
+
 def test_a_second_derivative_in_a_checkpoint():
     def step(model, x):
         (grad,) = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).square().sum(), x, create_graph=True)
@@ -198,6 +279,16 @@ def test_a_batch_of_backwards():
     agree(step, pair(Attention(), kernel="triton"))
 
 
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+class HoldsAFunction(Attention):
+    def forward(self, x):
+        return Double.apply(super().forward(x))
+
+
 def normalised():
     model = Attention()
     model.drop = nn.BatchNorm1d(5)
@@ -209,6 +300,7 @@ def normalised():
     [
         (lambda: Attention(dropout=0.5), "draws random numbers"),
         (normalised, "was written to"),
+        (HoldsAFunction, "holds an autograd.Function"),
         (lambda: Keeps("rotated"), "keeps a tensor"),
     ],
 )
@@ -233,7 +325,7 @@ def test_an_input_is_held_no_longer_than_eager_holds_it(monkeypatch):
     for make, saved in ((Attention, True), (Shifts, False)):
         model, _ = pair(make(), then="aot_eager")
         x = sample().requires_grad_() + 1
-        out, x = model(x), weakref.ref(x)
+        out, x = model(x), weakref.ref(x.untyped_storage())
         gc.collect()
         assert (x() is not None) == saved
         out.sum().backward()
