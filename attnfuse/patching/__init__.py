@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from attnfuse.patching.forward import Forward
+from attnfuse.patching.forward import ATTRIBUTE, Forward
 from attnfuse.patching.frames import Settings
-from attnfuse.patching.record import ATTRIBUTE, Patch, is_compiled
+from attnfuse.patching.record import Patch, is_compiled
 from attnfuse.rewriter.options import parse
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,11 +39,10 @@ def patch(model: Model, **options: Any) -> Model:
 def unpatch(model: Model) -> Model:
     """Undoes `patch` on `model` and on every module inside it, and returns `model`.
 
-    A model that is not patched stays as it is.
+    A model that is not patched stays as it is. So does the original of a shallow copy, with the modules they share.
     """
     _check(model)
-    for module in model.modules():
-        Patch.remove(module)
+    Patch.remove(model)
     return model
 
 

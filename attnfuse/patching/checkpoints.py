@@ -3,9 +3,12 @@
 import threading
 import weakref
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _python_dispatch as dispatch
 
 
 def in_backward() -> bool:
@@ -31,6 +34,36 @@ def may_be_checkpointed() -> bool:
     return in_function() or in_backward() or saves_through_hooks()
 
 
+def global_hooks() -> list[dict[int, Any]]:
+    """The tables of the hooks on all modules."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def _stop_dynamo(stopped: bool) -> None:
+    """Entering a mode does, for all threads."""
+    dispatch._is_in_any_mode_without_ignore_compile_internals = stopped
+    dispatch.set_is_in_mode_without_ignore_compile_internals(stopped)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Sets aside the dispatch modes and the hooks on all modules that compiled code cannot serve."""
+    with ExitStack() as stack:
+        for hooks in filter(None, global_hooks()):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        modes = dispatch._get_current_dispatch_mode_stack()
+        if not all(mode.ignore_compile_internals() for mode in modes):
+            stack.enter_context(dispatch._disable_current_modes())
+            stack.callback(_stop_dynamo, dispatch.is_in_any_mode_without_ignore_compile_internals())
+            _stop_dynamo(False)
+            for mode in (mode for mode in modes if mode.ignore_compile_internals()):
+                dispatch._push_mode(mode)
+                stack.callback(dispatch._pop_mode)
+        yield
+
+
 def _region() -> object:
     """Equal for two calls in the first run of one checkpoint, and None outside of any."""
     if (hooks := _hooks()) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
@@ -44,6 +77,7 @@ class _Run(NamedTuple):
     first: int
     last: int
     detour: bool
+    mixed: bool = False  # a checkpoint's later call was forced off the route of its first
 
 
 class Routes:
@@ -60,10 +94,16 @@ class Routes:
         self._runs.append(_Run(0, torch.autograd._get_sequence_nr(), True))
         self._thread, self._region = weakref.ref(threading.current_thread()), _region()
 
+    def repeats_a_direct_call(self) -> bool:
+        """Whether this recomputes a call that took no detour. What would force one now was not there at first."""
+        run = self._recall() if in_backward() else None
+        return run is not None and not (run.detour or run.mixed)
+
     def takes_detour(self, forced: bool) -> bool:
         """Whether the call at hand does, which may be `forced` to. Every call in a checkpoint must ask."""
         if in_backward():
-            return forced or self._recall()
+            run = self._recall()
+            return forced or (run is not None and run.detour)
         if self._thread is None or self._thread() is not threading.current_thread():
             if not may_be_checkpointed():
                 return forced
@@ -71,20 +111,22 @@ class Routes:
             self._thread = weakref.ref(threading.current_thread())
         now, region, latest = torch.autograd._get_sequence_nr(), _region(), self._runs[-1] if self._runs else None
         if latest and region is not None and region == self._region:
+            if forced and not latest.detour:
+                self._runs[-1] = latest._replace(mixed=True)
             return forced or latest.detour  # the recomputation could not tell this call from the region's first
         self._region = region
-        if latest and latest.detour == forced:
+        if latest and latest.detour == forced and not latest.mixed:
             self._runs[-1] = _Run(latest.first, now, forced)
         else:
             self._runs.append(_Run(now, now, forced))
         return forced
 
-    def _recall(self) -> bool:
+    def _recall(self) -> _Run | None:
         node, runs = torch._C._current_autograd_node(), list(self._runs)  # type: ignore[attr-defined]
-        latest = bool(runs) and runs[-1].detour
+        latest = runs[-1] if runs else None
         if node is None:
             return latest
         if saves_through_hooks():  # the node is one of the region's last
-            return next((run.detour for run in reversed(runs) if run.first <= node._sequence_nr()), False)
+            return next((run for run in reversed(runs) if run.first <= node._sequence_nr()), None)
         # A reentrant checkpoint's node is made before its region runs.
-        return next((run.detour for run in runs if run.last > node._sequence_nr()), latest)
+        return next((run for run in runs if run.last > node._sequence_nr()), latest)

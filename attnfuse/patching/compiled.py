@@ -8,17 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnfuse.patching.checkpoints import in_backward, may_be_checkpointed, saves_through_hooks
+from attnfuse.patching.checkpoints import global_hooks, in_backward, may_be_checkpointed, saves_through_hooks
 from attnfuse.patching.frames import Frame, Kind, Settings, call_original, join
 from attnfuse.patching.payoff import Payoff, is_weighed
 from attnfuse.patching.watch import tensors
 from attnfuse.rewriter.report import Site
-
-
-def _has_global_hooks() -> bool:
-    hooks = nn.modules.module
-    forward = hooks._global_forward_pre_hooks or hooks._global_forward_hooks
-    return bool(forward or hooks._global_backward_pre_hooks or hooks._global_backward_hooks)
 
 
 class Compiled:
@@ -42,7 +36,7 @@ class Compiled:
         if any(isinstance(value, Tensor) and value.is_nested for value in (*args, *kwargs.values())):
             self._warn("it gets nested tensors, as nn.TransformerEncoder makes unless enable_nested_tensor=False")
             return True
-        if _has_global_hooks():
+        if any(global_hooks()):
             self._warn("there are hooks on all modules, which a graph that was traced without them would skip")
             return True
         if self._module._backward_hooks and not self._module._is_full_backward_hook:

@@ -1,7 +1,9 @@
 """What stands in for a module's `forward`."""
 
 import copy
+import copyreg
 import inspect
+import pickle
 import sys
 import threading
 import weakref
@@ -19,7 +21,7 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from attnfuse import _restore
-from attnfuse.patching.checkpoints import Routes, in_backward
+from attnfuse.patching.checkpoints import Routes, in_backward, unobserved
 from attnfuse.patching.compiled import Compiled
 from attnfuse.patching.frames import Settings, call_original, clone, join
 from attnfuse.patching.watch import Watcher
@@ -27,8 +29,9 @@ from attnfuse.patching.watch import Watcher
 if TYPE_CHECKING:
     from attnfuse.patching.record import Patch
 
+ATTRIBUTE = "attnfuse_patch"
 _KEPT = "module", "path", "previous", "settings", "stage"  # in a copy or a pickle
-_COPIERS = "__reduce_ex__", "_replicate_for_data_parallel"
+_REPLICATE = "_replicate_for_data_parallel"
 _MODULE_GLOBALS = vars(nn.modules.module)
 _COPY = (
     "attnfuse: a shallow copy of a patched module, such as a replica of nn.DataParallel, runs uncompiled; "
@@ -41,18 +44,22 @@ class Stage(Enum):
     OFF = "off"
     WATCHED = "watched"
     COMPILED = "compiled"
-    COPIED = "copied"  # in a shallow copy, which runs uncompiled
+
+
+def _is_observed() -> bool:
+    """Whether something that must see every operator is at work in this thread."""
+    modes = _get_current_dispatch_mode_stack()
+    return not all(mode.ignore_compile_internals() for mode in modes) or forward_ad._current_level >= 0 or _is_traced()
 
 
 def _is_traced() -> bool:
-    """Whether something that must see every operator is at work in this thread."""
+    """Whether that also puts its own tensors in the place of the real ones."""
     return (
-        not all(mode.ignore_compile_internals() for mode in _get_current_dispatch_mode_stack())
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
         or torch._C._is_tracing()
         or is_fx_symbolic_tracing()
         or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
     )
 
 
@@ -64,14 +71,40 @@ def _bound(module: nn.Module) -> Callable[..., Any] | None:
     return found.__get__(module, type(module)) if hasattr(found, "__get__") else found
 
 
+def _reduce(module: nn.Module) -> Any:
+    """What `copy` and `pickle` make of a module, which may itself be a shallow copy that has gone unnoticed."""
+    forward = getattr(vars(module).get(_REPLICATE), "__self__", None)
+    if isinstance(forward, Forward) and forward.module is not module:
+        return forward.disown(module).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    reduced: Any = module.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if not isinstance(forward, Forward):
+        return reduced
+    if sys._getframe(1).f_code is copy.copy.__code__:
+        return forward.disown, (copy._reconstruct(module, None, *reduced),)  # type: ignore[attr-defined]
+    if len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    return *reduced[:2], {name: value for name, value in reduced[2].items() if name != _REPLICATE}, *reduced[3:]
+
+
+class _Reducer:
+    """Has a class go through `_reduce` while it lives. An instance's own method could not tell whom it is called on."""
+
+    def __init__(self, kind: type) -> None:
+        if copyreg.dispatch_table.setdefault(kind, _reduce) is _reduce:  # type: ignore[attr-defined]
+            weakref.finalize(self, copyreg.dispatch_table.pop, kind, None)  # type: ignore[attr-defined]
+
+
+_reducers: weakref.WeakValueDictionary[type, _Reducer] = weakref.WeakValueDictionary()
+
+
 class Forward:
     """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy.
 
-    A shallow copy would share it, and so run the weights of the original. So it also stands in for the `_COPIERS`.
+    A shallow copy would share it, and so run the weights of the original. So it is taken out of such copies.
     """
 
     # With no `__dict__`, `functools.wraps` copies none of this.
-    __slots__ = ("__weakref__", *_KEPT, "bound", "compiled", "start", "patch", "routes")
+    __slots__ = ("__weakref__", *_KEPT, "bound", "compiled", "start", "patch", "routes", "reducer")
     __name__ = "forward"
 
     def __init__(self, module: nn.Module, path: str, settings: Settings) -> None:
@@ -85,6 +118,7 @@ class Forward:
 
         skip_code(Forward.__call__.__code__)  # as a frame of its own, all models would share its recompile limit
         self.compiled: Compiled | None = None
+        self.reducer: _Reducer | None = None
         self.bound, self.start, self.routes = _bound(self.module), clone(call_original), Routes()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,23 +133,20 @@ class Forward:
             self._watch_copies()
 
     def _watch_copies(self) -> None:
-        vars(self.module).update(zip(_COPIERS, (self._reduce_module, self._replicate_module), strict=True))
-
-    def _reduce_module(self, protocol: int) -> Any:
-        reduced: Any = type(self.module).__reduce_ex__(self.module, protocol)
-        if sys._getframe(1).f_code is copy.copy.__code__:
-            return self._adopt, (copy._reconstruct(self.module, None, *reduced),)  # type: ignore[attr-defined]
-        if len(reduced) < 3 or not isinstance(reduced[2], dict):
-            return reduced
-        return *reduced[:2], {name: value for name, value in reduced[2].items() if name not in _COPIERS}, *reduced[3:]
+        kind = type(self.module)
+        self.reducer = _reducers[kind] = _reducers.get(kind) or _Reducer(kind)
+        vars(self.module)[_REPLICATE] = self._replicate_module
 
     def _replicate_module(self) -> nn.Module:
-        return self._adopt(type(self.module)._replicate_for_data_parallel(self.module))
+        asked = sys._getframe(1).f_locals.get("module")  # in `nn.parallel.replicate`
+        source = asked if isinstance(asked, nn.Module) and self._is_shared_with(asked) else self.module
+        return self.disown(type(source)._replicate_for_data_parallel(source))
 
-    def _adopt(self, twin: nn.Module) -> nn.Module:
-        """Gives a shallow copy a `forward` of its own."""
+    def disown(self, twin: nn.Module) -> nn.Module:
+        """Leaves a shallow copy with nothing of ours."""
         self.leave(twin)
-        Forward(twin, self.path, self.settings).turn(Stage.COPIED)
+        vars(twin).pop(ATTRIBUTE, None)
+        self.settings.warn_once(_COPY)
         return twin
 
     @property
@@ -148,6 +179,7 @@ class Forward:
             self.previous, own["forward"] = own.get("forward"), self
         elif stage is Stage.OFF:
             self.leave(self.module)
+            self.reducer = None
         if stage is not Stage.OFF:
             self._watch_copies()
         if stage is Stage.COMPILED and self.stage is not stage:
@@ -160,9 +192,8 @@ class Forward:
     def leave(self, module: nn.Module) -> None:
         """`module` is its own, or a shallow copy of that."""
         own = vars(module)
-        for name in _COPIERS:
-            if getattr(own.get(name), "__self__", None) is self:
-                del own[name]
+        if getattr(own.get(_REPLICATE), "__self__", None) is self:
+            del own[_REPLICATE]
         if own.get("forward") is not self:
             return
         if self.previous is None:
@@ -176,14 +207,11 @@ class Forward:
             return call_original(self.module, self.own, *args, **kwargs)
         if get_eval_frame_callback():
             return self.start(self.module, self.own, *args, **kwargs)
-        if self.stage is Stage.OFF:
-            return self.__wrapped__(*args, **kwargs)
         caller = sys._getframe(1)
         twin: Any = caller.f_locals.get("self") if caller.f_globals is _MODULE_GLOBALS else self.module
         if twin is not self.module and self._is_shared_with(twin):
-            return self._adopt(twin).forward(*args, **kwargs)
-        if self.stage is Stage.COPIED:
-            self.settings.warn_once(_COPY)
+            return self.disown(twin).forward(*args, **kwargs)
+        if self.stage is Stage.OFF:
             return self.__wrapped__(*args, **kwargs)
         watcher = getattr(_thread, "watcher", None)
         if self.stage is Stage.COMPILED:
@@ -191,7 +219,7 @@ class Forward:
         original = partial(self.__wrapped__, *args, **kwargs)
         if watcher and not torch._C._are_functorch_transforms_active():
             return watcher.call(self, original)
-        return original() if in_backward() or _is_traced() else self._watch(original)
+        return original() if in_backward() or _is_observed() else self._watch(original)
 
     def _is_shared_with(self, other: Any) -> bool:
         """As after a copy of `__dict__`, and unlike a module that was merely given this one's `forward`."""
@@ -201,7 +229,10 @@ class Forward:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.compiled is None:
             self.compiled = Compiled(self.module, self.path, self.settings)
-        if self.routes.takes_detour(_is_traced() or self.compiled.declines(args, kwargs)):
+        if self.routes.repeats_a_direct_call() and not _is_traced():
+            with unobserved():
+                return self.compiled.run(self.own, args, kwargs)
+        if self.routes.takes_detour(_is_observed() or self.compiled.declines(args, kwargs)):
             return self.__wrapped__(*args, **kwargs)
         return self.compiled.run(self.own, args, kwargs)
 

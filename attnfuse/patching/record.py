@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from attnfuse import _restore
-from attnfuse.patching.forward import Forward, Stage
+from attnfuse.patching.forward import ATTRIBUTE, Forward, Stage
 from attnfuse.patching.frames import Settings, join
 from attnfuse.rewriter.globs import paths_in
 from attnfuse.rewriter.report import Report, Site, fold_paths
 
-ATTRIBUTE = "attnfuse_patch"
+_SHARED = "attnfuse: the modules that a shallow copy shares with a patched model keep that model's options"
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -37,6 +37,29 @@ def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, n
 
 def _is_inside(path: str, outer: str) -> bool:
     return path != outer and (not outer or path.startswith(outer + "."))
+
+
+def _lenders(model: nn.Module) -> set["Patch"]:
+    """The patches of other models, of whose modules this one holds shallow copies. Those share their children."""
+    inside = set(model.modules())
+    tables = {id(module._forward_hooks) for module in inside}
+    records = {vars(module).get(ATTRIBUTE) for module in inside}
+    records |= {forward.patch() for forward in map(Forward.of, inside) if forward and forward.patch}
+
+    def lends(record: Patch) -> bool:
+        top = record._forwards[""].module
+        return top not in inside and any(x not in inside and id(x._forward_hooks) in tables for x in top.modules())
+
+    return {record for record in records if record is not None and record._forwards and lends(record)}
+
+
+def _borrowed(model: nn.Module) -> set[Forward]:
+    return {forward for record in _lenders(model) for forward in record._forwards.values()}
+
+
+def _unshared(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `_walk`, without the modules that the original of a shallow copy has patched."""
+    return _walk(model, "", {id(forward.module) for forward in _borrowed(model) if forward.stage is not Stage.OFF})
 
 
 class Patch:
@@ -84,7 +107,7 @@ class Patch:
 
     def serves(self, model: nn.Module, options: dict[str, Any]) -> bool:
         """Whether it has these options, and still describes the model."""
-        now = dict(_walk(model, "", set()))
+        now = dict(_unshared(model))
         ours = {id(forward) for forward in self._forwards.values()}
         in_place = all(now.get(path) is forward.module for path, forward in self._forwards.items())
         alone = all(id(found) in ours for found in map(Forward.of, now.values()) if found and found.stage != Stage.OFF)
@@ -92,9 +115,13 @@ class Patch:
 
     def watch(self, model: nn.Module) -> None:
         self._settings.resolve(model)
-        for path, module in _walk(model, "", set()):
+        for path, module in _unshared(model):
             self._watch_one(path, module)
-        self._warned = False
+        inside = set(model.modules())
+        shared = [x for x in _borrowed(model) if x.stage is not Stage.OFF and x.module in inside]
+        if any(forward.settings.options != self._settings.options for forward in shared):
+            self._settings.warn_once(_SHARED)
+        self._warned = bool(shared)  # the attention may well be in those
         self._release_the_enclosed()
 
     def looked_at(self, top: Forward, escaped: bool) -> None:
@@ -120,12 +147,15 @@ class Patch:
         warnings.warn(f"attnfuse: nothing in {type(top.module).__name__} was patched: {why}", stacklevel=6)
 
     @staticmethod
-    def remove(module: nn.Module) -> None:
-        record = vars(module).pop(ATTRIBUTE, None)
-        for forward in [*(record._forwards.values() if record else ()), Forward.of(module)]:
-            if forward is not None:
-                forward.turn(Stage.OFF)
-                forward.leave(module)
+    def remove(model: nn.Module) -> None:
+        borrowed = _borrowed(model)
+        for module in model.modules():
+            record = vars(module).pop(ATTRIBUTE, None)
+            for forward in filter(None, [*(record._forwards.values() if record else ()), Forward.of(module)]):
+                if forward not in borrowed:
+                    forward.turn(Stage.OFF)
+                if forward.module is not module:
+                    forward.leave(module)
 
     def _watch_one(self, path: str, module: nn.Module) -> None:
         forward = self._forwards.get(path)

@@ -1,6 +1,7 @@
 """`attnfuse.patch` on plain modules. A patched model's first call is eager, so results are checked on later ones."""
 
 import copy
+import copyreg
 import functools
 import gc
 import inspect
@@ -281,7 +282,8 @@ def test_pickles_of_earlier_releases_load(release):
         for _ in range(2):
             assert_close(model(x), want)
         assert fused(model) == {"0.self_attn"}
-        assert copy.copy(model[0]).forward is not model[0].forward
+        with pytest.warns(UserWarning, match="shallow copy"):
+            assert copy.copy(model[0]).forward is not model[0].forward
 
 
 def by_hand(module):
@@ -311,6 +313,49 @@ def test_a_shallow_copy_runs_its_own_weights(duplicate, call, calls):
     assert len(caught) == 1
     assert_close(model(x), want)
     assert model.attnfuse_patch.modules == [""]
+
+
+@pytest.mark.filterwarnings("ignore:attnfuse. a shallow copy")
+@pytest.mark.parametrize("duplicate", [copy.copy, replica, by_hand])
+def test_a_shallow_copy_is_freed_without_the_collector(duplicate):
+    twin = duplicate(ready(Attention().to(DEVICE))[0])
+    twin(sample())
+    gone = weakref.ref(twin)
+    del twin
+    assert gone() is None
+
+
+@pytest.mark.filterwarnings("ignore:attnfuse. a shallow copy")
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickled, replica])
+def test_a_copy_of_a_twin_that_was_made_by_hand(duplicate):
+    (model, _), other, x = ready(Attention().to(DEVICE)), Attention().to(DEVICE), sample()
+    twin = by_hand(model)
+    twin._modules = other._modules
+    assert_close(duplicate(twin).forward(x), other(x))
+
+
+def test_unpatch_lets_go_of_the_class():
+    model, _ = ready(type("Own", (Attention,), {})().to(DEVICE))
+    assert type(model) in copyreg.dispatch_table
+    assert type(attnfuse.unpatch(model)) not in copyreg.dispatch_table
+
+
+@pytest.mark.filterwarnings("ignore:attnfuse. a shallow copy")
+@pytest.mark.parametrize("duplicate", [copy.copy, by_hand])
+@pytest.mark.parametrize(("make", "path"), [(Attention, ""), (stack, ""), (stack, "0")])
+def test_patching_a_shallow_copy_leaves_the_original_patched(make, path, duplicate):
+    model, _ = ready(make().to(DEVICE))
+    before, part = model.attnfuse_patch.modules, model.get_submodule(path)
+    attnfuse.unpatch(duplicate(part))
+    twin = attnfuse.patch(duplicate(part), **QUICK)
+    if make is Attention:
+        twin(sample())
+        assert twin.attnfuse_patch.modules == [""]
+    else:
+        with pytest.warns(UserWarning, match="keep that model's options"):
+            attnfuse.patch(twin, kernel="sdpa")
+    attnfuse.unpatch(twin)
+    assert model.attnfuse_patch.modules == before
 
 
 @needs_gpu
@@ -346,7 +391,7 @@ def test_weights_and_children_that_are_swapped_take_effect():
 
 def test_unpatch_frees_a_shallow_copy_from_its_original():
     (model, original), x = ready(Attention().to(DEVICE)), sample()
-    twin = attnfuse.unpatch(copy.copy(model))
+    twin = attnfuse.unpatch(by_hand(model))
     twin.spelling = original.spelling = "sdpa"
     assert_close(twin(x), original(x))
 
@@ -473,6 +518,20 @@ def test_a_checkpoint_follows_a_call_that_had_to_run_eagerly(reentrant):
         results.append([x.grad for x in inputs])
     assert_close(*results)
     assert fused(model) == {""}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_counter_around_the_backward_alone_changes_no_draw(reentrant):
+    (model, _), grads = ready(Attention(dropout=0.5).to(DEVICE), then=other_draws), []
+    for context in FlopCounterMode(display=False), nullcontext():
+        torch.manual_seed(1)
+        with torch.enable_grad():
+            x = sample().requires_grad_()
+            loss = checkpoint(model, x, use_reentrant=reentrant).sin().sum()
+        with context:
+            loss.backward()
+        grads.append(x.grad)
+    assert_close(*grads)
 
 
 def test_a_compile_in_another_thread_is_not_taken_for_a_trace_of_this_call():
