@@ -1,5 +1,6 @@
 """Adds nodes to a graph, each with its example value, and each only once however many sites ask for it."""
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -21,12 +22,14 @@ _IDLE_IF_NOTHING_CHANGES = (aten.to.dtype, aten.reshape.default, aten.expand.def
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
+    "IntTrueDiv": operator.truediv,
     "Max": torch.sym_max,
     "Min": torch.sym_min,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
 }
+_ROUNDINGS = {"CeilToInt": math.ceil, "FloorToInt": math.floor, "TruncToInt": math.trunc}
 
 
 class Builder:
@@ -112,6 +115,8 @@ class Builder:
         if size in self._sizes and (size.is_Symbol or not size.free_symbols <= self._sizes.keys()):
             node, dim = self._sizes[size]
             return node if dim is None else self(aten.sym_size.int, node, dim)
+        if rounding := _ROUNDINGS.get(type(size).__name__):
+            return self(rounding, size.args[0])
         numerator, denominator = size.as_numer_denom()
         if denominator != 1:
             return self(operator.floordiv, numerator, denominator)

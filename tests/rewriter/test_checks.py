@@ -1,5 +1,6 @@
 """A look-up that a kernel takes over still fails where eager does, and costs nothing where sizes prove its range."""
 
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -154,6 +155,17 @@ def test_lengths_share_a_graph_with_no_check_until_the_table_ends():
     assert len(spy.graphs) == 1
     assert_taken_over(spy, 0)
     assert_both_fail(fn, compiled, *operands(11))
+
+
+@pytest.mark.parametrize("rounding", [math.ceil, math.floor, int])
+def test_a_table_that_is_sliced_to_a_rounded_size(rounding):
+    fn = sloped(lambda t, at: t[: rounding(len(t) / 2)][at])
+    (compiled, spy), operands = fused(fn, dynamic=True), qkv(1, 2, N, N)
+    for size in 13, 14:
+        args = *operands, torch.randn(size), torch.arange(N)
+        torch.testing.assert_close(compiled(*args), fn(*args))
+    assert_both_fail(fn, compiled, *args[:-1], args[-1] + 2)
+    assert_taken_over(spy, 1)
 
 
 def test_a_look_up_that_is_still_asked_for_its_shape():
