@@ -84,10 +84,8 @@ def objection(absorption: Absorption | None, attention: Attention, captured: Seq
     """What speaks against absorbing, once the site is described."""
     assert absorption is not None
     zeros = attention.muted or attention.dead == "zero" or (attention.dead == "redo" and attention.zero_if_empty)
-    if attention.dropout:
-        return "it has dropout, whose draws must not depend on the lengths"
-    if absorption.v.biases and (zeros or attention.sink is not None):
-        return "v has a bias, and under a sink or a row of zeros the weights do not add up to 1"
+    if absorption.v.biases and (zeros or attention.sink is not None or attention.dropout):
+        return "v has a bias, and under a sink, dropout or a row of zeros the weights do not add up to 1"
     return None if absorption.spared.isdisjoint(captured) else _SHARED
 
 

@@ -97,7 +97,7 @@ class _Candidates:
         if served and served.match.attention.latent and options.kernel == "auto" and match.dtype == torch.float32:
             # In fp32 a wide latent overflows the kernel's registers.
             unserved = served.problem(hints).value_channels > _WIDEST_FP32_LATENT
-        if unserved and not match.attention.dropout and options.kernel in ("auto", MLA) and not self.only_triton:
+        if unserved and options.kernel in ("auto", MLA) and not self.only_triton:
             self.kernels[MLA] = make(form, plain=True)
             self.absorbed = self.kernels[MLA] if absorbed else None
 
@@ -173,7 +173,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
     if one_way:
         # Our kernels, SDPA and the source each draw their own. A checkpoint's two runs may be graphs that differ in
         # their gradients and in the sizes that they were traced at, so the choice may depend on neither.
-        wanted = (LEAVE,) if no_triton else OURS
+        wanted = OURS if candidates.kernels else (LEAVE,)
     allowed = [name for name in wanted if name in prices]
     if not allowed:
         return Choice(None, _why_not(match, options, no_triton), prices)

@@ -1,10 +1,14 @@
 """What `include` and `exclude` cover: in a path, and in a model."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
-from torch import nn
+if TYPE_CHECKING:  # the options are parsed without torch
+    from torch import nn
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # a glob may leave these out
 

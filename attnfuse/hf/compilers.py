@@ -1,5 +1,8 @@
 """Tells whether the graph that is being traced is better served by PyTorch's operators than by ours."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch._guards import active_fake_mode
 
@@ -7,8 +10,16 @@ from attnfuse.rewriter.backend import Backend, default_backend
 
 _WRAPPED = "_torchdynamo_orig_backend", "compiler_fn"
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-@torch.compiler.assume_constant_result
+
+def constant(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant
 def _goes_to_our_backend() -> bool:
     """Dynamo has no public way to ask. If its private one changes the answer is no, which gives the same values."""
     from torch._dynamo.symbolic_convert import tls
@@ -19,7 +30,7 @@ def _goes_to_our_backend() -> bool:
     return backend is default_backend or isinstance(backend, Backend)
 
 
-@torch.compiler.assume_constant_result
+@constant
 def is_exporting() -> bool:
     """Traced by Dynamo, PyTorch's own function is always true on torch 2.11."""
     return torch.compiler.is_exporting()

@@ -154,7 +154,7 @@ def _spoils_gradients(call: Call, shared: Shared) -> bool:
     return addend is not None and bool((addend.amax(-1).nan_to_num(neginf=0.0).abs() > limit).any())
 
 
-@torch.compiler.assume_constant_result
+@compilers.constant
 def _has_a_fallback() -> bool:
     """Under `sdpa_kernel`, only the math kernel is sure to take a call."""
     return torch.backends.cuda.math_sdp_enabled()

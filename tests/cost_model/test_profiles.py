@@ -170,7 +170,7 @@ def test_odd_but_valid_timings_still_give_a_price(tmp_path):
     with torch.enable_grad():
         args = [x.requires_grad_() for x in qkv(dtype=torch.bfloat16)]
         (site,) = attnfuse.explain(causal, target=path, strict=True)(*args).sites
-    assert len(site.candidates) == 4 and all(0 < time < math.inf for time in site.candidates.values())
+    assert len(site.candidates) == 3 and all(0 < time < math.inf for time in site.candidates.values())
 
 
 def test_the_compile_cache_keys_on_the_profile(gpu):

@@ -61,7 +61,9 @@ def mla(project=linear, join=cat, attend=by_hand):
 def described(spy):
     """The description of each site that was fused."""
     return [
-        loads(node.args[5]).record for node in spy.nodes("attnfuse") if not re.search("summary|bmm", str(node.target))
+        loads(node.args[5]).record
+        for node in spy.nodes("attnfuse")
+        if not re.search("summary|bmm|copy|seed", str(node.target))
     ]
 
 

@@ -95,9 +95,11 @@ def function(fn, kernel, placements, kept=None, mesh_shape=(2,), dynamic=False, 
     for x in spread[:3] if dynamic else ():
         torch._dynamo.mark_dynamic(x, 2)
     compiled, results = Compiled(fn, kernel, dynamic=None), []
+    # The CPU's fused SDPA has no sharding rule. "auto" calls it on each rank's own tensors.
+    kernels = [SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (kernel == "auto")
     for run, given in ((compiled.run, spread), (fn, args)):
         leaves = [x.requires_grad_() for x in given if x.is_floating_point()]
-        with sdpa_kernel(SDPBackend.MATH), implicit_replication():  # the CPU's fused SDPA has no sharding rule
+        with sdpa_kernel(kernels), implicit_replication():
             out = whole(run(*given))
             weight = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
             results.append([out, *torch.autograd.grad(out, leaves, weight)])
