@@ -29,7 +29,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
 }
-_ROUNDINGS = {"CeilToInt": math.ceil, "FloorToInt": math.floor, "TruncToInt": math.trunc}
+_ROUNDINGS: dict[str, Callable[..., Any]] = {"CeilToInt": math.ceil, "FloorToInt": math.floor, "TruncToInt": math.trunc}
 
 
 class Builder:

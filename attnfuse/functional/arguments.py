@@ -14,7 +14,7 @@ from attnfuse.functional.views import is_traced
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FAR = 1 << 28  # a window this wide hides nothing
-_NUMBERS: tuple[type, ...] = (float, int, torch.SymFloat, Real)
+_NUMBERS: Any = (float, int, torch.SymFloat, Real)
 INT32 = (torch.int32,)
 Whole = (int, torch.SymInt)
 
