@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from attnfuse.api import backend, explain, rewrite
     from attnfuse.hf import register_transformers
     from attnfuse.patching import patch, unpatch
-    from attnfuse.traces.registry import register_perf_model
+    from attnfuse.tools.traces.registry import register_perf_model
 
 __all__ = [
     "backend",
@@ -33,7 +33,7 @@ _HOMES = {
     "patch": "patching",
     "unpatch": "patching",
     "register_transformers": "hf",
-    "register_perf_model": "traces.registry",
+    "register_perf_model": "tools.traces.registry",
 }
 
 

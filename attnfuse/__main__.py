@@ -1,5 +1,5 @@
 import sys
 
-from attnfuse.cli import main
+from attnfuse.tools.cli import main
 
 sys.exit(main())

@@ -86,6 +86,7 @@ def run_once(
         return target(*args, **kwargs)
 
     target = getattr(model, "_orig_mod", model)
+    recording.__name__ = Backend.__name__  # by which the transformers interface knows it
     call.__code__ = call.__code__.replace()  # Dynamo caches by code object
     limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024, "automatic_dynamic_shapes": False}
     try:

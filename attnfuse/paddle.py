@@ -11,28 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional import arguments, batches, dispatch
+from attnfuse.functional import arguments, batches, calls
 from attnfuse.functional.arguments import bad
-from attnfuse.functional.describe import Captured, Options
+from attnfuse.functional.calls import Captured, Conventions
+from attnfuse.runtime import draws
 
 __all__ = ["flash_attn_qkvpacked", "flash_attn_varlen_qkvpacked"]
 
 _SPREAD = 0x2545F4914F6CDD1D  # odd, so that near seeds and offsets give unrelated draws
 
 
-def _operands(qkv: Any, dims: Sequence[str]) -> list[Tensor]:
+def _checked(qkv: Any, dims: Sequence[str]) -> Tensor:
+    """With the heads of q evenly spaced."""
     arguments.ranked("qkv", qkv, (*dims[:-2], "G + 2", "kv heads", dims[-1]))
     if qkv.shape[-3] < 3:
         raise bad("qkv", "have at least 3 slots in dimension -3", qkv.shape[-3])
     qkv = arguments.autocast(qkv)
-    q, k, v = qkv[..., :-2, :, :].flatten(-3, -2), qkv.select(-3, -2), qkv.select(-3, -1)
-    arguments.operands(("qkv", "qkv", "qkv"), q, k, v, dims, dims)
-    return [q, k, v, qkv]
+    arguments.operands(("qkv", "qkv", "qkv"), *[qkv.select(-3, 0)] * 3, dims, dims)  # type: ignore[call-arg]
+    return qkv if qkv.stride(-3) == qkv.shape[-2] * qkv.stride(-2) else qkv.contiguous()
 
 
-def _options(scale: Any, dropout: Any, causal: bool, training: bool) -> Options:
+def _conventions(scale: Any, dropout: Any, causal: bool, training: bool) -> Conventions:
     dropout = arguments.number("dropout", dropout, 0, 1)
-    return Options(
+    return Conventions(
         arguments.scale("scale", scale),
         right=0 if causal else -1,
         dropout=dropout if training else 0.0,
@@ -41,15 +42,15 @@ def _options(scale: Any, dropout: Any, causal: bool, training: bool) -> Options:
     )
 
 
-def _seed(q: Tensor, options: Options, fixed: Any, rng_name: str) -> Tensor | None:
-    if options.dropout and fixed is not None:
+def _seed(q: Tensor, conventions: Conventions, fixed: Any, rng_name: str) -> Tensor | None:
+    if conventions.dropout and fixed is not None:
         arguments.ranked("fixed_seed_offset", fixed, ("2",))
         arguments.shaped("fixed_seed_offset", fixed, (2,))
         seed, offset = fixed.to(q.device, torch.int64, non_blocking=q.is_cuda).unbind()
         return (seed * _SPREAD + offset) * _SPREAD & ((1 << 62) - 1)
-    if options.dropout and rng_name:
+    if conventions.dropout and rng_name:
         raise bad("rng_name", "be empty, as PyTorch has no named generators", repr(rng_name))
-    return batches.draw_seed(q, options.dropout)
+    return draws.seed(q) if conventions.dropout else None
 
 
 def _with_padding(query_offsets: Tensor, key_offsets: Tensor, room: int) -> tuple[Tensor, ...]:
@@ -81,9 +82,9 @@ def flash_attn_qkvpacked(
     `causal` lets query i see the keys up to i. `dropout` acts only if `training`, and `fixed_seed_offset`, a tensor of
     two integers, fixes its draws. A named generator (`rng_name`) is refused, and `name` is ignored.
     """
-    operands, options = _operands(qkv, batches.DENSE), _options(None, dropout, causal, training)
-    captured = Captured(seed=_seed(qkv, options, fixed_seed_offset, rng_name))
-    found = dispatch.attend(operands, options, captured, [], dispatch.WEIGHTS if return_softmax else dispatch.OUT)
+    qkv, conventions = _checked(qkv, batches.DENSE), _conventions(None, dropout, causal, training)
+    captured = Captured(seed=_seed(qkv, conventions, fixed_seed_offset, rng_name))
+    found = calls.attend([qkv], conventions, captured, [], calls.WEIGHTS if return_softmax else calls.OUT, "qkv")
     return found[0], found[2] if return_softmax else None
 
 
@@ -108,7 +109,7 @@ def flash_attn_varlen_qkvpacked(
     qkv is `[tokens, G + 2, kv heads, size]`, and the output `[tokens, heads, size]`. If `varlen_padded`, sequence b
     starts at `b * max_seqlen`, the offsets still sum the true lengths, and padding gets zeros.
     """
-    operands, options = _operands(qkv, batches.RAGGED), _options(scale, dropout, causal, training)
+    qkv, conventions = _checked(qkv, batches.VARLEN), _conventions(scale, dropout, causal, training)
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     where, sizes = batches.check_sequences(qkv, qkv, sequences, padded=varlen_padded)
     offsets: Any = where[:2]
@@ -119,6 +120,6 @@ def flash_attn_varlen_qkvpacked(
                 raise bad("qkv", f"have {count} * {label} ({given}) tokens if varlen_padded", qkv.shape[0])
         sizes = [3 * count, room, room]
         offsets = _with_padding(offsets[0], offsets[1], room)
-    captured = Captured(offsets[0], offsets[1], seed=_seed(qkv, options, fixed_seed_offset, rng_name))
-    found = dispatch.attend(operands, options, captured, sizes, dispatch.WEIGHTS if return_softmax else dispatch.OUT)
+    captured = Captured(offsets[0], offsets[1], seed=_seed(qkv, conventions, fixed_seed_offset, rng_name))
+    found = calls.attend([qkv], conventions, captured, sizes, calls.WEIGHTS if return_softmax else calls.OUT, "qkv")
     return found[0], found[2][:: 3 if varlen_padded else 1] if return_softmax else None

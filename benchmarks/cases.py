@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnfuse.calibration import probes
+from attnfuse.tools.calibration import probes
 from benchmarks import mla
 
 KINDS = ("prefill", "decode", "chunked", "masked", "mla", "training")

@@ -7,10 +7,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from attnfuse import functional
-from attnfuse.functional import describe, views
-from attnfuse.functional.replay import RECORDED
 from benchmarks.kernels import normal
 from benchmarks.timing import Measure, Run, check
 
@@ -36,9 +35,9 @@ def _ours(kind: str, q: Tensor, k: Tensor, v: Tensor) -> Run:
         return partial(functional.flash_attn_varlen_func, q[0], k[0], v[0], *sequences, causal=True)
     if kind == "decode":
         return partial(functional.flash_attn_with_kvcache, q, k, v, cache_seqlens=offsets[1:].clone())
-    (q,), (k, v) = views.arranged([q], [k, v], cached=False, direct=True)
-    spec = describe.spec(describe.Options(right=0), tuple(describe.Captured()), q.dtype, q.shape[-1], 0, 0)
-    return partial(torch.ops.attnfuse.flash.default, q, k, v, [], [], spec, None)
+    traced = make_fx(lambda *given: functional.flash_attn_func(*given, causal=True))(q, k, v)
+    (node,) = traced.graph.find_nodes(op="call_function", target=torch.ops.attnfuse.cheapest.default)
+    return partial(node.target, [q, k, v], *node.args[1:])
 
 
 def _once(run: Run) -> float:
@@ -57,9 +56,9 @@ def host(name: str) -> Measure:
         x.requires_grad_(name.endswith("gradient"))
     sdpa = partial(F.scaled_dot_product_attention, *by_heads, is_causal=queries > 1)
     runs = {"attnfuse": _ours(kind, q, k, v), "SDPA": sdpa}
-    for _ in range(RECORDED + 1):
+    for _ in range(3):
         got = runs["attnfuse"]()
-    got = views.restored(got, 4, direct=True) if kind == "operator" else got.view(q.shape)
+    got = got[0] if kind == "operator" else got.view(q.shape)
     check(name, got, sdpa().transpose(1, 2))
 
     def measure() -> dict[str, float]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from attnfuse import functional
-from attnfuse.cost_model import ours
-from attnfuse.rewriter import spec
+from attnfuse.cost_model import choose, ours
+from attnfuse.runtime import bind
 from benchmarks import kernels
 from benchmarks.kernels import normal
 from benchmarks.timing import Measure, Run, check, replayed
@@ -103,7 +103,8 @@ def splits(name: str) -> Measure:
     counts = [count for count in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64) if count * len(batch.keys) <= 1024]
 
     def pinned(count: int, clock: Callable[[Run], float]) -> float:
-        spec._prepared.clear()
+        bind.table.cache_clear()
+        choose._planned.cache_clear()
         with mock.patch.object(ours, "cheapest", lambda *args: cheapest(*args[:3], replace(args[3], splits=count))):
             check(name, run(), want)
             return clock(run)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from attnfuse import files
-from attnfuse.calibration import command, probes
-from attnfuse.cost_model import hopper, profiles, stored
+from attnfuse.cost_model import families, profiles, stored
 from attnfuse.cost_model.devices import Calibration
+from attnfuse.tools import files
+from attnfuse.tools.calibration import command, probes
 
 _FAMILIES = [
-    *(hopper.family(name, gluon) for gluon in (False, True) for name in ("flash", "split_kv", "backward")),
+    *(families.filed_as(name, family) for family in families.FAMILIES for name in ("flash", "split_kv", "backward")),
     "summary",
 ]
 

@@ -112,7 +112,9 @@ def _fit(
 
 def corrected(formula: Formula, family: str, problem: Problem, mask: int, estimate: Estimate, device: Device) -> float:
     """The time of `estimate`, which is `formula`'s but perhaps for other tiles. Uneven problems are not timed."""
-    calibration = device.lender if device.lender and estimate.plan.gluon else device.calibration
+    calibration = device.calibration
+    if calibration and calibration.lender and estimate.plan.family != "portable":
+        calibration = calibration.lender
     usable = calibration and not problem.uneven and problem.scores
     if not usable or (fit := _fit(calibration, formula, family, _shelf(problem))) is None:
         return estimate.time

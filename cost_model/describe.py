@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
-from attnfuse.cost_model.problem import DROPOUT_COST, GATHER_COST, LOAD_COST, Problem, ragged_lengths
+from attnfuse.cost_model.problem import DROPOUT_COST, GATHER_COST, LOAD_COST, Problem, varlen_lengths
 from attnfuse.ir.attention import Attention, split_scale
+from attnfuse.ir.call import Call
 from attnfuse.ir.expr import KEY, QUERY, Expr, index, number
+from attnfuse.ir.operands import scores
 from attnfuse.ir.ops import OPS
 from attnfuse.ir.plan import leading
 
@@ -19,7 +22,7 @@ def elements(axes: frozenset[int], shape: Sequence[int]) -> int:
 
 
 def _value(expr: Expr, query: int, lengths: Sequence[int], sizes: Sequence[int]) -> int | None:
-    if expr.op in ("const", "size"):
+    if expr.op in ("const", "size", "value"):
         return number(expr, sizes)
     if expr.op in ("count", "index"):
         return lengths[expr.value] if expr.op == "count" else query
@@ -59,18 +62,19 @@ def describe(
     channels: tuple[int, int],
     itemsize: int,
     sizes: Sequence[int],
+    addressable: bool = True,
 ) -> Problem:
     """`shape` is (*batch, queries, keys), and `channels` are those of q and v.
 
     What a mask hides by data is taken to be visible. That overprices only our own kernels, which skip it.
     """
     *batch, queries, keys = shape
-    mask, cache, ragged = attention.mask, attention.cache, attention.ragged
+    mask, cache, varlen = attention.mask, attention.cache, attention.varlen
     sequences, fill, singles = 1, 1.0, 0.0
-    if ragged:
-        sequences = max(number(ragged.sequences, sizes), 1)
-        longest = number(ragged.longest_query, sizes), number(ragged.longest_key, sizes)
-        queries, keys, fill, singles = ragged_lengths(sequences, (queries, keys), longest, bool(cache))
+    if varlen:
+        sequences = max(number(varlen.sequences, sizes), 1)
+        longest = number(varlen.longest_query, sizes), number(varlen.longest_key, sizes)
+        queries, keys, fill, singles = varlen_lengths(sequences, (queries, keys), longest, bool(cache))
     if cache:
         places = frozenset().union(*(expr.axes for expr in cache.parts.values())) - {KEY}
         fill = _CACHE_FILL + (1 - _CACHE_FILL) / max(sequences * elements(places, shape), 1)
@@ -92,9 +96,16 @@ def describe(
         dropout=attention.dropout > 0,
         fill=fill,
         singles=singles,
-        ragged=bool(ragged),
+        varlen=bool(varlen),
         cached=bool(cache),
         second=total - first,
         sharing=math.prod(batch[axis] for axis in attention.second.shared) if attention.second else 1,
         latent=attention.latent and first == channels[1],
+        addressable=addressable,
     )
+
+
+def problem_of(call: Call, q: Any, v: Any, sizes: Sequence[int], addressable: bool = True) -> Problem:
+    """For operands that have these shapes and types."""
+    shape, channels = scores(call, q, v, sizes), (q.shape[-1], v.shape[-1])
+    return describe(call.attention, shape, call.group, channels, q.dtype.itemsize, sizes, addressable)

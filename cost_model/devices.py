@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attnfuse.cost_model.problem import Problem
+from attnfuse.ir.plan import Pins
 
 # The H100 on which the rates in `tiles.py` and `pytorch.py` and the host's times below were measured.
 MULTIPROCESSORS, _MATMUL, _HOST = 132, 800.0, 15.5
-SDPA_MARGIN = 1.03  # as `Device.margin`, for SDPA
+ON_THE_GPU = Pins(cuda_graphs=True)  # prices that leave out the host
 
 
 class Facts(NamedTuple):
@@ -38,6 +39,7 @@ class Calibration:
     facts: Facts
     timings: Mapping[str, Sequence[Timing]] = field(repr=False)
     digest: str = ""
+    lender: "Calibration | None" = None  # has the timings of the families that this one lacks
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,14 @@ class Device:
     speed: float  # of one multiprocessor's matrix units, against an H100's
     shared_memory: int = 0
     l2: int = 0
-    hopper: bool = False  # it has the copy engine, and matrix instructions that PyTorch's older kernels leave unused
+    capability: int = 0
     sdpa: str = "flash"
     host: float = 1.0  # how many times slower the host is than the one that the times below are of
     launch: float = 3.0  # the GPU's time for an empty kernel
     bf16_gain: float = 1.0  # how many times faster a CPU multiplies large matrices in bf16 than in fp32
     estimated: bool = False  # nothing was timed on this kind of GPU
     calibration: Calibration | None = None
-    gluon: bool = False  # whether our kernels for sm_90 can run
-    lender: Calibration | None = None  # has the timings of those kernels, if `calibration` lacks them
-    tensor_memory: bool = False  # Blackwell's for data centres, where products of 64 rows or more are summed
+    portable_only: bool = False  # as in Triton's interpreter
 
     @staticmethod
     def of(facts: Facts, calibration: Calibration | None = None) -> "Device":
@@ -69,18 +69,31 @@ class Device:
             facts.matmul / facts.multiprocessors / (_MATMUL / MULTIPROCESSORS),
             facts.shared_memory,
             facts.l2,
-            facts.capability // 10 == 9,
+            facts.capability,
             facts.sdpa,
             facts.host / _HOST,
             estimated=calibration is None or calibration.facts != facts,
             calibration=calibration,
-            gluon=facts.capability == 90,
-            tensor_memory=facts.capability // 10 in (10, 11),
         )
 
     @property
     def is_gpu(self) -> bool:
         return self.multiprocessors > 0
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Hopper's products, which PyTorch's older kernels leave unused. It also has the copy engine."""
+        return self.capability // 10 == 9
+
+    @property
+    def tensor_memory(self) -> bool:
+        """Blackwell's for data centres, where products of 64 rows or more are summed."""
+        return self.capability // 10 in (10, 11)
+
+    def pace(self, gpu: float, host: float, pins: Pins) -> float:
+        """The host runs ahead of the GPU, so the slower of the two sets the pace."""
+        host *= self.host
+        return gpu if pins.cuda_graphs else max(gpu, host) + 0.01 * min(gpu, host)
 
     @property
     def follow(self) -> float:

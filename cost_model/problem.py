@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from attnfuse.ir.plan import Pins
+
 DROPOUT_COST = 10  # in the units of `Op.cost`
 LOAD_COST = 9  # of a tile from memory, in the same
 GATHER_COST = 80  # likewise, if each of its elements has an address of its own
@@ -12,7 +14,7 @@ _TYPICAL = 2048, 8192  # the lengths for which a plan is made that must not depe
 
 @dataclass(frozen=True)
 class Problem:
-    """Users' traces hold these fields by position (`rewriter/label.py`): a new one goes last, with a default."""
+    """Users' traces hold these fields by position (`runtime/label.py`): a new one goes last, with a default."""
 
     items: int  # points on the batch axes along which k and v vary
     group: int  # points on those along which they are broadcast
@@ -28,18 +30,19 @@ class Problem:
     summary: int = 0  # elements that the summary reads, if the mask needs one
     repair: bool = False
     dropout: bool = False
-    ragged: bool = False
+    varlen: bool = False
     cached: bool = False
     second: int = 0  # the channels of the second product
     sharing: int = 1  # the items that have one second key in common
     latent: bool = False  # one load serves as k and as v
     fill: float = 1.0  # the mean count of keys over the longest
     singles: float = 0.0  # the share of the items that have one query
+    addressable: bool = True  # whether Hopper's copy engine can address the operands as they lie
 
     @property
     def uneven(self) -> bool:
         """Whether the lengths are data. `queries` and `keys` are then the longest."""
-        return self.ragged or self.cached
+        return self.varlen or self.cached
 
     @property
     def scores(self) -> int:
@@ -55,13 +58,34 @@ class Problem:
         """The part of `program` that it would save if it loaded the tiles that it gathers."""
         return min(self.program // GATHER_COST, self.program_tiles) * (GATHER_COST - LOAD_COST)
 
+    def basis(self, pins: Pins) -> "Problem":
+        """What a plan is chosen for. A deterministic one must not depend on the rest of the batch."""
+        problem = self if pins.lengths == "fixed" else self.rounded()
+        return problem.alone() if pins.deterministic else problem
+
+    def rounded(self) -> "Problem":
+        """With lengths of four bits, so that a new one mostly finds its plan cached."""
+        queries, keys = _coarse(self.queries), _coarse(self.keys)
+        if self.uneven or (queries, keys) == (self.queries, self.keys):
+            return self
+        summary = self.summary * keys // self.keys
+        summary = summary * queries // self.queries if self.summary >= self.queries * self.keys else summary
+        return self._resized(queries, keys, summary=summary)
+
+    def _resized(self, queries: int, keys: int, **others: Any) -> "Problem":
+        shift = keys - queries - (self.keys - self.queries)  # the band keeps its place at the bottom right
+        low = max(self.low + shift, 1 - queries) if self.low > 1 - self.queries else 1 - queries
+        high = min(self.high + shift, keys - 1) if self.high < self.keys - 1 else keys - 1
+        given: dict[str, Any] = vars(self) | {"queries": queries, "keys": keys, "low": low, "high": high, **others}
+        return Problem(**given)
+
     def alone(self) -> "Problem":
         """What is left of the problem without all that the rest of the batch can change."""
         alone = replace(self, items=1, summary=min(self.summary, 1))
         if not self.uneven:
             return alone
-        queries, keys = _TYPICAL if self.ragged else (self.queries, _TYPICAL[1])
-        items = 32 if self.ragged else 8
+        queries, keys = _TYPICAL if self.varlen else (self.queries, _TYPICAL[1])
+        items = 32 if self.varlen else 8
         return replace(
             alone, items=items, queries=queries, keys=keys, low=1 - queries, high=keys - 1, fill=1, singles=0
         )
@@ -70,28 +94,24 @@ class Problem:
         """Even problems that together have about as much work."""
         if not self.uneven:
             return [self]
-        found, even = [], replace(self, ragged=False, cached=False)
+        found = []
         for queries, share in ((self.queries, 1 - self.singles), (1, self.singles)):
             keys = max(round(self.fill * self.keys), min(queries, self.keys))
-            shift = keys - queries - (self.keys - self.queries)  # the band keeps its place at the bottom right
-            low = max(self.low + shift, 1 - queries) if self.low > 1 - self.queries else 1 - queries
-            high = min(self.high + shift, keys - 1) if self.high < self.keys - 1 else keys - 1
-            items: Any = share * self.items
-            found.append(replace(even, items=items, queries=queries, keys=keys, low=low, high=high))
+            found.append(self._resized(queries, keys, items=share * self.items, varlen=False, cached=False))
         return [part for part in found if part.items]
 
 
 def _coarse(size: float) -> int:
-    """Rounded up to four bits, and to at least 1, so that the steps of a server find their plans cached."""
+    """Rounded up to four bits, and to at least 1."""
     whole = max(math.ceil(size), 1)
     step = 1 << max(whole.bit_length() - 4, 0)
     return -(-whole // step) * step
 
 
-def ragged_lengths(
+def varlen_lengths(
     sequences: int, totals: tuple[int, int], longest: tuple[int, int], cached: bool
 ) -> tuple[int, int, float, float]:
-    """A ragged batch's `queries`, `keys`, `fill` and `singles`. Of a cache, the total of keys is its capacity.
+    """A varlen batch's `queries`, `keys`, `fill` and `singles`. Of a cache, the total of keys is its capacity.
 
     The batch is taken to hold longest sequences and single tokens, as a step of a server does.
     """

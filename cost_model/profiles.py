@@ -8,8 +8,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attnfuse.cost_model import hopper, stored
+from attnfuse.cost_model import families, stored
 from attnfuse.cost_model.devices import Device, Facts, matmul_estimate
+from attnfuse.cost_model.families import sm90
 from attnfuse.cost_model.stored import ProfileError
 
 if TYPE_CHECKING:
@@ -26,9 +27,10 @@ in_use: dict[
 
 def _read(path: Path) -> Device:
     calibration = stored.read(path)
-    device = Device.of(calibration.facts, calibration)
-    lacking = device.gluon and not any(hopper.parse(name)[1] for name in calibration.timings)
-    return replace(device, lender=_shipped("h100").calibration) if lacking else device
+    timed = {families.parse(name)[1] for name in calibration.timings}
+    if sm90.runs_on(Device.of(calibration.facts)) and sm90.NAME not in timed:
+        calibration = replace(calibration, lender=_shipped("h100").calibration)
+    return Device.of(calibration.facts, calibration)
 
 
 @cache
@@ -95,10 +97,7 @@ def estimate(index: int) -> Facts | None:
 
 def running(device: Device, facts: Facts) -> Device:
     """What a kernel may use is for the GPU to say, not for a file."""
-    gpu = Device.of(facts)
-    return replace(
-        device, shared_memory=gpu.shared_memory, hopper=gpu.hopper, gluon=gpu.gluon, tensor_memory=gpu.tensor_memory
-    )
+    return replace(device, shared_memory=facts.shared_memory, capability=facts.capability)
 
 
 def _gpu(index: int) -> Device | None:
@@ -123,6 +122,17 @@ def of(device: "torch.device") -> Device | None:
     if (index := device.index or 0) not in in_use:
         in_use[index] = _gpu(index)
     return in_use[index]
+
+
+def for_kernels(device: "torch.device") -> Device:
+    """The profile that plans our kernels."""
+    return (of(device) if device.type == "cuda" else None) or interpreted()
+
+
+@cache
+def interpreted() -> Device:
+    """The interpreter follows an H100's profile, so that tests see the plans that GPUs get. It cannot run Gluon."""
+    return replace(target("h100"), portable_only=True)
 
 
 def digests() -> tuple[str, ...]:

@@ -7,9 +7,8 @@ from attnfuse.cost_model import formulas, tiles
 from attnfuse.cost_model.corrections import Estimate, corrected
 from attnfuse.cost_model.devices import MULTIPROCESSORS, Device, Host
 from attnfuse.cost_model.problem import Problem
-from attnfuse.cost_model.setting import Setting
 from attnfuse.cost_model.tiles import Tile
-from attnfuse.ir.plan import Plan, padded
+from attnfuse.ir.plan import Pins, Plan, padded
 
 # TFLOP/s in the inner loop for heads of up to 64, 128 and more. They pad a head to a multiple of 64, not a power of 2.
 _RATES = {"cudnn": (540, 700, 680), "flash": (330, 350, 330), "efficient": (170, 200, 150), "fp32": (31, 46, 43)}
@@ -121,7 +120,7 @@ def _decode(problem: Problem, mask: int, device: Device) -> Estimate:
 def _tiled(kernel: str, problem: Problem, mask: int, device: Device, products: float = 1) -> float:
     rates = _RATES["fp32" if problem.itemsize == 4 else kernel]
     rate: float = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)]
-    rate *= 1 if device.hopper or kernel == "cudnn" else _AT_HOME
+    rate *= 1 if device.has_wgmma or kernel == "cudnn" else _AT_HOME
     rate /= 1 + bool(mask) * _MASKING[_unaligned(problem)] / products
     d, dv = (-(-size // 64) * 64 for size in (problem.channels, problem.value_channels))
     problem, rate = replace(problem, channels=d, value_channels=dv), rate * (padded(d) + padded(dv)) / (d + dv)
@@ -156,15 +155,15 @@ def _time(kernel: str, problem: Problem, usage: Usage, device: Device) -> float:
     return corrected(_formula, name, problem, usage.mask, _formula(name, problem, usage.mask, device), device)
 
 
-def written_out(problem: Problem, usage: Usage, device: Device, setting: Setting) -> float:
+def written_out(problem: Problem, usage: Usage, device: Device, pins: Pins) -> float:
     if not usage.repeats:  # the members of a group are then more rows of one product
         problem = replace(problem, group=1, queries=problem.group * problem.queries)
     time = _time(WRITTEN_OUT, _dense(problem, False, False), replace(usage, mask=0), device)
     host = 2 * Host.MATMUL + (2 + 2 * usage.repeats) * Host.POINTWISE
-    return setting.cost(time, host * (TRAINING_BY_HAND if usage.training else 1), device) if device.is_gpu else time
+    return device.pace(time, host * (TRAINING_BY_HAND if usage.training else 1), pins) if device.is_gpu else time
 
 
-def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> float:
+def sdpa(problem: Problem, usage: Usage, device: Device, pins: Pins) -> float:
     kernel = backend(problem, usage.mask > 0, problem.group > 1 and not usage.repeats, device)
     time = _time(kernel, _dense(problem, usage.causal, usage.repeats), usage, device)
     copies, count = _copies(problem, usage.repeats, usage.extra_passes, device)
@@ -175,4 +174,4 @@ def sdpa(problem: Problem, usage: Usage, device: Device, setting: Setting) -> fl
         return time
     host = (2 * Host.MATMUL + 3 * Host.POINTWISE if kernel == "math" else Host.SDPA) + count * Host.POINTWISE
     planning = (kernel == "cudnn") * usage.novelty * Host.CUDNN_PLAN * device.host
-    return setting.cost(time, step * host, device) + step * planning
+    return device.pace(time, step * host, pins) + step * planning

@@ -9,22 +9,19 @@ Heads are batch axes like any other. Grouped-query attention is a batch axis alo
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
-import torch
-
-from attnfuse.ir.expr import QUERY, Expr, make, number
-from attnfuse.ir.layout import Cache, Ragged
+from attnfuse.ir.expr import QUERY, Expr, number
+from attnfuse.ir.layout import Cache, Varlen
 
 HIDDEN = -9984.0  # a key is hidden if its logit is known to be this low, whatever its score: -1e4, as bf16 holds it
 SUNK = -5e3  # in a row whose best logit is this low, hidden keys and the source's rounding may matter
 ABSORBING = -1e20  # adding a score to a constant this low leaves the constant
 
-Dead = Literal["none", "nan", "zero", "mean", "redo"]
+EmptyRows = Literal["none", "nan", "zero", "mean", "redo"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,15 @@ class Mask:
     @cached_property
     def axes(self) -> frozenset[int]:
         return frozenset().union(*(part.axes for part in self.parts))
+
+    def count(self, op: str) -> int:
+        """How many captured tensors ("load") or sizes ("size") it reads. They are the first of a description's."""
+        return len({node.value for part in self.parts for node in part.find(op)})
+
+    @cached_property
+    def addends(self) -> frozenset[int]:
+        """The positions of the floating-point tensors that it reads."""
+        return frozenset(x.value for part in self.parts for x in part.find("load") if x.dtype.is_floating_point)
 
     @cached_property
     def is_diagonal(self) -> bool:
@@ -83,22 +89,36 @@ class Attention:
     mask: Mask
     shown: Expr  # the logit of a visible key
     plain: Expr  # the same, where the mask is clear
-    dead: Dead  # what a row with no visible key gives, if one can occur; "redo" evaluates `logits` for sunk rows
+    empty_rows: (
+        EmptyRows  # what a row with no visible key gives, if one can occur; "redo" evaluates `logits` for sunk rows
+    )
     zero_if_empty: bool  # a row whose logits are all -inf gives zeros, as in SDPA, and not NaN
     sink: Expr | None  # a logit that joins the softmax and has no value
     order: tuple[int, ...]  # the result's batch and query dimensions in memory, outermost first
     dropout: float = 0.0  # its probability; the seed is then the last captured tensor
-    ragged: Ragged | None = None
+    varlen: Varlen | None = None
     cache: Cache | None = None
     second: Second | None = None
     latent: bool = False  # v is k, or its leading channels, in the same memory
     shallow: bool = False  # large scores can take a row's visible keys down to the logits of its hidden ones
     muted: Expr | None = None  # of a shallow one: the hidden keys, if their weights are set to 0 after the softmax
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.logits, self.mask))
+
+    def map(self, change: Callable[[Expr], Expr]) -> Attention:
+        """With each of its expressions changed, those of the mask first."""
+        mask = _mapped(self.mask, change)
+        return replace(_mapped(replace(self, mask=Mask()), change), mask=mask)
+
     @property
     def repair(self) -> Literal["mean", "redo"] | None:
         """How the rows are served for which skipping the hidden keys is not enough."""
-        return "redo" if self.shallow or self.dead == "redo" else "mean" if self.dead == "mean" else None
+        return "redo" if self.shallow or self.empty_rows == "redo" else "mean" if self.empty_rows == "mean" else None
 
     @property
     def rank(self) -> int:
@@ -111,54 +131,30 @@ class Attention:
         if self.cache is not None:
             yield from self.cache.parts.values()
 
+    @cached_property
+    def leaves(self) -> tuple[Expr, ...]:
+        """Those that depend on the call."""
+        nodes = dict.fromkeys(node for expr in self.expressions() for node in expr.walk())
+        return tuple(node for node in nodes if node.op in ("load", "size", "value", "count"))
+
     def keys(self, v: Sequence[Any], sizes: Sequence[Any]) -> Any:
         """The extent of the key axis, given the shape of v."""
         return v[-2] if self.cache is None else number(self.cache.capacity, sizes)
 
     def is_empty(self, q: Sequence[int], v: Sequence[int], sizes: Sequence[int]) -> bool:
         """Whether there is no score to compute, given the shapes of q and v."""
-        return 0 in (*q, *v, self.keys(v, sizes), self.ragged and number(self.ragged.sequences, sizes))
+        return 0 in (*q, *v, self.keys(v, sizes), self.varlen and number(self.varlen.sequences, sizes))
 
 
-_RECORDS = {record.__name__: record for record in (Mask, Attention, Ragged, Cache, Second)}
+def _mapped(record: Any, change: Callable[[Expr], Expr]) -> Any:
+    if isinstance(record, Expr):
+        return change(record)
+    if not is_dataclass(record) or isinstance(record, type):
+        return record
+    return replace(record, **{field.name: _mapped(getattr(record, field.name), change) for field in fields(record)})
 
 
-def dumps(record: Attention | Mask) -> str:
-    """A record as text, for an operator's argument. Equal records give equal text in every process."""
-    numbers: dict[Expr, int] = {}
-
-    def encode(item: Any) -> Any:
-        if isinstance(item, Expr):
-            for node in item.walk():
-                numbers.setdefault(node, len(numbers))
-            return {"Expr": numbers[item]}
-        if type(item).__name__ in _RECORDS:
-            return {type(item).__name__: [encode(getattr(item, field.name)) for field in fields(item)]}
-        return list(map(encode, item)) if isinstance(item, tuple) else item
-
-    body = encode(record)
-    nodes = [[n.op, str(n.dtype).removeprefix("torch."), n.value, *map(numbers.get, n.args)] for n in numbers]
-    return json.dumps([nodes, body], separators=(",", ":"))
-
-
-def loads(text: str) -> Any:
-    """The record that `dumps` wrote."""
-    table, body = json.loads(text)
-    nodes: list[Expr] = []
-    for op, dtype, value, *args in table:
-        if not isinstance(value, int | float | None):  # values are written into kernel source
-            raise ValueError(f"an attention description holds numbers only, not {value!r}")
-        nodes.append(make(op, tuple(nodes[arg] for arg in args), getattr(torch, dtype), value))
-
-    def decode(item: Any) -> Any:
-        if isinstance(item, dict):
-            ((name, inner),) = item.items()
-            return nodes[inner] if name == "Expr" else _RECORDS[name](*map(decode, inner))
-        return tuple(map(decode, item)) if isinstance(item, list) else item
-
-    return decode(body)
-
-
+@lru_cache(maxsize=1024)
 def split_scale(expr: Expr) -> tuple[Expr, float]:
     """(x, c) with c > 0 and expr = x * c, rounding aside."""
     if expr.op == "cast" and expr.args[0].dtype.is_floating_point and expr.dtype.is_floating_point:

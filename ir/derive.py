@@ -1,5 +1,7 @@
 """The derivative of an expression by one of its leaves, as another expression."""
 
+from functools import lru_cache
+
 import torch
 
 from attnfuse.ir.build import apply, cast, where
@@ -7,6 +9,7 @@ from attnfuse.ir.expr import Expr, const
 from attnfuse.ir.ops import CLAMP_PASSES_TIES
 
 
+@lru_cache(maxsize=1024)
 def derivative(expr: Expr, leaf: Expr) -> Expr:
     """d expr / d leaf, in fp32 or wider. At a tie it follows PyTorch."""
     wide = torch.promote_types(leaf.dtype, torch.float32)

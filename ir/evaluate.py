@@ -1,17 +1,15 @@
-"""Evaluates expressions and whole descriptions in plain PyTorch."""
+"""Evaluates expressions in plain PyTorch."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse.ir import dropout
-from attnfuse.ir.attention import SUNK, Attention, Mask
+from attnfuse.ir.attention import Mask
 from attnfuse.ir.build import apply, both
-from attnfuse.ir.expr import KEY, TRUE, Expr, const, index, number
+from attnfuse.ir.expr import KEY, QUERY, TRUE, Expr, const, index, number
 from attnfuse.ir.layout import Cache
 from attnfuse.ir.ops import OPS
 
@@ -19,7 +17,7 @@ aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
@@ -27,7 +25,7 @@ class Evaluator:
     """Gives an expression's values as a tensor of rank `len(shape)` that broadcasts to `shape`.
 
     `shape` is (*batch, queries, keys). Every operation goes through `call`, so a `call` that adds nodes to a graph
-    writes the expression out and does not run it.
+    writes the expression out and does not run it. For a block of the scores, `corner` is its first query and key.
     """
 
     def __init__(
@@ -36,13 +34,18 @@ class Evaluator:
         tensors: Sequence[Any] | Mapping[int, Any],
         sizes: Sequence[Any],
         device: torch.device,
-        call: Callable[..., Any] = _call,
+        call: Callable[..., Any] = run,
+        corner: tuple[int, int] = (0, 0),
     ) -> None:
         self.shape, self.tensors, self.sizes, self.device, self.call = shape, tensors, sizes, device, call
+        self._starts = {QUERY: corner[0], KEY: corner[1]}
 
-    def __call__(self, expr: Expr, score: Any = None, round_score: bool = False) -> Any:
-        """What depends on `score` stays in fp32, unless `round_score` asks for the source's every rounding."""
-        values: dict[Expr, Any] = {}
+    def __call__(self, expr: Expr, score: Any = None, round_score: bool = False, known: Any = ()) -> Any:
+        """What depends on `score` stays in fp32, unless `round_score` asks for the source's every rounding.
+
+        `known` holds the values of some parts.
+        """
+        values: dict[Expr, Any] = dict(known)
 
         def value(node: Expr) -> Any:
             if node not in values:
@@ -65,12 +68,13 @@ class Evaluator:
         return self._compute(load, self)
 
     def _compute(self, node: Expr, value: Callable[[Expr], Any]) -> Any:
-        if node.op in ("const", "size"):
+        if node.op in ("const", "size", "value"):
             return self.full(number(node, self.sizes), node.dtype)
         if node.op == "count":
             return self.full(self.shape[node.value], node.dtype)
         if node.op == "index":
-            steps = self.call(aten.arange.default, self.shape[node.value], device=self.device)
+            length = self._starts.get(node.value, 0) + self.shape[node.value]
+            steps = self.call(aten.arange.default, length, device=self.device)
             return self._place(steps, [node.value])
         if node.op == "load":
             tensor, indices = self.tensors[node.value], [arg for arg in node.args if not arg.is_const]
@@ -85,10 +89,10 @@ class Evaluator:
         return args[0] if node.op == "cast" else self.call(OPS[node.op].tensor, *args)
 
     def _place(self, tensor: Any, axes: list[int]) -> Any:
-        """A view that puts the leading part of each dimension of `tensor` on its axis."""
-        axes = [axis % len(self.shape) for axis in axes]
+        """A view that puts a part of each dimension of `tensor` on its axis."""
         for dim, axis in enumerate(axes):
-            tensor = self.call(aten.narrow.default, tensor, dim, 0, self.shape[axis])
+            tensor = self.call(aten.narrow.default, tensor, dim, self._starts.get(axis, 0), self.shape[axis])
+        axes = [axis % len(self.shape) for axis in axes]
         tensor = self.call(aten.permute.default, tensor, sorted(range(len(axes)), key=axes.__getitem__))
         for axis in range(len(self.shape)):
             if axis not in axes:
@@ -104,69 +108,12 @@ def visible(mask: Mask) -> Expr:
     return both(above, below, TRUE if mask.keep is None else mask.keep)
 
 
-def empty_result(attention: Attention, q: Tensor, v: Tensor) -> Tensor:
-    shape = (*q.shape[:-1], v.shape[-1])
-    return torch.empty_permuted(shape, (*attention.order, len(shape) - 1), dtype=q.dtype, device=q.device)
-
-
-def empty_gradients(attention: Attention, group: Sequence[int], q: Tensor, v: Tensor) -> list[Tensor]:
-    """For q, k and v, laid out like the result. Those of k and v are summed over the group, and over no other axis."""
-    keys = [*(1 if axis in group else size for axis, size in enumerate(q.shape[:-2])), v.shape[-2]]
-    shapes = q.shape, (*keys, q.shape[-1]), (*keys, v.shape[-1])
-    return [torch.empty_permuted(s, (*attention.order, q.ndim - 1), dtype=q.dtype, device=q.device) for s in shapes]
-
-
 def cache_indices(cache: Cache, k: Tensor, evaluate: Evaluator) -> tuple[Tensor, ...]:
     """The subscript that gathers a cache into [*batch, places, channels]."""
     *batch, pages, slots, _ = k.shape
     held = [evaluate(index(axis) if size != 1 else const(0)) for axis, size in enumerate(batch)]
     held += [evaluate(expr).long().clamp(0, size - 1) for expr, size in ((cache.page, pages), (cache.slot, slots))]
     return tuple(x.squeeze(-2) for x in held)
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b in at least fp32. Where b is broadcast, einsum makes rows of a's batch, and matmul would copy b."""
-    wide = torch.promote_types(a.dtype, torch.float32)
-    return torch.einsum("...ic,...cj->...ij", a.to(wide), b.to(wide))
-
-
-def attend(
-    attention: Attention, q: Tensor, k: Tensor, v: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int]
-) -> Tensor:
-    """The result that every kernel must give, with the scores written out."""
-    out = empty_result(attention, q, v)
-    if k.shape[-2] == 0:
-        return out.zero_()
-    shape = (*out.shape[:-1], k.shape[-2])
-    evaluate = Evaluator(shape, tensors, sizes, q.device)
-    wide = torch.promote_types(q.dtype, torch.float32)
-    with torch.autocast(q.device.type, enabled=False):
-        score = product(q, k.mT)
-        if second := attention.second:
-            score = score + product(tensors[second.q], tensors[second.k].mT)
-
-        def with_sink(logits: Tensor) -> Tensor:
-            logits = logits.to(wide).expand(shape)
-            if attention.sink is None:
-                return logits
-            return torch.cat([logits, evaluate(attention.sink).to(wide).expand(*shape[:-1], 1)], -1)
-
-        logits = with_sink(torch.where(evaluate(visible(attention.mask)), evaluate(attention.shown, score), -math.inf))
-        best = logits.amax(-1, keepdim=True)
-        if attention.repair == "redo":
-            logits = torch.where(best <= SUNK, with_sink(evaluate(attention.logits, score, True)), logits)
-        elif attention.repair == "mean":
-            logits = logits.masked_fill(best == -math.inf, 0.0)
-        empty = (logits == -math.inf).all(-1, keepdim=True) & attention.zero_if_empty
-        weights = logits.masked_fill(empty, 0.0).softmax(-1).masked_fill(empty, 0.0)
-        weights = weights[..., : shape[-1]]
-        if attention.muted is not None:
-            weights = weights.masked_fill(evaluate(attention.muted), 0.0)
-        if attention.dropout:
-            weights = torch.where(
-                dropout.kept(tensors[-1], shape, attention.dropout), weights / (1 - attention.dropout), 0.0
-            )
-        return out.copy_(product(weights, v))
 
 
 def scatter(load: Expr, grad: Tensor, evaluate: Evaluator, ordered: bool) -> Tensor:

@@ -6,6 +6,7 @@ Leaves, with what `value` holds:
     const   a number
     index   a batch axis by position, `QUERY` or `KEY`
     size    a whole number known at run time, by position
+    value   the same, but no kernel may be compiled for some of its values, as Triton does for 1 and multiples of 16
     count   how many queries or keys the sequence has: `QUERY` or `KEY`
     load    a captured tensor, by position; `args` index its dimensions
 
@@ -109,7 +110,7 @@ def count(axis: int) -> Expr:
 
 
 def number(leaf: Expr, sizes: Sequence[Any]) -> Any:
-    """The value of a `const` or a `size`."""
+    """The number that a `const`, a `size` or a `value` stands for."""
     return leaf.value if leaf.is_const else sizes[leaf.value]
 
 

@@ -4,13 +4,15 @@ Offsets, lengths and page numbers are data. The kernels clamp them, so that bad 
 that they are in range. The exception is a cache with no `source`, whose pages the graph checks.
 """
 
+import math
 from dataclasses import dataclass
 
 from attnfuse.ir.expr import KEY, Expr, const, index, make, transform
+from attnfuse.ir.view import View
 
 
 @dataclass(frozen=True)
-class Ragged:
+class Varlen:
     """Sequences lie end to end along the queries. Batch axis 0 has size 1 in every operand, and indexes the sequence.
 
     The mask must be diagonal. Tokens of no sequence get zeros, as results and as gradients.
@@ -52,3 +54,18 @@ class Cache:
     def parts(self) -> dict[str, Expr]:
         named = {"page": self.page, "slot": self.slot, "first": self.first, "stop": self.stop}
         return {name: expr for name, expr in named.items() if expr is not None}
+
+
+def copy_engine_steps(x: View) -> tuple[int, int, list[int], int] | None:
+    """None if Hopper's copy engine cannot address an operand, which it takes as [item, sequence, channels].
+
+    Else the strides of an item and of a row, those of the batch axes in items, and the count of items that they span.
+    """
+    *batch, step, channel = x.broadcast_strides
+    line = 16 // x.dtype.itemsize
+    unit, step = math.gcd(*batch) or line, step if x.shape[-2] > 1 else line
+    steps = [stride // unit for stride in batch]
+    extent = 1 + sum([(size - 1) * stride for size, stride in zip(x.shape, steps, strict=False)])
+    whole = not (x.misalignment or unit % line or step % line or x.shape[-1] % line)
+    near = extent < 1 << 31 and x.shape[-2] < 1 << 30
+    return (unit, step, steps, extent) if whole and near and step and channel == 1 else None

@@ -1,11 +1,10 @@
 """Launch plans: what the cost model decides and the kernels obey."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Literal
 
-if TYPE_CHECKING:
-    from attnfuse.ir.attention import Mask
+PASSES = "forward", "dkv", "dq"
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,34 @@ class BlockSizes:
         return {name: size for name, size in vars(self).items() if size is not None}
 
     def of(self, part: str) -> tuple[int | None, int | None]:
-        """The sizes of one pass: "" for the forward, "_dkv" or "_dq"."""
-        return getattr(self, f"block_q{part}"), getattr(self, f"block_kv{part}")
+        """The sizes of one of the `PASSES`."""
+        rows, keys = _names(part)
+        return getattr(self, rows), getattr(self, keys)
+
+    def having(self, part: str, plan: "Plan") -> "BlockSizes":
+        return replace(self, **dict(zip(_names(part), (plan.block_q, plan.block_kv), strict=True)))
+
+
+def _names(part: str) -> tuple[str, str]:
+    return ("block_q", "block_kv") if part == "forward" else (f"block_q_{part}", f"block_kv_{part}")
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What is settled of how a call runs. The rest is left to the cost model.
+
+    `kernel` is the name of an operator, or "auto" for a choice that is yet to be made, or "sdpa" for PyTorch's SDPA
+    wherever that is right, or "plain" for the reference in operators that a compiler and autograd can see.
+    """
+
+    kernel: str = "cheapest"
+    family: str = ""  # "portable", or "sm90" wherever that serves
+    blocks: BlockSizes = BlockSizes()
+    splits: int = 0  # of the keys
+    backward: Literal["", "two passes", "fused"] = ""  # the last, wherever a family has it
+    deterministic: bool = False
+    cuda_graphs: bool = False  # the host's time does not count
+    lengths: Literal["fixed", "varying", "growing"] = "fixed"  # if "growing", each step brings a new count of keys
 
 
 @dataclass(frozen=True)
@@ -36,8 +61,8 @@ class Plan:
     splits: int = 1  # programs that share the keys of one row tile
     tma: bool = False  # load tiles with the copy engine, where it can address them
     section: int = 1  # batch items whose tiles run together, longest first
-    gluon: bool = False  # Hopper's warp-specialised kernel, whose `warps` are those of its consumers
-    buffers: int = 1  # in that kernel, for the tile that a program holds; with 2 the next one loads meanwhile
+    family: str = "portable"  # or "sm90", whose kernels are warp-specialised: `warps` are those of the consumers
+    buffers: int = 1  # in those, for the tile that a program holds; with 2 the next one loads meanwhile
     resident: int = 1  # its programs on one multiprocessor
     fma: bool = False  # fp32 is multiplied without the tensor cores, whose three passes need a second copy of a tile
 
@@ -55,10 +80,7 @@ class Plan:
         return self.splits == 1 and self.block_q >= 64
 
 
-@dataclass(frozen=True)
-class BackwardPlan:
-    dkv: Plan
-    dq: Plan | None  # None if the first pass also adds to dq, atomically
+Plans = Mapping[str, Plan]  # by pass. In a backward with none for "dq", the other adds to dq atomically
 
 
 def padded(channels: int) -> int:
@@ -76,19 +98,3 @@ SMALLEST_TILE = 16  # the least side of a product
 LINE = 16  # elements. Triton loads a tile of a captured tensor in vectors only if its rows are whole lines
 ONE_SWEEP = 320  # the most channels of dk and dv together that the registers of the Gluon backward hold
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary
-
-
-def summary_shape(
-    mask: "Mask", shape: Sequence[Any], packed: Sequence[int], plan: Plan, by_keys: bool = False
-) -> list[Any]:
-    """A mask's summary over `shape` = (*batch, queries, keys) has a record for each item and row tile, or key tile.
-
-    It is stored flat, since under symbolic sizes a dimension that can be 1 would cost a guard.
-    """
-    *batch, rows, keys = shape
-    for axis in packed:
-        rows = rows * batch[axis]
-    items = [size if axis in mask.axes and axis not in packed else 1 for axis, size in enumerate(batch)]
-    row_tiles, key_tiles = ((n + block - 1) // block for n, block in ((rows, plan.block_q), (keys, plan.block_kv)))
-    records, listed = (key_tiles, row_tiles) if by_keys else (row_tiles, key_tiles)
-    return [*items, records, SUMMARY_HEADER + listed]

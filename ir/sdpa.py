@@ -9,7 +9,7 @@ import torch
 
 from attnfuse.ir.attention import ABSORBING, Attention
 from attnfuse.ir.build import apply, cast, where
-from attnfuse.ir.evaluate import visible
+from attnfuse.ir.evaluate import run, visible
 from attnfuse.ir.expr import QUERY, TRUE, Expr, const, index
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ LARGEST_LOGIT = {2: 1024.0, 4: 256.0, 8: 1024.0}
 
 
 @dataclass(frozen=True)
-class Call:
+class SdpaForm:
     scale: Expr  # a positive constant goes to SDPA; anything else multiplies q
     bias: Expr | None = None  # additive: for a wholly false row of a boolean mask, cuDNN does not give zeros
     causal: bool = False
@@ -65,27 +65,29 @@ def fills(attention: Attention) -> bool:
     return any(node.has("score") for node in attention.logits.find("where"))
 
 
-def largest_score(q: Any, k: Any, call: Callable[..., Any] = lambda op, *args, **more: op(*args, **more)) -> Any:
+def largest_score(q: Any, k: Any, call: Callable[..., Any] = run) -> Any:
     """A bound on the size of q . k, or NaN. Every operation goes through `call`, as in `Evaluator`."""
     norms = (call(aten.linalg_vector_norm.default, call(aten.detach.default, x), 2, [-1]) for x in (q, k))
     return call(aten.mul.Tensor, *(call(aten.to.dtype, call(aten.amax.default, x), torch.float32) for x in norms))
 
 
-def express(attention: Attention, dtype: torch.dtype) -> Call | None:
-    if attention.sink is not None or (attention.dead == "mean" and dtype == torch.float16):  # too narrow to absorb
+def express(attention: Attention, dtype: torch.dtype) -> SdpaForm | None:
+    if attention.sink is not None or (
+        attention.empty_rows == "mean" and dtype == torch.float16
+    ):  # too narrow to absorb
         return None
-    if attention.muted is not None and attention.dead == "redo":
+    if attention.muted is not None and attention.empty_rows == "redo":
         return None
     mask, zero = attention.mask, const(0, dtype)
-    found = _affine(attention.logits if attention.dead == "redo" else attention.shown, dtype)
+    found = _affine(attention.logits if attention.empty_rows == "redo" else attention.shown, dtype)
     if found is None:
         return None
     scale, bias = found
-    if attention.dead == "redo":
-        return Call(scale, None if bias is zero else bias, sinks_rows=True, nan_rows=not attention.zero_if_empty)
+    if attention.empty_rows == "redo":
+        return SdpaForm(scale, None if bias is zero else bias, sinks_rows=True, nan_rows=not attention.zero_if_empty)
     if bias is zero and mask.parts == (index(QUERY),) and mask.lower is None:
-        return Call(scale, causal=True)
+        return SdpaForm(scale, causal=True)
     if bias is zero and visible(mask) is TRUE:
-        return Call(scale)
-    fill = const(SAFE_FILL if attention.dead == "mean" else -math.inf, dtype)
-    return Call(scale, where(visible(mask), bias, fill), nan_rows=attention.dead == "nan")
+        return SdpaForm(scale)
+    fill = const(SAFE_FILL if attention.empty_rows == "mean" else -math.inf, dtype)
+    return SdpaForm(scale, where(visible(mask), bias, fill), nan_rows=attention.empty_rows == "nan")

@@ -1,6 +1,6 @@
 """Writes new keys and values into a cache, with rotary embedding of the keys and the queries, in one launch."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -10,6 +10,7 @@ from attnfuse.ir.plan import padded
 from attnfuse.kernels.checks import require
 from attnfuse.kernels.common import cdiv
 from attnfuse.kernels.launch import Launch
+from attnfuse.kernels.steps import Steps
 
 _TILE = 1024  # elements of one token's heads that a program takes
 
@@ -145,17 +146,16 @@ def attnfuse_append(
         require((place < positions) | ~turns, "attnfuse: rotary_cos must have the position of each query and new key")
 
 
-def prepare(tensors: tuple[Any, ...], interleaved: bool, steps: bool) -> Callable[..., None]:
-    """A function of the kernel's tensors, for those laid out as these are."""
-    k_cache, _, turned, k, v, q, cos, *_, table = tensors
+def append(steps: Steps, views: Sequence[Any], interleaved: bool, advances: bool) -> None:
+    """`views` are the kernel's tensors. If it `advances`, each query stands one position after the last."""
+    k_cache, _, turned, k, v, q, cos, *_, table = views
     (pages, slots, kv_heads, channels), (batch, queries, q_heads, _) = k_cache.shape, q.shape
     tokens, heads = (k.shape[1], kv_heads) if turned is None else (max(k.shape[1], queries), max(kv_heads, q_heads))
-    if not batch * tokens:
-        return lambda *_: None
     width = padded(max(channels, v.shape[-1]))
     tile = min(triton.next_power_of_2(heads), max(1, _TILE // width))
     positions, half = (1, 0) if cos is None else cos.shape
-    strides = AppendStrides._make((0,) if x is None else x.stride() for x in tensors)
+    strides = AppendStrides(*((0,) if x is None else x.strides for x in views))
     sizes = tokens, k.shape[1], queries, pages, slots, slots * (1 if table is None else table.shape[1]), positions
-    static = q_heads, kv_heads, channels, v.shape[-1], cdiv(heads, tile), tile, width, half, interleaved, int(steps)
-    return Launch(attnfuse_append, batch * tokens * cdiv(heads, tile), (strides, *sizes, *static), 4, 1).asserting()
+    static = q_heads, kv_heads, channels, v.shape[-1], cdiv(heads, tile), tile, width, half, interleaved, int(advances)
+    if programs := batch * tokens * cdiv(heads, tile):
+        steps.launch(Launch(attnfuse_append, programs, tuple(views), (strides, *sizes, *static), asserts=True))

@@ -1,6 +1,5 @@
 """Starts a compiled kernel through Triton's launcher in C, below the Python that wraps it."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -41,9 +40,8 @@ class _Address(int):
 class Map:
     """A descriptor without its tensor."""
 
-    def __init__(self, descriptor: Any, metadata: Any) -> None:
-        self.blank, self.metadata = copy.copy(descriptor), metadata
-        self.blank.base = None
+    def __init__(self, blank: Any, metadata: Any) -> None:
+        self.blank, self.metadata = blank, metadata
 
 
 @lru_cache(maxsize=4096)
@@ -52,21 +50,6 @@ def encoded(form: Map, address: int) -> Sequence[Any]:
     descriptor = object.__new__(type(form.blank))
     vars(descriptor).update(vars(form.blank), base=_Address(address))
     return in_context(nvidia.make_tensordesc_arg, descriptor, form.metadata, *_UNUSED)
-
-
-class Direct:
-    """`start` takes the arguments that vary: tensors or their addresses, and descriptors already `encoded`."""
-
-    def __init__(self, start: Callable[..., None], maps: Sequence[Map | None], ordinary: Callable[..., None]) -> None:
-        self.start, self.maps, self.ordinary = start, maps, ordinary
-
-    def __call__(self, *tensors: Any) -> None:
-        if hooked():
-            return self.ordinary(*tensors)
-        args: list[Any] = []
-        for form, x in zip(self.maps, tensors, strict=True):
-            args += (x,) if form is None else encoded(form, x.base.data_ptr())
-        return self.start(*args)
 
 
 def _starter(kernel: Any, grid: tuple[int, ...], fixed: tuple[Any, ...]) -> Callable[..., None]:
@@ -84,21 +67,21 @@ def _starter(kernel: Any, grid: tuple[int, ...], fixed: tuple[Any, ...]) -> Call
     return lambda *args: launch(x, y, z, stream(device), *rest, args + fixed)
 
 
-def bind(kernel: Any, grid: tuple[int, ...], tensors: Sequence[Any], fixed: tuple[Any, ...]) -> Callable[..., None]:
-    """A function of arguments like `tensors` that launches a compiled kernel on the current device."""
-    launcher, runner = kernel.run, kernel[grid]
+def bind(
+    kernel: Any, grid: tuple[int, ...], blanks: dict[int, Any], fixed: tuple[Any, ...]
+) -> tuple[Callable[..., None], dict[int, Map]] | None:
+    """What starts a compiled kernel on the current device, and the form of each descriptor by its position.
 
-    def ordinary(*tensors: Any) -> None:
-        in_context(runner, *tensors, *fixed)
-
+    That function takes the arguments that are not `fixed`: addresses, and descriptors already `encoded`. None if this
+    kernel or this Triton needs Triton's own way.
+    """
+    launcher = kernel.run
     if RELEASE not in _KNOWN or type(launcher) is not nvidia.CudaLauncher:
-        return ordinary
+        return None
     if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
-        return ordinary
-    kinds = list(kernel.src.signature.values())
-    places = [at for at, kind in enumerate(kinds[: len(tensors)]) if str(kind).startswith("tensordesc")]
+        return None
     metadata = getattr(kernel.metadata, "tensordesc_meta", None) or ()
-    if not len(places) == len(metadata) == str(kinds).count("tensordesc"):  # one is nested, fixed or emulated
-        return ordinary
-    maps = {at: Map(tensors[at], data) for at, data in zip(places, metadata, strict=True)}
-    return Direct(_starter(kernel, grid, fixed), [maps.get(at) for at in range(len(tensors))], ordinary)
+    if len(blanks) != len(metadata):  # they are emulated
+        return None
+    maps = {at: Map(blank, data) for (at, blank), data in zip(blanks.items(), metadata, strict=True)}
+    return _starter(kernel, grid, fixed), maps

@@ -1,95 +1,64 @@
-"""One kernel launch with everything but its tensors fixed, so that repeating it costs the host little."""
+"""One kernel launch, and how it addresses its operands."""
 
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
-import triton
-from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from attnfuse.ir.layout import copy_engine_steps
 from attnfuse.ir.plan import padded
-from attnfuse.kernels import direct
+from attnfuse.ir.view import View
+from attnfuse.kernels import direct, interpreter  # noqa: F401
 from attnfuse.kernels.program import INTERPRETED
-
-# A list that gets each launch's function and tensors.
-watcher: ContextVar[list[tuple[Any, tuple]] | None] = ContextVar("attnfuse.watcher", default=None)
-
-
-def _mend_loop_bounds() -> None:
-    """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 refuses."""
-    from triton.runtime import interpreter
-
-    original = interpreter._patch_lang_tensor
-
-    def patch(tensor: Any, scope: Any) -> None:
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch
-
-
-def _mend_masks() -> None:
-    """The interpreter broadcasts a comparison of scalars in their type, which Triton 3.9 refuses as a mask."""
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    original = InterpreterBuilder.create_splat
-
-    def splat(builder: Any, kind: Any, x: Any) -> Any:
-        return original(builder, kind, TensorHandle(x.data, triton.language.int1) if x.data.dtype == bool else x)
-
-    InterpreterBuilder.create_splat = splat
-
-
-def _mend_products() -> None:
-    """NumPy rounds a score by its place in the tile. The backward must meet the forward's, as it does on a GPU."""
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    def dot(_: Any, a: Any, b: Any, total: Any, *__: Any) -> Any:
-        product = np.matmul(a.data, b.data, dtype=np.float64) + total.data
-        return TensorHandle(product.astype(total.data.dtype), total.dtype.scalar)
-
-    InterpreterBuilder.create_dot = dot
-
-
-if INTERPRETED:
-    _mend_masks()
-    _mend_products()
-    if triton.__version__.startswith("3.6."):
-        _mend_loop_bounds()
 
 
 class TooLarge(OutOfResources):
-    """The kernel of a `launch` does not fit the GPU, even with one stage. It has not started."""
+    """The kernel of a launch does not fit the GPU, even with one stage. It has not started."""
 
-    def __init__(self, required: int, limit: int, name: str, launch: Any = None) -> None:
+    def __init__(self, required: int, limit: int, name: str, part: str = "") -> None:
         super().__init__(required, limit, name)
-        self.launch = launch
+        self.part = part
 
 
 class Launch:
-    """Later calls must pass tensors of the first call's dtypes and 16-byte alignment, and descriptors like its own."""
+    """The kernel's arguments are `tensors`, which hold views, and then the `fixed` ones.
+
+    `part` names the plan that must shrink if it does not fit. With `asserts`, Triton keeps the kernel's assertions.
+    """
 
     def __init__(
-        self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int, stages: int, registers: int | None = None
+        self,
+        kernel: Any,
+        programs: int,
+        tensors: tuple,
+        fixed: tuple,
+        warps: int = 4,
+        stages: int = 1,
+        registers: int | None = None,
+        asserts: bool = False,
+        part: str = "rest",
     ) -> None:
-        self.kernel, self.grid, self.fixed, self.stages = kernel, (programs, 1, 1), fixed, stages
+        self.kernel, self.grid, self.tensors, self.fixed = kernel, (programs, 1, 1), tensors, fixed
+        self.stages, self.part = stages, part
         self.options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}  # off from Triton 3.10 on
-        self.run: Callable[..., Any] = self._interpret if INTERPRETED else self._compile
-
-    def asserting(self, wanted: bool = True) -> "Launch":
-        """Keeps the kernel's assertions, which Triton otherwise drops, and adds none for overflow."""
-        self.options |= {"debug": True, "sanitize_overflow": False} if wanted else {}
-        return self
+        self.options |= {"debug": True, "sanitize_overflow": False} if asserts else {}
+        self.compiled: Any = None
 
     def __call__(self, *tensors: Any) -> None:
-        self.run(*tensors)
-        if (launches := watcher.get()) is not None:
-            launches.append((self.run, tensors))
+        """With real tensors and descriptors, of the first call's types and 16-byte alignment."""
+        if self.compiled is not None:
+            direct.in_context(self.compiled[self.grid], *tensors, *self.fixed)
+        else:
+            (self._interpret if INTERPRETED else self._compile)(*tensors)
+
+    def direct(self) -> tuple[Callable[..., None], dict[int, direct.Map]] | None:
+        """After the first call: see `direct.bind`."""
+        blanks = {at: x.tiling.over(None) for at, x in enumerate(self.tensors) if isinstance(x, Tiled)}
+        return None if self.compiled is None else direct.bind(self.compiled, self.grid, blanks, self.fixed)
 
     def _interpret(self, *tensors: Any) -> None:
         with np.errstate(all="ignore"):
@@ -104,20 +73,15 @@ class Launch:
         try:
             return self._start(args, 1)
         except OutOfResources as error:
-            raise TooLarge(error.required, error.limit, error.name, self) from None
+            raise TooLarge(error.required, error.limit, error.name, self.part) from None
 
     def _start(self, args: tuple[Any, ...], stages: int) -> None:
-        compiled = direct.in_context(self.kernel[self.grid], *args, num_stages=stages, **self.options)
-        self.run = direct.bind(compiled, self.grid, args[: len(args) - len(self.fixed)], self.fixed)
+        self.compiled = direct.in_context(self.kernel[self.grid], *args, num_stages=stages, **self.options)
 
 
-def broadcast_strides(x: Tensor) -> tuple[int, ...]:
-    return tuple(0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True))
-
-
-def stride_unit(*tensors: Tensor) -> int:
+def stride_unit(*views: View) -> int:
     """The elements, up to 16 bytes of them, that divide every stride but the channels'."""
-    return math.gcd(16 // tensors[0].element_size(), *(step for x in tensors for step in broadcast_strides(x)[:-1]))
+    return math.gcd(16 // views[0].dtype.itemsize, *[step for x in views for step in x.broadcast_strides[:-1]])
 
 
 class Tiling(NamedTuple):
@@ -135,54 +99,49 @@ class Tiling(NamedTuple):
     kind: type = TensorDescriptor  # Gluon has its own
 
     @staticmethod
-    def of(x: Tensor, block: Sequence[int], varlen: bool) -> "Tiling | None":
+    def of(x: View, block: Sequence[int], varlen: bool) -> "Tiling | None":
         """None if the copy engine cannot address `x`."""
-        *batch, step, channel = broadcast_strides(x)
-        line = 16 // x.element_size()
-        unit, step = math.gcd(*batch) or line, step if x.shape[-2] > 1 else line
-        steps = [stride // unit for stride in batch]
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, steps, strict=False))
-        if x.data_ptr() % 16 or unit % line or step % line or not step or channel != 1 or extent >= 1 << 31:
+        if max(block) > 256 or (found := copy_engine_steps(x)) is None:
             return None
-        if x.shape[-1] % line or max(block) > 256:
-            return None
+        unit, step, steps, extent = found
         if varlen:
-            shape, strides = (
-                [0x7FFF0000, 0x7FFF0000, extent, 1 << 30, x.shape[-1]],
-                [(1 << 34) - step, step, unit, step, 1],
-            )
-            return Tiling(shape, strides, [1, 1, 1, *block], (*steps, 0, 0)) if x.shape[-2] < 1 << 30 else None
+            shape = [0x7FFF0000, 0x7FFF0000, extent, 1 << 30, x.shape[-1]]
+            return Tiling(shape, [(1 << 34) - step, step, unit, step, 1], [1, 1, 1, *block], (*steps, 0, 0))
         return Tiling([extent, *x.shape[-2:]], [unit, step, 1], [1, *block], (*steps, 0, 0))
 
-    def over(self, x: Tensor) -> Any:
+    def over(self, base: Any) -> Any:
         descriptor: Any = object.__new__(self.kind)  # its constructor repeats the checks above, at 3 µs a call
-        descriptor.base, descriptor.shape, descriptor.strides = x, self.shape, self.strides
+        descriptor.base, descriptor.shape, descriptor.strides = base, self.shape, self.strides
         descriptor.block_shape, descriptor.layout = self.block, self.layout
         return descriptor
 
 
-class Operands:
-    """How a kernel addresses its operands: all by the copy engine if that is `wanted` and can, or all directly.
+class Tiled:
+    """An argument that a kernel gets as a descriptor."""
 
-    The kernel takes one for each of `blocks`; those that are missing at the end become None. For a Gluon kernel,
-    `gluon` adds to a tiling what that needs.
-    """
+    __slots__ = "tiling", "view"
 
-    def __init__(
-        self,
-        examples: Sequence[Tensor],
-        blocks: Sequence[int],
-        wanted: bool,
-        varlen: bool,
-        gluon: Callable[[Tiling], Tiling] | None = None,
-    ) -> None:
-        pairs = zip(examples, blocks, strict=False) if wanted and not (varlen and INTERPRETED and not gluon) else ()
-        self.tilings = [tiling for x, rows in pairs if (tiling := Tiling.of(x, (rows, padded(x.shape[-1])), varlen))]
-        if gluon:
-            self.tilings = list(map(gluon, self.tilings))
-        self.missing = [None] * (len(blocks) - len(examples))
-        self.tma = len(self.tilings) == len(examples)
-        self.strides = tuple(t.steps for t in self.tilings) if self.tma else tuple(map(broadcast_strides, examples))
+    def __init__(self, view: View, tiling: Tiling) -> None:
+        self.view, self.tiling = view, tiling
 
-    def __call__(self, *tensors: Tensor) -> tuple[Any, ...]:
-        return *(map(Tiling.over, self.tilings, tensors) if self.tma else tensors), *self.missing
+
+class Addressed(NamedTuple):
+    args: tuple  # one for each block that was given; those that have no operand are None
+    strides: tuple
+    tma: bool
+
+
+def addressed(
+    views: Sequence[View],
+    blocks: Sequence[int],
+    wanted: bool,
+    varlen: bool,
+    gluon: Callable[[Tiling], Tiling] | None = None,
+) -> Addressed:
+    """All by the copy engine if that is `wanted` and can, or all directly. `gluon` adds what such a kernel needs."""
+    missing = (None,) * (len(blocks) - len(views))
+    if wanted and not (varlen and INTERPRETED and not gluon):
+        found = [Tiling.of(x, (rows, padded(x.shape[-1])), varlen) for x, rows in zip(views, blocks, strict=False)]
+        if len(tilings := [gluon(x) if gluon else x for x in found if x]) == len(views):
+            return Addressed((*map(Tiled, views, tilings), *missing), tuple([x.steps for x in tilings]), True)
+    return Addressed((*views, *missing), tuple([x.broadcast_strides for x in views]), False)

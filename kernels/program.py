@@ -19,9 +19,11 @@ import triton.language as tl
 
 from attnfuse.ir.expr import KEY, QUERY, Expr, index
 from attnfuse.ir.plan import LINE
+from attnfuse.ir.view import View
 from attnfuse.kernels import scalar
 
-Shapes = Sequence[Sequence[int]]
+# For each dimension of each captured tensor: whether it runs on past the keys, to the end of their last line.
+Lined = tuple[tuple[bool, ...], ...]
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _HALVES = (torch.float16, torch.bfloat16)
 _NARROW = 1 << 29  # indices and constants under this are added in int32, which is twice as fast
@@ -72,7 +74,7 @@ def _is_power_of_two(node: Expr) -> bool:
     return isinstance(node.value, int) and node.is_const and 0 < node.value < _NARROW and node.value.bit_count() == 1
 
 
-def _load(node: Expr, indices: list[str], shapes: Shapes, keys: int, part: str) -> str:
+def _load(node: Expr, indices: list[str], shapes: Lined, part: str) -> str:
     first_stride = sum(map(len, shapes[: node.value]))
     steps = [
         (KEY in arg.axes, f" + {name}.to(tl.int64) * numbers[{first_stride + dim}]")
@@ -83,8 +85,8 @@ def _load(node: Expr, indices: list[str], shapes: Shapes, keys: int, part: str) 
     address = f"tensors[{node.value}]" + "".join(step for _, step in sorted(steps, key=lambda step: step[0]))
     if KEY in node.axes and part in ("page", "slot") and node.dtype in (torch.int32, torch.int64) and not INTERPRETED:
         return f"peek({address})"
-    keyed = [(arg, size) for arg, size in zip(node.args, shapes[node.value], strict=True) if KEY in arg.axes]
-    if keyed and keys % LINE and all(arg is index(KEY) and size >= keys + -keys % LINE for arg, size in keyed):
+    keyed = [(arg, lined) for arg, lined in zip(node.args, shapes[node.value], strict=True) if KEY in arg.axes]
+    if keyed and all(arg is index(KEY) and lined for arg, lined in keyed):
         lines = f"tl.load({address}, key < (keys + {LINE - 1}) // {LINE} * {LINE}, 0)"  # they are there to be read
         return f"(tl.where(key < keys, {lines}, 0) if EDGE else tl.load({address}))"
     if keyed:
@@ -92,7 +94,7 @@ def _load(node: Expr, indices: list[str], shapes: Shapes, keys: int, part: str) 
     return f"tl.load({address})"
 
 
-def _statements(expr: Expr, shapes: Shapes, keys: int, part: str) -> list[str]:
+def _statements(expr: Expr, shapes: Lined, part: str) -> list[str]:
     """Half-precision values are held in fp32, and rounded as `ir.evaluate.Evaluator` rounds them."""
     names: dict[Expr, str] = {}
     lines, round_score = [], part.startswith("logits")
@@ -106,13 +108,15 @@ def _statements(expr: Expr, shapes: Shapes, keys: int, part: str) -> list[str]:
             text = {KEY: "key", QUERY: "at[len(at) - 1]"}.get(node.value, f"at[{node.value}]")
         elif node.op == "size":
             text = f"tl.cast(0, tl.int32) + numbers[{sum(map(len, shapes)) + node.value}]"
+        elif node.op == "value":
+            text = f"numbers[{sum(map(len, shapes)) + node.value}] >> 2"
         elif node.op == "count":
             text = f"tl.cast(0, tl.int32) + env.{'keys' if node.value == KEY else 'queries'}"
         elif node.op in ("floordiv", "mod") and _is_power_of_two(node.args[1]) and not node.dtype.is_floating_point:
             by = node.args[1].value
             text = f"{args[0]} >> {by.bit_length() - 1}" if node.op == "floordiv" else f"{args[0]} & {by - 1}"
         elif node.op == "load":
-            text = _load(node, args, shapes, keys, part)
+            text = _load(node, args, shapes, part)
         elif node.op == "tanh" and node.dtype in _HALVES and node.has("score") and not INTERPRETED:
             text = f"fast_tanh({args[0]})"
         elif node.op == "mul" and node.dtype == torch.int64:
@@ -131,14 +135,29 @@ def _statements(expr: Expr, shapes: Shapes, keys: int, part: str) -> list[str]:
     return [*lines, f"result = {names[expr]}"]
 
 
-def write(parts: Mapping[str, Expr | None], shapes: Shapes, keys: int) -> Any:
-    """The program for these named expressions, over at most `keys` keys. `shapes` are those of the captured tensors."""
+def numbers(tensors: Sequence[View], sizes: Sequence[int], leaves: Sequence[Expr] = ()) -> tuple[Any, ...]:
+    """Those of `env`. A `value` among the `leaves` is passed as a number that is neither 1 nor even."""
+    given = list(sizes)
+    for leaf in leaves:
+        if leaf.op == "value":
+            given[leaf.value] = 4 * sizes[leaf.value] + 3
+    return *[stride for tensor in tensors for stride in tensor.broadcast_strides], *given
+
+
+def write(parts: Mapping[str, Expr | None], tensors: Sequence[View], keys: int) -> Any:
+    """The program for these named expressions of the captured `tensors`, over at most `keys` keys."""
+    whole = keys + -keys % LINE
+    return _write(tuple(parts.items()), tuple([tuple([n >= whole > keys for n in x.shape]) for x in tensors]))
+
+
+@lru_cache(maxsize=1024)
+def _write(parts: tuple[tuple[str, Expr | None], ...], shapes: Lined) -> Any:
     lines = ["tensors = env.tensors", "numbers = env.numbers", "keys = env.keys"]
-    for name, expr in parts.items():
+    for name, expr in parts:
         if expr is not None:
             lines += [
                 f'if PART == "{name}":',
-                *(f"    {line}" for line in _statements(expr, shapes, keys, name)),
+                *(f"    {line}" for line in _statements(expr, shapes, name)),
             ]
     return _compile("".join(f"    {line}\n" for line in (*lines, "return result")))
 

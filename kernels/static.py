@@ -1,6 +1,7 @@
 """What a kernel is compiled for. Triton's caches tell kernels apart by the `repr`, which must show every field."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import triton
@@ -102,10 +103,29 @@ class Static:
 
     def having(self, **constants: Any) -> "Static":
         """A copy with these fields of its parts changed. It shares the other parts."""
-        changes: dict[str, dict[str, Any]] = {}
-        for name, value in constants.items():
-            changes.setdefault(_PART_OF[name], {})[name] = value
-        return replace(self, **{part: replace(getattr(self, part), **new) for part, new in changes.items()})
+        return _changed(self, **constants)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Triton asks for it at each launch."""
+        return hash(repr(self))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _changed(static: Static, **constants: Any) -> Static:
+    changes: dict[str, dict[str, Any]] = {}
+    for name, value in constants.items():
+        changes.setdefault(_PART_OF[name], {})[name] = value
+    return _unique(replace(static, **{part: replace(getattr(static, part), **new) for part, new in changes.items()}))
+
+
+@lru_cache(maxsize=4096)
+def _unique(static: Static) -> Static:
+    """Equal ones are one object, which is quick to compare."""
+    return static
 
 
 _PART_OF = {field.name: part.name for part in fields(Static) for field in fields(part.type)}  # type: ignore[arg-type]

@@ -5,18 +5,19 @@ import math
 import torch
 from torch import Tensor
 
+from attnfuse.ir.attention import Attention, split_scale
 from attnfuse.kernels.softmax import HUGE, LARGE, coarse
 
 
-def stats_of(lse: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+def stats_of(attention: Attention, dtype: torch.dtype, lse: Tensor) -> list[Tensor]:
     """What `backward` needs of a forward pass that left only its log-sum-exps (`gradient.py`).
 
     A large one is taken a few roundings lower, so that the best key does not lose its weight to them.
     """
-    top, empty = lse.flatten(), lse.flatten().isinf()
+    row_max, empty, scale = lse.flatten(), lse.flatten().isinf(), split_scale(attention.shown)[1]
     if dtype == torch.float32:
-        return torch.nn.functional.pad(top.masked_fill(empty, math.inf), (0, 3 * top.numel()))
-    top, zeros = top * math.log2(math.e), torch.zeros_like(top)
-    large, lower = (top.abs() >= LARGE.value) & ~empty, top - 2.0**-21 * top.abs()
+        return [torch.nn.functional.pad(row_max.masked_fill(empty, math.inf), (0, 3 * row_max.numel()))]
+    row_max, zeros = row_max * math.log2(math.e), torch.zeros_like(row_max)
+    large, lower = (row_max.abs() >= LARGE.value) & ~empty, row_max - 2.0**-21 * row_max.abs()
     lower = torch.where(lower.abs() < HUGE.value, lower, lower * (coarse(scale) / (scale * math.log2(math.e))))
-    return torch.cat([top.masked_fill(empty | large, math.inf), zeros, torch.where(large, lower, 0.0), zeros])
+    return [torch.cat([row_max.masked_fill(empty | large, math.inf), zeros, torch.where(large, lower, 0.0), zeros])]

@@ -86,6 +86,11 @@ class Aliases:
     def __contains__(self, node: fx.Node) -> bool:
         return node in self._times
 
+    @property
+    def exposed(self) -> list[Hashable]:
+        """The memory of the graph's inputs and outputs."""
+        return [*self._inputs, *self._outputs]
+
     def writer(self, tensor: fx.Node, site: fx.Node, refused: Iterable[Hashable] = ()) -> Writer | None:
         """Who may write to `tensor` after the node `site`. The caller may not write to the memory that is `refused`."""
         time, same = self._times[site], _reach(storages(tensor), self._same)

@@ -83,7 +83,8 @@ def forms(lifter: Lifter, source: Form, dtype: torch.dtype, live: set[fx.Node]) 
 def objection(absorption: Absorption | None, attention: Attention, captured: Sequence[fx.Node]) -> str | None:
     """What speaks against absorbing, once the site is described."""
     assert absorption is not None
-    zeros = attention.muted or attention.dead == "zero" or (attention.dead == "redo" and attention.zero_if_empty)
+    empty = attention.empty_rows
+    zeros = attention.muted or empty == "zero" or (empty == "redo" and attention.zero_if_empty)
     if absorption.v.biases and (zeros or attention.sink is not None or attention.dropout):
         return "v has a bias, and under a sink, dropout or a row of zeros the weights do not add up to 1"
     return None if absorption.spared.isdisjoint(captured) else _SHARED

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnfuse.ir.attention import ABSORBING, HIDDEN, Dead, Mask
+from attnfuse.ir.attention import ABSORBING, HIDDEN, EmptyRows, Mask
 from attnfuse.ir.build import apply, both, cast, either, negate, rebuild, terms, where
 from attnfuse.ir.expr import FALSE, KEY, TRUE, Expr, const, index, rounded, transform
 from attnfuse.patterns.integers import Integers
@@ -231,7 +231,7 @@ def _always_sees_a_key(mask: Mask, integers: Integers, last_key: Expr) -> bool:
 
 def analyse(
     logits: Expr, integers: Integers, last_key: Expr, heads: int | None, zero_if_empty: bool, sink: bool
-) -> tuple[Mask, Expr, Expr, Dead, bool]:
+) -> tuple[Mask, Expr, Expr, EmptyRows, bool]:
     """The mask, the `shown` and `plain` programs, what a row with no visible key gives, and whether it is `shallow`.
 
     An addend from memory is searched for hidden tiles unless it varies along `heads`: then it is a bias, and
@@ -246,14 +246,14 @@ def analyse(
         hiding = _nothing(logits)
     keep = transform(negate(hiding.hidden), lambda node, args: integers.decide(rebuild(node, args)))
     mask = _solve(keep, hiding.clear, integers, last_key)
-    dead: Dead
+    empty_rows: EmptyRows
     if can_sink(hiding.shown):
-        dead = "redo"
+        empty_rows = "redo"
     elif _always_sees_a_key(mask, integers, last_key):
-        dead = "none"
+        empty_rows = "none"
     elif hiding.fills == {-math.inf}:
-        dead = "zero" if zero_if_empty else "nan"
+        empty_rows = "zero" if zero_if_empty else "nan"
     else:
-        dead = "mean" if hiding.fills and len(hiding.fills) == 1 and not sink else "redo"
+        empty_rows = "mean" if hiding.fills and len(hiding.fills) == 1 and not sink else "redo"
     deep = _hiding(logits, min(HIDDEN, -reach(hiding.shown)), is_mask, lenient=False).hidden
-    return mask, hiding.shown, hiding.plain, dead, dead != "redo" and hiding.hidden not in (FALSE, deep)
+    return mask, hiding.shown, hiding.plain, empty_rows, empty_rows != "redo" and hiding.hidden not in (FALSE, deep)

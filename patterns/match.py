@@ -297,25 +297,25 @@ def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ..
     heads = len(roles.batch) - 1 if roles.batch else None
     last_key = size_expr(extent(roles.key) - 1)
     found = masks.analyse(logits, Integers(roles.extent), last_key, heads, softmax.zero_if_empty, sink is not None)
-    mask, shown, plain, dead, shallow = found
+    mask, shown, plain, empty_rows, shallow = found
     shallow &= softmax.floor == -math.inf  # or a hidden key's weight underflows in any row
     muted = softmax.muted and roles.resolve(softmax.muted)
-    if muted and dead == "mean":
-        dead = "zero"
-    if softmax.floor > -math.inf and dead in ("mean", "redo"):
+    if muted and empty_rows == "mean":
+        empty_rows = "zero"
+    if softmax.floor > -math.inf and empty_rows in ("mean", "redo"):
         underflows = apply("le", torch.bool, logits, const(softmax.floor, torch.float32))
-        logits, dead = where(underflows, const(-math.inf, logits.dtype), logits), "redo"
+        logits, empty_rows = where(underflows, const(-math.inf, logits.dtype), logits), "redo"
     probability, draws = softmax.dropout.value if softmax.dropout else (0.0, [roles.batch, roles.query, roles.key])
     if not set(used([roles.batch, roles.query, roles.key])) <= set(used(draws)):
         raise Stop("one draw of its dropout serves several rows")
-    if probability and dead == "mean":
-        dead = "redo"
-    attention = Attention(logits, mask, shown, plain, dead, softmax.zero_if_empty, sink, order, probability)
+    if probability and empty_rows == "mean":
+        empty_rows = "redo"
+    attention = Attention(logits, mask, shown, plain, empty_rows, softmax.zero_if_empty, sink, order, probability)
     return replace(attention, shallow=shallow, muted=muted)
 
 
-def _numbered(record: object, names: Sequence[str], tensors: list[fx.Node], sizes: list[sympy.Expr]) -> dict:
-    """These fields, with positions in place of the captured nodes and sizes. New ones are added to the lists."""
+def _numbered(expr: Expr, tensors: list[fx.Node], sizes: list[sympy.Expr]) -> Expr:
+    """With positions in place of the captured nodes and sizes. New ones are added to the lists."""
 
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
         table: list | None = {"load": tensors, "size": sizes}.get(node.op)
@@ -323,15 +323,13 @@ def _numbered(record: object, names: Sequence[str], tensors: list[fx.Node], size
             table.append(node.value)
         return make(node.op, args, node.dtype, node.value if table is None else table.index(node.value))
 
-    return {name: (expr := getattr(record, name)) and transform(expr, visit) for name in names}
+    return transform(expr, visit)
 
 
 def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:
     tensors: list[fx.Node] = []
     sizes: list[sympy.Expr] = []
-    mask = replace(attention.mask, **_numbered(attention.mask, ("lower", "upper", "keep", "clear"), tensors, sizes))
-    programs = _numbered(attention, ("logits", "shown", "plain", "sink", "muted"), tensors, sizes)
-    return replace(attention, mask=mask, **programs), tuple(tensors), tuple(sizes)
+    return attention.map(lambda expr: _numbered(expr, tensors, sizes)), tuple(tensors), tuple(sizes)
 
 
 def _is_held_as(x: Operand, dtype: torch.dtype) -> bool:
@@ -354,5 +352,6 @@ def _paged(
     if not held or (layout := paging.cache(held, roles)) is None:
         return None
     tensors, sizes = list(tensors), list(sizes)
-    layout = replace(layout, **_numbered(layout, ("capacity", "page", "slot"), tensors, sizes))
+    capacity, page, slot = (_numbered(x, tensors, sizes) for x in (layout.capacity, layout.page, layout.slot))
+    layout = replace(layout, capacity=capacity, page=page, slot=slot)
     return Paged(tuple(held), layout, tuple(tensors), tuple(sizes))

@@ -7,7 +7,9 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from attnfuse.rewriter import packed
+from attnfuse.ir import operands, text
+from attnfuse.runtime.library import ops
+from attnfuse.runtime.names import FORWARDS
 
 aten = torch.ops.aten
 _KEY = "_checkpoint_context_fn"
@@ -27,14 +29,15 @@ def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
 
     def extended(policy: Callable[..., Any]) -> Callable[..., Any]:
         def decide(context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-            ours = op.namespace == "attnfuse" and any(
-                argument.name == "tensors" for argument in op._schema.arguments[2:4]
-            )
+            if op is ops.draw.default:  # a region that runs uncompiled, as under `then="eager"`, would draw anew
+                return CheckpointPolicy.MUST_SAVE
+            ours = op.namespace == "attnfuse" and op.overloadpacket.__name__ in (*FORWARDS, "mend")
             if not (ours or (by_hand and op in _FUSED)):
                 return policy(context, op, *args, **kwargs)
-            q, k, v = packed.views(*args[:2]) if "packed_qkv" in op.name() else args[:3]
+            call = ours and text.loads(args[2])
+            q, k, v = operands.factors(call, args[0][: call.leading], args[1]) if call else args[:3]
             asked = [(fused, (q, k, v)) for fused in _FUSED if from_sdpa] + [(aten.bmm.default, (q, k))] * by_hand
-            answers = [policy(context, original, *operands) for original, operands in asked]
+            answers = [policy(context, original, *given) for original, given in asked]
             return next((answer for answer in answers if answer in _SAVE), answers[0])
 
         return decide

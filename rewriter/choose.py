@@ -1,6 +1,5 @@
 """Prices a matched site's candidates and picks one."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,32 +8,31 @@ import sympy
 import torch
 
 from attnfuse.cost_model import copies, ours, profiles
-from attnfuse.cost_model.devices import SDPA_MARGIN, Device
+from attnfuse.cost_model.choose import LEAVE, MLA, OURS, PACKED, Choice, merits
+from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
-from attnfuse.cost_model.setting import Setting
-from attnfuse.ir import sdpa
-from attnfuse.ir.plan import BlockSizes
+from attnfuse.ir.call import Call
+from attnfuse.ir.plan import BlockSizes, Pins
+from attnfuse.ir.sdpa import SdpaForm
 from attnfuse.patterns.match import Match, Mla
 from attnfuse.patterns.nodes import Hints, example
 from attnfuse.rewriter import forms, regimes
 from attnfuse.rewriter.options import BLOCKS, OptionError, Options
-from attnfuse.rewriter.pricing import LEAVE, MLA, OURS, PACKED, Context, Pricer
-from attnfuse.rewriter.spec import kernel_device
+from attnfuse.rewriter.pricing import Context, Pricer
 
 _WIDEST_FP32_LATENT = 256
-_DOUBT = 0.7  # µs by which a price may be off, however small the site
 _NOT_MLA = Mla(None, None, "it runs on DTensors", False)
 
 
 @dataclass(frozen=True)
-class Choice:
+class Decision:
+    """What becomes of a site."""
+
     kernel: str | None
     reason: str
-    candidates: dict[str, float] = field(default_factory=dict)
-    setting: Setting = field(default_factory=Setting)
-    tiles: BlockSizes = field(default_factory=BlockSizes)  # of our kernel, at this trace's sizes
-    call: sdpa.Call | None = None
-    repeats: bool = False  # whether SDPA gets k and v repeated, as its fused kernels here take no groups
+    choice: Choice = field(default_factory=lambda: Choice(LEAVE))
+    pins: Pins = field(default_factory=Pins)
+    sdpa: SdpaForm | None = None
     checked: bool = False  # whether SDPA's result must be searched for NaN that the source's fill would have replaced
     bounded: bool = False  # whether the logits must be shown to be small enough for SDPA
     form: Match | None = None  # the site as the kernel takes it, if that is not as it was matched
@@ -58,11 +56,11 @@ def _why_no_triton(match: Match, options: Options, device: Device) -> str | None
 
 def _impossible_sizes(pricer: Pricer, problem: Problem) -> OptionError | None:
     """The error for pinned tiles that do not fit, with the values that would."""
-    blocks = pricer.setting.blocks
+    blocks = pricer.pins.blocks
 
     def fits(sizes: BlockSizes) -> bool:
-        setting = replace(pricer.setting, blocks=sizes)
-        return any(pricer.ours(kernel, problem, setting) for kernel in ours.KERNELS)
+        pins = replace(pricer.pins, blocks=sizes)
+        return any(pricer.offer(kernel, problem, pins) for kernel in ours.KERNELS)
 
     if fits(blocks) or not fits(BlockSizes()):
         return None
@@ -106,7 +104,7 @@ class _Candidates:
         packed = (PACKED,) if self.source.match.packed else ()
         offers = (self.absorbed, (MLA,)), (expanded, (MLA, *ours.KERNELS)), (self.source, (*packed, *ours.KERNELS))
         for pricer, names in offers:
-            if pricer and (fit := [name for name in names if pricer.ours(name, pricer.problem(hints), pricer.setting)]):
+            if pricer and (fit := [name for name in names if pricer.offer(name, pricer.problem(hints), pricer.pins)]):
                 return dict.fromkeys(fit, pricer)
         return {}
 
@@ -114,14 +112,14 @@ class _Candidates:
         """With `alone`, ours are priced without the rest of the batch."""
         source, whole = self.source, self.source.problem(hints)
         expansion = self.absorbed.projections(hints, False) if self.absorbed else 0.0
-        building = self.mla.joins * copies.join_channels(whole, source.device, source.setting)
+        building = self.mla.joins * copies.join_channels(whole, source.device, source.pins)
         gather = max((pricer.gather(hints) for pricer in self.kernels.values()), default=0.0)
         saved = 0.0 if self.no_triton else source.join(whole) + gather
         found = {name: time + expansion + building + saved for name, time in source.pytorch(hints).items()}
         for name, pricer in self.kernels.items():
             problem = pricer.problem(hints).alone() if alone else pricer.problem(hints)
-            if time := pricer.ours(name, problem, pricer.setting):
-                time += pricer.projections(hints, True) if pricer.match.absorption else expansion
+            if offer := pricer.offer(name, problem, pricer.pins):
+                time = offer.time + (pricer.projections(hints, True) if pricer.match.absorption else expansion)
                 time += (0.0 if name == PACKED else pricer.join(problem)) + pricer.joined(problem)
                 time += pricer.realign(hints)
                 found[name] = time + (0.0 if pricer.match.apart else building)
@@ -141,7 +139,7 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
     return no_triton or "its tiles do not fit"
 
 
-def choose(match: Match, options: Options, hints: Hints, context: Context) -> Choice:
+def choose(match: Match, options: Options, hints: Hints, context: Context) -> Decision:
     where, mla = example(match.result).device, match.mla or _NOT_MLA
     device = options.target or profiles.of(where)
     absorbed, within = None, sympy.true
@@ -152,19 +150,21 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
     if options.kernel == "reference":
         form = absorbed or mla.expanded
         reason = "asked for by kernel='reference'" + forms.remark(mla, form, bool(absorbed))
-        return Choice("reference", reason, form=form and forms.for_kernel(form, False))
+        return Decision("reference", reason, form=form and forms.for_kernel(form, False))
     if device is None:
-        return Choice(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
+        return Decision(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
     if device.sdpa == "cudnn" and not options.target and "cudnn" not in context.sdpa:
         device = replace(device, sdpa="flash")
-    for_kernels = device if device.is_gpu else kernel_device(torch.device("cpu"))
+    for_kernels = device if device.is_gpu else profiles.interpreted()
     make = partial(Pricer, options=options, device=device, kernel_device=for_kernels, context=context)
     candidates = _Candidates(match, absorbed, options, hints, make)
     prices, no_triton = candidates.prices(hints), candidates.no_triton
     if not (options.target or candidates.source.sdpa_is_on(context.sdpa, hints, options.kernel == "sdpa")):
         prices.pop("sdpa")
         if options.kernel == "sdpa" or (options.kernel == "auto" and len(prices) == 1):
-            return Choice(None, "the kernel of SDPA that it needs is switched off, as by sdpa_kernel", prices)
+            return Decision(
+                None, "the kernel of SDPA that it needs is switched off, as by sdpa_kernel", Choice(LEAVE, prices)
+            )
 
     wanted = {"auto": tuple(prices), "triton": OURS}.get(options.kernel, (options.kernel,))
     if options.kernel == "auto" and candidates.only_triton:
@@ -176,34 +176,48 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> Ch
         wanted = OURS if candidates.kernels else (LEAVE,)
     allowed = [name for name in wanted if name in prices]
     if not allowed:
-        return Choice(None, _why_not(match, options, no_triton), prices)
+        return Decision(None, _why_not(match, options, no_triton), Choice(LEAVE, prices))
 
     def merit(sizes: Hints) -> dict[str, float]:
         found = prices if sizes is hints and not candidates.steady else candidates.prices(sizes, candidates.steady)
-        margins, doubt = {LEAVE: 1.0, "sdpa": SDPA_MARGIN}, dict.fromkeys(OURS, _DOUBT)
-        return {n: found.get(n, math.inf) * margins.get(n, device.margin) + doubt.get(n, 0) for n in allowed}
+        return merits(found, device, allowed)
 
     guard = context.guard if device.is_gpu or options.kernel == "auto" else None
     best = regimes.pick(merit, match.shape, hints, guard, within)
     pricer = candidates.kernels.get(best, candidates.source)
     remark = forms.remark(mla, pricer.match, bool(absorbed) or options.kernel not in ("auto", "triton", MLA))
     if one_way and best == LEAVE:
-        return Choice(None, f"only our kernels take over dropout, and {no_triton}", prices)
+        return Decision(None, f"only our kernels take over dropout, and {no_triton}", Choice(LEAVE, prices))
     if best == LEAVE:
         why = "no rewrite is predicted to be faster" if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
-        return Choice(None, why + remark, prices)
+        return Decision(None, why + remark, Choice(LEAVE, prices))
     reason = "predicted to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
     reason = "its dropout must draw alike at all sizes" if one_way else reason
     reason += ", with its backward" * context.needs_gradients + remark
     problem = pricer.problem(hints)
     if best == "sdpa":
-        choice = Choice(best, reason, prices, pricer.setting, call=pricer.call, repeats=pricer.repeats(problem))
-        return replace(choice, checked=pricer.checked, bounded=pricer.bounded)
+        choice = Choice(best, prices, repeats=pricer.repeats(problem))
+        return Decision(best, reason, choice, pricer.pins, pricer.sdpa, pricer.checked, pricer.bounded)
     reason += "; its pages are read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
-    plans = [] if pricer.plain else pricer.plans(best, problem)
-    passes = zip(("forward", "backward")[: 1 + context.needs_gradients], plans, strict=False)
-    if in_gluon := " and ".join(name for name, plan in passes if plan.gluon):
-        reason += f"; {in_gluon} in Gluon"
-    tiles = BlockSizes(*(size for plan in plans for size in (plan.block_q, plan.block_kv)))  # a summary pins them
-    form = pricer.match if pricer.paged or pricer.match.apart else None
-    return Choice(best, reason, prices, pricer.setting, tiles, form=form, plain=pricer.plain)
+    choice, form = Choice(best, prices, pricer.offer(best, problem, pricer.pins)), pricer.match
+    reason += in_gluon(choice, context.needs_gradients)
+    return Decision(
+        best, reason, choice, pricer.pins, form=form if pricer.paged or form.apart else None, plain=pricer.plain
+    )
+
+
+def in_gluon(choice: Choice, trains: bool) -> str:
+    """What a reason adds of the family that runs."""
+    plans = choice.offer.plans if choice.offer else {}
+    passes = [("forward", "forward"), *[("backward", "dkv")] * trains]
+    names = " and ".join(name for name, part in passes if part in plans and plans[part].family == "sm90")
+    return f"; {names} in Gluon" if names else ""
+
+
+def call_of(match: Match, decision: Decision) -> Call:
+    """For the operator of a decision, or for the reference that mends SDPA."""
+    kernel = "plain" if decision.plain else "reference" if decision.kernel == "sdpa" else str(decision.kernel)
+    attention, pins = match.attention, replace(decision.pins, kernel=kernel)
+    if kernel in ("plain", "reference") and match.differentiable and attention.empty_rows != "none":
+        attention = replace(attention, empty_rows="redo")  # an empty row's gradient depends on how it was emptied
+    return Call(attention, match.group, pins, packed="places" if match.packed else "", gradients=match.differentiable)

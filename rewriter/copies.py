@@ -15,36 +15,21 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import CheckpointPolicy
 
+from attnfuse.ir import text
 from attnfuse.patterns.aliases import Aliases, Writer, saved_by_eager
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import storages
 from attnfuse.patterns.nodes import example, hint, shape, symbolic, with_example
 from attnfuse.rewriter.builder import Builder
-from attnfuse.rewriter.operators import define, library
-from attnfuse.rewriter.training import differentiable
+from attnfuse.runtime.guards import copy
+from attnfuse.runtime.library import ops
 
-ops = torch.ops.attnfuse
 _SAVED = "attnfuse_saved"
 _DOORS = "attnfuse_doors"
 _INPUT = -1  # the door of a graph's inputs; those of its outputs are their positions
-
-
-def copy(x: Tensor) -> Tensor:
-    """What is broadcast stays so."""
-    if not any(spread := [statically_known_true(step == 0) for step in x.stride()]):
-        return x.clone()
-    return x[tuple(slice(1 if each else None) for each in spread)].clone().expand(x.shape)
-
-
-# A compiler would drop a `clone`, or save its argument and clone that in the backward.
-define("copy", "(Tensor x) -> Tensor", copy, copy)
-differentiable("copy", lambda ctx, grad: grad)
-library.define("copy_if_training(Tensor(a) x) -> Tensor(a)")
-library.impl("copy_if_training", lambda x: ops.copy(x) if torch.is_grad_enabled() else x, "CompositeImplicitAutograd")
 
 
 @dataclass(frozen=True)
@@ -80,9 +65,9 @@ class Copies:
         """`node` takes the place of the site's result. `saved` says whether a backward would read its memory."""
         writer = self.aliases.writer(self.match.result, self.end)
         if saved and (self.trains or self.open_ended):
-            return self._copy(add, node, writer)
-        # Autograd refuses some writes to a view that was made without gradients. Dynamo's graph may be so.
-        if writer and "example_value" in self.end.meta and example(node)._is_view() and not self.match.differentiable:
+            node = self._copy(add, node, writer)
+        # Autograd refuses writes to some views that leave Dynamo's graph. A product ends in this one, which it allows.
+        if writer and "example_value" in self.end.meta and (example(node)._is_view() or not self.match.is_sdpa):
             return add(torch.ops.aten._unsafe_view.default, node, list(shape(node)))
         return node
 
@@ -109,6 +94,12 @@ class Copies:
         if writer is Writer.CALLER:
             return add((ops.copy if self.trains else ops.copy_if_training).default, node)
         return add(torch.ops.aten.clone.default, node) if writer else node
+
+
+def keeps_its_result(node: fx.Node) -> bool:
+    """Whether a node is our operator, with a backward that reads its result."""
+    trains = getattr(node.target, "namespace", None) == "attnfuse" and str(node.target).endswith(".train")
+    return trains and not text.loads(str(node.args[2])).backward_in_pytorch
 
 
 def save_inputs_whole(node: fx.Node) -> None:

@@ -71,8 +71,7 @@ def _shifted(attention: Attention, tensor: int, dtype: torch.dtype) -> Attention
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
         return apply("add", dtype, node, shift) if node.op == "score" else rebuild(node, args)
 
-    logits, shown, plain = (transform(x, visit) for x in (attention.logits, attention.shown, attention.plain))
-    return replace(attention, logits=logits, shown=shown, plain=plain)
+    return attention.map(lambda expr: transform(expr, visit))
 
 
 def realigned(match: Match) -> dict[int, int]:

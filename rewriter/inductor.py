@@ -14,8 +14,8 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from attnfuse.cost_model import profiles
+from attnfuse.ir.text import source_hash
 from attnfuse.rewriter import copies, draws
-from attnfuse.rewriter.spec import source_hash
 
 _MARK = "attnfuse_hidden"
 
@@ -34,7 +34,7 @@ def _reveal(graph: fx.Graph) -> None:
 def _steer_partitioner(graph: fx.Graph) -> None:
     draws.keep(graph)
     for node in graph.nodes:
-        if str(node.target).startswith("attnfuse.") and "_train" in str(node.target):
+        if str(node.target).startswith("attnfuse.") and str(node.target).endswith(".train"):
             copies.save_inputs_whole(node)
 
 

@@ -8,14 +8,14 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from attnfuse.cost_model import backward, copies, latent, ours, pytorch
+from attnfuse.cost_model import copies, latent, ours, pytorch
+from attnfuse.cost_model.choose import LEAVE, SETTLING, Offer, offer
 from attnfuse.cost_model.describe import describe, elements
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.pytorch import Usage
-from attnfuse.cost_model.setting import Setting
 from attnfuse.ir import sdpa
-from attnfuse.ir.plan import Plan
+from attnfuse.ir.plan import Pins
 from attnfuse.patterns.axes import Run, extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, arguments, example, hint, measure, symbolic
@@ -25,14 +25,9 @@ from attnfuse.rewriter.forms import for_kernel, realigned
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.regimes import Guard
 
-LEAVE = "unchanged"  # the candidate that leaves the graph alone
-PACKED = "packed_qkv"  # `flash`, on one buffer
-MLA = "mla"
-OURS = (PACKED, MLA, *ours.KERNELS)  # the earlier one wins a tie
 # Under symbolic sizes, the share of calls that bring a new length. A model has about 25 layers; decoding over a
 # dynamic cache brings one with every step, and a prompt's length is taken to come 20 times.
 _NEW_STEPS, _NEW_PROMPTS = 1 / 25, 1 / 500
-_SETTLING = 3  # passes over a mask of data, to give its empty rows what the source gives
 
 
 @dataclass(frozen=True)
@@ -59,16 +54,17 @@ def _in_lines(match: Match) -> bool:
 
     def suits(operand: Operand, channel: Run) -> bool:
         x, innermost = example(operand.node), set(leaves(channel)[-1:])
-        dims = zip(x.shape, x.stride(), operand.dims, strict=True)
+        whole = zip(x.shape, x.stride(), operand.dims, strict=True)
+        dims = [(hint(step), leaves(run)) for size, step, run in whole if hint(size) > 1]
+        if not any(step == 1 and innermost.issuperset(axes[-1:]) for step, axes in dims):
+            return not match.attention.latent  # `flash` gets a copy
 
         def in_lines(step: int, axes: Run) -> bool:
             if step == 1:  # only the last of a dimension's axes has its step; the others have multiples of it
                 return rows.isdisjoint(axes[-1:])
             return step % 8 == 0 and innermost.isdisjoint(axes) and (step != 0 or rows.isdisjoint(axes))
 
-        return hint(x.storage_offset()) % 8 == 0 and all(
-            in_lines(hint(step), leaves(run)) for size, step, run in dims if hint(size) > 1
-        )
+        return hint(x.storage_offset()) % 8 == 0 and all(in_lines(*dim) for dim in dims)
 
     sides = [(side, term.channel) for term in match.terms for side in (term.q, term.k)]
     return all(suits(*side) for side in (*sides, (match.v, match.roles.value_channel)))
@@ -92,9 +88,14 @@ class Pricer:
         self.match = for_kernel(match, self.paged)
         self._realigned = [] if plain else [example(self.match.tensors[at]) for at in realigned(self.match)]
         self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
-        two_passes = options.deterministic or self.reproducible or any(options.block_sizes.of("_dq"))
-        gluon = None if _in_lines(self.match) else False
-        self.setting = Setting(options.block_sizes, context.cuda_graphs, options.deterministic, two_passes, gluon=gluon)
+        self._addressable, varies = _in_lines(self.match), any(size.free_symbols for size in match.shape)
+        self.pins = Pins(
+            blocks=options.block_sizes,
+            backward="two passes" if self.reproducible else "",
+            deterministic=options.deterministic,
+            cuda_graphs=context.cuda_graphs,
+            lengths="varying" if varies else "fixed",
+        )
         call = sdpa.express(match.attention, match.dtype)
         # SDPA adds its mask, so NaN spreads from hidden keys. Its causal mask fills, but only in the forward pass.
         spreads = call is not None and (call.bias is not None or (match.differentiable and not device.is_gpu))
@@ -103,17 +104,17 @@ class Pricer:
         large = call is not None and not match.is_sdpa and self._fails_at_large_logits(call)
         self.bounded = large and not device.is_gpu
         refused = large and device.is_gpu and options.kernel != "sdpa"
-        self.call = call if call is not None and not refused and self._sdpa_serves(call) else None
+        self.sdpa = call if call is not None and not refused and self._sdpa_serves(call) else None
 
-    def _fails_at_large_logits(self, call: sdpa.Call) -> bool:
+    def _fails_at_large_logits(self, call: sdpa.SdpaForm) -> bool:
         """Whether SDPA may then differ from attention that is written out."""
         match, on_gpu, settles = self.match, self.device.is_gpu, call.sinks_rows and call.bias is not None
         if match.differentiable:  # in fp64, and under dropout on a CPU, its own rounding does no harm
             return match.attention.shallow or (match.dtype.itemsize < 8 and (on_gpu or not match.attention.dropout))
         return match.attention.shallow or (settles and (on_gpu or match.dtype == torch.bfloat16))
 
-    def _sdpa_serves(self, call: sdpa.Call) -> bool:
-        match, sinks_rows = self.match, self.match.attention.dead in ("mean", "redo")
+    def _sdpa_serves(self, call: sdpa.SdpaForm) -> bool:
+        match, sinks_rows = self.match, self.match.attention.empty_rows in ("mean", "redo")
         if call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
             return False  # scaling q would add a rounding that the source does not have
         if match.dtype != example(match.result).dtype:
@@ -132,31 +133,26 @@ class Pricer:
         terms = match.terms[:1] if match.apart else match.terms
         channels = sum(extent(term.channel) for term in terms), extent(match.roles.value_channel)
         sizes, (d, dv) = ([measure(n, hints) for n in group] for group in (match.sizes, channels))
-        return describe(match.attention, self._shape(hints), match.group, (d, dv), match.dtype.itemsize, sizes)
+        shape, itemsize = self._shape(hints), match.dtype.itemsize
+        return describe(match.attention, shape, match.group, (d, dv), itemsize, sizes, self._addressable)
 
     def _shape(self, hints: Hints) -> list[int]:
         return [max(measure(size, hints), 1) for size in self.match.shape]
 
-    def ours(self, kernel: str, problem: Problem, setting: Setting) -> float | None:
+    def offer(self, kernel: str, problem: Problem, pins: Pins) -> Offer | None:
         """None if the kernel cannot serve."""
         if self.plain:  # which works in fp32 or wider
             wide = replace(problem, itemsize=max(problem.itemsize, 4))
-            return pytorch.written_out(wide, Usage(training=self.training), self.device, setting)
-        if ours.unfit(problem):
-            return None
-        priced = ours.price(ours.runs_as(kernel, self.match.attention.latent), problem, self.kernel_device, setting)
-        device, needed = self.kernel_device, self.match.differentiable
-        back = backward.price(problem, device, setting) if needed or self.training else None
-        if not priced or (needed and not back):
-            return None
-        time, plan = back if back and self.training else (0.0, None)
-        return time + ours.with_summaries(priced, plan, 1 / self.sharers, problem, device, setting)
+            return Offer(pytorch.written_out(wide, Usage(training=self.training), self.device, pins), kernel, {})
+        (kernel,) = ours.runs_as(kernel, self.match.attention.latent)
+        gradients, share = self.match.differentiable, 1 / self.sharers
+        return offer(problem, self.kernel_device, replace(pins, kernel=kernel), gradients, self.training, share)
 
     def join(self, problem: Problem) -> float:
         """What every candidate but `PACKED` pays for the gradient of a packed buffer."""
         buffer = self.match.packed and example(self.match.packed.buffer)
         needed = self.training and getattr(buffer, "requires_grad", False)
-        return copies.join_gradients(problem, self.kernel_device, self.setting) if needed else 0.0
+        return copies.join_gradients(problem, self.kernel_device, self.pins) if needed else 0.0
 
     def joined(self, problem: Problem) -> float:
         """What it costs to join several products into one."""
@@ -175,15 +171,15 @@ class Pricer:
     def realign(self, hints: Hints) -> float:
         """This site's share of the copies that our kernels need of its masks and biases."""
         size = sum(x.itemsize * measure(symbolic(x.numel()), hints) for x in self._realigned)
-        return copies.realign(size, self.kernel_device, self.setting) / self.sharers
+        return copies.realign(size, self.kernel_device, self.pins) / self.sharers
 
     def copying(self, hints: Hints) -> float:
         """What every rewrite pays to keep later writes from its backward."""
-        return copies.realign(measure(self._copied, hints), self.device, self.setting)
+        return copies.realign(measure(self._copied, hints), self.device, self.pins)
 
     def gather(self, hints: Hints) -> float:
         """What a candidate pays that does not read this form's pages in place."""
-        return copies.gather(self.problem(hints), self.kernel_device, self.setting) if self.paged else 0.0
+        return copies.gather(self.problem(hints), self.kernel_device, self.pins) if self.paged else 0.0
 
     def projections(self, hints: Hints, absorbed: bool) -> float:
         """Of an absorbed form: the products with q and with the result, or else those with all keys."""
@@ -203,29 +199,19 @@ class Pricer:
         if not absorbed and match.absorption.k.node is match.absorption.v.node:
             (count, k), (_, v) = times
             times = [(count, k._replace(outputs=k.outputs + v.outputs))]
-        total = sum(latent.project(*each, match.dtype.itemsize, device, self.setting) for each in times)
+        total = sum(latent.project(*each, match.dtype.itemsize, device, self.pins) for each in times)
         return total * (pytorch.TRAINING_BY_HAND if self.training else 1)
 
-    def plans(self, kernel: str, problem: Problem) -> list[Plan]:
-        """At this trace's sizes: those of the forward, then of the backward's one or two passes if it can have any."""
-        kernel = ours.runs_as(kernel, self.match.attention.latent)
-        plans = [ours.price(kernel, problem, self.kernel_device, self.setting).plan]  # type: ignore[union-attr]
-        if self.match.differentiable:
-            found = backward.price(problem, self.kernel_device, self.setting)
-            assert found is not None
-            plans += filter(None, (found.plan.dkv, found.plan.dq))
-        return plans
-
     def repeats(self, problem: Problem) -> bool:
-        return pytorch.repeats(problem, self.call is not None and self.call.bias is not None, self.device)
+        return pytorch.repeats(problem, self.sdpa is not None and self.sdpa.bias is not None, self.device)
 
     def sdpa_is_on(self, kernels: frozenset[str], hints: Hints, forced: bool) -> bool:
         """Whether SDPA would run as priced, or at all if it is `forced`, with only these of its kernels."""
-        if self.call is None or kernels == switches.ALL:
+        if self.sdpa is None or kernels == switches.ALL:
             return True
         problem = self.problem(hints)
         grouped = problem.group > 1 and not self.repeats(problem)
-        priced = pytorch.backend(problem, self.call.bias is not None, grouped, self.device) in kernels
+        priced = pytorch.backend(problem, self.sdpa.bias is not None, grouped, self.device) in kernels
         if "math" in kernels:
             return priced or forced
         # With nothing to fall back on, only the CPU's kernel is sure to take a call, if its mask needs no gradient.
@@ -239,7 +225,7 @@ class Pricer:
 
     def pytorch(self, hints: Hints) -> dict[str, float]:
         """The prices of the graph as it is, and of SDPA."""
-        match, device, setting = self.match, self.device, self.setting
+        match, device, pins = self.match, self.device, self.pins
         problem, shape = replace(self.problem(hints), cached=False), self._shape(hints)
         queries, keys = match.shape[-2:]
         novelty = _NEW_PROMPTS if queries.free_symbols else _NEW_STEPS if keys.free_symbols else 0.0
@@ -250,20 +236,20 @@ class Pricer:
             mask = example(given.get("attn_mask", given.get("attn_bias")))
             size = 0 if mask is None else math.prod(measure(n, hints) for n in map(symbolic, mask.shape))
             usage = replace(source, causal=given["is_causal"], mask=size, building=self._building(size, hints))
-            found = {LEAVE: pytorch.sdpa(problem, usage, device, setting)}
+            found = {LEAVE: pytorch.sdpa(problem, usage, device, pins)}
         else:
-            found = {LEAVE: pytorch.written_out(problem, source, device, setting)}
-        if (call := self.call) is not None:
+            found = {LEAVE: pytorch.written_out(problem, source, device, pins)}
+        if (call := self.sdpa) is not None:
             mask = 0 if call.bias is None else elements(call.bias.axes, shape)
             passes, settles = (
                 call.scales_q + (self.checked or self.bounded),
                 call.sinks_rows and not (match.is_sdpa or self.training),
             )
-            building = max(self._building(mask, hints), _SETTLING * settles * bool(mask) / self.sharers)
+            building = max(self._building(mask, hints), SETTLING * settles * bool(mask) / self.sharers)
             usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty, self.training, building)
-            found["sdpa"] = pytorch.sdpa(problem, usage, device, setting) + self.joined(problem)
+            found["sdpa"] = pytorch.sdpa(problem, usage, device, pins) + self.joined(problem)
         learned = any(getattr(example(node), "requires_grad", False) and example(node).ndim for node in match.tensors)
         if self.training and learned:  # SDPA writes a bias's gradient out for every item
-            dense = pytorch.written_out(problem, Usage(), device, setting)
+            dense = pytorch.written_out(problem, Usage(), device, pins)
             found = {name: time + dense * (match.is_sdpa or name != LEAVE) for name, time in found.items()}
         return found

@@ -10,10 +10,10 @@ import torch
 from torch import fx
 from torch.utils._sympy.functions import FloorDiv
 
+from attnfuse.cost_model.choose import MLA, OURS, PACKED
 from attnfuse.cost_model.ours import runs_as
-from attnfuse.cost_model.setting import Setting
 from attnfuse.ir.expr import KEY
-from attnfuse.ir.plan import LINE, BlockSizes
+from attnfuse.ir.plan import LINE
 from attnfuse.patterns import sites
 from attnfuse.patterns.axes import Run, extent, leaves, used
 from attnfuse.patterns.match import Match
@@ -24,16 +24,17 @@ from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Pages
 from attnfuse.patterns.parts import Part
 from attnfuse.patterns.projections import Projection
-from attnfuse.rewriter import draws, packed, plain, products, sharding  # noqa: F401 (they register the operators)
+from attnfuse.rewriter import sharding
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.checks import Checks
-from attnfuse.rewriter.choose import Choice
-from attnfuse.rewriter.copies import Copies
+from attnfuse.rewriter.choose import Decision, call_of
+from attnfuse.rewriter.copies import Copies, keeps_its_result
 from attnfuse.rewriter.forms import realigned
 from attnfuse.rewriter.lowering import Shadow
-from attnfuse.rewriter.pricing import MLA, OURS, PACKED
 from attnfuse.rewriter.sdpa import call_sdpa
-from attnfuse.rewriter.spec import Spec
+from attnfuse.runtime import emit, products  # noqa: F401 (it registers an operator)
+from attnfuse.runtime.autograd import operator_of
+from attnfuse.runtime.library import ops
 
 aten = torch.ops.aten
 
@@ -49,9 +50,9 @@ class Replacer:
         self._spines: list[fx.Node] = []
         self._copies: Copies  # of the site at hand
 
-    def replace(self, match: Match, choice: Choice, copies: Copies) -> None:
+    def replace(self, match: Match, decision: Decision, copies: Copies) -> None:
         self._copies = copies
-        match = choice.form or replace(match, packed=match.packed if choice.kernel == PACKED else None, paged=None)
+        match = decision.form or replace(match, packed=match.packed if decision.kernel == PACKED else None, paged=None)
         sources = [*_operand_nodes(match), *match.tensors]
         for node in (*sources, match.result):
             self.shadow.real(node)
@@ -65,14 +66,16 @@ class Replacer:
         spared = match.absorption.spared if match.absorption else ()
         with self.add.before(old):
             if shards:
-                match, choice = shards.enter(choice, self.add, self.shadow, partial(self._source, match=match))
-            operands, more = (self._buffer(match, match.packed), []) if match.packed else self._operands(match, choice)
-            lined = realigned(match) if choice.kernel in OURS and not choice.plain else {}
+                match, decision = shards.enter(decision, self.add, self.shadow, partial(self._source, match=match))
+            operands, more = (
+                (self._buffer(match, match.packed), []) if match.packed else self._operands(match, decision)
+            )
+            lined = realigned(match) if decision.kernel in OURS and not decision.plain else {}
             tensors = [*(self._captured(match, at, lined.get(at)) for at in range(len(match.tensors))), *more]
             operands, tensors = fx.map_arg((operands, tensors), self._saved)
             fx.map_arg(operands, copies.note)
-            call = partial(call_sdpa, self.add) if choice.kernel == "sdpa" else self._operator
-            new = self._as_source(match, choice, call(match, choice, operands, list(tensors)))
+            call = partial(call_sdpa, self.add) if decision.kernel == "sdpa" else self._operator
+            new = self._as_source(match, decision, call(match, decision, operands, list(tensors)))
             new = copies.result(self.add, new, _is_saved(new))
             new = shards.leave(new, self.add, self.shadow) if shards else new
         self._spines += [*spine, *map(self.shadow.carrier, sorted(spared))]
@@ -134,7 +137,7 @@ class Replacer:
     def _buffer(self, match: Match, cut: Packed) -> list[Any]:
         """The buffers and the places of `packed_qkv`. The places assume a layout, which `contiguous` makes sure of."""
         buffer = self.add(aten.permute.default, self._source(cut.buffer, match), list(cut.order))
-        places = [n for place in cut.places for n in (0, place.offset, *place.sizes, *place.strides)]
+        places = [n for place in cut.places for n in (place.offset, *place.sizes, *place.strides)]
         return [[self.add(aten.contiguous.default, buffer)], places]
 
     def _cut(self, node: fx.Node, parts: Sequence[Part]) -> fx.Node:
@@ -156,7 +159,7 @@ class Replacer:
         node = self.add(aten.to.dtype, self._cut(node, x.parts) if x.parts else node, x.dtype)
         return self._arrange(self.add(aten.to.dtype, node, match.dtype), x.dims, groups, full)
 
-    def _operands(self, match: Match, choice: Choice) -> tuple[list[fx.Node], list[fx.Node]]:
+    def _operands(self, match: Match, decision: Decision) -> tuple[list[fx.Node], list[fx.Node]]:
         """q, k and v, and the tensors that `forms.for_kernel` has added to the captured ones."""
         roles, terms = match.roles, match.terms
         batch = [(axis,) for axis in roles.batch]
@@ -174,7 +177,7 @@ class Replacer:
         if not match.apart and len(terms) > 1:
             qs, kv = [self.add(aten.cat.default, qs, -1)], [self.add(aten.cat.default, kv[:-1], -1), kv[-1]]
         # These read each element many times: a copy beats strided channels.
-        if runs_as(str(choice.kernel), match.attention.latent) in ("flash", "sdpa"):
+        if runs_as(str(decision.kernel), match.attention.latent) in (("flash",), ("sdpa",)):
             qs = [self.add.innermost(node, -1) for node in qs]
             kv = kv if match.paged else [self.add.innermost(node, -1) for node in kv]
         second = [qs[1], kv[1]] if match.attention.second else []
@@ -207,7 +210,7 @@ class Replacer:
         rows = tuple(axis for axis in used(dims[:-1]) if axis not in heads)
         vectors = self._arrange(node, dims, [heads, rows, dims[-1]], [True] * 3)
         rows_first = last and heads and rows and not match.differentiable
-        product = torch.ops.attnfuse.rows_first_bmm.default if rows_first else aten.bmm.default
+        product = ops.rows_first_bmm.default if rows_first else aten.bmm.default
         matrices = self._read(match, weight, [heads, dims[-1], channel], [True] * 3)
         out = self.add(product, self._saved(vectors), self._saved(matrices))
         return self._arrange(out, [heads, rows, channel], [*dims[:-1], channel], [True] * len(dims))
@@ -235,46 +238,25 @@ class Replacer:
                     node = self.add(aten.narrow.default, node, dim, 0, read)
         return node
 
-    def _summary(
-        self, match: Match, tensors: list[fx.Node], rows: tuple[int, ...], tile: tuple, by_keys: bool
-    ) -> fx.Node:
-        mask = match.attention.mask
-        *batch, queries, keys = match.shape
-        shape = [*(size if at in mask.axes or at in rows else 1 for at, size in enumerate(batch)), queries, keys]
-        counts = [len({node.value for part in mask.parts for node in part.find(op)}) for op in ("load", "size")]
-        read = [self.add(aten.detach.default, x) if example(x).is_floating_point() else x for x in tensors[: counts[0]]]
-        spec = Spec(mask, rows, Setting(BlockSizes(*tile))).dumps()
-        sizes, device = list(match.sizes[: counts[1]]), example(match.result).device
-        return self.add(torch.ops.attnfuse.summary.default, read, sizes, spec, shape, by_keys, device)
+    def _operator(self, match: Match, decision: Decision, operands: Sequence[Any], tensors: list[fx.Node]) -> fx.Node:
+        call, add = call_of(match, decision), self.add
+        operands, sizes = (operands[0], [*match.sizes, *operands[1]]) if match.packed else (operands, list(match.sizes))
+        if decision.choice.offer and not decision.plain:
+            call = emit.planned(call, call.pins.kernel, decision.choice.offer)
+        summaries = emit.summaries(call, tensors, match.sizes, match.shape, example(match.result).device, add)
+        seed = [add.unshared(ops.seed.default, operands[0])] if match.attention.dropout else []
+        operator = ops.attention.default if decision.plain else operator_of(call)
+        return add(getitem, add.unshared(operator, [*operands, *tensors, *seed, *summaries], sizes, call.text), 0)
 
-    def _operator(self, match: Match, choice: Choice, operands: Sequence[Any], tensors: list[fx.Node]) -> fx.Node:
-        attention, kernel, blocks = match.attention, str(choice.kernel), choice.setting.blocks
-        summaries: list[fx.Node | None] = []
-        tiled, packs = kernel in OURS and not choice.plain, runs_as(kernel, attention.latent) == "split_kv"
-        if choice.plain and match.differentiable and attention.dead != "none":
-            attention = replace(attention, dead="redo")  # an empty row's gradient depends on how it was emptied
-        for part in () if not tiled else ("", "_dkv", "_dq") if match.differentiable else ("",):
-            summaries.append(None)
-            tile, rows = choice.tiles.of(part), match.group if packs and not part else ()
-            if all(tile) and attention.mask.needs_summary(part == "_dkv"):
-                blocks = replace(blocks, **{f"block_q{part}": tile[0], f"block_kv{part}": tile[1]})
-                summaries[-1] = self._summary(match, tensors, rows, tile, part == "_dkv")
-        if attention.dropout:
-            like = operands[0][0] if match.packed else operands[0]
-            tensors = [*tensors, self.add.unshared(torch.ops.attnfuse.seed.default, like)]
-        spec = Spec(attention, match.group, replace(choice.setting, blocks=blocks)).dumps()
-        train = match.differentiable and tiled
-        operator = getattr(torch.ops.attnfuse, kernel + "_train" * train + "_plain" * choice.plain).default
-        out = self.add.unshared(operator, *operands, tensors, list(match.sizes), spec, *summaries)
-        return self.add(getitem, out, 0) if train else out
-
-    def _as_source(self, match: Match, choice: Choice, out: fx.Node) -> fx.Node:
+    def _as_source(self, match: Match, decision: Decision, out: fx.Node) -> fx.Node:
         """The kernel's result with the shape, dtype and strides of the node that it replaces."""
         roles, wanted = match.roles, example(match.result)
         dims = [*((axis,) for axis in roles.batch), roles.query, roles.value_channel]
         if match.absorption:
             side = match.absorption.v
-            out = self._project(match, out, dims, side.weight, side.channel, choice.kernel == MLA and not choice.plain)
+            out = self._project(
+                match, out, dims, side.weight, side.channel, decision.kernel == MLA and not decision.plain
+            )
             dims = [*dims[:-1], side.channel]
             out = self.add(aten.add.Tensor, out, self._bias(match, side, dims)) if side.biases else out
             out = self._scaled(out, side.scale)
@@ -290,7 +272,7 @@ def _is_saved(node: fx.Node) -> bool:
     """Whether a node is a view of the result of an operator whose backward reads that."""
     while shared := [source for source in node.all_input_nodes if storages(source) & storages(node)]:
         node = shared[0]
-    return name(node).endswith(("_train", "scaled_dot_product_attention"))
+    return keeps_its_result(node) or name(node) == "scaled_dot_product_attention"
 
 
 def _operand_nodes(match: Match) -> list[fx.Node]:

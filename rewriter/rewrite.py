@@ -14,10 +14,10 @@ from attnfuse.patterns import sites
 from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
-from attnfuse.rewriter import reruns, sharding
+from attnfuse.rewriter import described, reruns, sharding
 from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.checks import Checks
-from attnfuse.rewriter.choose import Choice, choose
+from attnfuse.rewriter.choose import Decision, choose
 from attnfuse.rewriter.copies import Copies
 from attnfuse.rewriter.lowering import Shadow, autocast_regions
 from attnfuse.rewriter.options import OptionError, Options
@@ -90,6 +90,9 @@ class Pass:
             for node in place
             if sites.is_foreign(node)
         ]
+        found += [
+            (node, described.settle(node, self.options, self.context)) for node in place if described.is_one(node)
+        ]
         if calls := list(filter(sites.may_hold_an_anchor, place)):
             try:
                 shadow, whole = Shadow(module, autocast), aliases()
@@ -98,11 +101,13 @@ class Pass:
                 found += [(node, _site(node, False, None, _failed(error, self.options))) for node in calls]
             else:
                 found += self._rewrite(shadow, matcher, whole)
+        if any(map(described.is_one, place)):
+            module.recompile()
         return [site for _, site in sorted(found, key=lambda pair: place[pair[0]])]
 
     def _rewrite(self, shadow: Shadow, matcher: Matcher, aliases: Aliases) -> list[tuple[fx.Node, Site]]:
         found: dict[fx.Node, Site] = {}
-        chosen: list[tuple[Match, Choice, Copies]] = []
+        chosen: list[tuple[Match, Decision, Copies]] = []
         transformed = any(name(node) in _TRANSFORMS for node in matcher.memory.nodes if node.op == "call_function")
         count = sum(self.context.stands_for(module_of(anchor)) for anchor in matcher.anchors)
         for anchor in matcher.anchors:
@@ -114,9 +119,9 @@ class Pass:
                 found[anchor] = replace(_site(anchor, False, None, _failed(error, self.options)), _suspicious=True)
         if chosen and not self.options.target:
             replacer = self.replacer(shadow, matcher.memory)
-            for match, choice, copies in sorted(chosen, key=lambda site: matcher.memory.position[site[0].result]):
+            for match, decision, copies in sorted(chosen, key=lambda site: matcher.memory.position[site[0].result]):
                 try:
-                    replacer.replace(match, choice, copies)
+                    replacer.replace(match, decision, copies)
                 except Exception as error:
                     found[match.anchor] = replace(found[match.anchor], kernel=None, reason=_failed(error, self.options))
             replacer.clean_up(Checks(shadow, matcher, self.context.guard) if self.asserts else None)
@@ -134,7 +139,7 @@ class Pass:
         aliases: Aliases,
         transformed: bool,
         count: int,
-        chosen: list[tuple[Match, Choice, Copies]],
+        chosen: list[tuple[Match, Decision, Copies]],
     ) -> Site:
         match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
         again = isinstance(match, Match) and self._may_run_again(shadow, match)
@@ -172,13 +177,13 @@ class Pass:
         context = replace(self.context, needs_gradients=trains, sites=count)
         context = context if shards else replace(context, copied=copies.size(count))
         priced = shards.priced() if shards else match
-        choice = self.choose(priced, self.options, matcher.hints, context)
-        if choice.kernel is not None:
-            chosen.append((match, choice, copies))
-        site = replace(_site(anchor, True, choice.kernel, choice.reason), candidates=choice.candidates)
+        decision = self.choose(priced, self.options, matcher.hints, context)
+        if decision.kernel is not None:
+            chosen.append((match, decision, copies))
+        site = replace(_site(anchor, True, decision.kernel, decision.reason), candidates=dict(decision.choice.prices))
         if not (target := self.options.target):
             return site
-        pricer = Pricer(choice.form or priced, self.options, target, target, context)
+        pricer = Pricer(decision.form or priced, self.options, target, target, context)
         return replace(site, _problem=pricer.problem(matcher.hints), _backward=context.needs_gradients)
 
     def _may_run_again(self, shadow: Shadow, match: Match) -> bool:

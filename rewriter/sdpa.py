@@ -12,20 +12,19 @@ from torch import fx
 from attnfuse.ir.attention import ABSORBING, SUNK
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import Expr
-from attnfuse.ir.sdpa import ABSORBS, LARGEST_LOGIT, SAFE_FILL, Call, largest_score
+from attnfuse.ir.sdpa import ABSORBS, LARGEST_LOGIT, SAFE_FILL, SdpaForm, largest_score
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import example, hint, shape
 from attnfuse.rewriter.builder import Builder
-from attnfuse.rewriter.choose import Choice
-from attnfuse.rewriter.spec import Spec
+from attnfuse.rewriter.choose import Decision, call_of
 
 aten = torch.ops.aten
 
 
 def call_sdpa(
-    add: Builder, match: Match, choice: Choice, operands: Sequence[fx.Node], tensors: list[fx.Node]
+    add: Builder, match: Match, decision: Decision, operands: Sequence[fx.Node], tensors: list[fx.Node]
 ) -> fx.Node:
-    call, (q, k, v) = choice.call, operands
+    call, (q, k, v) = decision.sdpa, operands
     assert call is not None
     evaluate = Evaluator(match.shape, tensors, match.sizes, example(q).device, add)
     *batch, queries, _ = match.shape
@@ -36,7 +35,7 @@ def call_sdpa(
         node = add(aten.expand.default, node, [*sizes, *shape(node)[-2:]])
         return add(aten.reshape.default, node, [sympy.prod(sizes[:cut]), sympy.prod(sizes[cut:]), *shape(node)[-2:]])
 
-    grouped = bool(match.group) and not choice.repeats
+    grouped = bool(match.group) and not decision.choice.repeats
     kv = [1 if grouped and at in match.group else size for at, size in enumerate(batch)]
     options = {"is_causal": call.causal, "scale": 1.0 if call.scales_q else call.scale.value, "enable_gqa": grouped}
     scaled = add(aten.to.dtype, add(aten.mul.Tensor, q, evaluate(call.scale)), match.dtype) if call.scales_q else q
@@ -52,14 +51,14 @@ def call_sdpa(
         mask = add.innermost(mask, -1)
 
     operands, broken, unfit = [scaled, k, v], None, None
-    if choice.bounded:
+    if decision.bounded:
         broken = _too_large(add, match, call, scaled, k, top)
     if match.differentiable:
-        if choice.checked:
+        if decision.checked:
             sums = (add(aten.sum.default, x, dtype=torch.float32) for x in (q, k, v))
             finite = add(aten.isfinite.default, reduce(partial(add, aten.add.Tensor), sums))
             broken = _either(add, broken, add(aten.logical_not.default, finite))
-        unfit = _either(add, broken, top and _unfit(add, match, choice, top))
+        unfit = _either(add, broken, top and _unfit(add, match, decision, top))
         if broken:  # SDPA then must not see them: its backward would make NaN of a gradient of 0
             operands = [add(aten.masked_fill.Scalar, x, broken, 0.0) for x in operands]
     args = *map(folded, operands, (batch, kv, kv)), mask
@@ -69,11 +68,9 @@ def call_sdpa(
     out = add(aten.reshape.default, out, [*batch, queries, shape(v)[-1]])
     if match.differentiable and call.nan_rows and top is not None:
         out = add(aten.masked_fill.Scalar, out, add(aten.eq.Scalar, top, -math.inf), math.nan)
-    if choice.checked or broken or unfit:
-        spec = Spec(match.attention, match.group, choice.setting).dumps()
-        out = add.unshared(
-            torch.ops.attnfuse.mend.default, q, k, v, tensors, list(match.sizes), spec, out, unfit, broken
-        )
+    if decision.checked or broken or unfit:
+        described = [q, k, v, *tensors], list(match.sizes), call_of(match, decision).text
+        out = add.unshared(torch.ops.attnfuse.mend.default, *described, out, unfit, broken)
     return out
 
 
@@ -85,7 +82,7 @@ def _between(add: Builder, low: float, x: fx.Node, high: float) -> fx.Node:
     return add(aten.bitwise_and.Tensor, add(aten.gt.Scalar, x, low), add(aten.lt.Scalar, x, high))
 
 
-def _too_large(add: Builder, match: Match, call: Call, q: fx.Node, k: fx.Node, top: fx.Node | None) -> fx.Node:
+def _too_large(add: Builder, match: Match, call: SdpaForm, q: fx.Node, k: fx.Node, top: fx.Node | None) -> fx.Node:
     """Whether the logits may be too large for SDPA to give what the source gives. `top` is each row's best bias."""
     limit = LARGEST_LOGIT[match.dtype.itemsize]
     small = add(aten.le.Scalar, largest_score(q, k, add), limit / (1.0 if call.scales_q else call.scale.value))
@@ -97,14 +94,14 @@ def _too_large(add: Builder, match: Match, call: Call, q: fx.Node, k: fx.Node, t
     return add(aten.bitwise_or.Tensor if match.attention.shallow else aten.bitwise_and.Tensor, large, low)
 
 
-def _unfit(add: Builder, match: Match, choice: Choice, top: fx.Node) -> fx.Node | None:
+def _unfit(add: Builder, match: Match, decision: Decision, top: fx.Node) -> fx.Node | None:
     """The rows whose bias spoils SDPA's gradient."""
-    sunk = add(aten.le.Scalar, top, SUNK) if match.attention.dead in ("mean", "redo") else None
+    sunk = add(aten.le.Scalar, top, SUNK) if match.attention.empty_rows in ("mean", "redo") else None
     limit = LARGEST_LOGIT[match.dtype.itemsize]
-    return _either(add, sunk, _between(add, limit, add(aten.abs.default, top), math.inf) if choice.bounded else None)
+    return _either(add, sunk, _between(add, limit, add(aten.abs.default, top), math.inf) if decision.bounded else None)
 
 
-def _settled(add: Builder, match: Match, call: Call, bias: Any, top: Any, evaluate: Evaluator) -> fx.Node:
+def _settled(add: Builder, match: Match, call: SdpaForm, bias: Any, top: Any, evaluate: Evaluator) -> fx.Node:
     """SDPA's mask, changed in the rows with no visible key so that they give what the source gives."""
     lowest = evaluate.full(-math.inf, match.dtype)
     empty = add(aten.eq.Tensor, top, lowest)

@@ -6,14 +6,13 @@ reads, so the forward pass needs no communication. Nothing here imports torch.di
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from attnfuse.ir.attention import Attention
 from attnfuse.ir.build import apply, rebuild
 from attnfuse.ir.expr import Expr, const, index, transform
 from attnfuse.patterns.axes import Axis, Run, leaves
@@ -23,7 +22,7 @@ from attnfuse.patterns.nodes import VALUE, Stop, example, shape, symbolic
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.sites import reads_only_the_shape
 from attnfuse.rewriter.builder import Builder
-from attnfuse.rewriter.choose import Choice
+from attnfuse.rewriter.choose import Decision
 from attnfuse.rewriter.lowering import Shadow
 
 _CONTEXT_PARALLEL = "it runs under context parallelism, where only PyTorch's own SDPA sees the other ranks' keys"
@@ -56,13 +55,13 @@ class Shards:
         return replace(self._shrunk(lambda node, _: node), anchor=anchor)
 
     def enter(
-        self, choice: Choice, add: Builder, shadow: Shadow, source: Callable[[fx.Node], fx.Node]
-    ) -> tuple[Match, Choice]:
+        self, decision: Decision, add: Builder, shadow: Shadow, source: Callable[[fx.Node], fx.Node]
+    ) -> tuple[Match, Decision]:
         """This rank's part, as a site on plain tensors. `source` gives the graph's node for a shadow node."""
         match = self._shrunk(lambda node, along: shadow.adopt(self._own_part(source(node), along, add)))
-        if choice.call is not None and choice.call.bias is not None:
-            choice = replace(choice, call=replace(choice.call, bias=self._shifted(choice.call.bias)))
-        return replace(match, attention=_mapped(match.attention, self._shifted)), choice
+        if decision.sdpa is not None and decision.sdpa.bias is not None:
+            decision = replace(decision, sdpa=replace(decision.sdpa, bias=self._shifted(decision.sdpa.bias)))
+        return replace(match, attention=match.attention.map(self._shifted)), decision
 
     def leave(self, out: fx.Node, add: Builder, shadow: Shadow) -> fx.Node:
         """The DTensor whose local part is `out`."""
@@ -263,13 +262,6 @@ def _steps(position: Expr) -> dict[int, int]:
         a, b = map(_steps, position.args)
         return a | b if a and b and a.keys().isdisjoint(b) else {}
     return {}
-
-
-def _mapped(attention: Attention, change: Callable[[Expr], Expr]) -> Attention:
-    def changed(record: Any) -> dict[str, Any]:
-        return {field.name: change(x) for field in fields(record) if isinstance(x := getattr(record, field.name), Expr)}
-
-    return replace(attention, mask=replace(attention.mask, **changed(attention.mask)), **changed(attention))
 
 
 def _stand_in(node: fx.Node) -> fx.Node:

@@ -15,22 +15,23 @@ from attnfuse.patterns.nodes import example, name
 from attnfuse.rewriter import copies
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """The operator's node in Dynamo's graph."""
 
     node: fx.Node
     aliases: Aliases
 
-    def operand(self, x: Tensor, node: fx.Node) -> Tensor:
-        return _copied(x, self.aliases.writer_of_operand(node, self.node, ()))
+    def operand(self, x: Tensor, at: int, is_mask: bool) -> Tensor:
+        """`x` is the tensor at this place in its list. As in SDPA, the caller may write to no other."""
+        refused = () if is_mask else self.aliases.exposed
+        return _copied(x, self.aliases.writer_of_operand(self.node.args[0][at], self.node, refused))  # type: ignore[index,arg-type]
 
     def result(self, out: Tensor) -> Tensor:
-        """`out` is the first or only result, and a view of what the latest kernel has saved."""
+        """`out` is the first result, which the latest kernel has saved."""
         mode: Any = get_proxy_mode()
         if mode is not None:
-            copies.save_inputs_whole(next(n for n in reversed(mode.tracer.graph.nodes) if name(n).endswith("_train")))
-        whole = isinstance(example(self.node), Tensor)
-        nodes = [self.node] if whole else [user for user in self.node.users if user.args[1:] == (0,)]
+            copies.save_inputs_whole(next(filter(copies.keeps_its_result, reversed(mode.tracer.graph.nodes))))
+        nodes = [user for user in self.node.users if user.args[1:] == (0,)]
         return _copied(out, self.aliases.writer(nodes[0], self.node)) if nodes else out
 
 
@@ -38,7 +39,7 @@ def _copied(x: Tensor, writer: Writer | None) -> Tensor:
     return torch.ops.attnfuse.copy.default(x) if writer is Writer.CALLER else x.clone() if writer else x
 
 
-def call_of(operator: str, q: Tensor) -> Call | None:
+def traced_call(operator: str, q: Tensor) -> TracedCall | None:
     """The call that is being traced. An interpreter runs Dynamo's graph, and only its frame knows the node."""
     frame, runs = inspect.currentframe() if type(q) is not Tensor else None, list[tuple[Any, fx.Node]]()
     while frame := frame and frame.f_back:
@@ -52,4 +53,4 @@ def call_of(operator: str, q: Tensor) -> Call | None:
     (outermost, _), (_, node) = runs[-1], runs[0]
     if not hasattr(outermost, "attnfuse_aliases"):
         outermost.attnfuse_aliases = Aliases(outermost.graph)
-    return Call(node, outermost.attnfuse_aliases) if node in outermost.attnfuse_aliases else None
+    return TracedCall(node, outermost.attnfuse_aliases) if node in outermost.attnfuse_aliases else None

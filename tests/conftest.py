@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
     interpreter.speed_up()
     interpreter.fuse_multiply_add()
     importlib.import_module("tests.simulator").install()  # only now may Triton be imported
+    interpreter.launch_by_address()
 os.environ["ATTNFUSE_PROFILES"] = os.devnull  # not the calibration of whoever runs the tests
 torch.set_num_threads(1)
 _scenarios = Counter()  # of the random ones, by door and outcome

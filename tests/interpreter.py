@@ -1,5 +1,7 @@
 """Changes to Triton's interpreter, for the tests."""
 
+import copy
+import ctypes
 import dataclasses
 from functools import cache
 
@@ -12,6 +14,35 @@ def fuse_multiply_add():
         return interpreter.TensorHandle((x.data.astype("f8") * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_fma = fma
+
+
+def launch_by_address():
+    """As on a GPU, a call that is like an earlier one runs as a straight line, whose launches get only addresses."""
+    import torch
+
+    from attnfuse.ir.view import View
+    from attnfuse.kernels import direct
+    from attnfuse.kernels.launch import Launch, Tiled
+
+    def real(form, given):
+        if isinstance(form, Tiled):
+            descriptor = copy.copy(given)
+            descriptor.base = real(form.view, given.base)
+            return descriptor
+        if isinstance(form, View):
+            if not form.numel():
+                return torch.empty(0, dtype=form.dtype)
+            last = sum((size - 1) * step for size, step in zip(form.shape, form.strides, strict=True))
+            memory = ctypes.c_char * ((last + 1) * form.dtype.itemsize)
+            return torch.frombuffer(memory.from_address(given), dtype=form.dtype)
+        return form and getattr(type(form), "_make", tuple)(map(real, form, given))
+
+    def bind(launch):
+        tiled = {at: x for at, x in enumerate(launch.tensors) if isinstance(x, Tiled)}
+        maps = {at: direct.Map(x.tiling.over(None), None) for at, x in tiled.items()}
+        return lambda *args: launch(*real(launch.tensors, args)), maps
+
+    Launch.direct, direct.nvidia.make_tensordesc_arg = bind, lambda descriptor, *_: [descriptor]
 
 
 def speed_up():

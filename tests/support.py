@@ -80,13 +80,18 @@ class Spy:
 
 def description(fn, *args):
     """The description of the one attention in `fn`, after checking that it gives eager's values."""
-    from attnfuse.ir.attention import loads
     from attnfuse.testing import assert_fused
 
     spy = Spy()
     assert_fused(fn, *args, kernel="reference", strict=True, then=spy)
     (node,) = spy.nodes("attnfuse.reference")
-    return loads(node.args[5].split("|")[-1])
+    return call_of(node).attention
+
+
+def call_of(node):
+    from attnfuse.ir.text import loads
+
+    return loads(node.args[2])
 
 
 def gradients(fn, args, weight=None):

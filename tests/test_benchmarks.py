@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from attnfuse.calibration import pool
 from attnfuse.cost_model import profiles, stored
+from attnfuse.tools.calibration import pool
 from benchmarks import page, retime, workers
 from benchmarks.suites import SUITES
 

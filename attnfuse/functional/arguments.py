@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model.tiles import WIDEST_HEAD
-from attnfuse.functional.views import is_traced
+from attnfuse.runtime import eager
+from attnfuse.runtime.modes import is_traced
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FAR = 1 << 28  # a window this wide hides nothing
@@ -48,7 +49,9 @@ def autocast(x: Any, dtype: torch.dtype | None = None) -> Any:
     if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor) or x.dtype not in _FLOATS:
         return x
     kind = x.device.type
-    return x.to(dtype or torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    if not torch.is_autocast_enabled(kind) or x.dtype == (wanted := dtype or torch.get_autocast_dtype(kind)):
+        return x
+    return eager.step(lambda x: x.to(wanted), x)
 
 
 def operands(names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], kv_dims: Sequence[str]) -> None:
@@ -86,8 +89,11 @@ def whole(x: Any) -> Any:
 
 
 def _item(x: Any) -> Any:
-    """The number in a tensor of one element. Unlike `tolist`, this tells a recording that the call reads data."""
-    return x.detach().item() if isinstance(x, Tensor) and x.numel() == 1 else x
+    """The number in a tensor of one element."""
+    if not isinstance(x, Tensor) or x.numel() != 1:
+        return x
+    eager.spoil()
+    return x.detach().item()
 
 
 def splits(given: Any) -> int:
@@ -142,11 +148,14 @@ def scales(x: Any, q: Tensor) -> tuple[Any, Tensor | None]:
     if x.is_cpu and not (torch.compiler.is_compiling() or is_traced(x.data)):
         return x, None
     wide = torch.promote_types(q.dtype, torch.float32)
-    return None, x.detach().reshape(()).to(q.device, wide, copy=torch.is_grad_enabled())  # a backward reads it again
+    device, copy = q.device, torch.is_grad_enabled()  # a backward reads it again
+    return None, eager.step(lambda x: x.detach().reshape(()).to(device, wide, copy=copy), x)
 
 
 def scores(softmax_scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float | None, int, int, float]:
-    """The first four `Options`."""
+    """The first four `Conventions`."""
+    if isinstance(window, Tensor):
+        eager.spoil()
     listed = isinstance(window, (tuple, list)) or (isinstance(window, (Tensor, np.ndarray)) and window.ndim > 0)
     sides = [side if type(side) is int else whole(_item(side)) for side in window] if listed else []
     if not (len(sides) == 2 and isinstance(sides[0], Whole) and isinstance(sides[1], Whole)):

@@ -1,4 +1,4 @@
-"""flash-attn's six functions for dense and ragged batches."""
+"""flash-attn's six functions for dense and varlen batches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,23 +7,16 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from attnfuse.functional import arguments, dispatch, indices, paged
+from attnfuse.functional import arguments, calls, indices
 from attnfuse.functional.arguments import autocast, bad
-from attnfuse.functional.describe import Captured, Options
-from attnfuse.functional.replay import replayed
-from attnfuse.functional.views import is_traced
-from attnfuse.rewriter import draws
+from attnfuse.functional.calls import Captured, Conventions
+from attnfuse.runtime import draws, eager
+from attnfuse.runtime.eager import replayed
 
-DENSE, RAGGED = ("batch", "tokens", "heads", "head size"), ("tokens", "heads", "head size")
+DENSE, VARLEN = ("batch", "tokens", "heads", "head size"), ("tokens", "heads", "head size")
 PAGED = ("pages", "page size", "heads", "head size")
 _SEQUENCES = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 _DENSE = Captured()
-
-
-def draw_seed(q: Tensor, dropout: float) -> Tensor | None:
-    if not dropout:
-        return None
-    return torch.ops.attnfuse.seed.default(q) if torch.compiler.is_compiling() or is_traced(q) else draws.draw(q)
 
 
 def check_sequences(
@@ -35,7 +28,7 @@ def check_sequences(
     left: int = -1,
     padded: bool = False,
 ) -> tuple[Captured, list[int]]:
-    """Checks both offsets, both longest lengths and any block table. Gives what `describe.spec` is told of them.
+    """Checks both offsets, both longest lengths and any block table. Gives what its call is told of them.
 
     If `padded`, each sequence has an equal share of the tokens to lie in.
     """
@@ -61,48 +54,55 @@ def check_sequences(
     return where, [count, queries, keys] if table is None else [count, queries, keys, room]
 
 
-def _unpacked(name: str, x: Any, dims: Sequence[str]) -> list[Tensor]:
-    """The parts of `qkv` or `kv`, then the whole."""
+def _nothing(like: Tensor) -> Tensor:
+    return like.new_empty(0)
+
+
+def _packed(name: str, x: Any, dims: Sequence[str]) -> Tensor:
+    """`qkv` or `kv`."""
     arguments.ranked(name, x, (*dims[:-2], str(len(name)), *dims[-2:]))
     arguments.shaped(name, x, (*x.shape[:-3], len(name), *x.shape[-2:]))
-    x = autocast(x)
-    return [*x.unbind(-3), x]
-
-
-def _with_q(q: Any, kv: Any, dims: Sequence[str]) -> list[Tensor]:
-    q, (k, v, kv) = autocast(q), _unpacked("kv", kv, dims)
-    return [q, k, v, q, kv]
+    return autocast(x)
 
 
 def _attend(
     names: Sequence[str],
-    operands: list[Tensor],
+    tensors: list[Tensor],
     settings: tuple,
     sequences: Sequence[Any] = (),
     table: Tensor | None = None,
     sequence_names: Sequence[str] = _SEQUENCES,
 ) -> Any:
     dropout, scale, causal, window, softcap, slopes, deterministic, probabilities = settings
-    (q, k, v), dims = operands[:3], RAGGED if sequences else DENSE
+    dims, packed = VARLEN if sequences else DENSE, names[1] if len(tensors) < 3 else ""
+    q, k, v = (*tensors[:-1], *tensors[-1].unbind(-3)) if packed else tensors
     arguments.operands(names, q, k, v, dims, dims if table is None else PAGED)
     if not sequences:
         arguments.same_batch(names, q, k)
     fixed, scale = arguments.scales(scale, q)
-    options = Options(
+    conventions = Conventions(
         *arguments.scores(fixed, causal, window, softcap),
         dropout=arguments.number("dropout_p", dropout, 0, 1),
         deterministic=bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
         cached=table is not None,
     )
-    where, sizes = check_sequences(q, k, sequences, table, sequence_names, options.left) if sequences else (_DENSE, [])
+    where, sizes = (
+        check_sequences(q, k, sequences, table, sequence_names, conventions.left) if sequences else (_DENSE, [])
+    )
     arguments.slopes(slopes, q, sizes[0] if sequences else q.shape[0])
-    if table is not None and options.dropout:
+    if table is not None and conventions.dropout:
         raise bad("dropout_p", "be 0 with a block_table", dropout)
-    seed = draw_seed(q, options.dropout)
+    seed = draws.seed(tensors[0]) if conventions.dropout else None
     captured = Captured(where[0], where[1], table=where.table, slopes=slopes, scale=scale, seed=seed)
-    results = dispatch.OUT if not probabilities else dispatch.WEIGHTS if options.dropout else dispatch.LSE
-    found = (dispatch.attend if table is None else paged.attend)(operands, options, captured, sizes, results)
-    return found[0] if not probabilities else tuple(found) if options.dropout else (*found, q.new_empty(0))
+    results = calls.OUT if not probabilities else calls.WEIGHTS if conventions.dropout else calls.LSE
+    found = calls.attend(tensors, conventions, captured, sizes, results, packed)
+    return (
+        found[0]
+        if not probabilities
+        else tuple(found)
+        if conventions.dropout
+        else (*found, eager.step(_nothing, found[0]))
+    )
 
 
 @replayed
@@ -144,7 +144,7 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` on qkv [batch, tokens, 3, heads, size], whose gradient is written in one piece."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(("qkv", "qkv", "qkv"), _unpacked("qkv", qkv, DENSE), settings)
+    return _attend(("qkv", "qkv", "qkv"), [_packed("qkv", qkv, DENSE)], settings)
 
 
 @replayed
@@ -162,7 +162,7 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` with kv [batch, keys, 2, kv heads, size]."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(("q", "kv", "kv"), _with_q(q, kv, DENSE), settings)
+    return _attend(("q", "kv", "kv"), [autocast(q), _packed("kv", kv, DENSE)], settings)
 
 
 @replayed
@@ -187,7 +187,7 @@ def flash_attn_varlen_func(
     """`flash_attn_func` on sequences that lie end to end, [tokens, heads, size], between int32 offsets [batch + 1].
 
     Tokens of no sequence get zeros. The lse is [heads, tokens]. With a `block_table` [batch, pages per sequence],
-    k and v are [pages, page size, kv heads, size], and a backward raises.
+    k and v are [pages, page size, kv heads, size], and a backward runs in PyTorch's operators.
     """
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
@@ -212,7 +212,7 @@ def flash_attn_varlen_qkvpacked_func(
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     names = "cu_seqlens", "cu_seqlens", "max_seqlen", "max_seqlen"
-    return _attend(("qkv", "qkv", "qkv"), _unpacked("qkv", qkv, RAGGED), settings, sequences, None, names)
+    return _attend(("qkv", "qkv", "qkv"), [_packed("qkv", qkv, VARLEN)], settings, sequences, None, names)
 
 
 @replayed
@@ -235,4 +235,4 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` with kv [tokens, 2, kv heads, size]."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return _attend(("q", "kv", "kv"), _with_q(q, kv, RAGGED), settings, sequences)
+    return _attend(("q", "kv", "kv"), [autocast(q), _packed("kv", kv, VARLEN)], settings, sequences)

@@ -8,14 +8,15 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from attnfuse.functional import arguments, indices
 from attnfuse.functional.arguments import INT32, Whole, bad
-from attnfuse.functional.describe import Captured
+from attnfuse.functional.calls import Captured
+from attnfuse.runtime import eager
 
 
 def places(q: Tensor, cache: Tensor, lengths: Any, table: Any, rows: Any = None, leftpad: Any = None) -> Captured:
     """A number for the lengths stays one until they are `checked`."""
     batch, lengths = q.shape[0], arguments.whole(lengths)
     if isinstance(rows, Tensor) and rows.ndim == 1 and rows.shape[0] > batch:
-        rows = rows[:batch]
+        rows = eager.step(lambda x: x[:batch], rows)
     given = None if isinstance(lengths, Whole) else lengths
     for name, x in (("cache_seqlens", given), ("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
         if x is not None:
@@ -33,7 +34,7 @@ def places(q: Tensor, cache: Tensor, lengths: Any, table: Any, rows: Any = None,
 def checked(
     q: Tensor, cache: Tensor, where: Captured, left: int = -1, new: int = 0, positions: int = 0, turned: int = 0
 ) -> tuple[Captured, list[int]]:
-    """Checks what the host can read, given the last `indices.Limits`. Also gives the sizes of `describe.spec`."""
+    """Checks what the host can read, given the last `indices.Limits`. Also gives the sizes of its call."""
     pages, slots = cache.shape[:2]
     capacity = slots * (1 if where.table is None else where.table.shape[1])
     limits = indices.Limits(q.shape[1], capacity, pages, slots, left, new, positions, turned)
@@ -45,7 +46,3 @@ def checked(
     elif where.lengths is not None and guard_or_false(pages * slots == 0):
         indices.refuse_keys("cache_seqlens", where.lengths)
     return where, [capacity] if where.lengths is None else [capacity, new]
-
-
-def detached(x: Any) -> Any:
-    return x.detach() if x is not None and x.requires_grad else x

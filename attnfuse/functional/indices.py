@@ -5,7 +5,6 @@ There the kernels assert the same (`kernels/checks.py`).
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,20 +12,19 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from attnfuse.functional import views
 from attnfuse.functional.arguments import bad
-from attnfuse.functional.describe import Captured
-from attnfuse.rewriter.operators import library
+from attnfuse.functional.calls import Captured
+from attnfuse.runtime import eager
+from attnfuse.runtime.library import define
+from attnfuse.runtime.modes import is_traced
 
-_checking = ContextVar("attnfuse.check_indices", default=False)
-checking = _checking.get
 _INDICES = Captured._fields.index("table") + 1  # so many of the first fields
 
 
 class Limits(NamedTuple):
     """The sizes that a call's indices must keep to."""
 
-    queries: int  # the tokens of q, if it is ragged; else those of each sequence
+    queries: int  # the tokens of q, if it is varlen; else those of each sequence
     keys: int  # the tokens of k, or the places of each sequence in a cache
     pages: int = 0  # or rows
     slots: int = 0
@@ -45,15 +43,15 @@ def check_indices() -> Iterator[None]:
     Each call then waits for the GPU, and `max_seqlen` is checked too. Outside it, a bad one fails a device-side
     assertion, after which the process cannot use the GPU.
     """
-    token = _checking.set(True)
+    token = eager.whole.set(True)
     try:
         yield
     finally:
-        _checking.reset(token)
+        eager.whole.reset(token)
 
 
 def wanted() -> bool:
-    return not torch.compiler.is_compiling() and _checking.get()
+    return not torch.compiler.is_compiling() and eager.whole.get()
 
 
 def on_host(q: Tensor) -> bool:
@@ -112,7 +110,8 @@ def _check(given: Sequence[Tensor | None], limits: Limits, names: Sequence[str])
 def checked(q: Tensor, where: Captured, limits: Limits, names: Sequence[str] = ("", "")) -> Captured:
     """For tensors `on_host`. `names` are those of the offsets. Using the result keeps the check in a graph."""
     given = list(where[:_INDICES])
-    if not (torch.compiler.is_compiling() or views.is_traced(q)):
+    eager.spoil()
+    if not (torch.compiler.is_compiling() or is_traced(q)):
         _check(given, limits, names)
         return where
     present = [at for at, x in enumerate(given) if x is not None]
@@ -122,6 +121,7 @@ def checked(q: Tensor, where: Captured, limits: Limits, names: Sequence[str] = (
 
 def refuse_keys(name: str, lengths: Tensor) -> None:
     """For an empty k on a GPU, where no kernel runs that could assert this."""
+    eager.spoil()
     torch._assert_async(~lengths.any(), f"attnfuse: {name} must give no sequence a key, as there is none")
 
 
@@ -140,19 +140,19 @@ def _covering(x: Tensor, tokens: int, name: str) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _define(name: str, schema: str, run: Any, fake: Any) -> None:
-    library.define(name + schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
-    library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
-
-
-_define(
+_ON_THE_HOST = torch.Tag.cudagraph_unsafe
+define(
     "checked",
     "(Tensor?[] indices, SymInt[] limits, str query_name, str key_name) -> Tensor[]",
     _checked,
     lambda given, *_: [x.new_empty(x.shape) for x in given if x is not None],
+    _ON_THE_HOST,
 )
-_define(
-    "covering", "(Tensor offsets, SymInt tokens, str name) -> Tensor", _covering, lambda x, *_: x.new_empty(x.shape)
+define(
+    "covering",
+    "(Tensor offsets, SymInt tokens, str name) -> Tensor",
+    _covering,
+    lambda x, *_: x.new_empty(x.shape),
+    _ON_THE_HOST,
 )
 covering = torch.ops.attnfuse.covering.default

@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional import append, arguments, caches, dispatch
+from attnfuse.functional import arguments, caches, calls
 from attnfuse.functional.arguments import autocast, bad
 from attnfuse.functional.batches import DENSE, PAGED
-from attnfuse.functional.describe import Options
-from attnfuse.functional.replay import replayed
+from attnfuse.functional.calls import Conventions, detached
+from attnfuse.runtime import eager
+from attnfuse.runtime.append import append
+from attnfuse.runtime.dispatch import uses_kernels
+from attnfuse.runtime.eager import replayed
 
 
 def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, lengths: Any) -> None:
@@ -71,24 +74,24 @@ def flash_attn_with_kvcache(
         _check_rotary(q, k, rotary_cos, rotary_sin)
     arguments.slopes(alibi_slopes, q, q.shape[0])
     fixed, scale = arguments.scales(softmax_scale, q)
-    options = Options(
+    conventions = Conventions(
         *arguments.scores(fixed, causal, window_size, softcap),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         splits=arguments.splits(num_splits),
         cached=True,
     )
-    new, steps = 0 if k is None else k.shape[1], options.left >= 0 or options.right >= 0
+    new, steps = 0 if k is None else k.shape[1], conventions.left >= 0 or conventions.right >= 0
     rotary = () if rotary_cos is None else (rotary_cos.shape[0], torch.sym_max(new, q.shape[1] if steps else 1))
-    where, sizes = caches.checked(q, k_cache, where, options.left, new, *rotary)
+    where, sizes = caches.checked(q, k_cache, where, conventions.left, new, *rotary)
 
-    q, k_cache, v_cache = caches.detached(q), caches.detached(k_cache), caches.detached(v_cache)
+    q, k_cache, v_cache = detached(q), detached(k_cache), detached(v_cache)
     if k is not None:
-        turned = None if rotary_cos is None else q.new_empty(q.shape)
-        read = caches.detached(k), caches.detached(v), q, caches.detached(rotary_cos), caches.detached(rotary_sin)
-        flags = bool(rotary_interleaved), bool(steps), dispatch.uses_kernels(q)
-        append.operator(k_cache, v_cache, turned, *read, where.lengths, where.rows, where.table, *flags)
+        turned = None if rotary_cos is None else eager.step(lambda q: q.new_empty(q.shape), q)
+        read = detached(k), detached(v), q, detached(rotary_cos), detached(rotary_sin)
+        flags = bool(rotary_interleaved), bool(steps), uses_kernels(q)
+        append((k_cache, v_cache, turned, *read, where.lengths, where.rows, where.table), *flags)
         q = q if turned is None else turned
     captured = where if alibi_slopes is None and scale is None else where._replace(slopes=alibi_slopes, scale=scale)
-    results = dispatch.LSE if return_softmax_lse else dispatch.OUT
-    found = dispatch.attend([q, k_cache, v_cache], options, captured, sizes, results)
+    results = calls.LSE if return_softmax_lse else calls.OUT
+    found = calls.attend([q, k_cache, v_cache], conventions, captured, sizes, results)
     return tuple(found) if return_softmax_lse else found[0]

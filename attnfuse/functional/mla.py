@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model.tiles import WIDEST_HEAD, WIDEST_SECOND
-from attnfuse.functional import arguments, caches, dispatch
+from attnfuse.functional import arguments, caches, calls
 from attnfuse.functional.arguments import Whole, autocast, bad
-from attnfuse.functional.batches import DENSE, PAGED, RAGGED, check_sequences
-from attnfuse.functional.describe import Captured, Options
-from attnfuse.functional.replay import replayed
+from attnfuse.functional.batches import DENSE, PAGED, VARLEN, check_sequences
+from attnfuse.functional.calls import Captured, Conventions, detached
+from attnfuse.runtime import eager
+from attnfuse.runtime.eager import replayed
 
 
-def options_of(
+def conventions_of(
     scale: float | None, causal: bool, deterministic: bool, splits: int = 0, cached: bool = False
-) -> Options:
+) -> Conventions:
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
-    return Options(
+    return Conventions(
         scale, right=0 if causal else -1, deterministic=deterministic, splits=splits, cached=cached, mla=True
     )
 
@@ -26,9 +27,14 @@ def options_of(
 def _with_heads(name: str, x: Any, dims: Sequence[str]) -> Tensor:
     """A tensor that all the heads share may lack their dimension."""
     if isinstance(x, Tensor) and x.ndim == len(dims) - 1:
-        return x.unsqueeze(-2)
+        return eager.step(lambda x: x.unsqueeze(-2), x)
     arguments.ranked(name, x, (*dims[:-2], "(1)", dims[-1]))
     return x  # type: ignore[no-any-return]
+
+
+def _split(x: Tensor, first: Any) -> Sequence[Tensor]:
+    """The channels of the two products."""
+    return eager.step(lambda x: x.split([first, x.shape[-1] - first], -1), x)
 
 
 def _check_rope(names: Sequence[str], q: Tensor, k: Tensor, rope: Tensor, heads: int, dims: Sequence[str]) -> None:
@@ -41,23 +47,25 @@ def _check_rope(names: Sequence[str], q: Tensor, k: Tensor, rope: Tensor, heads:
         raise bad("q", f"have the channels of {names[0]} and {names[1]}, {k.shape[-1]} + {rope.shape[-1]}", q.shape[-1])
 
 
-def _prefill(q: Any, k: Any, v: Any, k_rope: Any, sequences: Sequence[Any], options: Options, with_lse: bool) -> Any:
-    q, k, v, k_rope, dims = autocast(q), autocast(k), autocast(v), autocast(k_rope), RAGGED if sequences else DENSE
+def _prefill(
+    q: Any, k: Any, v: Any, k_rope: Any, sequences: Sequence[Any], conventions: Conventions, with_lse: bool
+) -> Any:
+    q, k, v, k_rope, dims = autocast(q), autocast(k), autocast(v), autocast(k_rope), VARLEN if sequences else DENSE
     q_nope, q_rope = q, None
     if k_rope is not None:
         arguments.ranked("q", q, dims)
         arguments.tensor("k", k, dims, (q.dtype,), q)
         k_rope = _with_heads("k_rope", k_rope, dims)
         _check_rope(("k", "k_rope"), q, k, k_rope, 1, dims)
-        q_nope, q_rope = q.split([k.shape[-1], k_rope.shape[-1]], -1)
+        q_nope, q_rope = _split(q, k.shape[-1])
     arguments.operands(("q", "k", "v"), q_nope, k, v, dims, dims)
     if not sequences:
         arguments.same_batch(("q", "k"), q, k)
     where, sizes = check_sequences(q, k, sequences) if sequences else (Captured(), [])
-    if k_rope is not None and not (k_rope.shape[-1] and dispatch.uses_kernels(q)):  # SDPA has one product only
-        q_nope, k, q_rope, k_rope = q, torch.cat([k, k_rope.expand(*k.shape[:-1], -1)], -1), None, None
+    if k_rope is not None and not k_rope.shape[-1]:
+        q_rope = k_rope = None
     captured = Captured(where.query_offsets, where.key_offsets, q_rope=q_rope, k_rope=k_rope)
-    found = dispatch.attend([q_nope, k, v], options, captured, sizes, dispatch.LSE if with_lse else dispatch.OUT)
+    found = calls.attend([q_nope, k, v], conventions, captured, sizes, calls.LSE if with_lse else calls.OUT)
     return tuple(found) if with_lse else found[0]
 
 
@@ -79,8 +87,8 @@ def mla_attention(
     The scale defaults to D ** -0.5, and `causal` is aligned bottom right. With `return_softmax_lse` the result is
     (out, lse [batch, heads, queries]).
     """
-    options = options_of(arguments.scale("softmax_scale", softmax_scale), causal, deterministic)
-    return _prefill(q, k, v, k_rope, (), options, return_softmax_lse)
+    conventions = conventions_of(arguments.scale("softmax_scale", softmax_scale), causal, deterministic)
+    return _prefill(q, k, v, k_rope, (), conventions, return_softmax_lse)
 
 
 @replayed
@@ -103,9 +111,9 @@ def mla_varlen_attention(
 
     `k_rope` is [tokens, (1,) Dr], and the lse [heads, tokens]. Tokens of no sequence get zeros.
     """
-    options = options_of(arguments.scale("softmax_scale", softmax_scale), causal, deterministic)
+    conventions = conventions_of(arguments.scale("softmax_scale", softmax_scale), causal, deterministic)
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return _prefill(q, k, v, k_rope, sequences, options, return_softmax_lse)
+    return _prefill(q, k, v, k_rope, sequences, conventions, return_softmax_lse)
 
 
 def _cut(q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
@@ -116,7 +124,7 @@ def _cut(q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
     if not (isinstance(latent, Whole) and 0 < latent <= WIDEST_HEAD and 0 <= channels - latent <= WIDEST_SECOND):
         limits = f"an int from 1 to {WIDEST_HEAD} that leaves 0 to {WIDEST_SECOND} of the {channels} channels"
         raise bad("head_dim_v", f"be the size of the latent, {limits}", repr(latent))
-    return cache.split([latent, channels - latent], -1)  # type: ignore[no-any-return]
+    return _split(cache, latent)
 
 
 @replayed
@@ -142,22 +150,22 @@ def mla_decode(
     """
     dims, latent = DENSE if block_table is None else PAGED, arguments.whole(head_dim_v)
     arguments.ranked("q", q, DENSE)
-    k_cache = caches.detached(_with_heads("k_cache", k_cache, dims))
-    q = caches.detached(autocast(q, k_cache.dtype))
+    k_cache = detached(_with_heads("k_cache", k_cache, dims))
+    q = detached(autocast(q, k_cache.dtype))
     if rope_cache is None:
         k_cache, rope = _cut(q, k_cache, latent)
     else:
         if latent is not None and latent != k_cache.shape[-1]:
             raise bad("head_dim_v", f"be None or the {k_cache.shape[-1]} channels of k_cache with a rope_cache", latent)
-        rope = caches.detached(_with_heads("rope_cache", rope_cache, dims))
+        rope = detached(_with_heads("rope_cache", rope_cache, dims))
         _check_rope(("k_cache", "rope_cache"), q, k_cache, rope, k_cache.shape[-2], dims)
-    q, q_rope = q.split([k_cache.shape[-1], rope.shape[-1]], -1)
+    q, q_rope = _split(q, k_cache.shape[-1])
     arguments.operands(("q", "k_cache", "k_cache"), q, k_cache, k_cache, DENSE, dims)
     where = caches.places(q, k_cache, cache_seqlens, block_table)
     scale = arguments.scale("softmax_scale", softmax_scale)
-    options = options_of(scale, causal, False, arguments.splits(num_splits), cached=True)
+    conventions = conventions_of(scale, causal, False, arguments.splits(num_splits), cached=True)
     where, sizes = caches.checked(q, k_cache, where)
     captured = where._replace(q_rope=q_rope, k_rope=rope) if rope.shape[-1] else where
-    results = dispatch.LSE if return_softmax_lse else dispatch.OUT
-    found = dispatch.attend([q, k_cache, k_cache], options, captured, sizes, results)
+    results = calls.LSE if return_softmax_lse else calls.OUT
+    found = calls.attend([q, k_cache, k_cache], conventions, captured, sizes, results)
     return tuple(found) if return_softmax_lse else found[0]

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional import arguments, dispatch, indices
+from attnfuse.functional import arguments, calls, indices
 from attnfuse.functional.arguments import autocast
-from attnfuse.functional.batches import DENSE, RAGGED, check_sequences
-from attnfuse.functional.describe import Captured
-from attnfuse.functional.mla import options_of
+from attnfuse.functional.batches import DENSE, VARLEN, check_sequences
+from attnfuse.functional.calls import Captured
+from attnfuse.functional.mla import conventions_of
 
 
 def _operands(do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, dims: Sequence[str]) -> list[Tensor]:
-    """Checked, in the order of `dispatch.gradients`."""
+    """Checked, in the order of `calls.gradients`."""
     do, q, k, v, o = [autocast(x) for x in (do, q, k, v, o)]
     arguments.operands(("q", "k", "v"), q, k, v, dims, dims)
     for name, x in (("do", do), ("o", o)):
@@ -45,8 +45,8 @@ def mla_dense_backward(
     """
     operands = _operands(do, q, k, v, o, lse, DENSE)
     arguments.same_batch(("q", "k"), q, k)
-    options = options_of(arguments.scale("sm_scale", sm_scale), is_causal, deterministic)
-    dq, dk, dv = dispatch.gradients(operands, options, Captured(), [])
+    conventions = conventions_of(arguments.scale("sm_scale", sm_scale), is_causal, deterministic)
+    dq, dk, dv = calls.gradients(operands, conventions, Captured(), [])
     return dq, dk, dv
 
 
@@ -70,12 +70,12 @@ def mla_varlen_backward(
     `validate_inputs` waits for the GPU, and raises unless the offsets start at 0, never decrease and end at the count
     of tokens. Without it, tokens of no sequence get zeros.
     """
-    operands, names = _operands(do, q, k, v, o, lse, RAGGED), ("cu_seqlens_q", "cu_seqlens_kv", "q", "k")
+    operands, names = _operands(do, q, k, v, o, lse, VARLEN), ("cu_seqlens_q", "cu_seqlens_kv", "q", "k")
     where, (sequences, *_) = check_sequences(q, k, (cu_seqlens_q, cu_seqlens_kv, q.shape[0], k.shape[0]), None, names)
-    options = options_of(arguments.scale("sm_scale", sm_scale), is_causal, deterministic)
+    conventions = conventions_of(arguments.scale("sm_scale", sm_scale), is_causal, deterministic)
     if validate_inputs:
         cu_seqlens_q = indices.covering(cu_seqlens_q, q.shape[0], names[0])
         where = Captured(cu_seqlens_q, indices.covering(cu_seqlens_kv, k.shape[0], names[1]))
     sizes = [sequences, 0, 0]  # with no longest length given, the plan is made for the mean
-    dq, dk, dv = dispatch.gradients(operands, options, where, sizes)
+    dq, dk, dv = calls.gradients(operands, conventions, where, sizes)
     return dq, dk, dv

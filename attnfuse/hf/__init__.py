@@ -1,7 +1,5 @@
 """`attn_implementation="attnfuse"`, through transformers' attention and mask interfaces."""
 
-from attnfuse.hf import dispatch  # noqa: F401 (it registers an operator)
-
 _NAME = "attnfuse"
 
 

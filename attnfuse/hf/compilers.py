@@ -1,22 +1,11 @@
 """Tells whether the graph that is being traced is better served by PyTorch's operators than by ours."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 from torch._guards import active_fake_mode
 
-from attnfuse.rewriter.backend import Backend, default_backend
+from attnfuse.runtime.modes import constant
 
 _WRAPPED = "_torchdynamo_orig_backend", "compiler_fn"
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def constant(function: Function) -> Function:
-    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @constant
@@ -27,7 +16,7 @@ def _goes_to_our_backend() -> bool:
     backend = getattr(getattr(getattr(tls, "current_tx", None), "output", None), "compiler_fn", None)
     while inner := next((vars(backend)[name] for name in _WRAPPED if name in getattr(backend, "__dict__", ())), None):
         backend = inner
-    return backend is default_backend or isinstance(backend, Backend)
+    return getattr(backend, "__name__", None) == "attnfuse"
 
 
 @constant

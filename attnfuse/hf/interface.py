@@ -1,4 +1,4 @@
-"""The attention interface: reads transformers' arguments as a `Call`."""
+"""The attention interface: reads transformers' arguments as a `Layer`."""
 
 import math
 from typing import Any
@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from attnfuse.hf import compilers, dispatch, keywords, models, packing, plain, sharing
-from attnfuse.hf.call import Call, Numbers, Shape
+from attnfuse.hf import calls, compilers, keywords, models, packing, plain, sharing
+from attnfuse.hf.layer import Layer, Numbers, Shape
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
 from attnfuse.hf.notes import Notes, altered, notes_of
-from attnfuse.hf.sharing import Shared, once
 from attnfuse.hf.visible import Visible, compact
 from attnfuse.ir.attention import ABSORBING
-from attnfuse.patching.checkpoints import Routes, may_be_checkpointed
 from attnfuse.patterns.memory import is_dtensor
 from attnfuse.rewriter.sharding import sdpa_is_replaced
+from attnfuse.runtime.checkpoints import Routes, may_be_checkpointed
+from attnfuse.runtime.modes import Shared, once
 
 _weighted: WeakKeyDictionary[torch.nn.Module, Routes] = WeakKeyDictionary()  # the calls that gave their weights
 
@@ -106,13 +106,13 @@ def _sdpa_is_hooked() -> bool:
     return F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention and _sdpa_is_distributed()
 
 
-def _across_ranks(call: Call, asks_more: bool) -> Tensor:
-    if asks_more or not (call.suits_sdpa and call.visible.is_plain and call.bias is None):
+def _across_ranks(layer: Layer, asks_more: bool) -> Tensor:
+    if asks_more or not (layer.suits_sdpa and layer.visible.is_plain and layer.bias is None):
         raise NotImplementedError(
             "attnfuse: under context parallelism, or on DTensors, only PyTorch's SDPA sees the other ranks' keys, and "
             "it takes no padding, window, documents, bias, soft cap, sinks or output_attentions there"
         )
-    return plain.sdpa(call, {})
+    return plain.sdpa(layer)
 
 
 def _is_collecting() -> bool:
@@ -200,14 +200,14 @@ def attention(
         q, scale = (q * scale).to(q.dtype), 1.0
     additive = bias is not None or (foreign and visible.addend is not None)
     numbers = Numbers(float(scale), float(softcap or 0), float(dropout), growing, additive)
-    call = Call(q, k, v, visible, bias, sink, numbers)
+    layer = Layer(q, k, v, visible, bias, sink, numbers)
 
     weighted = _wants_weights(output_attentions, module)
     if _sdpa_is_hooked() or is_dtensor(q):
         # A window that cuts nothing from this rank's keys may still cut the others'.
-        return _across_ranks(call, weighted or sliding_window is not None or cu_seq_lens_q is not None), None
+        return _across_ranks(layer, weighted or sliding_window is not None or cu_seq_lens_q is not None), None
     if weighted:
-        return plain.written_out(call)
+        return plain.written_out(layer)
     if dropout == 1:
-        return plain.written_out(call)[0], None
-    return plain.attend(call, {}, True) if compilers.wants_pytorch() else dispatch.attend(call, shared), None
+        return plain.written_out(layer)[0], None
+    return plain.attend(layer) if compilers.wants_pytorch() else calls.attend(layer, shared), None

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._guards import TracingContext
 
 from attnfuse.hf.notes import Notes, altered, noted
-from attnfuse.hf.sharing import unrecorded
 from attnfuse.hf.visible import Visible
+from attnfuse.runtime.modes import unrecorded
 
 _PROPERTIES = ["shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "is_cuda", "is_meta", "_base"]
 _METHODS = ["size", "dim", "numel", "is_floating_point", "is_complex", "stride", "storage_offset", "get_device"]
@@ -102,7 +102,7 @@ def _converted(mask: LazyMask, dtype: torch.dtype, device: torch.device) -> Lazy
 
 def _additive(mask: LazyMask) -> Tensor:
     values = torch.zeros(mask.shape, dtype=mask.dtype, device=mask.device)
-    seen = mask.visible.written_out(slice(0, mask.shape[2]), slice(0, mask.shape[3]), mask.device)
+    seen = mask.visible.written_out(mask.shape[2], mask.shape[3], mask.device)
     return values if seen is None else values.masked_fill(~seen, torch.finfo(mask.dtype).min)
 
 

@@ -11,7 +11,8 @@ from transformers.utils.import_utils import is_tracing
 from attnfuse.hf import compilers, documents
 from attnfuse.hf.lazy import lazy_mask
 from attnfuse.hf.notes import Notes, noted
-from attnfuse.hf.visible import Visible, compact, in_lines
+from attnfuse.hf.visible import Visible, compact
+from attnfuse.runtime.emit import in_lines
 
 Term = tuple[str, Any]
 _DYNAMO_READS_CLOSURES = torch.__version__ >= "2.14"  # it compares as a version

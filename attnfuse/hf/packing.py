@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from attnfuse.hf import documents, models, sharing
-from attnfuse.hf.call import Shape
+from attnfuse.hf.layer import Shape
 from attnfuse.hf.masks import can_read
 from attnfuse.hf.notes import Notes
-from attnfuse.hf.sharing import Shared, once, once_for
+from attnfuse.hf.sharing import once_for
 from attnfuse.hf.visible import Visible
-from attnfuse.patching.checkpoints import Routes, in_backward, may_be_checkpointed
+from attnfuse.runtime.checkpoints import Routes, in_backward, may_be_checkpointed
+from attnfuse.runtime.modes import Shared, once
 
 Offsets = tuple[Tensor | None, Tensor | None]  # of the queries and of the keys
 _were_split: WeakKeyDictionary[torch.nn.Module, Routes] = WeakKeyDictionary()

@@ -1,19 +1,17 @@
 """Lets the layers of one forward pass share what they work out from a tensor that each of them is given."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import checkpoint
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
 
-from attnfuse.patching.checkpoints import in_backward
+from attnfuse.runtime.checkpoints import in_backward
+from attnfuse.runtime.modes import Shared, once
 
 T = TypeVar("T")
-Shared = dict[Any, Any]
 
 
 class _Pass(NamedTuple):
@@ -43,20 +41,6 @@ def of(tensor: Tensor, layer: Any) -> Shared:
         found = _passes[tensor] = _Pass(state, set(), {})
     found.layers.add(id(layer))
     return found.shared
-
-
-def unrecorded(make: Callable[[], T]) -> T:
-    """A selective checkpoint counts operators, and its recomputation would lack those whose result is kept."""
-    if torch.compiler.is_compiling() or type(_get_current_dispatch_mode()).__module__ != checkpoint.__name__:
-        return make()
-    with _pop_mode_temporarily():
-        return make()
-
-
-def once(shared: Shared, key: Hashable, make: Callable[[], T]) -> T:
-    if key not in shared:
-        shared[key] = unrecorded(make)
-    return shared[key]
 
 
 def once_for(shared: Shared, tensors: Sequence[Tensor | None], make: Callable[[], T]) -> T:

@@ -4,11 +4,8 @@ from functools import reduce
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-from attnfuse.ir.plan import LINE
 
 
 class Visible(NamedTuple):
@@ -54,29 +51,23 @@ class Visible(NamedTuple):
         first, last, present, dense = (None if x is None else x.to(device) for x in self.tensors)
         return Visible(self.low, self.high, first, last, present, dense)
 
-    def written_out(self, rows: slice, columns: slice, device: torch.device) -> Tensor | None:
-        """A block of it as one boolean tensor, or None if it has no parts."""
-        query = torch.arange(rows.start, rows.stop, device=device)[None, None, :, None]
-        key = torch.arange(columns.start, columns.stop, device=device)[None, None, None, :]
+    def written_out(self, queries: int, keys: int, device: torch.device) -> Tensor | None:
+        """As one boolean tensor, or None if it has no parts."""
+        query = torch.arange(queries, device=device)[None, None, :, None]
+        key = torch.arange(keys, device=device)[None, None, None, :]
         tests = []
         if self.low is not None:
             tests.append(key >= query + self.low)
         if self.high is not None:
             tests.append(key <= query + self.high)
         if self.first is not None and self.last is not None:
-            tests += [key >= self.first[:, :, rows], key <= self.last[:, :, rows]]
+            tests += [key >= self.first, key <= self.last]
         if self.present is not None:
-            tests.append(self.present[..., columns])
+            tests.append(self.present[..., :keys])
         if self.dense is not None:
-            dense = block(self.dense, rows, columns)
+            dense = self.dense[..., :keys]
             tests.append(dense > torch.finfo(dense.dtype).min if dense.is_floating_point() else dense)
         return reduce(torch.bitwise_and, tests) if tests else None
-
-
-def block(x: Tensor, rows: slice, columns: slice) -> Tensor:
-    """Part of a tensor that may be broadcast along the queries or the keys."""
-    x = x if x.shape[2] == 1 else x[:, :, rows]
-    return x if x.shape[3] == 1 else x[..., columns]
 
 
 def compact(x: Tensor) -> Tensor:
@@ -85,11 +76,3 @@ def compact(x: Tensor) -> Tensor:
         if statically_known_true(x.stride(dim) == 0):
             x = x.narrow(dim, 0, 1)
     return x
-
-
-def in_lines(x: Tensor) -> Tensor:
-    """Triton reads a tile of queries x keys ten times faster if its rows are whole lines."""
-    keys = x.shape[3]
-    if x.shape[2] != 1 and keys != 1 and not statically_known_true(keys % LINE == 0):
-        x = F.pad(x, (0, (keys + LINE - 1) // LINE * LINE - keys))
-    return x.contiguous()

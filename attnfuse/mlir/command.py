@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.errors import ModelError, first_line
 from attnfuse.mlir.api import export
-from attnfuse.models import Workload
+from attnfuse.tools.errors import ModelError, first_line
+from attnfuse.tools.models import Workload
 
 
 def run(workload: Workload, output_type: str, dynamic: bool) -> tuple[str, str]:

@@ -42,7 +42,7 @@ def express(attention: Attention) -> Affine:
     # From here on, the numbers of the coarsest type lie 32 or more apart.
     absorbs = 32 / max((torch.finfo(dtype).eps for dtype in sums), default=torch.finfo(logits.dtype).eps)
     scale, fill = _slope(logits, absorbs)
-    if fill > (-absorbs if attention.dead == "redo" else max(-absorbs, HIDDEN)):
+    if fill > (-absorbs if attention.empty_rows == "redo" else max(-absorbs, HIDDEN)):
         raise Inexpressible(f"it replaces scores by {fill:g}, which is too mild to be added in their place")
     bias = transform(logits, lambda node, args: const(0, node.dtype) if node.op == "score" else _at_zero(node, args))
     mask, filled = attention.mask, _filled(attention.logits)

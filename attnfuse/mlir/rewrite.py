@@ -18,7 +18,7 @@ from attnfuse.patterns.axes import extent
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, example, shape
 from attnfuse.rewriter.builder import Builder
-from attnfuse.rewriter.choose import Choice
+from attnfuse.rewriter.choose import Decision
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.propagate import example_values
@@ -40,7 +40,7 @@ def rewrite(program: ExportedProgram) -> list[Site]:
 
 
 class _Replacer(Replacer):
-    def _operator(self, match: Match, choice: Choice, operands: Sequence[Any], tensors: list[fx.Node]) -> fx.Node:
+    def _operator(self, match: Match, decision: Decision, operands: Sequence[Any], tensors: list[fx.Node]) -> fx.Node:
         add, (q, k, v), form = self.add, operands, express(match.attention)
         evaluate = Evaluator(match.shape, tensors, match.sizes, example(q).device, add)
         q, mask, empty = _scaled(add, q, form, evaluate), None, None
@@ -54,13 +54,13 @@ class _Replacer(Replacer):
                 k, v, mask = _with_fills(add, k, v, mask, form, evaluate)
             elif replaces:
                 k = _without_unseen(add, k, mask, form.lowest, evaluate)
-            if match.attention.dead != "none":
+            if match.attention.empty_rows != "none":
                 q, mask, empty = _settled(add, q, k, mask, form.absorbs, evaluate)
             mask = evaluate.to(mask, match.dtype)
         out = _call(add, match, q, k, v, mask, form.causal)
         if spoiled is not None:
             out = add(aten.where.self, spoiled, evaluate.full(math.nan, match.dtype), out)
-        if empty is None or match.attention.dead == "mean":
+        if empty is None or match.attention.empty_rows == "mean":
             return out
         fill = evaluate.full(0.0 if match.attention.zero_if_empty else math.nan, match.dtype)
         return add(aten.where.self, empty, fill, out)
@@ -72,14 +72,14 @@ class _Pass(Pass):
     saves = False
 
     @staticmethod
-    def choose(match: Match, options: Options, hints: Hints, context: Context) -> Choice:
+    def choose(match: Match, options: Options, hints: Hints, context: Context) -> Decision:
         if not all(extent(term.channel).is_Integer for term in match.terms):
-            return Choice(None, "its head size is dynamic")
+            return Decision(None, "its head size is dynamic")
         try:
             express(match.attention)
         except Inexpressible as why:
-            return Choice(None, str(why))
-        return Choice(OPERATOR, "its scores are only scaled, biased and masked")
+            return Decision(None, str(why))
+        return Decision(OPERATOR, "its scores are only scaled, biased and masked")
 
 
 def _scaled(add: Builder, q: fx.Node, form: Affine, evaluate: Evaluator) -> fx.Node:

@@ -10,9 +10,9 @@ from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnfuse.patching.checkpoints import saves_through_hooks
 from attnfuse.patterns.memory import memory_of
 from attnfuse.patterns.nodes import name
+from attnfuse.runtime.checkpoints import saves_through_hooks
 
 GiveUp = Callable[[str], NoReturn]  # raises where a second run cannot be exact
 _SPARE = 2**20  # bytes of inputs that a call may hold for this, beyond those that its backward saves anyway

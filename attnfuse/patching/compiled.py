@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnfuse.patching.checkpoints import global_hooks, in_backward, may_be_checkpointed, saves_through_hooks
 from attnfuse.patching.frames import Frame, Kind, Settings, call_original, join
 from attnfuse.patching.payoff import Payoff, is_weighed
 from attnfuse.patching.watch import tensors
 from attnfuse.rewriter.report import Site
+from attnfuse.runtime.checkpoints import global_hooks, in_backward, may_be_checkpointed, saves_through_hooks
 
 
 class Compiled:

@@ -21,10 +21,10 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from attnfuse import _restore
-from attnfuse.patching.checkpoints import Routes, in_backward, unobserved
 from attnfuse.patching.compiled import Compiled
 from attnfuse.patching.frames import Settings, call_original, clone, join
 from attnfuse.patching.watch import Watcher
+from attnfuse.runtime.checkpoints import Routes, in_backward, unobserved
 
 if TYPE_CHECKING:
     from attnfuse.patching.record import Patch

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 from attnfuse.patching.sharing import Built
 from attnfuse.patterns.nodes import example, is_known, name, with_example, written
@@ -35,6 +36,11 @@ def _ancestors(node: fx.Node) -> set[fx.Node]:
         found |= new
         waiting += new
     return found
+
+
+def _may_pass_gradients(node: fx.Node) -> bool:
+    values = tree_leaves(example(node))
+    return name(node) != "detach" and any(isinstance(x, Tensor) and x.is_floating_point() for x in values)
 
 
 def _is_idle_dropout(node: fx.Node) -> bool:
@@ -107,7 +113,8 @@ class Kept:
     def is_bypassed(self) -> bool:
         """Whether the rewritten graph may have gone back past one, as from a view to the tensor behind it."""
         results = _results(self._module.graph)
-        new = [node for node in self._module.graph.nodes if node not in self._nodes and self._has_gradient(node)]
+        # Their examples were made without gradients.
+        new = [node for node in self._module.graph.nodes if node not in self._nodes and _may_pass_gradients(node)]
         for kept in (results[at] for at in self._places):
             before = _ancestors(kept)
             read = {x for node in new if node is not kept and node not in before for x in node.all_input_nodes}

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from attnfuse.patching.checkpoints import may_be_checkpointed
+from attnfuse.cost_model.choose import LEAVE
 from attnfuse.rewriter.options import Options
-from attnfuse.rewriter.pricing import LEAVE
 from attnfuse.rewriter.report import Site
+from attnfuse.runtime.checkpoints import may_be_checkpointed
 
 _ENTRY = 120.0  # µs for the guards and wrappers: 100 to 115 for a ViT's and a Llama's attention, on one CPU core
 _PATIENCE = 64  # calls until the next look, as a cache in an argument or in the module may be growing

@@ -10,9 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count
 
 from attnfuse import functional
 from attnfuse.cost_model import formulas
+from attnfuse.cost_model.describe import describe
 from attnfuse.cost_model.problem import Problem
-from attnfuse.rewriter.spec import loads
-from tests.support import DEVICE, Spy, attention, gradients, qkv
+from tests.support import DEVICE, Spy, attention, call_of, gradients, qkv
 
 BANDS = list(itertools.product((1, 4, 7), (1, 5), range(-8, 6, 2), range(-7, 7, 3)))
 
@@ -95,5 +95,6 @@ def test_a_rope_key_counts_once_for_the_heads_that_share_it():
     spy, shapes = Spy(), ((2, 3, 9, 12), (2, 3, 9, 8), (2, 3, 9, 8), (2, 1, 9, 4))
     args = list(itertools.starmap(randn, shapes))
     torch.compile(attend, backend="attnfuse", options={"kernel": "reference", "then": spy})(*args)
-    problem = loads(spy.nodes("attnfuse.reference")[0].args[5]).problem((2, 3, 9, 8), (2, 3, 9, 8), 4, [])
+    call = call_of(*spy.nodes("attnfuse.reference"))
+    problem = describe(call.attention, (2, 3, 9, 9), call.group, (8, 8), 4, [])
     assert formulas.evaluate(formulas.BYTES, problem) == pytest.approx(sum(x.nbytes for x in (*args, args[2])))

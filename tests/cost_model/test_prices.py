@@ -12,16 +12,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import attnfuse
 from attnfuse.cost_model import backward, formulas, ours, profiles, pytorch, tiles
 from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model.families import portable
 from attnfuse.cost_model.problem import Problem
-from attnfuse.cost_model.setting import Setting
-from attnfuse.ir.plan import BlockSizes
-from attnfuse.rewriter import spec
+from attnfuse.ir.plan import BlockSizes, Pins
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.rewrite import Pass
 from tests.support import attention, causal, masked, repeat_kv
 
-GRAPHS, H100 = Setting(cuda_graphs=True), profiles.target("h100")
+GRAPHS, H100 = Pins(cuda_graphs=True), profiles.target("h100")
 
 
 def problem(items=8, group=4, queries=1, keys=8192, d=128, itemsize=2):
@@ -47,7 +46,7 @@ def test_row_tiles_are_counted_whole():
 
 def test_splits_and_tiles_follow_the_phase():
     def plan(sequences, queries, singles=0.0):
-        sizes = replace(problem(8 * sequences, queries=queries), cached=True, ragged=True, fill=0.6, singles=singles)
+        sizes = replace(problem(8 * sequences, queries=queries), cached=True, varlen=True, fill=0.6, singles=singles)
         return ours.cheapest(ours.KERNELS, sizes, H100, GRAPHS).plan
 
     few, many, speculative, chunked = plan(2, 1), plan(256, 1), plan(8, 16), plan(32, 512, 30 / 32)
@@ -58,29 +57,29 @@ def test_splits_and_tiles_follow_the_phase():
 
 @pytest.mark.parametrize("ragged", [False, True])
 def test_deterministic_plans_ignore_the_lengths_that_other_sequences_bring(ragged):
-    setting = Setting(cuda_graphs=True, deterministic=True)
+    pins = Pins(cuda_graphs=True, deterministic=True)
     sizes = (
-        replace(problem(items, queries=queries if ragged else 1, keys=keys), cached=True, ragged=ragged)
+        replace(problem(items, queries=queries if ragged else 1, keys=keys), cached=True, varlen=ragged)
         for items, queries, keys in ((8, 1, 64), (64, 3, 100_000), (2048, 900, 4096))
     )
-    found = (ours.cheapest(ours.KERNELS, one, H100, setting) for one in sizes)
+    found = (ours.cheapest(ours.KERNELS, one, H100, pins) for one in sizes)
     assert len({(priced.kernel, replace(priced.plan, section=1)) for priced in found}) == 1
 
 
 @pytest.mark.parametrize("target", profiles.TARGETS)
 @pytest.mark.parametrize("d", [64, 128, 256])
 def test_a_deterministic_backward_ignores_the_lengths_of_a_ragged_batch(target, d):
-    setting, found = Setting(deterministic=True, two_passes=True), set()
+    pins, found = Pins(deterministic=True, backward="two passes"), set()
     for items, length in ((8, 16), (8, 128), (64, 512), (64, 4096), (2048, 900)):
-        sizes = replace(problem(items, queries=length, keys=length, d=d), high=0, ragged=True)
-        plan = backward.price(sizes, profiles.target(target), setting).plan
-        found.add((replace(plan.dkv, section=1), replace(plan.dq, section=1)))
+        sizes = replace(problem(items, queries=length, keys=length, d=d), high=0, varlen=True)
+        plans = backward.price(sizes, profiles.target(target), pins).plans
+        found.add((replace(plans["dkv"], section=1), replace(plans["dq"], section=1)))
     assert len(found) == 1
 
 
 def test_deterministic_plans_ignore_the_batch():
-    setting = Setting(cuda_graphs=True, deterministic=True)
-    assert len({ours.price("split_kv", problem(items), H100, setting).plan for items in (1, 8, 512)}) == 1
+    pins = Pins(cuda_graphs=True, deterministic=True)
+    assert len({ours.price("split_kv", problem(items), H100, pins).plan for items in (1, 8, 512)}) == 1
 
 
 @pytest.mark.parametrize("kernel", ours.KERNELS)
@@ -88,8 +87,8 @@ def test_deterministic_plans_ignore_the_batch():
 def test_every_head_has_a_plan_that_fits(kernel, blocks):
     for device, d, itemsize in itertools.product(map(profiles.target, profiles.TARGETS), (1, 40, 96, 256, 512), (2, 4)):
         sizes = problem(queries=100, d=d, itemsize=itemsize)
-        plan = ours.price(kernel, sizes, device, Setting(blocks)).plan
-        assert tiles.shared_memory(sizes, plan, device) <= device.shared_memory
+        plan = ours.price(kernel, sizes, device, Pins(blocks=blocks)).plan
+        assert portable.shared_memory(sizes, plan, device) <= device.shared_memory
         assert (plan.block_q, plan.block_kv) == (blocks.block_q or plan.block_q, blocks.block_kv or plan.block_kv)
 
 
@@ -118,7 +117,7 @@ def test_a_site_is_charged_for_the_summaries_that_its_graph_makes(monkeypatch, t
         return real(priced, back)
 
     monkeypatch.setattr(ours, "_count_summaries", count_summaries)
-    monkeypatch.setattr(spec, "interpreted", lambda: H100)
+    monkeypatch.setattr(profiles, "interpreted", lambda: H100)
     args = [torch.empty(4, 16, 4096, 128, dtype=torch.float16, requires_grad=trains) for _ in range(3)]
 
     def then(module, inputs, **_):
@@ -161,29 +160,33 @@ def test_dense_attention_goes_to_the_gluon_kernel():
 
 
 def test_without_gluon_dense_attention_goes_to_cudnn():
-    portable = replace(H100, gluon=False)
-    assert [choice(*case, target=portable) for case in DENSE] == ["sdpa"] * 3
-    assert choice(F.scaled_dot_product_attention, 2, 24, 24, 4608, 4608, 128, target=portable) is None
+    older = replace(H100, portable_only=True)
+    assert [choice(*case, target=older) for case in DENSE] == ["sdpa"] * 3
+    assert choice(F.scaled_dot_product_attention, 2, 24, 24, 4608, 4608, 128, target=older) is None
+
+
+def families(*case):
+    return {ours.price("flash", *case).plan.family, backward.price(*case).plans["dkv"].family}
 
 
 def test_gluon_kernels_take_only_what_they_serve():
     large = problem(64, queries=4096)
-    assert ours.price("flash", large, H100, GRAPHS).plan.gluon and backward.price(large, H100, GRAPHS).plan.dkv.gluon
-    forced = replace(GRAPHS, gluon=True)
+    assert families(large, H100, GRAPHS) == {"sm90"}
+    forced = replace(GRAPHS, family="sm90")
     changes = {"itemsize": 4}, {"channels": 100}, {"channels": 32, "value_channels": 32}, {"channels": 512}
-    changes += {"channels": 384, "second": 128}, {"cached": True}
+    changes += {"channels": 384, "second": 128}, {"cached": True}, {"addressable": False}
     cases = [(replace(large, **change), H100, forced) for change in changes]
-    cases += [(large, profiles.target("a100"), forced), (large, H100, replace(GRAPHS, gluon=False))]
+    cases += [(large, profiles.target("a100"), forced), (large, H100, replace(GRAPHS, family="portable"))]
     cases += [(large, H100, replace(forced, blocks=BlockSizes(32, None, 16)))]
     for case in cases:
-        assert not ours.price("flash", *case).plan.gluon and not backward.price(*case).plan.dkv.gluon, case
+        assert families(*case) == {"portable"}, case
 
 
 def test_few_queries_do_not_take_the_fused_gluon_backward():
     """Its sums hold whole tiles: for one query of 64 channels, 256 times the bytes of dq."""
     for queries, fused in ((1, False), (16, False), (1024, True)):
-        plan = backward.price(problem(4096, queries=queries, d=64), H100, replace(GRAPHS, gluon=True)).plan
-        assert plan.dkv.gluon and (plan.dq is None) == fused
+        plans = backward.price(problem(4096, queries=queries, d=64), H100, replace(GRAPHS, family="sm90")).plans
+        assert plans["dkv"].family == "sm90" and ("dq" not in plans) == fused
 
 
 @pytest.mark.parametrize(("family", "formula"), [("gluon flash", ours._formula), ("gluon backward", backward._formula)])
@@ -231,8 +234,8 @@ def test_every_head_has_plans_in_99_kib(itemsize):
     device = replace(profiles.target("a100"), shared_memory=99 << 10)
     for d in (1, 64, 96, 192, 256, 512):
         sizes = problem(queries=100, d=d, itemsize=itemsize)
-        back = backward.price(sizes, device, Setting(two_passes=True)).plan
-        plans = [("", ours.price(kernel, sizes, device, Setting()).plan) for kernel in ours.KERNELS]
-        for part, plan in (*plans, ("_dkv", back.dkv), ("_dq", back.dq)):
-            fits = tiles.shared_memory(sizes, plan, device, part) <= device.shared_memory
-            assert fits == (not part or (d, itemsize) != (512, 4)) and (fits or plan.smaller() is None)
+        back = backward.price(sizes, device, Pins(backward="two passes")).plans
+        plans = [("forward", ours.price(kernel, sizes, device, Pins()).plan) for kernel in ours.KERNELS]
+        for part, plan in (*plans, *back.items()):
+            fits = portable.shared_memory(sizes, plan, device, part) <= device.shared_memory
+            assert fits == (part == "forward" or (d, itemsize) != (512, 4)) and (fits or plan.smaller() is None)

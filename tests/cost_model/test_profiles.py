@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import attnfuse
-from attnfuse.cli import main
 from attnfuse.cost_model import ours, profiles, stored
-from attnfuse.cost_model.devices import Calibration, Device, Timing
+from attnfuse.cost_model.devices import ON_THE_GPU, Calibration, Device, Timing
+from attnfuse.cost_model.families import sm90
 from attnfuse.cost_model.problem import Problem
-from attnfuse.cost_model.setting import ON_THE_GPU
+from attnfuse.tools.cli import main
 from tests.support import causal, qkv
 
 H100 = profiles.target("h100")
@@ -29,7 +29,7 @@ def square(length, items=32):
 
 
 def flash(problem, device):
-    return ours.price("flash", problem, device, replace(ON_THE_GPU, gluon=False)).time
+    return ours.price("flash", problem, device, replace(ON_THE_GPU, family="portable")).time
 
 
 def write(path, facts=FACTS, slower=lambda length: 1.0):
@@ -85,7 +85,7 @@ def test_a_profile_with_no_timings_of_the_gluon_kernels_borrows_the_h100s(tmp_pa
     older = profiles.target(write(tmp_path / "gpu.json", slower=lambda _: 3.0))
     for length in (300, 4000):
         own, shipped, bare = (
-            ours.price("flash", square(length), device, replace(ON_THE_GPU, gluon=True)).time
+            ours.price("flash", square(length), device, replace(ON_THE_GPU, family="sm90")).time
             for device in (older, H100, Device.of(FACTS))
         )
         assert own == shipped != bare
@@ -93,7 +93,7 @@ def test_a_profile_with_no_timings_of_the_gluon_kernels_borrows_the_h100s(tmp_pa
 
 @pytest.mark.parametrize("major", [9, 10])
 def test_gluon_needs_sm_90(gpu, major):
-    assert gpu(major=major).gluon == gpu("another", major).gluon == (major == 9)
+    assert sm90.runs_on(gpu(major=major)) == sm90.runs_on(gpu("another", major)) == (major == 9)
 
 
 def test_a_profile_as_target_changes_the_choice(tmp_path):

@@ -7,8 +7,8 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnfuse
-from attnfuse.hf import dispatch
-from attnfuse.rewriter.spec import kernel_device
+from attnfuse.cost_model import profiles
+from attnfuse.runtime import dispatch
 from tests import models
 from tests.support import DEVICE
 
@@ -50,7 +50,7 @@ def pair(name, **changes):
 def take(route, monkeypatch):
     """Sends every call to the "kernels" or to "pytorch", whatever their prices."""
     monkeypatch.setattr(
-        dispatch, "_profile", lambda where: (kernel_device(where) if route == "kernels" else None, True)
+        dispatch, "_profile", lambda where: (profiles.for_kernels(where) if route == "kernels" else None, True)
     )
     return route
 

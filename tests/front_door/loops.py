@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from attnfuse.functional import dispatch, indices
+from attnfuse.functional import calls, indices, kvcache
 from tests.support import DEVICE, DTYPES, GPU
 
 KERNELS = [(DEVICE, dtype) for dtype in DTYPES]
@@ -29,7 +29,8 @@ def cases(*lists):
 
 
 def without_kernels(monkeypatch):
-    monkeypatch.setattr(dispatch, "uses_kernels", lambda q: q.is_cuda)
+    for module in (calls, kvcache):
+        monkeypatch.setattr(module, "uses_kernels", lambda q: q.is_cuda)
 
 
 def unchecked(monkeypatch):

@@ -10,11 +10,11 @@ from itertools import chain
 import pytest
 import torch
 
-from attnfuse.calibration import command, pool, probes, runners
-from attnfuse.cli import main
 from attnfuse.cost_model import profiles, stored
 from attnfuse.cost_model.devices import Calibration, Timing
-from attnfuse.rewriter import spec
+from attnfuse.cost_model.families import sm90
+from attnfuse.tools.calibration import command, pool, probes, runners
+from attnfuse.tools.cli import main
 from tests.support import DEVICE, GPU
 
 JOBS = list(chain.from_iterable(probes.batches()))
@@ -34,8 +34,9 @@ def test_every_kind_of_job_runs_and_can_be_stored(monkeypatch, tmp_path):
     monkeypatch.setattr(runners, "_compiled_by_hand", lambda: runners._by_hand)
     kinds = {(j.runner, j.training, j.probe.program or j.probe.keep or j.probe.rope): j for j in JOBS}
     timings = {}
-    device, simulated = runners.kernel_device(torch.device(DEVICE)), replace(spec.interpreted(), gluon=True)
-    monkeypatch.setattr(spec, "interpreted", lambda: simulated)
+    simulated = replace(profiles.interpreted(), portable_only=False)
+    monkeypatch.setattr(profiles, "interpreted", lambda: simulated)
+    device = profiles.for_kernels(torch.device(DEVICE))
     for job in (job for job in kinds.values() if GPU or job.runner != "sdpa without cudnn"):
         with torch.enable_grad():
             found = runners.build(small(job), torch.device(DEVICE))
@@ -44,7 +45,7 @@ def test_every_kind_of_job_runs_and_can_be_stored(monkeypatch, tmp_path):
             found.run()
         timings.setdefault(found.family, []).append(Timing(found.problem, found.mask, 1.0))
     assert {"flash", "split_kv", "backward", "summary", "pytorch written out training"} < timings.keys()
-    assert ({"gluon flash", "gluon split_kv", "gluon backward"} < timings.keys()) == (device.gluon or not GPU)
+    assert ({"gluon flash", "gluon split_kv", "gluon backward"} < timings.keys()) == sm90.runs_on(device)
     (tmp_path / "gpu.json").write_text(stored.dumps(Calibration(H100.facts, timings), {}))
     assert stored.read(tmp_path / "gpu.json").timings == timings
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnfuse.cli import main
-from attnfuse.models import load
+from attnfuse.tools.cli import main
+from attnfuse.tools.models import load
 from tests.models import build
 from tests.support import GPU
 from tests.traces import flash, launch, operator, text
@@ -90,7 +90,7 @@ def test_a_missing_trace_gets_one_printable_line(tmp_path, capsys):
 
 @pytest.mark.parametrize("as_script", [True, False])
 def test_a_trace_is_read_without_torch(tmp_path, capsys, as_script):
-    (script := tmp_path / "attnfuse").write_text("import sys\nfrom attnfuse.cli import main\nsys.exit(main())\n")
+    (script := tmp_path / "attnfuse").write_text("import sys\nfrom attnfuse.tools.cli import main\nsys.exit(main())\n")
     models = tmp_path / "models.py"
     models.write_text("import attnfuse\nattnfuse.register_perf_model('my::op', q=0, k=1, v=1, layout='BHND')\n")
     events = [flash(causal=True), *launch(1, 1, 7.0), operator("my::op", *[[1, 2, 8, 64]] * 2, start=20)]
@@ -99,7 +99,7 @@ def test_a_trace_is_read_without_torch(tmp_path, capsys, as_script):
 
     done = python("-X", "importtime", *([script] if as_script else ["-m", "attnfuse"]), *argv)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "attnfuse.traces.stream" in imported and "torch" not in imported
+    assert "attnfuse.tools.traces.stream" in imported and "torch" not in imported
     assert main(argv) == 0 and done.stdout == capsys.readouterr().out and "1x2x8x64" in done.stdout
 
 
@@ -107,13 +107,13 @@ def test_any_other_program_gets_the_operators_by_importing():
     program = "import sys; del sys.argv[1:]; import attnfuse, torch; print(*torch._C._dispatch_get_all_op_names())"
     found = python("-c", program, "-m", "attnfuse").stdout.split()
     expected = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("attnfuse::")}
-    assert {"attnfuse::flash", "attnfuse::backward", "attnfuse::attend"} <= expected <= set(found)
+    assert {"attnfuse::flash", "attnfuse::backward", "attnfuse::attention"} <= expected <= set(found)
 
 
 def test_running_out_of_memory_gets_one_line(capsys, monkeypatch):
     def load(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("attnfuse.models.load", load)
+    monkeypatch.setattr("attnfuse.tools.models.load", load)
     assert main(["compare"]) == 1
     assert capsys.readouterr().err == "attnfuse: out of memory; try a smaller --batch or --tokens\n"

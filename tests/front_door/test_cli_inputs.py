@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnfuse import configs
-from attnfuse.cli import main
 from attnfuse.cost_model import profiles
-from attnfuse.models import load
+from attnfuse.tools import configs
+from attnfuse.tools.cli import main
+from attnfuse.tools.models import load
 from tests.models import build
 from tests.traces import flash, text
 

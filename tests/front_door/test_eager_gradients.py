@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from attnfuse import functional as F
-from attnfuse.functional import eager
+from attnfuse.hf.interface import attention
+from attnfuse.runtime import modes
+from tests.front_door import loops
 from tests.front_door.loops import HALF, offsets, randn
 
 OPTIONS = {"dropout_p": 0.25, "causal": True, "deterministic": True}
@@ -45,7 +47,7 @@ def gradient(call, x, during_backward=nullcontext):
 
 
 def saving_attention(call, x):
-    kept = [torch.ops.attnfuse.cheapest_train.default, torch.ops.attnfuse.packed_qkv_train.default]
+    kept = [torch.ops.attnfuse.cheapest.train]
     return checkpoint(call, x, use_reentrant=False, context_fn=partial(create_selective_checkpoint_contexts, kept))
 
 
@@ -57,9 +59,9 @@ def offloaded(call, x):
 @calls
 def test_it_gives_the_formulas_gradient_however_it_is_saved(call, x, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(eager, "serves", lambda: False)
+        patch.setattr(modes, "is_observed", lambda: True)
         want = gradient(call, x)
-    assert type(call(x).grad_fn.next_functions[0][0].next_functions[0][0]).__name__ == "TrainedBackward"
+    assert call(x).grad_fn.name() == "AttendBackward"
     assert torch.equal(gradient(call, x), want)
     for wrap in (offloaded, saving_attention, partial(checkpoint, use_reentrant=True)):
         assert torch.equal(gradient(partial(wrap, call), x), want), wrap
@@ -73,21 +75,70 @@ def test_compiled_autograd_gives_the_same(x):
     assert torch.equal(gradient(dense, x, compiled), gradient(dense, x))
 
 
-@calls
-def test_a_second_derivative_is_not_dropped_in_silence(call, x):
-    (first,) = torch.autograd.grad(call(x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(first.square().sum() + x.sum(), x)
+def by_hand(x):
+    return loops.dense(*x.unbind(2), causal=True)[0]
+
+
+def packed(x):
+    return F.flash_attn_qkvpacked_func(x, causal=True)
+
+
+def in_varlen(x):
+    return F.flash_attn_varlen_qkvpacked_func(x.flatten(0, 1), offsets(HALF, [5, 5]), 5, causal=True).view(2, 5, 4, 8)
+
+
+def by_layer(x):
+    return attention(torch.nn.Identity(), *x.permute(2, 0, 3, 1, 4), None, is_causal=True)[0]
+
+
+def penalty(fn, x):
+    (first,) = torch.autograd.grad(fn(x).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(first.square().sum(), x)[0]
+
+
+def batched(fn, x):
+    out = fn(x)
+    return torch.autograd.grad(out, x, torch.stack([out, out.square()]).detach(), is_grads_batched=True)[0]
+
+
+TRANSFORMS = {
+    "gradient penalty": penalty,
+    "batched gradients": batched,
+    "grad": lambda fn, x: torch.func.grad(lambda x: fn(x).square().sum())(x),
+    "vmap of grad": lambda fn, x: torch.vmap(torch.func.grad(lambda x: fn(x).square().sum()))(torch.stack([x, -x])),
+    "jvp": lambda fn, x: torch.func.jvp(fn, (x,), (x.flip(0),))[1],
+    "jacrev": lambda fn, x: torch.func.jacrev(lambda x: fn(x)[:, -1, 0, 0])(x),
+    "hessian": lambda fn, x: torch.func.hessian(lambda s: fn(x * s).square().sum())(x.new_ones(3, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("door", [packed, in_varlen, by_layer])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_other_derivatives_are_eagers(door, name, x):
+    x = x.detach().float().requires_grad_()
+    torch.testing.assert_close(*(TRANSFORMS[name](fn, x) for fn in (door, by_hand)), atol=1e-3, rtol=1e-4)
 
 
 @calls
-@pytest.mark.parametrize("written", [0, 1])
-def test_a_write_to_what_was_saved_raises(call, written, x):
-    held = [x * 1]
-    held.append(call(held[0]))
-    held[written].mul_(2)
+def test_a_second_derivative_drops_what_the_forward_did(call, x):
+    """The result is linear in v, so <the gradient of v, v> has the derivative `out` by the result's gradient."""
+    x = x.detach().float().requires_grad_()
+    weight = torch.randn_like(out := call(x)).requires_grad_()
+    (first,) = torch.autograd.grad(out, x, weight, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad((first * x)[:, :, 2].sum(), weight)[0], out, atol=1e-4, rtol=1e-4)
+
+
+@calls
+def test_a_write_to_an_operand_raises(call, x):
+    out = call(given := x * 1)
+    given.mul_(2)
     with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
-        held[1].sum().backward()
+        out.sum().backward()
+
+
+@calls
+def test_the_result_may_be_written_to(call, x):
+    assert torch.equal(gradient(lambda x: call(x).add_(1), x), gradient(lambda x: call(x) + 1, x))
 
 
 def test_strided_channels_are_saved_as_a_copy(x):

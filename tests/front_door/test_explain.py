@@ -10,13 +10,13 @@ import transformers
 from torch import nn
 
 import attnfuse
-from attnfuse.cli import main
-from attnfuse.dry_run import Request, sites, table
-from attnfuse.dry_run.fakes import Fakes
-from attnfuse.dry_run.layers import twins
-from attnfuse.dry_run.workloads import build
-from attnfuse.models import with_inputs
 from attnfuse.rewriter.report import Report, Site
+from attnfuse.tools.cli import main
+from attnfuse.tools.dry_run import Request, sites, table
+from attnfuse.tools.dry_run.fakes import Fakes
+from attnfuse.tools.dry_run.layers import twins
+from attnfuse.tools.dry_run.workloads import build
+from attnfuse.tools.models import with_inputs
 
 SMALL = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 64}
 SMALL |= {"intermediate_size": 32, "num_hidden_layers": 4}

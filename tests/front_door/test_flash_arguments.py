@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from attnfuse import functional as F
-from attnfuse.functional import replay
 from tests.front_door import loops
 from tests.front_door.loops import HALF, ON_CPU, assert_accurate, ints, randn, routes
 from tests.support import needs_gpu
@@ -35,8 +34,7 @@ def test_other_tensors_are_refused(given):
         F.flash_attn_func(*randn(ON_CPU, 3, 1, 4, 1, 8), **given)
 
 
-def test_a_repeated_call_reads_its_tensors_again(monkeypatch):
-    monkeypatch.setattr(replay, "RECORDED", 2)
+def test_a_repeated_call_reads_its_tensors_again():
     args, window, scale = randn(HALF, 3, 1, 8, 1, 16), torch.tensor([0, 0]), torch.tensor(0.0, device=HALF[0])
     for step in range(1, 4):
         window[0], scale[...] = step, 1 / step
@@ -87,13 +85,13 @@ def test_rows_beyond_the_batch_are_ignored(place):
 
 @routes()
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_paged_forward_raises_only_in_its_backward(place, compiled):
+def test_a_paged_call_has_gradients(place, compiled):
     q, pages, table = randn(place, 4, 2, 16), randn(place, 1, 16, 2, 16), ints(place, [[0]])
-    args = pages, pages, ints(place, [0, 4]), ints(place, [0, 9]), 4, 9
+    args = ints(place, [0, 4]), ints(place, [0, 9]), 4, 9
     fn = torch.compile(F.flash_attn_varlen_func, backend="aot_eager", fullgraph=True, disable=not compiled)
-    want = F.flash_attn_varlen_func(q, *args, return_attn_probs=True, block_table=table)[:2]
-    with torch.enable_grad():
-        found = fn(q.requires_grad_(), *args, return_attn_probs=True, block_table=table)[:2]
-        assert all(map(torch.equal, found, want))
-        with pytest.raises(RuntimeError, match="no backward with a block_table"):
-            found[0].add_(1).sum().backward()
+    assert_accurate(
+        lambda q, pages: fn(q, pages, pages, *args, block_table=table).add_(1),
+        lambda q, pages: loops.one(q, pages[0, :9], pages[0, :9])[0] + 1,
+        q,
+        pages,
+    )

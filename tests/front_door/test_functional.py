@@ -100,7 +100,7 @@ def test_a_packed_gradient_is_written_in_place():
     with torch.enable_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         F.flash_attn_qkvpacked_func(qkv).sum().backward()
     names = {event.name for event in profile.events()}
-    assert "attnfuse::packed_qkv_backward" in names and not names & {"aten::cat", "aten::stack"}
+    assert "attnfuse::backward" in names and not names & {"aten::cat", "aten::stack"}
 
 
 @routes()
@@ -138,12 +138,11 @@ def test_numpy_integers_are_integers():
     assert torch.equal(*found)
 
 
-def test_a_tangent_is_not_dropped_in_silence():
-    x = randn(HALF, 1, 3, 1, 8)
+def test_a_tangent_is_carried():
+    q, k, v, tangent = randn(HALF, 4, 1, 3, 1, 8)
     with forward_ad.dual_level():
-        F.flash_attn_func(x, x, x)
-        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-            F.flash_attn_func(x, x, forward_ad.make_dual(x.clone(), x))
+        found = forward_ad.unpack_dual(F.flash_attn_func(q, k, forward_ad.make_dual(v.clone(), tangent))).tangent
+    torch.testing.assert_close(found, F.flash_attn_func(q, k, tangent), atol=2e-3, rtol=2e-3)
 
 
 def test_meta_tensors_give_shapes():

@@ -11,7 +11,7 @@ from triton.runtime.errors import InterpreterError
 from attnfuse import functional as F
 from attnfuse import paddle
 from attnfuse.functional import indices
-from attnfuse.kernels.launch import watcher
+from attnfuse.kernels.launch import Launch
 from tests.front_door.loops import HALF, ON_CPU, ints, randn, routes
 from tests.kernels import steer
 from tests.support import GPU, needs_gpu
@@ -147,10 +147,11 @@ def test_what_no_key_uses_is_legal(case):
 
 
 @pytest.mark.parametrize("splits", [1, 2])
-def test_a_decode_takes_no_launch_for_its_checks(splits):
-    token = watcher.set(launches := [])
+def test_a_decode_takes_no_launch_for_its_checks(splits, monkeypatch):
+    launches, real = [], Launch.__call__
+    steer.forget(monkeypatch.setattr)
+    monkeypatch.setattr(Launch, "__call__", lambda *args: launches.append(None) or real(*args))
     run(decode, pages(1, 2, num_splits=splits))
-    watcher.reset(token)
     assert len(launches) == splits
 
 

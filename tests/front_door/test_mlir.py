@@ -13,8 +13,8 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import attnfuse
-from attnfuse.cli import main
 from attnfuse.mlir import export
+from attnfuse.tools.cli import main
 from tests.models import build, inputs
 from tests.support import INF, attention, causal, grid, masked, qkv
 
@@ -259,7 +259,7 @@ def test_our_own_operators_are_written_out():
     def ragged(x, offsets):
         return attnfuse.functional.flash_attn_varlen_func(x, x, x, offsets, offsets, 4, 4)
 
-    with pytest.raises(ValueError, match="ragged batch"):
+    with pytest.raises(ValueError, match="varlen batch"):
         export(ragged, torch.randn(6, 2, 8), torch.tensor([0, 2, 6], dtype=torch.int32))
 
 

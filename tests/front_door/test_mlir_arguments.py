@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from attnfuse.cli import main
 from attnfuse.mlir import export
+from attnfuse.tools.cli import main
 from tests.support import causal, qkv
 
 

@@ -62,9 +62,7 @@ def test_chunked_prefill_beside_decodes(place):
     def ours(q):
         return F.flash_attn_varlen_func(q, k, v, *ends, 70, 113, causal=True, block_table=table)
 
-    assert_accurate(ours, lambda q: torch.cat(over(sequences, causal=True)(q.split(queries))[0]), q, backward=False)
-    with pytest.raises(RuntimeError, match="no backward with a block_table"):
-        loops.results(ours, [q], True)
+    assert_accurate(ours, lambda q: torch.cat(over(sequences, causal=True)(q.split(queries))[0]), q)
 
 
 @routes()

@@ -1,9 +1,10 @@
-"""A call that is like earlier ones repeats their launches. Without a GPU, those are noted and not run."""
+"""A call that is like earlier ones repeats their steps."""
 
 import contextlib
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -12,13 +13,15 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from attnfuse import functional
-from attnfuse.functional import arguments, replay
+from attnfuse.functional import arguments, indices
+from attnfuse.ir.view import View
 from attnfuse.kernels import direct
-from attnfuse.kernels.launch import Launch, Tiling
-from attnfuse.rewriter import spec
-from tests.support import DEVICE, GPU, needs_gpu
+from attnfuse.kernels.launch import Tiling
+from attnfuse.kernels.steps import Steps
+from tests.kernels import steer
+from tests.support import DEVICE, GPU, gradients, needs_gpu
 
-without_gpu = pytest.mark.skipif(GPU, reason="stands in for the launcher")
+LONG = (4096, 128) if GPU else (40, 64)
 
 
 def normal(*shape):
@@ -43,9 +46,9 @@ def appending():
 
 CASES = {
     "dense": (functional.flash_attn_func, dense, {"causal": True}),
-    "long": (functional.flash_attn_func, lambda: dense(4096, 128), {"causal": True}),
+    "long": (functional.flash_attn_func, lambda: dense(*LONG), {"causal": True}),
     "packed": (functional.flash_attn_qkvpacked_func, lambda: [normal(1, 64, 3, 2, 192)], {"return_attn_probs": True}),
-    "varlen": (functional.flash_attn_varlen_func, lambda: varlen(4096, 128), {"window_size": (900, 0)}),
+    "varlen": (functional.flash_attn_varlen_func, lambda: varlen(*LONG), {"window_size": (900, 0)}),
     "append": (functional.flash_attn_with_kvcache, appending, {"num_splits": 2, "return_softmax_lse": True}),
     "mla": (functional.mla_decode, lambda: [normal(2, 1, 4, 80), normal(2, 64, 80), None, ints(9, 64), 64], {}),
 }
@@ -53,35 +56,12 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def checked(monkeypatch):
-    """Gets an entry for each call that is not replayed. The second call is recorded."""
+    """Gets an entry for each call that is not replayed."""
     calls, real = [], arguments.operands
-    monkeypatch.setattr(spec, "_prepared", {})
-    monkeypatch.setattr(replay, "RECORDED", 2)
+    steer.forget(monkeypatch.setattr)
+    monkeypatch.setattr(indices, "on_host", lambda q: indices.wanted())  # as on a GPU
     monkeypatch.setattr(arguments, "operands", lambda *args: calls.append(None) or real(*args))
     return calls
-
-
-def addresses(x):
-    if isinstance(x, tuple):
-        return [address for part in x for address in addresses(part)]
-    return [x if x is None or isinstance(x, int) else x.data_ptr()]
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    found = []
-
-    def bind(self, *tensors):
-        def start(*args):
-            found.append((self, addresses(args)))
-
-        self.run = direct.Direct(start, [hasattr(x, "base") or None for x in tensors], lambda *_: None)
-        self.run(*tensors)
-
-    if not GPU:
-        monkeypatch.setattr(Launch, "_interpret", bind)
-        monkeypatch.setattr(direct, "encoded", lambda _, address: [address])
-    return found
 
 
 def as_tuple(result):
@@ -106,50 +86,54 @@ def hook(seen):
         triton.knobs.runtime.launch_enter_hook.remove(seen.append)
 
 
-@without_gpu
+def results(fn, args, options):
+    """With all that the call may write to."""
+    own = [x.clone() if isinstance(x, torch.Tensor) else x for x in args]
+    return [*as_tuple(fn(*own, **options)), *tensors_of(own)]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", CASES)
-def test_a_replay_launches_what_the_call_does(name, mode, launches, checked):
+@pytest.mark.crossed
+def test_a_replay_gives_what_a_first_call_does(name, mode, checked, monkeypatch):
     fn, make, options = CASES[name]
-
-    def trace(fn):
-        launches.clear()
-        results = as_tuple(fn(*args, **options))
-        held, scratch = [*tensors_of(args), *results], {}
-
-        def place(address):
-            inside = [
-                (at, address - x.data_ptr()) for at, x in enumerate(held) if 0 <= address - x.data_ptr() < x.nbytes
-            ]
-            return inside or scratch.setdefault(address, len(scratch))
-
-        places = [(launch, [x and place(x) for x in given]) for launch, given in launches]
-        return places, [(x.shape, x.stride(), x.dtype, x.is_inference()) for x in results]
-
     with mode():
-        warm(fn, *make(), **options)
-        args = make()
-        assert trace(fn) == trace(fn.__wrapped__)
-    assert len(checked) == 3
+        for _ in range(2):
+            results(fn, make(), options)
+        got = results(fn, args := make(), options)
+        assert len(checked) == 1
+        steer.forget(monkeypatch.setattr)
+        for a, b in zip(got, results(fn, args, options), strict=True):
+            assert torch.equal(a, b) and (a.stride(), a.is_inference()) == (b.stride(), b.is_inference())
 
 
-@without_gpu
-def test_arguments_that_were_one_tensor_may_part(launches):
+def test_gradients_and_dropout_are_replayed(checked, monkeypatch):
+    def step(args):
+        torch.manual_seed(1)
+        return gradients(partial(functional.flash_attn_func, dropout_p=0.5, deterministic=True), args)
+
+    warm(step, dense())
+    got = step(args := dense())
+    assert len(checked) == 1
+    steer.forget(monkeypatch.setattr)
+    assert all(map(torch.equal, got, step(args)))
+
+
+def test_arguments_that_were_one_tensor_may_part():
     q, k, v = dense()
     warm(functional.flash_attn_func, q, q, q)
-    functional.flash_attn_func(q, k, v)
-    assert launches[-1][1][:3] == addresses((q, k, v))
+    assert torch.equal(functional.flash_attn_func(q, k, v), functional.flash_attn_func.__wrapped__(q, k, v))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_write_to_a_cache_is_counted(mode, launches, checked):
+def test_a_write_to_a_cache_is_counted(mode, checked):
     args = appending()
     with mode():
         warm(functional.flash_attn_with_kvcache, *args)
-    assert ([x._version for x in args[:4]], len(checked)) == ([0, 3, 3, 0], 2)
+    assert ([x._version for x in args[:4]], len(checked)) == ([0, 3, 3, 0], 1)
 
 
-def test_no_tensor_is_kept(launches):
+def test_no_tensor_is_kept():
     args = dense()
     warm(functional.flash_attn_func, *args)
     storage = weakref.ref(args[0].untyped_storage())
@@ -167,18 +151,17 @@ def test_no_tensor_is_kept(launches):
         lambda: FlopCounterMode(display=False),
         lambda: torch.device(DEVICE),
         lambda: torch.autocast(DEVICE, torch.float16),
-        lambda: hook([]),
     ],
 )
-def test_what_could_tell_gets_the_whole_call(context, launches, checked):
+def test_what_could_tell_gets_the_whole_call(context, checked):
     args = dense()
     warm(functional.flash_attn_func, *args)
     with context():
         functional.flash_attn_func(*args)
-    assert len(checked) == 3
+    assert len(checked) == 2
 
 
-def test_a_call_that_differs_is_checked(launches, checked):
+def test_a_call_that_differs_is_checked(checked):
     q, k, v = dense()
     attend = functional.flash_attn_func
     warm(attend, q, k, v, window_size=(1, 0))
@@ -193,30 +176,29 @@ def test_a_call_that_differs_is_checked(launches, checked):
     assert len(checked) == 4
 
 
-@without_gpu
-def test_freed_memory_is_not_replayed(launches, checked):
+def test_freed_memory_is_not_read():
     q, k, v = dense()
     warm(functional.flash_attn_func, q, k, v)
     k.untyped_storage().resize_(0)
-    with contextlib.suppress(RuntimeError):  # as its views raise
+    with pytest.raises(RuntimeError, match="has been freed"):
         functional.flash_attn_func(q, k, v)
-    assert len(checked) == 3
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_call_that_does_more_than_launch_is_not_replayed(mode, launches, checked):
-    q, k, v = dense()
-    with mode():
-        warm(functional.flash_attn_func, q, k, v, dropout_p=0.5)
-        warm(functional.flash_attn_func, normal(2, 32, 2, 32)[..., ::2], k, v)
-        warm(functional.flash_attn_with_kvcache, q, k, v, cache_seqlens=5)
-    assert len(checked) == 9
+def test_a_copy_of_strided_channels_is_made_again():
+    _, k, v = dense()
+    for _ in range(3):
+        q = normal(2, 32, 2, 32)[..., ::2]
+        assert torch.equal(functional.flash_attn_func(q, k, v), functional.flash_attn_func(q.contiguous(), k, v))
 
 
-def test_the_recorded_call_gives_its_result():
-    args = dense(4)
-    first, *rest = (functional.flash_attn_func(*args, causal=True) for _ in range(3))
-    assert all(torch.equal(first, x) for x in rest)
+def test_a_hook_hears_of_a_replayed_launch(monkeypatch):
+    args, heard, real = dense(), [], Steps._run
+    warm(functional.flash_attn_func, *args)
+    monkeypatch.setattr(Steps, "_run", lambda *given: heard.append(None) or real(*given))
+    functional.flash_attn_func(*args)
+    with hook([]):
+        functional.flash_attn_func(*args)
+    assert len(heard) == 1
 
 
 def test_a_thread_with_no_context_gets_one(monkeypatch):
@@ -231,7 +213,7 @@ def test_a_thread_with_no_context_gets_one(monkeypatch):
     monkeypatch.setattr(direct.nvidia, "make_tensordesc_arg", encode)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(torch.cuda, "set_device", bound.append)
-    form = direct.Map(Tiling.of(x, (16, 16), False).over(x), None)
+    form = direct.Map(Tiling.of(View.of(x), (16, 16), False).over(x), None)
     assert direct.encoded(form, 32) == [32]
     with pytest.raises(RuntimeError, match="invalid argument"):
         direct.encoded(form, 33)
@@ -256,21 +238,16 @@ def test_a_call_may_be_the_first_work_of_its_thread(earlier):
 def test_each_way_to_launch_gives_the_same(name, checked):
     fn, make, options = CASES[name]
     warm(fn, *make(), **options)
-    args, seen = make(), []
-
-    def results(fn):
-        own = [x.clone() if isinstance(x, torch.Tensor) else x for x in args]
-        return [*as_tuple(fn(*own, **options)), *tensors_of(own)]
-
+    run, seen = partial(results, args=make(), options=options), []
     with ThreadPoolExecutor(1) as pool:
-        found = [results(fn), pool.submit(results, fn).result()]
+        found = [run(fn), pool.submit(torch.no_grad()(run), fn).result()]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # on a stream of its own
-        found.append(results(fn))
+        found.append(run(fn))
     graph.replay()
-    assert len(checked) == 2
-    found.append(results(fn.__wrapped__))
+    assert len(checked) == 1
+    found.append(run(fn.__wrapped__))
     with hook(seen):
-        want = results(fn)
+        want = run(fn)
     assert seen
     assert all(torch.equal(a, b) for got in found for a, b in zip(got, want, strict=True))

@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from attnfuse import reports
-from attnfuse.reports import Column, Roofline, Table
+from attnfuse.tools import reports
+from attnfuse.tools.reports import Column, Roofline, Table
 
 COLUMNS = [Column("name", "Name"), Column("tflops", "TFLOP/s")]
 ROWS = [

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
-from attnfuse import traces
-from attnfuse.traces.known import KNOWN
+from attnfuse.tools import traces
+from attnfuse.tools.traces.known import KNOWN
 from tests.traces import flash, launch, operator, record, span, text
 
 aten = torch.ops.aten

@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
-from attnfuse import traces
-from attnfuse.traces import stream
+from attnfuse.tools import traces
+from attnfuse.tools.traces import stream
 from tests.traces import FLASH, flash, launch, span, text
 
 EVENTS = [flash(), *launch(1, 2, 12.5), span("python_function", 'é "\\ ]}', 0, 1e-7, flag=True, nothing=None)]

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import attnfuse
-from attnfuse import traces
-from attnfuse.cli import main
-from attnfuse.traces import registry
+from attnfuse.tools import traces
+from attnfuse.tools.cli import main
+from attnfuse.tools.traces import registry
 from tests.traces import FLASH, flash, operator, record, text
 
 ROOT = Path(__file__).parents[2]

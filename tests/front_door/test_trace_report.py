@@ -5,20 +5,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from attnfuse import functional, traces
+from attnfuse import functional
 from attnfuse.cost_model import backward, ours, profiles, pytorch
+from attnfuse.cost_model.describe import problem_of
+from attnfuse.cost_model.devices import ON_THE_GPU
 from attnfuse.cost_model.problem import Problem
-from attnfuse.cost_model.setting import Setting
-from attnfuse.functional import describe
+from attnfuse.functional import calls
 from attnfuse.ir.build import apply
 from attnfuse.ir.expr import KEY, QUERY, index, make
-from attnfuse.rewriter.spec import loads
-from attnfuse.traces.arguments import ITEMSIZES
-from attnfuse.traces.known import KNOWN
-from attnfuse.traces.shapes import Shape
+from attnfuse.tools import traces
+from attnfuse.tools.traces.arguments import ITEMSIZES
+from attnfuse.tools.traces.known import KNOWN
+from attnfuse.tools.traces.shapes import Shape
 from tests.traces import FLASH, H100, flash, launch, operator, record, span, text
-
-GRAPHS = Setting(cuda_graphs=True)
 
 
 @pytest.fixture
@@ -67,28 +66,30 @@ def test_rates_and_the_prediction(table, queries):
         [flops / 5e8, moved / 5e8, least / 5e6]
     )
     problem = Problem(4, 4, queries, 4096, 128, 128, 2, 1 - queries, 4095)
-    assert row["attnfuse_us"] == ours.cheapest(ours.KERNELS, problem, device, GRAPHS).time
+    assert row["attnfuse_us"] == ours.cheapest(ours.KERNELS, problem, device, ON_THE_GPU).time
 
 
 def described(shape):
     """The problem with which the functions would be priced. They take no bias, so that is added to their program."""
     dtype, cached = getattr(torch, shape.dtype), bool(shape.page)
-    programs = 30.0 * shape.softcap, 0.1 * shape.dropout
-    options = describe.Options(None, shape.left, shape.right, *programs, cached=cached, top_left=shape.top_left)
+    window, programs = [min(side, 1) for side in (shape.left, shape.right)], (30.0 * shape.softcap, 0.1 * shape.dropout)
+    conventions = calls.Conventions(None, *window, *programs, cached=cached, top_left=shape.top_left)
     given, batch, (queries, keys), sizes = {}, shape.sequences, (shape.queries, shape.keys), []
     if shape.tokens:
-        given |= {"query_offsets": 1, "key_offsets": 1}
+        given |= {"query_offsets": (torch.int32, 1), "key_offsets": (torch.int32, 1)}
         batch, (queries, keys), sizes = 1, shape.tokens, [shape.sequences, shape.queries, shape.keys]
     if cached:
-        given, sizes = given | {"table": 2}, [*sizes, shape.keys]
-    ranks = tuple(map(given.get, describe.Captured._fields))
-    spec = loads(describe.spec(options, ranks, dtype, shape.channels, 0, shape.page))
+        given, sizes = given | {"table": (torch.int32, 2)}, [*sizes, shape.keys]
+    sizes += [side for side in (shape.left, shape.right) if side > 0]
+    held = tuple(map(given.get, calls.Captured._fields))
+    call = calls._call(conventions, held, dtype, (shape.channels, 0, shape.page), "", calls.OUT, True)
     if shape.bias:
-        plain = spec.record.plain
+        plain = call.attention.plain
         logits = apply("add", plain.dtype, plain, make("load", (index(QUERY), index(KEY)), plain.dtype, len(given)))
-        spec = spec._replace(record=replace(spec.record, logits=logits, shown=logits, plain=logits))
+        call = replace(call, attention=replace(call.attention, logits=logits, shown=logits, plain=logits))
     q = batch, shape.kv_heads, shape.heads // shape.kv_heads, queries, shape.channels
-    problem = spec.problem(q, (keys, shape.value_channels), dtype.itemsize, sizes)
+    q, v = (torch.empty(x, dtype=dtype, device="meta") for x in (q, (keys, shape.value_channels)))
+    problem = problem_of(call, q, v, sizes)
     return replace(problem, fill=1.0) if cached else problem  # a trace's caches are taken to be full
 
 
@@ -162,7 +163,7 @@ def test_a_backward_is_priced_as_one(table):
     assert row["bytes"] == 8 * 2 * 512 * 4 * 64 * 2
     assert (
         row["attnfuse_us"]
-        == backward.price(Problem(8, 1, 512, 512, 64, 64, 2, -511, 0), profiles.target("h100"), GRAPHS).time
+        == backward.price(Problem(8, 1, 512, 512, 64, 64, 2, -511, 0), profiles.target("h100"), ON_THE_GPU).time
     )
 
 
@@ -252,8 +253,8 @@ def test_a_recorded_trace_of_ours(tmp_path):
     assert {(row["operator"], row["shape"], row["variant"], row["calls"], row["flops"]) for row in found.rows} == {
         ("attnfuse::cheapest", "2x2x3x16", "varlen", 1, 4 * 4 * 9 * 16),
         ("attnfuse::cheapest", "1x2/1x5/9x16", "window 2,1", 1, 4 * 2 * pairs(5, 9, 2, 1) * 16),
-        ("attnfuse::packed_qkv_train", "1x1x6x16", "causal", 1, 4 * 21 * 16),
-        ("attnfuse::packed_qkv_backward", "1x1x6x16", "causal", 1, 10 * 21 * 16),
+        ("attnfuse::cheapest", "1x1x6x16", "causal", 1, 4 * 21 * 16),
+        ("attnfuse::backward", "1x1x6x16", "causal", 1, 10 * 21 * 16),
     }
     assert noted(found, "lengths are data") and all(row["attnfuse_us"] > 0 for row in found.rows)
     assert all(bool(row["kernel_us"]) == (device == "cuda") for row in found.rows)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import attnfuse
-from attnfuse.hf import plain
+from attnfuse.runtime import pytorch
 from tests import models
 from tests.front_door.hf_support import Calls, assert_close, pair, take
 from tests.support import DEVICE, GPU, Spy, needs_gpu
@@ -85,7 +85,7 @@ def test_generate_compiles_its_steps(route):
     config._compile_all_devices = True
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     got = ours.generate(**given, **options, cache_implementation="static", compile_config=config)
-    assert len(spy.graphs) == 1 and spy.nodes("attend_layer")
+    assert len(spy.graphs) == 1 and spy.nodes("attnfuse.attention")
     assert_close(torch.stack(got.logits), torch.stack(eager.generate(**given, **options).logits))
 
 
@@ -140,7 +140,7 @@ def test_a_packed_checkpointed_lora_step(reentrant, offsets, route):
 @pytest.mark.parametrize(("reentrant", "weights"), [(False, False), (True, False), (False, True)])
 def test_a_checkpoint_runs_again_as_it_ran(reentrant, weights, monkeypatch):
     """GPT-2 passes its mask by position, so that it is offloaded too, and does not pass `output_attentions`."""
-    monkeypatch.setattr(plain, "_ROWS", 4)  # so that a mask's parts and its values bring different draws
+    monkeypatch.setattr(pytorch, "ROWS", 4)  # so that a mask's parts and its values bring different draws
     take("pytorch", monkeypatch)
     model, given = pair("gpt2", attn_pdrop=0.3, num_hidden_layers=1)[0].train(), models.inputs("gpt2", device=DEVICE)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant}, offload=not weights)
@@ -196,7 +196,7 @@ def test_compiled_at_two_lengths(route):
         given = models.inputs("mistral", length, DEVICE)
         real = given["attention_mask"].bool()
         assert_close(compiled(**given, use_cache=False)[0][real], eager(**given)[0][real])
-    assert len(spy.graphs) == 1 and spy.nodes("attend_layer")
+    assert len(spy.graphs) == 1 and spy.nodes("attnfuse.attention")
 
 
 @pytest.mark.parametrize("backend", ["inductor" if GPU else "aot_eager"])

@@ -15,10 +15,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from transformers import masking_utils as library
 
 from attnfuse.cost_model import profiles
-from attnfuse.hf import dispatch, plain
+from attnfuse.hf import calls
 from attnfuse.hf.interface import attention
 from attnfuse.hf.lazy import LazyMask
 from attnfuse.hf.masks import make_mask
+from attnfuse.runtime import dispatch, pytorch
 from tests.front_door.hf_support import Calls, assert_close, take
 from tests.support import DEVICE, DTYPES, GPU, Spy, gradients, qkv, repeat_kv
 
@@ -28,7 +29,7 @@ CAUSAL, EVERY = library.causal_mask_function, library.bidirectional_mask_functio
 
 @pytest.fixture(params=["kernels", "pytorch"])
 def route(request, monkeypatch):
-    monkeypatch.setattr(plain, "_ROWS", 16)
+    monkeypatch.setattr(pytorch, "ROWS", 16)
     return take(request.param, monkeypatch)
 
 
@@ -386,10 +387,14 @@ def test_a_checkpointed_region_compiles(route, backend):
 def chosen(monkeypatch):
     """Lists what an H100 would run for tensors on the meta device."""
     found = []
-    monkeypatch.setattr(dispatch, "uses_kernels", lambda q: True)
+    monkeypatch.setattr(calls, "uses_kernels", lambda q: True)
     monkeypatch.setattr(dispatch, "_profile", lambda where: (profiles.target("h100"), False))
-    monkeypatch.setattr(dispatch, "_launch", lambda call, prepared: found.append(str(prepared.choice.operator)))
-    monkeypatch.setattr(plain, "sdpa", lambda *_: found.append("scaled_dot_product"))
+
+    def prepare(decided, *_):
+        name = "scaled_dot_product" if decided.call.in_pytorch else f"attnfuse.{decided.call.pins.kernel}"
+        return lambda tensors: found.append(name) or [tensors[0].transpose(1, 2)]
+
+    monkeypatch.setattr(dispatch, "prepare", prepare)
     return found
 
 

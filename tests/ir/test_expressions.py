@@ -4,9 +4,10 @@ import math
 import pytest
 import torch
 
-from attnfuse.ir.attention import Mask, dumps, loads, split_scale
+from attnfuse.ir.attention import Mask, split_scale
 from attnfuse.ir.build import apply, cast, negate, where
 from attnfuse.ir.expr import KEY, QUERY, const, index, make, rounded
+from attnfuse.ir.text import dumps, loads
 
 F32 = torch.float32
 KEEP = make("load", (index(0), index(KEY)), torch.bool, 0)
@@ -49,7 +50,7 @@ def test_text_gives_the_same_record_back():
 
 
 def test_text_cannot_smuggle_source_into_a_kernel():
-    nodes, body = json.loads(dumps(Mask(upper=const(3))))
+    version, nodes, body = json.loads(dumps(Mask(upper=const(3))))
     nodes[0][2] = "print('hello')"
     with pytest.raises(ValueError, match="numbers only"):
-        loads(json.dumps([nodes, body]))
+        loads(json.dumps([version, nodes, body]))

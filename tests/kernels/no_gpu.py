@@ -9,9 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attnfuse.cost_model import profiles
-from attnfuse.functional import dispatch
+from attnfuse.functional import calls, kvcache
 from attnfuse.kernels.launch import Launch
-from attnfuse.rewriter import choose, operators, training
 
 SCALARS = 2  # loads of a sequence's length
 
@@ -68,5 +67,5 @@ def pretend(capability, device, label, wanted=lambda name: True):
 
     triton.runtime.driver.set_active(Driver(capability))
     Launch._start = compile_only
-    profiles.of = operators.kernel_device = training.kernel_device = choose.kernel_device = lambda _: device
-    dispatch.uses_kernels = lambda _: True
+    profiles.of = profiles.for_kernels = lambda _: device
+    calls.uses_kernels = kvcache.uses_kernels = lambda _: True

@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 
 import attnfuse
-from attnfuse.cost_model import profiles, tiles
+from attnfuse.cost_model import profiles
+from tests.kernels import steer
 from tests.kernels.no_gpu import pretend
 from tests.support import attention, causal, gradients, grid, masked, qkv
 
 CAPABILITY = int(sys.argv[1])
-DEVICE = replace(profiles.target("h100" if CAPABILITY == 90 else "a100"), gluon=False)
+DEVICE = replace(profiles.target("h100" if CAPABILITY == 90 else "a100"), portable_only=True)
 SIZES = (7, 64, 256, 512) if CAPABILITY == 80 else (256,)  # an A100 has the less shared memory
 KEEP = torch.ones(2, 1, 1, 1024, dtype=torch.bool)
 CASES = {
@@ -59,6 +60,6 @@ for name, two_passes in (*((("padded", True), ("table", True)) if CAPABILITY == 
     label = f"{name} backward"
     fn, *extras = CASES[name]
     if not two_passes:
-        tiles.DQ[2][128] = [tile._replace(rate=1e-6) for tile in tiles.DQ[2][128]]
+        steer.pin(setattr, backward="fused")
     backend = attnfuse.backend(kernel="flash", strict=True, then="eager", **{"triton.cudagraphs": True})
     gradients(torch.compile(fn, backend=backend), (*qkv(2, 2, 1024, 1024, 128, dtype=torch.bfloat16), *extras))

@@ -9,8 +9,7 @@ from tests.kernels.no_gpu import pretend
 from tests.support import attention, causal, gradients, grid, masked, qkv
 
 pretend(90, profiles.target("h100"), lambda: label, lambda name: name.endswith(("gluon", "sums")))
-steer.take_gluon(setattr)
-steer.take_backward(setattr, fused=True)
+steer.pin(setattr, family="sm90", backward="fused")
 
 
 def train(fn, *args, **options):

@@ -5,7 +5,7 @@ import torch
 import attnfuse
 from attnfuse.cost_model.devices import Device, Facts, matmul_estimate
 from attnfuse.functional import flash_attn_func, mla_attention, mla_decode
-from attnfuse.rewriter import spec
+from attnfuse.runtime import bind
 from tests.kernels.no_gpu import pretend
 from tests.support import attention, gradients, qkv
 
@@ -41,6 +41,6 @@ for capability, cases in CASES.items():
     rate = matmul_estimate(capability, 100)
     facts = Facts("absent", capability, 100, SHARED_MEMORY[capability], 40 << 20, "flash", 1.0, rate)
     pretend(capability, Device.of(facts), lambda capability=capability: capability)
-    spec._prepared.clear()
+    bind.table.cache_clear()
     for case, *args in cases:
         case(*args)

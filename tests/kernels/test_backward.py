@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import attnfuse
-from attnfuse.cost_model import backward, tiles
 from attnfuse.ir.plan import BlockSizes
-from attnfuse.rewriter import spec
+from tests.kernels import steer
 from tests.kernels.test_forward import HALF, LAYOUTS, LEFT_PADDED, MASKS, PROGRAMS, N, every_dtype, hidden
 from tests.support import DEVICE, GPU, INF, assert_trains, attention, causal, gradients, grid, masked, needs_gpu, qkv
 
@@ -19,15 +18,8 @@ MIN = torch.finfo(torch.float32).min
 
 @pytest.fixture(params=["two passes", "fused"])
 def form(request, monkeypatch):
-    """Makes the other form dear, so that the cost model picks this one."""
-    table = tiles.DQ if request.param == "fused" else tiles.FUSED
-    for itemsize, widths in table.items():
-        monkeypatch.setitem(table, itemsize, {w: [t._replace(rate=1e-6) for t in ts] for w, ts in widths.items()})
-    monkeypatch.setattr(spec, "_prepared", {})
-    monkeypatch.setattr(backward, "corrected", lambda *args: args[4].time)  # or the fit would keep these rates
-    backward.price.cache_clear()
-    yield request.param
-    backward.price.cache_clear()
+    steer.pin(monkeypatch.setattr, backward=request.param)
+    return request.param
 
 
 def check(fn, *args, kernel="flash", **options):
@@ -182,19 +174,11 @@ def test_the_gradient_of_a_sum():
 @pytest.mark.parametrize("name", [None, *(field.name for field in fields(BlockSizes))])
 @pytest.mark.crossed
 def test_each_block_size_alone(kernel, name, monkeypatch):
-    from attnfuse.kernels.portable import prepare_backward, prepare_forward
-
-    plans = {}
-    for module, step, at in ((prepare_forward, "forward", 3), (prepare_backward, "backward", 2)):
-        real = getattr(module, step)
-        monkeypatch.setattr(
-            module, step, lambda *a, real=real, step=step, at=at: plans.update({step: a[at]}) or real(*a)
-        )
-    monkeypatch.setattr(spec, "_prepared", {})
+    plans = steer.plans(monkeypatch.setattr)
     sizes = {name: 128 if name == "block_kv_dkv" else 32 if "block_kv" in name else 16} if name else {}
     fn = masked(MASKS["left padding"][0], "min")
     check(fn, *qkv(2, 1, 50, N, 16, dtype=HALF), LEFT_PADDED, kernel=kernel, block_sizes=sizes)
-    used = {"": plans["forward"], "_dkv": plans["backward"].dkv, "_dq": plans["backward"].dq}
+    used = {"": plans[0]["forward"], "_dkv": plans[1]["dkv"], "_dq": plans[1].get("dq")}
     found = {
         f"block_{side}{part}": getattr(plan, f"block_{side}", None)
         for part, plan in used.items()
@@ -206,10 +190,7 @@ def test_each_block_size_alone(kernel, name, monkeypatch):
 @pytest.mark.parametrize("how", ["option", "torch"])
 @pytest.mark.crossed
 def test_the_reproducible_form_is_forced(form, how, monkeypatch):
-    from attnfuse.kernels.portable import prepare_backward
-
-    plans, real = [], prepare_backward.backward
-    monkeypatch.setattr(prepare_backward, "backward", lambda *args: plans.append(args[2]) or real(*args))
+    plans = steer.plans(monkeypatch.setattr)
     n = 1024 if GPU else 40
     args = *qkv(2, 4, n, n, 32, kv_heads=2, dtype=HALF, device=DEVICE), torch.randn(9, device=DEVICE)
     fn = attention(PROGRAMS["table"][0])
@@ -221,7 +202,7 @@ def test_the_reproducible_form_is_forced(form, how, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(map(torch.equal, first, second))
-    assert [plan.dq is None for plan in plans] == [form == "fused", False]
+    assert ["dq" not in plan for plan in plans if "dkv" in plan] == [form == "fused", False]
 
 
 def dropped(q, k, v, keep):

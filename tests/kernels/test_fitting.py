@@ -1,17 +1,15 @@
 """Plans that do not fit fall to smaller ones. The GPU here refuses kernels by a rule that each test gives."""
 
-from functools import lru_cache
 from types import SimpleNamespace
 
 import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
-from attnfuse.cost_model import backward, hopper, ours
+from attnfuse.cost_model import choose
 from attnfuse.kernels.launch import Launch
-from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla, test_varlen
-from tests.kernels import test_backward, test_forward
+from tests.kernels import steer, test_backward, test_forward
 from tests.kernels.test_backward import form  # noqa: F401
 from tests.kernels.test_forward import HALF
 from tests.support import DEVICE, GPU, attention, causal, grid, masked, qkv
@@ -28,7 +26,7 @@ def gpu(monkeypatch):
     def start_if_it_fits(self, args, stages):
         name = self.kernel.__name__.removeprefix("attnfuse_")
         if name in WITH_PRODUCTS:
-            fields = (pair for part in vars(args[-1]).values() for pair in vars(part).items())
+            fields = (pair for part in (args[-1].tile, args[-1].pass_) for pair in vars(part).items())
             static = SimpleNamespace(**{field: getattr(x, "value", x) for field, x in fields})
             (found.ran if (fits := found.fits(name, static)) else found.refused).append((name, static))
             if not fits:
@@ -37,10 +35,7 @@ def gpu(monkeypatch):
 
     monkeypatch.setattr(Launch, "_start", start_if_it_fits)
     monkeypatch.setattr(Launch, "_interpret", Launch._compile)
-    monkeypatch.setattr(spec, "_prepared", {})
-    monkeypatch.setattr(hopper, "choose", lambda price, problem, setting: price(False, problem))
-    for module in (ours, backward):
-        monkeypatch.setattr(module, "price", lru_cache(module.price.__wrapped__))
+    steer.pin(monkeypatch.setattr, family="portable")
     return found
 
 
@@ -115,13 +110,9 @@ def test_pinned_tiles_that_a_launch_cannot_have_give_way(monkeypatch):
     """As when a graph that was compiled for another GPU runs here."""
     keep = torch.rand(300) > 0.3
     fn = attention(lambda s, keep: s.masked_fill(~keep, -torch.inf))
-    priced_anyhow, tried = spec.priced_anyhow, []
-
-    def refusing(price, setting):
-        return priced_anyhow(lambda s: tried.append(s) if s.blocks.pinned() else price(s), setting)
-
-    monkeypatch.setattr("attnfuse.rewriter.operators.priced_anyhow", refusing)
-    monkeypatch.setattr(spec, "_prepared", {})
+    offer, tried = choose.offer, []
+    monkeypatch.setattr(choose, "offer", lambda *args: tried.append(args) if args[2].blocks.pinned() else offer(*args))
+    steer.forget(monkeypatch.setattr)
     test_forward.check(fn, *qkv(1, 1, 20, 300, 16, dtype=HALF), keep, kernel="flash", block_sizes={"block_kv": 256})
     assert tried
 

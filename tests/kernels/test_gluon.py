@@ -1,25 +1,22 @@
 """The Gluon kernels, by the checks of the portable ones. With no GPU they run in `tests/simulator.py`."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
 from triton.compiler.errors import CompilationError
 
 import attnfuse
-from attnfuse.cost_model import backward, ours, profiles
-from attnfuse.kernels import common, direct
+from attnfuse.cost_model import ours
+from attnfuse.kernels import direct, families
 from attnfuse.kernels.launch import Launch
 from attnfuse.kernels.sm90 import trust
-from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla, test_varlen
 from tests.kernels import steer, test_backward, test_forward
 from tests.kernels import test_large_logits as large
 from tests.kernels.test_forward import HALF, LAYOUTS, hidden
 from tests.support import DEVICE, GPU, INF, attention, causal, fixed, gradients, masked, needs_gpu, qkv
 
-pytestmark = pytest.mark.skipif(GPU and not profiles.of(torch.device("cuda")).gluon, reason="needs sm_90")
+pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
 FORWARD, BACKWARD, LATENT, SUMS = (
     f"attnfuse_{name}" for name in ("flash_gluon", "backward_gluon", "latent_gluon", "dq_from_sums")
 )
@@ -31,21 +28,16 @@ N = 300
 def ran(monkeypatch):
     """Takes a Gluon kernel wherever one serves, and gives the names of the kernels that were launched."""
     names, launch = set(), Launch.__call__
-    device = replace(spec.interpreted(), gluon=True)
-    monkeypatch.setattr(spec, "interpreted", lambda: device)
-    monkeypatch.setattr(spec, "_prepared", {})
     steer.take_gluon(monkeypatch.setattr)
     monkeypatch.setattr(Launch, "__call__", lambda self, *a: names.add(self.kernel.__name__) or launch(self, *a))
     monkeypatch.setattr(trust, "TESTED", (direct.RELEASE,))
-    common.warn_of_gluon.cache_clear()
-    for module in (ours, backward):
-        monkeypatch.setattr(module, "price", module.price.__wrapped__)
+    families.warn_of_gluon.cache_clear()
     return names
 
 
 @pytest.fixture(params=["two passes", "fused"])
 def fused(request, monkeypatch):
-    steer.take_backward(monkeypatch.setattr, request.param == "fused")
+    steer.pin(monkeypatch.setattr, backward=request.param)
     return request.param == "fused"
 
 
@@ -231,16 +223,16 @@ def test_what_the_copy_engine_cannot_address_takes_the_portable_kernels(ran, lay
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_portable_one(ran, monkeypatch):
-    from attnfuse.kernels.sm90 import prepare
+    from attnfuse.kernels.sm90 import launches
 
     def fail(self, *_):
         tries.append(self.kernel.__name__)
         raise CompilationError("source", None) from AttributeError("no such\nfunction")
 
     tries = []
-    monkeypatch.setattr(prepare, "_failed", set())
-    monkeypatch.setattr(prepare._Launch, "_start", fail)
-    monkeypatch.setattr(prepare._Launch, "_interpret", prepare._Launch._compile)
+    monkeypatch.setattr(launches, "_failed", set())
+    monkeypatch.setattr(launches._Launch, "_start", fail)
+    monkeypatch.setattr(launches._Launch, "_interpret", launches._Launch._compile)
     with pytest.warns(UserWarning, match=r"did not compile \(AttributeError: no such function\)") as told:
         test_backward.check(causal, *qkv(1, 1, 20, 20, 64, dtype=HALF))
     assert {FORWARD, BACKWARD, "attnfuse_flash", "attnfuse_backward_dkv"} <= ran
@@ -260,7 +252,7 @@ def test_the_report_says_which_ran(ran, layout):
     args = q, k, (LAYOUTS | ROWS)[layout](v)
     (site,) = attnfuse.explain(causal, kernel="flash")(*args).sites
     test_backward.compiled(causal)(*args)
-    assert site.reason.endswith("; forward in Gluon") == (FORWARD in ran) == (layout in ("sequence first", "stride 0"))
+    assert site.reason.endswith("; forward in Gluon") == (FORWARD in ran) == (layout not in (*ROWS, "odd offset", "padded rows"))
 
 
 @pytest.mark.parametrize("rows_first", [True, False])
@@ -271,7 +263,7 @@ def test_the_report_of_rows_and_channels_cut_from_one_axis(ran, rows_first):
     q, k, v = qkv(2, 2, 24, 24, 64, dtype=HALF, device=DEVICE)
     (site,) = attnfuse.explain(fn, kernel="flash")(q, k, v.flatten(2)).sites
     test_backward.compiled(fn)(q, k, v.flatten(2))
-    assert site.reason.endswith("; forward in Gluon") == (FORWARD in ran) == rows_first
+    assert site.reason.endswith("; forward in Gluon") and FORWARD in ran
 
 
 @needs_gpu

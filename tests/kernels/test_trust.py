@@ -6,9 +6,8 @@ import torch
 from attnfuse.functional import flash_attn_func
 from attnfuse.kernels.launch import Launch
 from attnfuse.kernels.sm90 import trust
-from attnfuse.rewriter import spec
 from tests.front_door import loops, test_mla
-from tests.kernels import test_backward, test_gluon
+from tests.kernels import steer, test_backward, test_gluon
 from tests.kernels.test_forward import HALF
 from tests.kernels.test_gluon import BACKWARD, FORWARD, LATENT, fused, ran  # noqa: F401
 from tests.support import DEVICE, GPU, causal, gradients, masked, needs_gpu, qkv
@@ -69,7 +68,7 @@ def test_a_kernel_that_disagrees_gives_way_with_one_warning(ran, monkeypatch, ke
 
 def test_the_check_changes_no_operand_draw_or_result(ran, monkeypatch):
     def step():
-        monkeypatch.setattr(spec, "_prepared", {})
+        steer.forget(monkeypatch.setattr)
         torch.manual_seed(1)
         found = gradients(lambda *x: attend(*x, dropout_p=0.2, deterministic=True), args)
         return *found, torch.rand(4, device=DEVICE), *(x.clone() for x in args)

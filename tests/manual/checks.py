@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 import attnfuse
-from attnfuse.rewriter.names import LABEL
+from attnfuse.runtime.names import LABEL
 from tests.manual.pages import language, script, tokens
 
 INTERNAL = "docs/rules.md"  # is for contributors, and its code may import from the rooms

@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 
-from attnfuse import cli
+from attnfuse.tools import cli
 from tests.manual.pages import PAGES, ROOT, blocks, language, script, tokens
 from tests.manual.runner import run
 

@@ -15,7 +15,7 @@ import pytest
 
 from tests.manual.pages import ROOT
 
-ROOMS = ("ir", "patterns", "cost_model", "kernels", "rewriter")
+ROOMS = ("ir", "patterns", "cost_model", "kernels", "runtime", "rewriter")
 ENVIRONMENT = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "TRITON_INTERPRET")}
 
 IMPORT = """

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from attnfuse.patterns.nodes import example, hint
-from attnfuse.rewriter.spec import loads
-from tests.support import DEVICE
+from tests.support import DEVICE, call_of
 
 B, H, R, DN, DR, DV, KEYS = 2, 3, 16, 12, 4, 10, 37
 
@@ -61,7 +60,7 @@ def mla(project=linear, join=cat, attend=by_hand):
 def described(spy):
     """The description of each site that was fused."""
     return [
-        loads(node.args[5]).record
+        call_of(node).attention
         for node in spy.nodes("attnfuse")
         if not re.search("summary|bmm|copy|seed", str(node.target))
     ]

@@ -181,7 +181,7 @@ def test_a_prefill_stays_expanded_and_reads_the_rope_key_once():
     spy = assert_trains(mla(join=copied), *arguments(9, 9, device="cpu"), kernel="reference", then="eager")
     (attention,), (node,) = described(spy), spy.nodes("attnfuse.reference")
     assert not attention.latent
-    assert node.args[3][attention.second.k].meta["example_value"].shape == (2, 1, 9, DR)
+    assert node.args[0][3 + attention.second.k].meta["example_value"].shape == (2, 1, 9, DR)
     assert not spy.nodes("copy_") + spy.nodes("new_empty")
 
 

@@ -94,14 +94,14 @@ DEAD_ROWS = {
 def test_row_with_no_visible_key(name):
     program, dead = DEAD_ROWS[name]
     found = description(attention(program), *qkv(nq=6, nk=9), torch.tensor([[1] * 6 + [0] * 3, [0] * 9]))
-    assert (found.dead, found.mask.keep is not None) == (dead, True)
+    assert (found.empty_rows, found.mask.keep is not None) == (dead, True)
 
 
 @pytest.mark.parametrize("addend", [-1e4, -1e9])
 def test_an_addend_that_a_score_can_outweigh_is_a_bias(addend):
     fn = attention(lambda s, m: s + (padding(m) == 0) * addend)
     found = description(fn, *qkv(nq=6, nk=9), torch.tensor([[1] * 6 + [0] * 3, [0] * 9]))
-    assert (found.dead, found.mask.parts) == ("redo", ())
+    assert (found.empty_rows, found.mask.parts) == ("redo", ())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -121,9 +121,9 @@ def test_sdpa_gives_zeros_and_aligns_top_left():
     def fn(q, k, v, m):
         return F.scaled_dot_product_attention(q, k, v, padding(m).bool().expand(2, 1, 6, 9).tril())
 
-    assert description(fn, *qkv(nq=6, nk=9), KEEP).dead == "zero"
+    assert description(fn, *qkv(nq=6, nk=9), KEEP).empty_rows == "zero"
     found = description(lambda *args: F.scaled_dot_product_attention(*args, is_causal=True), *qkv(nq=6, nk=9))
-    assert (*bounds(found), found.dead) == ("None", "@-2", False, "none")
+    assert (*bounds(found), found.empty_rows) == ("None", "@-2", False, "none")
 
 
 @pytest.mark.parametrize(

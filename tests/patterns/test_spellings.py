@@ -578,14 +578,14 @@ def test_repeated_heads_are_never_copied():
     spy = Spy()
     assert_fused(attention(), *qkv(h=6, kv_heads=2), then=spy)
     (node,) = spy.nodes("attnfuse")
-    assert [list(arg.meta["example_value"].shape) for arg in node.args[:3]] == [[2, 2, 3, 5, 8], *[[2, 2, 1, 7, 8]] * 2]
+    assert [list(arg.meta["example_value"].shape) for arg in node.args[0]] == [[2, 2, 3, 5, 8], *[[2, 2, 1, 7, 8]] * 2]
     assert not spy.nodes("expand")
 
 
 def test_result_is_written_in_the_layout_that_it_is_copied_to():
     spy = Spy()
     assert_fused(lambda q, k, v: causal(q, k, v).transpose(1, 2).reshape(2, 5, 24), *qkv(), then=spy)
-    assert spy.nodes("attnfuse")[0].meta["example_value"].transpose(1, 2).is_contiguous()
+    assert spy.nodes("attnfuse")[0].meta["example_value"][0].transpose(1, 2).is_contiguous()
     assert not spy.nodes("contiguous")
 
 

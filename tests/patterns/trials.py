@@ -260,7 +260,8 @@ class Trial:
                 return "flash-attn does not allow the write"
         # Under a memory budget, plain torch.compile may draw its dropout again. That excuses nothing.
         control = {"prepare": self._compile} | ({"budget": 1.0} if scenario.dropout and not error else {})
-        if (scenario.writes or (scenario.options and error)) and self._outcome(**control)[0]:
+        uncompiled = (scenario.options or {}).get("then") == "eager"  # where a selective checkpoint draws anew
+        if (scenario.writes or uncompiled or (scenario.options and error)) and self._outcome(**control)[0]:
             return "plain torch.compile departs from eager too"
         return None
 

@@ -25,7 +25,7 @@ from tests import interpreter
 from tests.support import INF, Spy, attention, causal, grid, qkv
 
 BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
-OPERATORS = {"reference": "attnfuse.reference", "triton": "_train", "sdpa": "aten.scaled_dot_product"}
+OPERATORS = {"reference": "attnfuse.reference", "triton": ".train", "sdpa": "aten.scaled_dot_product"}
 
 
 class Compiled:

@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnfuse
-from attnfuse.cost_model import profiles
 from attnfuse.functional import flash_attn_func
 from attnfuse.hf.interface import attention as layer
-from attnfuse.rewriter.pricing import Pricer
 from tests.front_door.hf_support import take
+from tests.kernels import steer
 from tests.support import DEVICE, qkv
 
 LAYER = torch.nn.Identity()
@@ -62,6 +61,12 @@ def test_under_a_memory_budget_and_inductor(kernel, budget):
         assert_drops_alike(fused(by_hand, kernel, "inductor"), 16)
 
 
+@pytest.mark.parametrize("kernel", ["triton", "auto"])
+def test_a_budget_of_nothing_leaves_inference_alone(kernel):
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert not torch.allclose(*(fused(by_hand, kernel)(*args) for args in [qkv(device=DEVICE)] * 2))
+
+
 @pytest.mark.skipif(not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="a newer PyTorch's")
 def test_under_a_budget_for_a_region():
     def fn(*args):
@@ -72,7 +77,7 @@ def test_under_a_budget_for_a_region():
 
 
 @pytest.mark.parametrize(
-    ("saved", "then"), [("bmm", "aot_eager"), pytest.param("mm", "inductor", marks=pytest.mark.repeat)]
+    ("saved", "then"), [("bmm", "aot_eager"), ("mm", "eager"), pytest.param("mm", "inductor", marks=pytest.mark.repeat)]
 )
 def test_under_a_selective_policy(saved, then):
     policy = partial(create_selective_checkpoint_contexts, [getattr(torch.ops.aten, saved).default])
@@ -83,9 +88,7 @@ def test_under_a_selective_policy(saved, then):
 
 def test_checkpointing_that_is_switched_on_late(monkeypatch):
     """Our kernels are priced as the cheapest only for short sequences."""
-    h100 = profiles.target("h100")
-    monkeypatch.setattr(profiles, "of", lambda device: h100)
-    monkeypatch.setattr(Pricer, "ours", lambda pricer, kernel, problem, setting: 1e-3 if problem.queries < 7 else 1e9)
+    steer.favour(monkeypatch.setattr, lambda pricer, problem: problem.queries < 7)
     attend = fused(by_hand, "auto", dynamic=False)
     for run, n in (attend, 6), (attend, 9), (partial(reentrant, attend), 9):
         assert_drops_alike(run, n)

@@ -21,7 +21,7 @@ some_rows_empty = masked(lambda i, j: (j < 9 * i) & (j % 5 != 1), "min")
 @pytest.mark.parametrize(("queries", "dtype"), [*((2, dtype) for dtype in DTYPES), (KEYS, DTYPES[-1])])
 def test_the_kernels_train_in_both_forms(queries, dtype):
     spy = assert_trains(mla(biased, copied, some_rows_empty), *arguments(queries, dtype=dtype, batch=1), kernel="mla")
-    assert spy.nodes("attnfuse.mla_train")
+    assert spy.nodes("attnfuse.mla.train")
     assert [attention.latent for attention in described(spy)] == [queries == 2]
 
 
@@ -75,7 +75,7 @@ def test_a_paged_latent(fn, in_place):
 def test_the_cpu_route_trains():
     fn = mla(biased, copied, some_rows_empty)
     spy = assert_trains(fn, *arguments(2, 300, device="cpu"))
-    assert spy.nodes("attnfuse.mla_plain")
+    assert spy.nodes("attnfuse.attention")
     assert not expanded(spy, 300)
 
 
@@ -84,7 +84,7 @@ def test_the_cpu_route_drops_weights():
     q, latent, rope, weight, bias = arguments(1, 4000, device="cpu")
     args = q, torch.ones_like(latent), rope, torch.ones_like(weight) / R, bias
     out = gradients(torch.compile(fn, backend=attnfuse.backend(then=spy, strict=True)), args)[0]
-    assert spy.nodes("attnfuse.mla_plain")
+    assert spy.nodes("attnfuse.attention")
     assert 1e-3 < (out - 1).abs().max() < 0.05
 
 
@@ -161,7 +161,7 @@ def test_an_update_of_the_weights_is_seen():
     compiled(*args)
     args[3].neg_()
     torch.testing.assert_close(compiled(*args), fn(*args))
-    assert len(spy.nodes("attnfuse.mla_plain")) == 1
+    assert len(spy.nodes("attnfuse.attention")) == 1
 
 
 def deepseek(name, implementation):

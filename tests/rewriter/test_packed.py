@@ -76,7 +76,7 @@ def test_neither_pass_copies(name):
     (width, cut), (then, names) = CUTS[name], recorder()
     assert_trains(lambda x: -causal(*cut(-x)), projection(width), kernel="triton", then=then)
     views = {"getitem", "view", "_unsafe_view", "permute", "detach", "alias"}
-    assert names - views == {"neg", "packed_qkv_train", "packed_qkv_backward"}
+    assert names - views == {"neg", "packed_qkv", "backward"}
 
 
 def rotated(x):
@@ -138,7 +138,7 @@ def test_other_readers_get_their_values_and_gradients():
         q, k, v = split(x)
         return causal(q, k, v) * k + heads(x[..., D : C + D])[0]
 
-    assert assert_trains(fn, projection(), kernel="packed_qkv").nodes("packed_qkv_train")
+    assert assert_trains(fn, projection(), kernel="packed_qkv").nodes("packed_qkv.train")
 
 
 def test_a_summary_and_a_learned_bias():
@@ -148,7 +148,7 @@ def test_a_summary_and_a_learned_bias():
 
     keep = torch.tensor([[1, 0, 1, 1, 0], [0, 1, 1, 1, 1]], device=DEVICE).bool()
     spy = assert_trains(fn, projection(), keep, torch.randn(H, S, S, device=DEVICE), kernel="packed_qkv")
-    assert spy.nodes("packed_qkv_train")
+    assert spy.nodes("packed_qkv.train")
     assert spy.nodes("attnfuse.summary")
 
 
@@ -158,7 +158,7 @@ def test_both_passes_drop_the_same():
     backend = attnfuse.backend(kernel="triton", then=spy, strict=True)
     fn = torch.compile(lambda x: F.scaled_dot_product_attention(*split(x), dropout_p=0.5), backend=backend)
     out, grad = gradients(fn, [x], weight)
-    assert spy.nodes("packed_qkv_train")
+    assert spy.nodes("packed_qkv.train")
     assert not torch.allclose(out, F.scaled_dot_product_attention(*split(x)), atol=0.1)
     torch.testing.assert_close((out * weight).sum(), (grad * x)[..., 2 * C :].sum(), rtol=0, atol=1e-4)
 
@@ -177,7 +177,7 @@ def test_lengths_share_one_graph():
                 (out := f(x), *torch.autograd.grad(out.sin().sum(), x)) for f in (fused, partial(fn, weight=weight))
             )
         torch.testing.assert_close(got, want, rtol=0, atol=2e-5)
-    assert len(spy.graphs) == len(spy.nodes("packed_qkv_train")) == 1
+    assert len(spy.graphs) == len(spy.nodes("packed_qkv.train")) == 1
 
 
 def test_a_rewritten_graph_takes_other_strides():
@@ -220,7 +220,7 @@ def test_opcheck():
         x = projection().requires_grad_()
         target, (_, *rest) = operator_calls(lambda x: -causal(*split(x)), x, kernel="packed_qkv")[-1]
         torch.library.opcheck(target, ([x], *rest))
-    torch.library.opcheck(torch.ops.attnfuse.packed_qkv.default, ([x.detach()], *rest[:-2]))
+    torch.library.opcheck(torch.ops.attnfuse.packed_qkv.default, ([x.detach()], *rest))
 
 
 class VisionAttention(nn.Module):

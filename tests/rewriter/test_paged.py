@@ -3,9 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import attnfuse
-from attnfuse.ir.attention import loads
 from attnfuse.testing import assert_fused
-from tests.support import DEVICE, Spy, assert_trains, gradients, masked
+from tests.support import DEVICE, Spy, assert_trains, call_of, gradients, masked
 
 B, H, HK, D, PAGES, PAGE, WIDTH = 2, 4, 2, 8, 7, 16, 3
 upto = masked(lambda i, j, lengths: j < lengths[:, None, None, None])
@@ -94,7 +93,7 @@ def fuse(fn, *args, kernel="split_kv"):
     (site,) = assert_fused(fn, *args, kernel=kernel, then=spy, strict=True).sites
     (node,) = spy.nodes(f"attnfuse.{kernel}")
     sizes = [getattr(n.meta.get("example_value"), "numel", int)() for n in spy.nodes("")]
-    return site.reason, loads(node.args[5].split("|")[-1]), args[3].numel() * PAGE * HK * D in sizes
+    return site.reason, call_of(node).attention, args[3].numel() * PAGE * HK * D in sizes
 
 
 @pytest.mark.parametrize("name", GATHERS)
@@ -173,13 +172,13 @@ def test_table_widths_share_one_graph():
         torch._dynamo.mark_dynamic(args[3], 1)
         torch.testing.assert_close(fused(*args), fn(*args), rtol=0, atol=2e-5)
     (node,) = spy.nodes("attnfuse.split_kv")
-    assert loads(node.args[5].split("|")[-1]).cache.capacity.op == "size"
+    assert call_of(node).attention.cache.capacity.op == "size"
 
 
 def test_gradients_reach_the_cache():
     fn, args = GATHERS["index"], arguments(batch=1)
     (node,) = assert_trains(fn, *args, kernel="split_kv").nodes("attnfuse.split_kv")
-    assert loads(node.args[5].split("|")[-1]).cache is None
+    assert call_of(node).attention.cache is None
     graph = torch.fx.experimental.proxy_tensor.make_fx(fn, pre_dispatch=True)(*args)
     assert "read in place" in attnfuse.rewrite(graph, args, kernel="split_kv").sites[0].reason
     torch.testing.assert_close(gradients(graph, args), gradients(fn, args), rtol=0, atol=2e-5)

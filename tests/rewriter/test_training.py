@@ -11,9 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnfuse
-from attnfuse.cost_model import profiles
-from attnfuse.rewriter import training
-from attnfuse.rewriter.pricing import Pricer
+from attnfuse.runtime import bind
+from tests.kernels import steer
 from tests.models import build, inputs
 from tests.rewriter.test_backend import operator_calls
 from tests.rewriter.test_models import TEXTS, pretrained
@@ -87,7 +86,7 @@ def test_blocks_compiled_one_by_one_with_low_rank_adapters():
     for layer in model.model.layers:
         layer.compile(backend=attnfuse.backend(kernel="triton", then=spy, strict=True))
     assert_same_gradients(model, model, inputs("llama", device=DEVICE) | {"use_cache": False}, plain)
-    assert spy.nodes("_train") and not spy.nodes("softmax")
+    assert spy.nodes(".train") and not spy.nodes("softmax")
 
 
 def test_autocast_with_gradient_scaling():
@@ -152,8 +151,8 @@ def test_nan_behind_a_fill_on_the_cpu_route():
 @pytest.fixture
 def forwards(monkeypatch):
     """The forward launches so far."""
-    calls, real = [], training.forward
-    monkeypatch.setattr(training, "forward", lambda *args: calls.append(None) or real(*args))
+    calls, real = [], bind.forward
+    monkeypatch.setattr(bind, "forward", lambda *args: calls.append(None) or real(*args))
     return calls
 
 
@@ -173,15 +172,13 @@ def test_dropout_is_drawn_once_under_checkpointing(forwards):
 def test_both_runs_of_a_reentrant_checkpoint_drop_the_same_weights(favours, monkeypatch):
     """Here our kernels are the cheapest in only some of the graphs."""
 
-    def ours(pricer, kernel, problem, setting):
-        return 1e-3 if (problem.queries < 6 if favours == "short" else not pricer.training) else 1e9
+    def cheapest(pricer, problem):
+        return problem.queries < 6 if favours == "short" else not pricer.training
 
     def fn(q, k, v):
         return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
 
-    h100 = profiles.target("h100")
-    monkeypatch.setattr(profiles, "of", lambda device: h100)
-    monkeypatch.setattr(Pricer, "ours", ours)
+    steer.favour(monkeypatch.setattr, cheapest)
     layer, runs = compiled(fn, "auto"), {5: [], 9: []}
 
     def region(*args):
@@ -217,11 +214,13 @@ def test_a_selective_policy_saves_what_it_would_have(forwards, fn, saved, launch
 
 
 @pytest.mark.parametrize("kernel", ["flash", "reference"])
-def test_a_second_derivative_raises(kernel):
-    q, k, v = (x.requires_grad_() for x in qkv(device=DEVICE))
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="no second derivative"):
-        (dq,) = torch.autograd.grad(compiled(causal, kernel, "eager")(q, k, v).sum(), q, create_graph=True)
-        (dq.square().sum() + q.sum()).backward()
+def test_a_second_derivative_is_eagers(kernel):
+    def penalty(fn, *args):
+        return torch.autograd.grad(fn(*args).square().sum(), args[0], create_graph=True)[0]
+
+    args = qkv(device=DEVICE)
+    found = (gradients(partial(penalty, fn), args) for fn in (compiled(causal, kernel, "eager"), causal))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_torch_func_grad_stays_right():
@@ -251,13 +250,10 @@ def test_opcheck(kernel):
             args, lambda x: x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
         )
         torch.library.opcheck(target, args)
-    operands = torch.fx.node.map_aggregate(args[:6], lambda x: x.detach() if isinstance(x, torch.Tensor) else x)
-    wanted = [at for at, x in enumerate(args[3]) if x.requires_grad]
-    if kernel in ("flash", "split_kv"):
-        out, lse, stats = target(*args)
-        torch.library.opcheck(torch.ops.attnfuse.backward, (*operands, wanted, out.clone(), lse, out, stats, *args[7:]))
-    else:
-        torch.library.opcheck(torch.ops.attnfuse.reference_backward, (*operands, wanted, target(*args)))
+    wanted, found = [at for at, x in enumerate(args[0][3:]) if x.requires_grad], target(*args)
+    saved = (*found, found[0].clone()) if kernel != "sdpa" else (None, None, found)
+    given = [x.detach() for x in args[0]], *args[1:3], wanted, *saved, None
+    torch.library.opcheck(torch.ops.attnfuse.backward, given)
 
 
 def test_opcheck_of_the_guard_for_cudnn():

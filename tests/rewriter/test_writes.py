@@ -65,6 +65,15 @@ WRITES = {
 }
 
 
+@pytest.mark.parametrize("kernel", ["triton", "sdpa"])
+def test_a_write_through_a_view_in_the_graph_and_another_after_it(kernel):
+    def fn(*args):
+        (out := attend(*args)).transpose(0, -1).mul_(2)
+        return out
+
+    assert_like_eager(fn, operands(), lambda out, *_: out.mul_(2), kernel)
+
+
 @pytest.mark.crossed
 @pytest.mark.parametrize("kernel", ["triton", "sdpa", "reference"])
 @pytest.mark.parametrize("write", WRITES)
@@ -164,7 +173,7 @@ def test_a_write_to_a_packed_buffer():
         return (q @ k.mT).softmax(-1) @ v
 
     args = [torch.randn(2, 5, 3, 2, 8, device=DEVICE)]
-    assert assert_like_eager(fn, args, lambda out, x: x.zero_(), "packed_qkv").nodes("packed_qkv_train")
+    assert assert_like_eager(fn, args, lambda out, x: x.zero_(), "packed_qkv").nodes("packed_qkv.train")
 
 
 def test_writes_to_a_table_and_a_scale():
@@ -183,7 +192,7 @@ def test_writes_around_absorbed_latent_attention():
     def write(out, q, latent, rope, weight, bias):
         return out.mul_(2), q.neg_(), rope.neg_(), bias.neg_()
 
-    assert assert_like_eager(fn, latents.arguments(), write, "mla", learned=5).nodes("mla_train")
+    assert assert_like_eager(fn, latents.arguments(), write, "mla", learned=5).nodes("mla.train")
 
 
 def test_a_result_that_was_made_without_gradients():
@@ -261,8 +270,6 @@ RUNS = {
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("door", DOORS)
 def test_a_write_to_the_result_of_a_call(door, run, inside, monkeypatch):
-    if door != "transformers" and run == "eager":  # which raises, as flash-attn does
-        run = "checkpointed"
     take("kernels", monkeypatch)
 
     def result(call, wrap):
@@ -275,6 +282,16 @@ def test_a_write_to_the_result_of_a_call(door, run, inside, monkeypatch):
     args, wrap = operands(), RUNS[run]
     want = result(plain, wrap if run == "checkpointed" else RUNS["eager"])
     torch.testing.assert_close(result(DOORS[door], wrap), want, rtol=0, atol=2e-4)
+
+
+def test_a_graph_may_write_to_the_data_of_a_calls_operand():
+    def fn(q, k, v, mask, write=True):
+        out = DOORS["function"](q, k := k.clone(), v, mask).sin()
+        k.data.mul_(1 + write)
+        return out
+
+    got, want = outcome(RUNS["compiled"](fn), args := operands()), outcome(lambda *x: fn(*x, write=False), args)
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("run", ["eager", "compiled"])

@@ -1,0 +1,42 @@
+"""What the eager doors share: a `Call` runs at once, or goes into Dynamo's graph as the operator `attention`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from attnfuse.ir import text
+from attnfuse.ir.call import Call
+from attnfuse.rewriter.traced import traced_call
+from attnfuse.runtime import dispatch, modes
+from attnfuse.runtime.library import CALL, define_composite, ops
+
+
+def prepare(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> dispatch.Route:
+    traced = modes.is_traced(tensors[0])
+    return dispatch.prepare(dispatch.decide(call, tensors, sizes, traced), tensors, sizes, traced)
+
+
+def attend(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
+    results = prepare(call, tensors, sizes)(tensors)
+    return [*results, dispatch.weights(call, tensors, sizes)] if call.weights else results
+
+
+def in_graph(described: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    """Compile caches key on Dynamo's graph, so a call's text holds all that decides what it becomes."""
+    return ops.attention.default(tensors, sizes, described)
+
+
+def _dissolve(tensors: list[Tensor], sizes: list[int], described: str) -> list[Tensor]:
+    decided = dispatch.decide(text.loads(described), tensors, sizes, True)
+    call = decided.call
+    node = (
+        traced_call("attention", tensors[0]) if call.gradients and dispatch.is_opaque(call, tensors[0], True) else None
+    )
+    masks = range(call.leading, call.leading + call.attention.mask.count("load"))
+    tensors = [node.operand(x, at, at in masks) if node else x for at, x in enumerate(tensors)]
+    out, *rest = dispatch.prepare(decided, tensors, sizes, True)(tensors)
+    rest += [dispatch.weights(call, tensors, sizes)] if call.weights else []
+    return [node.result(out) if node and not call.backward_in_pytorch else out, *rest]
+
+
+define_composite("attention", f"({CALL}) -> Tensor[]", _dissolve)

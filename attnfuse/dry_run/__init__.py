@@ -1,6 +1,0 @@
-"""`attnfuse explain`: what the backend would do with a model on a GPU, found without the GPU or the weights."""
-
-from attnfuse.dry_run.rows import table
-from attnfuse.dry_run.workloads import Request
-
-__all__ = ["Request", "table"]

@@ -1,0 +1,100 @@
+"""One attention as every door describes it: all that is known of it but its tensors and its lengths."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from attnfuse.ir import text
+from attnfuse.ir.attention import Attention, Mask
+from attnfuse.ir.plan import SUMMARY_HEADER, Pins, Plan
+
+
+@text.record
+@dataclass(frozen=True)
+class Summary:
+    """Which tiles of this size a mask leaves visible. It has a record for each item and row tile, or key tile.
+
+    It is stored flat, since under symbolic sizes a dimension that can be 1 would cost a guard.
+    """
+
+    mask: Mask
+    row_axes: tuple[int, ...]  # the batch axes that lie along a tile's rows
+    block_q: int
+    block_kv: int
+    by_keys: bool
+
+    def covers(self, shape: Sequence[Any]) -> list[Any]:
+        """The scores' `shape`, with 1 for the batch axes that it need not tell apart."""
+        axes = self.mask.axes.union(self.row_axes)
+        return [*(size if axis in axes else 1 for axis, size in enumerate(shape[:-2])), *shape[-2:]]
+
+    def records(self, shape: Sequence[Any]) -> list[Any]:
+        """Its own shape, for scores of this one."""
+        *batch, rows, keys = self.covers(shape)
+        for axis in self.row_axes:
+            rows, batch[axis] = rows * batch[axis], 1
+        tiles = [(n + block - 1) // block for n, block in ((rows, self.block_q), (keys, self.block_kv))]
+        records, listed = tiles[::-1] if self.by_keys else tiles
+        return [*batch, records, SUMMARY_HEADER + listed]
+
+    @cached_property
+    def text(self) -> str:
+        return text.dumps(self)
+
+
+@text.record
+@dataclass(frozen=True)
+class Call:
+    """Its tensors travel in one list: q, k and v, the description's captured tensors, then the `summaries`.
+
+    Where q, k and v are `packed`, the buffers that hold them take their place. `operands.py` has the layouts.
+    Its results are the output, then any `lse` and `weights`.
+    """
+
+    attention: Attention
+    group: tuple[int, ...] = ()  # the batch axes along which k and v are broadcast
+    pins: Pins = field(default_factory=Pins)
+    layout: Literal["", "tokens", "heads"] = ""
+    packed: Literal["", "kv", "qkv", "places"] = ""
+    by_heads: tuple[tuple[int, int], ...] = ()  # captured tensors with a dimension of all query heads, and which one
+    lse: bool = False
+    weights: bool = False  # written out, and negative where they are dropped
+    gradients: bool = False  # whether a backward may follow
+    seeded: bool = True  # under dropout, whether the seed is among the tensors yet
+    summaries: tuple[Summary, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    @cached_property
+    def text(self) -> str:
+        """What an operator carries. It lets compile caches work across processes."""
+        return text.dumps(self)
+
+    @cached_property
+    def training(self) -> "Call":
+        return replace(self, gradients=True)
+
+    @property
+    def leading(self) -> int:
+        """How many tensors come before the captured ones."""
+        return 3 if not self.packed else 2 if self.packed == "kv" else 1
+
+    @property
+    def in_pytorch(self) -> bool:
+        return self.pins.kernel in ("sdpa", "reference", "plain")
+
+    @property
+    def backward_in_pytorch(self) -> bool:
+        """The backward kernels read no cache."""
+        return self.in_pytorch or self.attention.cache is not None
+
+    def pinning(self, **pins: Any) -> "Call":
+        return replace(self, pins=replace(self.pins, **pins))
+
+    def summary(self, part: str, plan: Plan, kernel: str = "flash") -> Summary | None:
+        """The one that a pass needs under this plan."""
+        mask, by_keys = self.attention.mask, part == "dkv"
+        row_axes = self.group if (part, kernel) == ("forward", "split_kv") else ()
+        return Summary(mask, row_axes, plan.block_q, plan.block_kv, by_keys) if mask.needs_summary(by_keys) else None

@@ -1,0 +1,137 @@
+"""Between a call's tensors and its operands, which are [*batch, sequence, channels]. A tensor may be a `View`.
+
+In a layout other than "", the batch axes are (batch, kv heads, group), and the result is [batch, tokens, heads, size]:
+
+    "tokens"  flash-attn's: [batch, tokens, heads, size], with no batch if varlen. A cache has pages and slots
+    "heads"   SDPA's: [batch, heads, tokens, size]
+
+Packed as "qkv" or "kv", k and v are the last two entries of a buffer's dimension -3, and any before them hold q. Packed
+by "places", the last sizes give an offset, a shape and strides for each of the three, in a contiguous buffer.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from attnfuse.ir.call import Call, Summary
+from attnfuse.ir.view import View
+
+Form = tuple[tuple[Any, ...], tuple[int, ...]]  # of a new tensor: its shape, and its dimensions' order in memory
+
+
+class Operands(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    captured: Sequence[Any]
+    sizes: Sequence[Any]
+    summaries: dict[Summary, Any]
+
+
+def _split_heads(x: Any, dim: int, kv_heads: Any) -> Any:
+    return x.unflatten(dim, (1, 1) if x.shape[dim] == 1 else (kv_heads, x.shape[dim] // kv_heads))
+
+
+def _from_tokens(x: Any, kv_heads: Any, lead: bool) -> Any:
+    """With `lead`, a batch axis of size 1 is put in front."""
+    x = _split_heads(x.unsqueeze(0) if lead else x, -2, kv_heads)
+    return x.permute((0, 2, 3, 1, 4) if x.ndim == 5 else (0, 3, 4, 1, 2, 5))
+
+
+def _own_sizes(call: Call, sizes: Sequence[Any]) -> Sequence[Any]:
+    return sizes[: -3 * (2 * call.attention.rank + 5)] if call.packed == "places" else sizes
+
+
+def _unpacked(call: Call, leading: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+    buffer = leading[-1]
+    if call.packed == "places":
+        rank, places = call.attention.rank + 2, sizes[len(_own_sizes(call, sizes)) :]
+        each = (places[at : at + 2 * rank + 1] for at in range(0, len(places), 2 * rank + 1))
+        return [buffer.as_strided(x[1 : rank + 1], x[rank + 1 :], buffer.storage_offset() + x[0]) for x in each]
+    slots = buffer.shape[-3] - 2
+    q = leading[0] if call.packed == "kv" else buffer.narrow(-3, 0, slots).flatten(-3, -2)
+    return q, buffer.select(-3, slots), buffer.select(-3, slots + 1)
+
+
+def factors(call: Call, leading: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+    """q, k and v, from the `call.leading` tensors. Their gradients lie in the gradients of those in the same way."""
+    q, k, v = _unpacked(call, leading, sizes) if call.packed else leading
+    if call.layout == "heads":
+        return [_split_heads(x, 1, k.shape[1]) for x in (q, k, v)]
+    if call.layout == "tokens":
+        lead = q.ndim == 3
+        keyed = (_from_tokens(x, k.shape[-2], lead or call.attention.cache is not None) for x in (k, v))
+        return [_from_tokens(q, k.shape[-2], lead), *keyed]
+    return q, k, v
+
+
+def operands(call: Call, tensors: Sequence[Any], sizes: Sequence[Any]) -> Operands:
+    q, k, v = factors(call, tensors[: call.leading], sizes)
+    end = len(tensors) - len(call.summaries)
+    captured = list(tensors[call.leading : end])
+    for at, dim in call.by_heads:
+        captured[at] = _split_heads(captured[at], dim, k.shape[1])
+    if call.layout and (second := call.attention.second):
+        captured[second.q] = rows(call, captured[second.q], k.shape[1])
+        captured[second.k] = _from_tokens(captured[second.k], k.shape[1], captured[second.k].ndim + 1 < k.ndim)
+    return Operands(q, k, v, captured, _own_sizes(call, sizes), dict(zip(call.summaries, tensors[end:], strict=True)))
+
+
+def shapes(call: Call, tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[View]:
+    """q, k and v, for those who need no data."""
+    return factors(call, [View.of(x) for x in tensors[: call.leading]], sizes)
+
+
+def scores(call: Call, q: Any, v: Any, sizes: Sequence[Any]) -> tuple[Any, ...]:
+    """(*batch, queries, keys)"""
+    return *q.shape[:-1], call.attention.keys(v.shape, sizes)
+
+
+def rows(call: Call, x: Any, kv_heads: Any) -> Any:
+    """A tensor that is laid out as the result is, arranged as q."""
+    return _from_tokens(x, kv_heads, x.ndim == 3) if call.layout else x
+
+
+def _in_order(shape: Sequence[Any]) -> Form:
+    return tuple(shape), tuple(range(len(shape)))
+
+
+def result_form(call: Call, q: Any, v: Any) -> Form:
+    if not call.layout:
+        return (*q.shape[:-1], v.shape[-1]), (*call.attention.order, q.ndim - 1)
+    batch, kv_heads, group, tokens, _ = q.shape
+    return _in_order((batch, tokens, kv_heads * group, v.shape[-1])[call.attention.varlen is not None :])
+
+
+def as_result(call: Call, out: Any) -> Any:
+    """A tensor that is arranged as q, in the `result_form`."""
+    shape, order = result_form(call, out, out)
+    if call.layout:
+        return out.permute(0, 3, 1, 2, 4).reshape(shape).contiguous()
+    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def lse_shape(call: Call, q: Any) -> tuple[Any, ...]:
+    """In memory, it is [*batch, queries] in every layout."""
+    if not call.layout:
+        return tuple(q.shape[:-1])
+    return (q.shape[0], q.shape[1] * q.shape[2], q.shape[3])[call.attention.varlen is not None :]
+
+
+def gradient_forms(call: Call, leading: Sequence[Any]) -> list[Form]:
+    """The kernels sum those of k and v over the group, and over no other axis."""
+    if call.layout == "heads":
+        return [(tuple(x.shape), (0, 2, 1, 3)) for x in leading]
+    if call.layout or call.packed or call.backward_in_pytorch:
+        return [_in_order(x.shape) for x in leading]
+    q, _, v = leading
+    keys = [*(1 if axis in call.group else size for axis, size in enumerate(q.shape[:-2])), v.shape[-2]]
+    order = (*call.attention.order, q.ndim - 1)
+    return [(tuple(shape), order) for shape in (q.shape, (*keys, q.shape[-1]), (*keys, v.shape[-1]))]
+
+
+def as_given(call: Call, at: int, gradient: Any, shape: Sequence[int]) -> Any:
+    """The gradient of the captured tensor at this position, for the tensor as the call was given it."""
+    second = call.attention.second
+    if call.layout and second and at in (second.q, second.k):
+        gradient = gradient.permute(0, 3, 1, 2, 4)
+    return gradient.reshape(shape).contiguous()

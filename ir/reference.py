@@ -1,0 +1,218 @@
+"""The result that every kernel must give, with the scores written out."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir import dropout
+from attnfuse.ir.attention import SUNK, Attention
+from attnfuse.ir.build import apply, both, rebuild
+from attnfuse.ir.evaluate import Evaluator, cache_indices, visible
+from attnfuse.ir.expr import KEY, QUERY, Expr, const, count, index, make, number, transform
+from attnfuse.ir.operands import Operands
+
+Results = tuple[Tensor, Tensor | None]  # the output, and the log-sum-exp if it is wanted
+# Of a dense description, q, k and v, its evaluator, the weights that dropout keeps, and whether the second is wanted.
+Dense = Callable[[Attention, Sequence[Tensor], Evaluator, Tensor | None, bool], Results]
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in at least fp32. Where b is broadcast, einsum makes rows of a's batch, and matmul would copy b."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return torch.einsum("...ic,...cj->...ij", a.to(wide), b.to(wide))
+
+
+def logits_of(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> Tensor:
+    """With -inf for hidden keys, and any sink as one more key."""
+    shape, score = evaluate.shape, product(q, k.mT)
+    if second := attention.second:
+        score = score + product(evaluate.tensors[second.q], evaluate.tensors[second.k].mT)
+
+    def with_sink(logits: Tensor) -> Tensor:
+        logits = logits.to(score.dtype).expand(shape)
+        if attention.sink is None:
+            return logits
+        return torch.cat([logits, evaluate(attention.sink).to(score.dtype).expand(*shape[:-1], 1)], -1)
+
+    logits = with_sink(torch.where(evaluate(visible(attention.mask)), evaluate(attention.shown, score), -math.inf))
+    if attention.repair is None:
+        return logits
+    best = logits.amax(-1, keepdim=True)
+    if attention.repair == "mean":
+        return logits.masked_fill(best == -math.inf, 0.0)
+    return torch.where(best <= SUNK, with_sink(evaluate(attention.logits, score, True)), logits)
+
+
+def softmax(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator, with_lse: bool) -> Results:
+    """The weights before dropout. The log-sum-exp of a row with no key is -inf."""
+    logits = logits_of(attention, q, k, evaluate)
+    empty = (logits == -math.inf).all(-1, keepdim=True) & attention.zero_if_empty
+    logits = logits.masked_fill(empty, 0.0)
+    weights = logits.softmax(-1).masked_fill(empty, 0.0)[..., : evaluate.shape[-1]]
+    if attention.muted is not None:
+        weights = weights.masked_fill(evaluate(attention.muted), 0.0)
+    return weights, logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf) if with_lse else None
+
+
+def written_out(
+    attention: Attention, qkv: Sequence[Tensor], evaluate: Evaluator, kept: Tensor | None, with_lse: bool
+) -> Results:
+    """With no `kept`, any dropout is PyTorch's own."""
+    q, k, v = qkv
+    weights, lse = softmax(attention, q, k, evaluate, with_lse)
+    if kept is not None:
+        weights = torch.where(kept, weights / (1 - attention.dropout), 0.0)
+    elif attention.dropout:
+        weights = torch.nn.functional.dropout(weights, attention.dropout)
+    return product(weights, v).to(q.dtype), lse
+
+
+def _nothing(q: Tensor, k: Tensor, v: Tensor) -> Results:
+    """For rows that see no key. It reads no operand, yet gives each a gradient of zeros."""
+    zero = (q[..., :0].sum() + k[..., :0].sum() + v[..., :0].sum()).to(torch.promote_types(q.dtype, torch.float32))
+    return zero.to(q.dtype).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(q.shape[:-1])
+
+
+def _substituted(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention:
+    """A dense description, with other expressions in the place of these leaves."""
+    dense = replace(attention, varlen=None, cache=None)
+    return dense.map(lambda expr: transform(expr, lambda node, args: leaves.get(node) or rebuild(node, args)))
+
+
+def of_one_sequence(
+    attention: Attention, shape: Sequence[int], sizes: Sequence[int], sequence: int | None
+) -> Attention:
+    """The dense description for scores of this `shape`. With None for `sequence`, they are those of a whole batch."""
+    numbers = {count(axis): shape[axis] for axis in (QUERY, KEY)}
+    numbers |= {leaf: number(leaf, sizes) for leaf in attention.leaves if leaf.op == "value"}
+    leaves = {leaf: const(n, leaf.dtype) for leaf, n in numbers.items() if not isinstance(n, torch.SymInt)}
+    return _substituted(attention, leaves if sequence is None else leaves | {index(0): const(sequence)})
+
+
+def pieces(offsets: Tensor, total: int) -> list[int]:
+    """Of the tokens before the first sequence, of each sequence, and of the tokens after the last."""
+    return [stop - start for start, stop in pairwise([0, *offsets.tolist(), total])]
+
+
+def _behind_the_window(attention: Attention, queries: int, keys: int, sizes: Sequence[int]) -> int:
+    """How many leading keys no query sees. The rest of a description counts from the last key, so they can go."""
+    if attention.mask.lower is None:
+        return 0
+    first_row = _substituted(of_one_sequence(attention, (queries, keys), sizes, None), {index(QUERY): const(0)})
+    return max(number(first_row.mask.lower or const(0), ()), 0)
+
+
+def _gathered(attention: Attention, given: Operands, queries: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each sequence's keys, joined to any second ones, and its values. No unused slot is read."""
+    (_, k, v, tensors, sizes, _), cache, sequences = given, attention.cache, len(queries)
+    assert cache is not None
+    capacity = number(cache.capacity, sizes)
+    evaluate = Evaluator((sequences, k.shape[1], 1, 1, capacity), tensors, sizes, k.device)
+    ends = (evaluate(end).clamp(0, capacity) for end in (cache.first or const(0), cache.stop or cache.capacity))
+    firsts, stops = (end.flatten().expand(sequences).tolist() for end in ends)
+    pages, slots = (x[:, 0, 0].expand(sequences, capacity) for x in cache_indices(cache, k, evaluate)[-2:])
+    for page, slot, first, stop, rows in zip(pages, slots, firsts, stops, queries, strict=True):
+        first += _behind_the_window(attention, rows, stop - first, sizes)
+        at = ..., page[first:stop], slot[first:stop], slice(None)
+        keys = k[at]
+        values = keys if attention.latent else v[at]
+        yield torch.cat([keys, tensors[attention.second.k][at]], -1) if attention.second else keys, values
+
+
+def joined(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> tuple[Tensor, Tensor]:
+    """q and k of one product that gives the sum of both."""
+    if (second := attention.second) is None:
+        return q, k
+    q2, k2 = evaluate.tensors[second.q], evaluate.tensors[second.k]
+    return torch.cat([q, q2], -1), torch.cat([k, k2.expand(*k.shape[:-1], -1)], -1)
+
+
+def _by_sequences(attention: Attention, given: Operands, with_lse: bool, dense: Dense) -> Results:
+    """For the descriptions of the functions, whose batch axes are (sequence, kv head, group)."""
+    (q, k, v, tensors, sizes, _), varlen = given, attention.varlen
+    pairs: Iterator[tuple[Tensor, ...]]
+    if second := attention.second:
+        q = torch.cat([q, tensors[second.q]], -1)
+    if varlen:
+        lengths = pieces(tensors[varlen.query_offsets], q.shape[-2])
+        before, *queries, after = q.split(lengths, -2)
+    else:
+        queries = list(q.split(1))
+    if varlen and varlen.key_offsets is not None:
+        keys = torch.cat([k, tensors[second.k].expand(*k.shape[:-1], -1)], -1) if second else k
+        key_lengths = pieces(tensors[varlen.key_offsets], k.shape[-2])
+        pairs, longest = zip(*(x.split(key_lengths, -2)[1:-1] for x in (keys, v)), strict=True), max(key_lengths[1:-1])
+    else:
+        pairs, longest = _gathered(attention, given, [x.shape[-2] for x in queries]), attention.keys(v.shape, sizes)
+    draws = None
+    if attention.dropout:
+        draws = dropout.kept(tensors[-1], (*q.shape[:-1], longest), attention.dropout).split(lengths, -2)[1:]
+    parts = []
+    for at, (rows, (keys, values)) in enumerate(zip(queries, pairs, strict=True)):
+        if 0 in (shape := (*rows.shape[:-1], keys.shape[-2])):
+            parts.append(_nothing(rows, keys, values))
+            continue
+        one, kept = of_one_sequence(attention, shape, sizes, at), draws and draws[at][..., : shape[-1]]
+        evaluate = Evaluator(shape, tensors, sizes, q.device)
+        parts.append(dense(replace(one, second=None), (rows, keys, values), evaluate, kept, with_lse))  # type: ignore[arg-type]
+    if varlen:
+        parts = [_nothing(before, k, v), *parts, _nothing(after, k, v)]
+    (outs, lses), dim = zip(*parts, strict=True), 3 if varlen else 0
+    return torch.cat(outs, dim), torch.cat(lses, dim) if with_lse else None
+
+
+def attend(
+    attention: Attention, given: Operands, with_lse: bool = False, seeded: bool = True, dense: Dense = written_out
+) -> Results:
+    """Any description, cut into dense ones. The host reads the offsets and lengths of a varlen batch or a cache."""
+    (q, k, v, tensors, sizes, _), cache = given, attention.cache
+    if attention.is_empty(q.shape, v.shape, sizes):
+        return _nothing(q, k, v)
+    shape = (*q.shape[:-1], attention.keys(v.shape, sizes))
+    with torch._C._DisableAutocast():
+        if attention.varlen or (cache and (cache.first or cache.stop or cache.source)):
+            return _by_sequences(attention, given, with_lse, dense)
+        evaluate = Evaluator(shape, list(tensors), sizes, q.device)
+        if cache:
+            k, v = (x[cache_indices(cache, x, evaluate)] for x in (k, v))
+            if second := attention.second:
+                evaluate.tensors[second.k] = tensors[second.k][cache_indices(cache, tensors[second.k], evaluate)]  # type: ignore[index]
+        if any(leaf.op in ("count", "value") for leaf in attention.leaves):
+            attention = of_one_sequence(attention, shape, sizes, None)
+        kept = dropout.kept(tensors[-1], shape, attention.dropout) if attention.dropout and seeded else None
+        return dense(attention, (q, k, v), evaluate, kept, with_lse)
+
+
+def _tokens(offsets: Tensor, longest: int, total: int) -> Tensor:
+    """[sequences, longest]: where each sequence's tokens lie. Beyond its end, any valid place."""
+    return (offsets[:-1, None] + torch.arange(longest, device=offsets.device)).clamp(0, total - 1)
+
+
+def signed_weights(attention: Attention, given: Operands) -> Tensor:
+    """[sequences, kv heads, group, queries, keys], negative where dropped, and zero beyond a sequence's end."""
+    (q, k, _, tensors, sizes, _), varlen = given, attention.varlen
+    shape = (*q.shape[:-1], k.shape[-2])
+    if varlen:
+        counts = (number(n, sizes) for n in (varlen.sequences, varlen.longest_query, varlen.longest_key))
+        shape = (next(counts), *q.shape[1:3], *counts)
+    if 0 in (*shape, q.shape[-2], k.shape[-2]):
+        return q.new_zeros(shape)
+    kept = dropout.kept(tensors[-1], (*q.shape[:-1], shape[-1]), attention.dropout) if attention.dropout else None
+    if varlen:
+        assert varlen.key_offsets is not None
+        offsets = tensors[varlen.query_offsets], tensors[varlen.key_offsets]
+        rows, columns = _tokens(offsets[0], shape[-2], q.shape[-2]), _tokens(offsets[1], shape[-1], k.shape[-2])
+        q, k = q[0][:, :, rows].movedim(2, 0), k[0][:, :, columns].movedim(2, 0)
+        kept = None if kept is None else kept[0][:, :, rows].movedim(2, 0)
+        ends = {axis: make("load", (index(0),), torch.int64, len(tensors) + at) for at, axis in enumerate((QUERY, KEY))}
+        tensors = [*tensors, *(x[1:] - x[:-1] for x in offsets)]
+        attention = _substituted(attention, {count(axis): end for axis, end in ends.items()})
+        inside = both(*(apply("lt", torch.bool, index(axis), end) for axis, end in ends.items()))
+        attention = replace(attention, mask=replace(attention.mask, keep=inside))
+    with torch._C._DisableAutocast():
+        found, _ = softmax(attention, q, k, Evaluator(shape, tensors, sizes, q.device), False)
+    return (found if kept is None else torch.where(kept, found, -found)).to(q.dtype)

@@ -1,0 +1,264 @@
+"""The steps of a backward pass: a family's kernel for dk and dv, and the portable ones around it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir import operands
+from attnfuse.ir.call import Call
+from attnfuse.ir.derive import by_score, derivative
+from attnfuse.ir.evaluate import Evaluator, scatter
+from attnfuse.ir.expr import KEY, QUERY, Expr
+from attnfuse.ir.operands import Operands
+from attnfuse.ir.plan import Plan, Plans
+from attnfuse.ir.view import View, dense_strides
+from attnfuse.kernels import common
+from attnfuse.kernels.arguments import BackwardScratch, Strides
+from attnfuse.kernels.common import SMALL, Attending, cdiv
+from attnfuse.kernels.families import family
+from attnfuse.kernels.gradient import attnfuse_delta
+from attnfuse.kernels.launch import Launch, addressed, stride_unit
+from attnfuse.kernels.portable.backward import attnfuse_backward_dq
+from attnfuse.kernels.portable.captured import attnfuse_backward_captured
+from attnfuse.kernels.portable.large import attnfuse_backward_large
+from attnfuse.kernels.static import Static
+from attnfuse.kernels.stats import stats_of
+from attnfuse.kernels.steps import Steps
+
+_LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
+BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the names of `BackwardPass.by_keys`
+_BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
+
+
+class Saved(NamedTuple):
+    """What a backward reads beside the operands."""
+
+    out: View
+    stats: View  # or just the log-sum-exp, if the call kept nothing for `gradients`
+    grad: View
+    grad_lse: View | None = None
+
+
+def _singular(slope: Expr) -> bool:
+    """Whether a zero can make it infinite or NaN. A logit that a score of 0 makes so has such a slope too."""
+    return slope.has("exp", "log", "sqrt") or any(not node.args[1].is_const for node in slope.find("div"))
+
+
+class BackwardPass(Attending):
+    """A family's `by_keys` takes one, and adds its launches. `dq` and `dk` have a part for each product."""
+
+    def __init__(
+        self, steps: Steps, call: Call, given: Operands, saved: Saved, grads: Sequence[View], small: Plan, fma: bool
+    ) -> None:
+        super().__init__(steps, call, given)
+        attention, (dq, dk, self.dv), self.saved = self.attention, grads, saved
+        if attention.second:  # its dk is summed over the group alone, as the first is
+            order = (*attention.order, dq.ndim - 1) if call.layout else None
+            shapes = ((*x.shape[:-1], self.second[0].shape[-1]) for x in (dq, dk))
+            both = [dq, dk, *(steps.buffer(shape, dq.dtype, order) for shape in shapes)]
+        else:
+            both = common.products(attention, dq, dk, ())
+        self.dq, self.dk, self.inputs = both[::2], both[1::2], (self.q, self.k, self.v, saved.grad)
+        self.by_keys = *self.inputs, self.dk[0], self.dv, *self.second, *self.dk[1:]
+        self.by_rows = *self.inputs, self.dq[0], *self.second, *self.dq[1:]
+        self.group = math.prod([self.shape[axis] for axis in call.group])
+        side = self.small_tile(8192, small)
+        self.small = Plan(side, side, 4, 1, section=self.items, fma=small.fma or fma)
+        self.unit = stride_unit(*self.by_keys, *self.dq, saved.out)
+        self.marks = self.items * cdiv(self.shape[-2], side)  # a number for each small tile of rows
+        self.scratch = BackwardScratch(saved.stats, steps.buffer((2, *self.shape[:-1], 1), torch.float32))
+
+    def static(self, plan: Plan, exact: bool = False, large: bool = False, **parts: Expr) -> tuple[Static, object]:
+        """It, and the program."""
+        attention, (static, shared) = self.attention, self.constants(plan)
+        slope = by_score(attention.logits if exact else attention.shown)
+        static = static.having(
+            constant_slope=slope.is_const,
+            slope=slope.value if slope.is_const else 1.0,
+            singular=_singular(slope),
+            overhangs_rows=self.varlen or self.shape[-2] % plan.block_q != 0,
+            exact=exact,
+            unit=self.unit,
+        )
+        if exact:
+            static = common.unmasked(attention, static, plan.block_q, plan.block_kv)
+            shared = {"logits": attention.logits, "logits_slope": slope, "muted": attention.muted}
+        if large:
+            static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
+        return static, self.program({"slope": slope, **shared, **parts})
+
+    def over_keys(self, plan: Plan) -> tuple[tuple[int, int, int], int]:
+        """The schedule of a pass over keys, (items of k, section, group), and its count of tiles."""
+        shared = self.items // self.group
+        tiles = shared * self.tile_count(self.shape[-1], plan.block_kv)
+        return (shared, min(cdiv(plan.section, self.group), shared), self.group), tiles
+
+    def scratch_for(self, part: str, plan: Plan, todo: View | None) -> tuple[BackwardScratch, tuple[int, ...]]:
+        """With the strides of its summary. A pass over the rows that are `todo` has none."""
+        summary, records = self.summary(None if todo else self.call.summary(part, plan))
+        return self.scratch._replace(summary=summary, todo=todo), records
+
+    def delta(self, todo: View | None, large: View | None) -> None:
+        """It checks the offsets too, as there may have been no forward."""
+        out, stats, grad, grad_lse = self.saved
+        tensors = out, grad, stats, self.scratch.delta, grad_lse, todo, large, self.captured if self.varlen else ()
+        strides, checks = Strides(out=out.broadcast_strides, grad=grad.broadcast_strides), self.checkers > 0
+        fixed = strides, self.extent, self.layout, self.static(self.small)[0].having(checks=checks)
+        self.steps.launch(Launch(attnfuse_delta, self.marks + self.checkers, tensors, fixed, asserts=checks))
+
+    def over_rows(self, plan: Plan, todo: View | None = None) -> None:
+        (static, code), (scratch, records) = self.static(plan, bool(todo)), self.scratch_for("dq", plan, todo)
+        rows, keys, part = plan.block_q, plan.block_kv, "rest" if todo else "dq"
+        main = addressed(self.by_rows, (rows, keys, keys, rows, rows, rows, keys, rows), plan.tma, self.varlen)
+        strides = common.by_operand(_BY_ROWS, main.strides, summary=records)
+        schedule = self.items, min(plan.section, self.items)
+        fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, static.having(tma=main.tma)
+        programs, tensors = self.items * self.tile_count(self.shape[-2], rows), (*main.args, scratch, self.captured)
+        self.steps.launch(Launch(attnfuse_backward_dq, programs, tensors, fixed, plan.warps, plan.stages, part=part))
+
+    def large_rows(self, todo: View) -> None:
+        static, code = self.static(self.small, large=True)
+        by_rows = common.by_operand(_BY_ROWS, [x.broadcast_strides for x in self.by_rows], summary=(0,))
+        by_keys = common.by_operand(BY_KEYS, [x.broadcast_strides for x in self.by_keys], dq=by_rows.dq, summary=(0,))
+        second = (*self.second, self.dq[1], self.dk[1]) if self.second else (None,) * 4
+        tensors = *self.inputs, self.dq[0], self.dk[0], self.dv, *second, self.scratch._replace(todo=todo)
+        fixed = self.numbers, by_keys, by_rows, self.extent, self.layout, self.items, self.group, code, static
+        programs = min(self.marks, _LARGE_PROGRAMS)
+        self.steps.launch(Launch(attnfuse_backward_large, programs, (*tensors, self.captured), fixed))
+
+    def of_load(self, load: Expr) -> View:
+        """The gradient of a load at full rank. Only one that varies with query and key has both dimensions."""
+        (*batch, queries, keys), attention, side = self.shape, self.attention, self.small.block_q
+        sums = "keys" if KEY not in load.axes else "rows" if QUERY not in load.axes else ""
+        whole = [*batch, cdiv(queries, side), cdiv(keys, side)]
+        kept = [*(bool(sums) or axis in load.axes for axis in range(len(batch))), sums != "rows", sums != "keys"]
+        own, summed = (tuple(n if keep == x else 1 for n, keep in zip(whole, kept, strict=True)) for x in (True, False))
+        static, code = self.static(self.small, logits=attention.logits, load_slope=derivative(attention.logits, load))
+        zero_sum = attention.sink is None and self.saved.grad_lse is None
+        static = static.having(overhangs=True, zero_sum=zero_sum, muted=attention.muted is not None)
+        read = *self.inputs, *self.second
+        strides = common.by_operand(("q", "k", "v", "grad", "q2", "k2"), [x.broadcast_strides for x in read])
+        total = self.steps.buffer([n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)], torch.float32)
+        tensors = *(*read, None, None)[:6], total, self.scratch, self.captured
+        fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
+        self.steps.launch(Launch(attnfuse_backward_captured, math.prod(own), tensors, fixed, 4, 2))
+        return total
+
+    def run(self, plans: Plans) -> None:
+        """Adds the steps that write dq, dk and dv."""
+        todo = self.steps.buffer([self.marks], torch.int8) if self.attention.repair else None
+        large = self.steps.buffer([self.marks], torch.int8) if self.constants(self.small)[0].pass_.any_size else None
+        self.delta(todo, large)
+        family(plans["dkv"].family).by_keys(self, plans["dkv"], "dq" not in plans)
+        if "dq" in plans:
+            self.over_rows(plans["dq"])
+        if todo:
+            family("portable").by_keys(self, self.small, False, todo)
+            self.over_rows(self.small, todo)
+        if large:
+            self.large_rows(large)
+
+    def of_captured(self, wanted: Sequence[int]) -> list[View]:
+        """Adds the steps for the gradients of the captured tensors at these positions."""
+        attention, given = self.attention, self.steps.arguments[self.call.leading :]
+        loads = [load for load in attention.logits.find("load") if load.value in wanted]
+        if self.varlen and (loads or attention.sink):
+            raise RuntimeError("attnfuse: a score program's tensors get no gradient in a varlen batch")
+        second = (self.dq[1], self.dk[1]) if attention.second else ()
+        like, totals = [given[at] for at in wanted], tuple(map(self.of_load, loads))
+        shapes = {at: given[at].shape for at in wanted}
+        scattered = partial(_scattered, self.call, self.shape, self.given.sizes, loads, shapes)
+        return self.steps.work(scattered, self.captured, totals, second, *self.scratch[:2], like=like)
+
+
+def _scattered(
+    call: Call,
+    shape: Sequence[int],
+    sizes: Sequence[int],
+    loads: Sequence[Expr],
+    wanted: Mapping[int, Sequence[int]],
+    tensors: Sequence[Tensor],
+    totals: Sequence[Tensor],
+    second: Sequence[Tensor],
+    stats: Tensor,
+    delta: Tensor,
+) -> list[Tensor]:
+    """The gradients of the captured tensors, which are `wanted` by position in these shapes."""
+    attention, evaluate = call.attention, Evaluator(shape, tensors, sizes, stats.device)
+    found, grads = list(zip(loads, totals, strict=True)), []
+    if attention.sink:
+        dsink = -stats.view(4, *shape[:-1], 1)[3] * delta[1]
+        found += [
+            (x, dsink * evaluate(derivative(attention.sink, x)))
+            for x in attention.sink.find("load")
+            if x.value in wanted
+        ]
+    products = dict(zip((attention.second.q, attention.second.k), second, strict=True)) if attention.second else {}
+    ordered = call.pins.deterministic or torch.are_deterministic_algorithms_enabled()
+    for at, given in wanted.items():
+        shares = [scatter(load, grad, evaluate, ordered) for load, grad in found if load.value == at]
+        shares += [products[at].sum_to_size(tensors[at].shape)] if at in products else []
+        total = sum(shares[1:], shares[0]).to(tensors[at].dtype) if shares else torch.zeros_like(tensors[at])
+        grads.append(operands.as_given(call, at, total, given))
+    return grads
+
+
+def gradients(steps: Steps, call: Call, zeros: bool = False) -> list[View]:
+    """Allocates those of the tensors that hold q, k and v."""
+    leading = steps.arguments[: call.leading]
+    forms = operands.gradient_forms(call, leading)
+    steps.results += [steps.buffer(shape, leading[0].dtype, order, zeros) for shape, order in forms]
+    return list(steps.results)
+
+
+def nothing(steps: Steps, call: Call, wanted: Sequence[int]) -> None:
+    """For a call with no score to compute."""
+    gradients(steps, call, zeros=True)
+    like = (steps.arguments[call.leading + at] for at in wanted)
+    steps.results += [steps.buffer(x.shape, x.dtype, zeros=True) for x in like]
+
+
+def reads_as_it_lies(grad: View) -> bool:
+    return grad.strides[-1] == 1 and grad.strides[-2] != 0
+
+
+def _copied(steps: Steps, x: View, order: Sequence[int] | None = None) -> View:
+    steps.work(Tensor.copy_, copy := steps.buffer(x.shape, x.dtype, order), x)
+    return copy
+
+
+def backward(
+    steps: Steps,
+    call: Call,
+    given: Operands,
+    saved: Saved,
+    grads: Sequence[View],
+    wanted: Sequence[int],
+    plans: Plans,
+    widest: int,
+) -> None:
+    """`grads` are dq, dk and dv. v is taken `widest` channels at a time, and the pieces' other gradients add up."""
+    (out, stats, grad, grad_lse), order = saved, (*call.attention.order, given.q.ndim - 1)
+    if not reads_as_it_lies(grad):
+        grad = _copied(steps, grad, order)
+    if grad_lse and grad_lse.strides != dense_strides(grad_lse.shape):
+        grad_lse = _copied(steps, grad_lse)
+    if not call.gradients:
+        like = View((4 * stats.numel(),), (1,), stats.dtype)
+        (stats,) = steps.work(partial(stats_of, call.attention, out.dtype), stats, like=[like])
+    sums: list[View] = []
+    for piece, cut in common.pieces(call, given.v, widest):
+        own = [steps.buffer(x.shape, x.dtype, order) for x in sums[:2]] or grads[:2]
+        saved = Saved(cut(out), stats, cut(grad), None if sums else grad_lse)
+        small, fma, operands = plans.get("rest", SMALL), plans["dkv"].fma, given._replace(v=cut(given.v))
+        one = BackwardPass(steps, piece, operands, saved, (*own, cut(grads[2])), small, fma)
+        one.run(plans)
+        found = [*own, *(one.of_captured(wanted) if wanted else ())]
+        for total, part in zip(sums, found, strict=False):
+            steps.work(Tensor.add_, total, part)
+        sums = sums or found
+    steps.results += sums[2:]

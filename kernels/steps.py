@@ -1,0 +1,102 @@
+"""What a pass does, as data: the buffers that it allocates, and its launches, whose pointers are views of those."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir.view import View, dense_strides
+from attnfuse.kernels.launch import Launch, Tiled
+
+
+class Buffer(NamedTuple):
+    view: View
+    zeros: bool
+
+
+class Work(NamedTuple):
+    """A step in PyTorch. `function` takes tensors for the views in `args`, and gives one for each of `results`."""
+
+    function: Callable[..., Any]
+    args: tuple
+    results: list[View]
+
+
+class Steps:
+    """For arguments laid out as the examples are. The root of a view is an argument, a buffer or a result of `Work`."""
+
+    def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
+        self.device = device
+        self.arguments = [View.of(x, at, x.data_ptr() % 16) for at, x in enumerate(examples)]
+        self.roots = list(self.arguments)
+        self.buffers: list[Buffer] = []
+        self.steps: list[Launch | Work] = []
+        self.results: list[View] = []
+
+    def anew(self) -> "Steps":
+        """Others for the same arguments."""
+        other = Steps((), self.device)
+        other.arguments, other.roots = self.arguments, list(self.arguments)
+        return other
+
+    def _root(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> View:
+        self.roots.append(View(tuple(shape), dense_strides(shape, order), dtype, len(self.roots)))
+        return self.roots[-1]
+
+    def buffer(
+        self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None, zeros: bool = False
+    ) -> View:
+        """`order` holds its dimensions in memory, outermost first."""
+        self.buffers.append(Buffer(self._root(shape, dtype, order), zeros))
+        return self.roots[-1]
+
+    def launch(self, launch: Launch) -> None:
+        self.steps.append(launch)
+
+    def work(self, function: Callable[..., Any], *args: Any, like: Sequence[View] = ()) -> list[View]:
+        """Its results are contiguous, and otherwise `like` these."""
+        results = [self._root(x.shape, x.dtype) for x in like]
+        self.steps.append(Work(function, args, results))
+        return results
+
+    def allocate(self, buffer: Buffer) -> Tensor:
+        view = buffer.view
+        made = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
+        return made.zero_() if buffer.zeros else made
+
+    def on_its_device(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self.device.type == "cuda" and self.device.index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self.device):
+                return function(*args)
+        return function(*args)
+
+    def run(self, *tensors: Tensor) -> list[Tensor]:
+        return self.on_its_device(self._run, tensors)
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        held = dict(enumerate(tensors)) | {buffer.view.root: self.allocate(buffer) for buffer in self.buffers}
+        for step in self.steps:
+            if isinstance(step, Work):
+                made = step.function(*self._real(step.args, held, False))
+                held.update(zip([x.root for x in step.results], made if step.results else (), strict=True))
+            else:
+                step(*self._real(step.tensors, held, True))
+        return [held[x.root] for x in self.results]
+
+    def _real(self, args: tuple, held: dict[int, Tensor], as_pointers: bool) -> list[Any]:
+        found: list[Any] = []
+        for x in args:
+            if isinstance(x, View):
+                whole = x is self.roots[x.root] or (as_pointers and not x.offset)
+                x = held[x.root] if whole else viewed(held[x.root], x)
+            elif isinstance(x, Tiled):
+                x = x.tiling.over(self._real((x.view,), held, True)[0])
+            elif isinstance(x, tuple):
+                x = getattr(type(x), "_make", tuple)(self._real(x, held, as_pointers))
+            found.append(x)
+        return found
+
+
+def viewed(root: Tensor, view: View) -> Tensor:
+    return root.as_strided(view.shape, view.strides, root.storage_offset() + view.offset)

@@ -1,0 +1,74 @@
+"""Sites whose description is known already: the calls of attnfuse's own functions and of its transformers interface."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from attnfuse.cost_model import profiles
+from attnfuse.cost_model.choose import OURS
+from attnfuse.ir import text
+from attnfuse.ir.call import Call
+from attnfuse.patterns.nodes import example
+from attnfuse.rewriter.choose import in_gluon
+from attnfuse.rewriter.options import Options
+from attnfuse.rewriter.pricing import Context
+from attnfuse.rewriter.report import Site, module_of, source_of
+from attnfuse.runtime import dispatch
+
+_ON_A_CPU = "the Triton kernels need a GPU, so SDPA computes what it can express"
+
+
+def is_one(node: fx.Node) -> bool:
+    """Those that are `plain` are the backend's own work."""
+    ours = getattr(node.target, "namespace", None) == "attnfuse" and str(node.target) == "attnfuse.attention.default"
+    return ours and text.loads(str(node.args[2])).pins.kernel != "plain"
+
+
+def _under(call: Call, options: Options, context: Context) -> Call:
+    """A kernel that cannot serve is not taken."""
+    pins, kernel = call.pins, {"auto": call.pins.kernel, "triton": "cheapest"}.get(options.kernel, options.kernel)
+    if options.target and options.kernel in ("auto", "triton") and pins.kernel == "sdpa":
+        kernel = "cheapest" if call.layout == "tokens" or options.kernel == "triton" else "auto"
+    elif (call.in_pytorch and not options.target and kernel not in ("sdpa", "reference")) or kernel in (
+        "packed_qkv",
+        "mla",
+    ):
+        kernel = pins.kernel
+    return call.pinning(
+        kernel=kernel,
+        blocks=replace(pins.blocks, **options.block_sizes.pinned()),
+        deterministic=pins.deterministic or options.deterministic,
+        cuda_graphs=pins.cuda_graphs or context.cuda_graphs,
+    )
+
+
+def settle(node: fx.Node, options: Options, context: Context) -> Site:
+    """Gives the node's call the options, unless the sites are only priced."""
+    site = Site(module_of(node), source_of(node), True, None, "its module is ruled out by include or exclude")
+    if not options.allows(site.module):
+        return site
+    call = _under(text.loads(str(node.args[2])), options, context)
+    if not options.target:
+        node.update_arg(2, call.text)
+    values: Any = fx.map_arg(node.args[:2], example)
+    (tensors, sizes), trains = values, any(x.requires_grad for x in example(node))
+    reason = "it is a call of attnfuse" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
+    if call.in_pytorch or not all(x.numel() for x in tensors[: call.leading] if isinstance(x.numel(), int)):
+        kernel = call.pins.kernel if call.in_pytorch else "sdpa"
+        return replace(
+            site,
+            kernel=kernel,
+            reason=_ON_A_CPU if kernel == "sdpa" != options.kernel and tensors[0].is_cpu else reason,
+        )
+    device = options.target or profiles.for_kernels(tensors[0].device)
+    only_ours = not options.target and tensors[0].device.type != "cuda"
+    with torch.no_grad():
+        _, choice = dispatch.priced(call.training if trains else call, tensors, sizes, True, device, only_ours)
+    assert choice is not None
+    kernel = call.pins.kernel if call.pins.kernel in OURS and choice.offer else choice.winner
+    prices = {kernel if name == choice.winner else name: time for name, time in choice.prices.items()}
+    if call.layout == "tokens":  # SDPA is no candidate there
+        prices = {kernel: prices[kernel]}
+    return replace(site, kernel=kernel, reason=reason + in_gluon(choice, trains), candidates=prices)

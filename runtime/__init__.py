@@ -1,0 +1,1 @@
+"""Runs a `Call`, eagerly or as an operator, with its gradient."""

@@ -1,0 +1,97 @@
+"""The gradient of a call, as one node of autograd's graph, for every door and layout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir import operands
+from attnfuse.ir.call import Call
+from attnfuse.runtime import bind, modes, pytorch, results
+from attnfuse.runtime.library import ops
+
+
+class Job(NamedTuple):
+    call: Call
+    sizes: Sequence[int]
+    forward: Callable[..., Sequence[Tensor]]  # the kernels or the operator, as a checkpoint's two runs may differ in
+
+
+def operator_of(call: Call) -> Any:
+    packet = getattr(ops, "cheapest" if call.pins.kernel == "sdpa" else call.pins.kernel)
+    return packet.train if call.gradients else packet.default
+
+
+def _pull(job: Job, tensors: Sequence[Tensor], wanted: list[int], *saved: Tensor | None) -> Sequence[Tensor]:
+    call = job.call
+    if torch.compiler.is_compiling() or call.backward_in_pytorch or not modes.is_direct((*tensors, *saved)):
+        return ops.backward.default(tensors, job.sizes, call.text, wanted, *saved)
+    return bind.backward(call, tensors, job.sizes, wanted, *saved)
+
+
+def _is_batched(grad: Tensor) -> bool:
+    """As under `is_grads_batched=True`, or in `vmap` over `autograd.grad`."""
+    return not torch.compiler.is_compiling() and (
+        modes.is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad)
+    )
+
+
+class Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
+        found, ctx.job = job.forward(*tensors), job
+        kept = (None, None) if job.call.backward_in_pytorch else (results.to_save(ctx, found[0]), found[-1])
+        ctx.save_for_backward(*tensors, *kept)
+        ctx.mark_non_differentiable(found[-1])
+        ctx.set_materialize_grads(False)
+        return tuple(found)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *more: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (*tensors, out, stats), job = ctx.saved_tensors, ctx.job
+        call, sizes, grad_lse = job.call, job.sizes, more[0] if job.call.lse else None
+        wanted = [at for at, needed in enumerate(ctx.needs_input_grad[1 + call.leading :]) if needed]
+        if stats is not None:
+            out = results.restored(ctx, out, lambda: operator_of(call)(tensors, sizes, call.text)[0])
+        if grad is None:
+            grad = tensors[0].new_zeros(operands.result_form(call, *operands.shapes(call, tensors, sizes)[::2])[0])
+        if _is_batched(grad):
+            grads = pytorch.differentiated(_plain(call), tensors, sizes, wanted, grad, grad_lse)
+        elif torch.is_grad_enabled():
+            grads = _Gradients.apply(job, wanted, out, stats, grad, grad_lse, *tensors)
+        else:
+            grads = _pull(job, tensors, wanted, out, stats, grad, grad_lse)
+        found: list[Any] = [None] * len(tensors)
+        for at, each in zip([*range(call.leading), *[call.leading + at for at in wanted]], grads, strict=True):
+            found[at] = each if call.layout else each.sum_to_size(tensors[at].shape)
+        return None, *found
+
+
+def _plain(call: Call) -> Call:
+    return call.pinning(kernel="plain")
+
+
+class _Gradients(torch.autograd.Function):
+    """A backward under `create_graph=True`. Only if it is differentiated are the scores written out."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Job, wanted: list[int], out: Any, stats: Any, *given: Any) -> tuple[Tensor, ...]:
+        ctx.job, ctx.wanted = job, wanted
+        ctx.save_for_backward(*given)
+        grads = _pull(job, given[2:], wanted, out, stats, *given[:2])
+        lead = job.call.leading
+        return *[x.sum_to_size(like.shape) for x, like in zip(grads[:lead], given[2:], strict=False)], *grads[lead:]
+
+    @staticmethod
+    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        again, job = torch.is_grad_enabled(), ctx.job
+        with torch.enable_grad():  # on views, since one tensor may come from another, and is owed only its own part
+            given = [x.view_as(x) if x is not None and x.requires_grad else x for x in ctx.saved_tensors]
+            grads = pytorch.differentiated(_plain(job.call), given[2:], job.sizes, ctx.wanted, *given[:2])
+        live = [at for at, x in enumerate(given) if x is not None and x.requires_grad]
+        outputs, weights = zip(
+            *[pair for pair in zip(grads, weights, strict=True) if pair[0].requires_grad], strict=True
+        )
+        found = torch.autograd.grad(outputs, [given[at] for at in live], weights, create_graph=again, allow_unused=True)
+        return *[None] * 4, *map(dict(zip(live, found, strict=True)).get, range(len(given)))

@@ -1,0 +1,148 @@
+"""Takes the call of an eager door to our kernels or to PyTorch's operators."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse.cost_model import profiles
+from attnfuse.cost_model.choose import Choice, Source, choose
+from attnfuse.cost_model.devices import Device
+from attnfuse.ir import operands, reference
+from attnfuse.ir.call import Call
+from attnfuse.ir.plan import LINE
+from attnfuse.runtime import draws, eager, emit, guards, modes, pytorch  # noqa: F401 (it registers operators)
+from attnfuse.runtime.operators import launch
+
+Route = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class Decided(NamedTuple):
+    call: Call  # as its operator gets it
+    choice: Choice | None = None  # if it was priced
+
+
+def uses_kernels(q: Tensor) -> bool:
+    return q.is_cuda or (os.environ.get("TRITON_INTERPRET") == "1" and q.dtype in (torch.float16, torch.float32))
+
+
+@cache
+def _without_cudnn(device: Device) -> Device:
+    return replace(device, sdpa="flash")
+
+
+def _profile(where: torch.device) -> tuple[Device | None, bool]:
+    """What prices the call, and whether our kernels are to run at any price, as in the interpreter."""
+    if where.type != "cuda":
+        return profiles.for_kernels(where) if where.type == "cpu" else None, True
+    device, switches = profiles.of(where), torch.backends.cuda
+    cudnn = switches.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+    # Under `sdpa_kernel`, what was priced may be off, or nothing take a mask.
+    whole = switches.math_sdp_enabled() and switches.flash_sdp_enabled() and switches.mem_efficient_sdp_enabled()
+    return device if device is None or cudnn else _without_cudnn(device), not whole
+
+
+def _example(size: Any) -> int:
+    """A symbolic size is priced at this trace's value, with no guard: every choice is right at every size."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def _copied(x: Tensor) -> int:
+    """The bytes that `in_lines` writes."""
+    if x.ndim != 4 or 1 in (shape := list(map(_example, x.shape)))[2:]:
+        return 0
+    whole = shape[3] % LINE == 0 and [_example(step) for step in x.stride()[2:]] == [shape[3], 1]
+    return 0 if whole else math.prod(shape) * x.element_size()
+
+
+def priced(
+    call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool, device: Device, only_ours: bool
+) -> Decided:
+    q, _, v = operands.shapes(call, tensors, sizes)
+    lengths = *operands.scores(call, q, v, sizes), q.shape[-1], v.shape[-1]
+    captured, masks = tensors[call.leading :] if call.layout == "heads" else (), call.attention.mask.count("load")
+    copied = [_copied(x) for x in captured]
+    learns = call.gradients and any(x.requires_grad and x.shape[3] != 1 for x in captured)
+    source = Source(traced, sum(copied[:masks]), sum(copied[masks:]), learns, only_ours)
+    return _priced(call, tuple(map(_example, lengths)), tuple(map(_example, sizes)), q.dtype, source, device)
+
+
+@lru_cache(maxsize=2048)
+def _priced(
+    call: Call, lengths: tuple[int, ...], sizes: tuple[int, ...], dtype: torch.dtype, source: Source, device: Device
+) -> Decided:
+    choice = choose(call, lengths[:-2], (lengths[-2], lengths[-1]), dtype, sizes, source, device)
+    if choice.offer is None:
+        return Decided(call.pinning(kernel="sdpa"), choice)
+    operator = call.pins.kernel
+    if operator in ("auto", "cheapest"):  # with no summary, it can choose again at other sizes
+        operator = choice.offer.kernel if call.attention.mask.keep else "cheapest"
+    return Decided(replace(emit.planned(call, operator, choice.offer), seeded=True), choice)
+
+
+def decide(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool) -> Decided:
+    """If `traced`, the tensors may hold no data."""
+    if modes.is_transformed():
+        return Decided(call.pinning(kernel="plain"))
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        call = call.training
+    if call.in_pytorch or call.layout == "tokens":
+        return Decided(call)
+    device, only_ours = _profile(tensors[0].device)
+    if device is None or not tensors[0].numel() or not tensors[2].numel():
+        return Decided(call.pinning(kernel="sdpa"), Choice("sdpa", repeats=True))
+    return priced(call, tensors, sizes, traced, device, only_ours)
+
+
+def is_opaque(call: Call, first: Tensor, traced: bool) -> bool:
+    """Whether it runs as our operator. A traced one in PyTorch's operators does if it must look at the data."""
+    if not call.in_pytorch or call.pins.kernel == "reference":
+        return True
+    if not traced or call.pins.kernel == "plain":
+        return False
+    return call.layout == "tokens" or (first.is_cpu and call.gradients and not call.attention.dropout)
+
+
+def _compact(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else eager.step(Tensor.contiguous, x)
+
+
+def prepare(decided: Decided, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool) -> Route:
+    """What runs the call. It serves other tensors that are laid out as these are, and have the same masks."""
+    (call, choice), lead = decided, decided.call.leading
+    if not is_opaque(call, tensors[0], traced):
+        return pytorch.Route(call, sizes, bool(choice and choice.repeats), traced)
+    end, by_heads, count = lead + call.attention.mask.count("load"), call.layout == "heads", 1 + call.lse
+    masks, summaries = list(tensors[lead:end]), []
+    if by_heads and not call.in_pytorch:
+        masks = list(map(emit.in_lines, masks))
+    if call.gradients and not traced:  # the caller may refill one before the backward
+        masks = [x.clone() if x is given else x for x, given in zip(masks, tensors[lead:end], strict=True)]
+    if call.summaries:
+        q, _, v, read, *_ = operands.operands(
+            replace(call, summaries=()), [*tensors[:lead], *masks, *tensors[end:]], sizes
+        )
+        summaries = emit.summaries(call, read, sizes, operands.scores(call, q, v, sizes), tensors[0].device)
+    if by_heads and call.attention.dropout and not call.seeded:
+        call = replace(call, seeded=True)
+    # Without a cache each element is read many times, so strided channels cost more than a copy.
+    compacts, draws_seed = not (call.in_pytorch or call.attention.cache), by_heads and call.attention.dropout
+
+    def run(given: Sequence[Tensor]) -> Sequence[Tensor]:
+        factors, rest = map(_compact, given[:lead]) if compacts else given[:lead], given[end:]
+        if by_heads and compacts and rest:
+            rest = list(map(emit.in_lines, rest))
+        seed = [draws.seed(given[0])] if draws_seed else []
+        return launch(call, [*factors, *masks, *rest, *seed, *summaries], sizes)[:count]
+
+    return run
+
+
+def weights(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    given = operands.operands(call, [x.detach() for x in tensors], sizes)
+    return reference.signed_weights(call.attention, given).flatten(1, 2)

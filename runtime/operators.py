@@ -1,0 +1,115 @@
+"""The operators that run a `Call`, and what launches one with or without them."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir import operands, text
+from attnfuse.ir.call import Call
+from attnfuse.runtime import bind, eager, modes, pytorch
+from attnfuse.runtime.autograd import Attend, Job, operator_of
+from attnfuse.runtime.flops import count_flops
+from attnfuse.runtime.label import label
+from attnfuse.runtime.library import CALL, define, differentiable, library, ops
+from attnfuse.runtime.names import FORWARDS
+
+
+def launch(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
+    """What the call's operator gives. Where nothing could tell, the dispatcher is left out."""
+    if call.in_pytorch or not modes.is_direct(tensors):
+        eager.spoil()
+        return operator_of(call)(tensors, sizes, call.text)
+    bound = bind.forward(call, tensors, sizes)
+    return eager.step(partial(Attend.apply, Job(call, sizes, bound)) if call.gradients else bound, *tensors)
+
+
+def _forward(tensors: list[Tensor], sizes: list[int], described: str) -> list[Tensor]:
+    call = text.loads(described)
+    if call.in_pytorch:
+        return pytorch.Route(call, sizes)(tensors) + [tensors[0].new_empty(0, dtype=torch.float32)] * call.gradients
+    if modes.is_profiling():
+        label(call, tensors, sizes, backward=False)
+    return bind.forward(call, tensors, sizes).run(*tensors)
+
+
+def _empty(form: operands.Form, like: Tensor) -> Tensor:
+    return torch.empty_permuted(*form, dtype=like.dtype, device=like.device)
+
+
+def forward_fake(tensors: list[Tensor], sizes: list[int], described: str, *_: Any) -> list[Tensor]:
+    call, like = text.loads(described), tensors[0]
+    q, _, v = operands.shapes(call, tensors, sizes)  # type: ignore[assignment]
+    rows, results = operands.lse_shape(call, q), [_empty(operands.result_form(call, q, v), like)]
+    if call.lse:
+        results.append(like.new_empty(rows, dtype=torch.promote_types(like.dtype, torch.float32)))
+    if call.gradients:
+        results.append(like.new_empty(0 if call.in_pytorch else 4 * math.prod(rows), dtype=torch.float32))
+    return results
+
+
+def _train(operator: Any, keys: Any, tensors: list[Tensor], sizes: list[int], described: str) -> list[Tensor]:
+    """On the `Autograd` key. `register_autograd` would more than double the host's time, by how it handles lists."""
+
+    def below(*given: Tensor) -> list[Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, list(given), sizes, described)
+
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return list(Attend.apply(Job(text.loads(described), sizes, below), *tensors))
+    return below(*tensors)
+
+
+def _backward(
+    tensors: list[Tensor], sizes: list[int], described: str, wanted: list[int], *saved: Tensor | None
+) -> list[Tensor]:
+    call = text.loads(described)
+    if call.backward_in_pytorch:
+        found = pytorch.gradients(call, tensors, sizes, wanted, *saved)
+        return [x.copy_(grad) for x, grad in zip(_backward_fake(tensors, sizes, described, wanted), found, strict=True)]
+    if modes.is_profiling():
+        label(call, tensors, sizes, backward=True)
+    return bind.backward(call, tensors, sizes, wanted, *saved)
+
+
+def _backward_fake(tensors: list[Tensor], sizes: list[int], described: str, wanted: list[int], *_: Any) -> list[Tensor]:
+    call = text.loads(described)
+    captured = (tensors[call.leading + at] for at in wanted)
+    forms = operands.gradient_forms(call, tensors[: call.leading])
+    return [*(_empty(form, tensors[0]) for form in forms), *(x.new_empty(x.shape) for x in captured)]
+
+
+def _no_derivative(*_: Any) -> None:
+    raise RuntimeError(
+        "attnfuse has no second derivative of this backward. Compute the attention outside of torch.compile, as under "
+        "torch.compiler.set_stance('force_eager'), and let autograd differentiate it"
+    )
+
+
+def _summary(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Tensor:
+    def write(steps: Any) -> None:
+        from attnfuse.kernels.prepare_summary import summarise
+
+        steps.results.append(summarise(steps, text.loads(described), shape, steps.arguments, sizes))
+
+    return bind.unplanned((described, *sizes, *shape), write, tensors, device).run(*tensors)[0]
+
+
+def _summary_fake(tensors: Any, sizes: Any, described: str, shape: list[int], device: torch.device) -> Tensor:
+    return torch.empty(math.prod(text.loads(described).records(shape)), dtype=torch.int32, device=device)
+
+
+for _name in FORWARDS:  # the default overload has no autograd, which would add to the time of every call
+    for _overload in (_name, f"{_name}.train"):
+        define(_overload, f"({CALL}) -> Tensor[]", _forward, forward_fake)
+    library.impl(f"{_name}.train", partial(_train, getattr(ops, _name).train), "Autograd", with_keyset=True)
+    count_flops(_name)
+# `stats` is what the forward has left for it, or else the log-sum-exp, for a call that has no `gradients` of its own.
+_SAVED = "Tensor? out, Tensor? stats, Tensor grad, Tensor? grad_lse"
+define("backward", f"({CALL}, int[] wanted, {_SAVED}) -> Tensor[]", _backward, _backward_fake)
+differentiable("backward", _no_derivative)
+count_flops("backward", backward=True)
+define("summary", f"({CALL}, SymInt[] shape, Device device) -> Tensor", _summary, _summary_fake)
