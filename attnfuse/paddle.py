@@ -104,7 +104,7 @@ def flash_attn_varlen_qkvpacked(
     training: bool = True,
     name: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`flash_attn_qkvpacked` on sequences that lie end to end, between int32 offsets `[batch + 1]`.
+    """`flash_attn_qkvpacked` on sequences that lie end to end, between offsets `[batch + 1]`.
 
     qkv is `[tokens, G + 2, kv heads, size]`, and the output `[tokens, heads, size]`. If `varlen_padded`, sequence b
     starts at `b * max_seqlen`, the offsets still sum the true lengths, and padding gets zeros.

@@ -50,7 +50,7 @@ def _program(attention: Attention) -> tuple[int, int]:
     wide = [n for n in split_scale(attention.plain)[0].walk() if n.has("score") or KEY in n.axes]
     loads = [node for node in wide if node.op == "load"]
     arithmetic = sum(OPS[node.op].cost for node in wide if node.op in OPS and node.op != "cast")
-    arithmetic += DROPOUT_COST * (attention.dropout > 0)
+    arithmetic += DROPOUT_COST * bool(attention.dropout)
     tiles = {n for e in (attention.shown, *attention.mask.parts) for n in e.find("load") if {QUERY, KEY} <= n.axes}
     return arithmetic + sum(map(_load_cost, loads)), len(tiles)
 
@@ -93,7 +93,7 @@ def describe(
         *_program(attention),
         summary=0 if mask.keep is None else elements(mask.keep.axes, shape),
         repair=attention.repair is not None,
-        dropout=attention.dropout > 0,
+        dropout=bool(attention.dropout),
         fill=fill,
         singles=singles,
         varlen=bool(varlen),

@@ -14,12 +14,17 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
-from attnfuse.ir.expr import QUERY, Expr, number
+import torch
+
+from attnfuse.ir.build import apply
+from attnfuse.ir.expr import QUERY, Expr, const, number
 from attnfuse.ir.layout import Cache, Varlen
 
 HIDDEN = -9984.0  # a key is hidden if its logit is known to be this low, whatever its score: -1e4, as bf16 holds it
 SUNK = -5e3  # in a row whose best logit is this low, hidden keys and the source's rounding may matter
 ABSORBING = -1e20  # adding a score to a constant this low leaves the constant
+SCALES = 1e-6, 1e6  # between these, the kernels fold a factor of the logits into their exponential
+ONE = const(1, torch.float64)
 
 EmptyRows = Literal["none", "nan", "zero", "mean", "redo"]
 
@@ -95,7 +100,7 @@ class Attention:
     zero_if_empty: bool  # a row whose logits are all -inf gives zeros, as in SDPA, and not NaN
     sink: Expr | None  # a logit that joins the softmax and has no value
     order: tuple[int, ...]  # the result's batch and query dimensions in memory, outermost first
-    dropout: float = 0.0  # its probability; the seed is then the last captured tensor
+    dropout: Expr | None = None  # its probability; the seed is then the last captured tensor
     varlen: Varlen | None = None
     cache: Cache | None = None
     second: Second | None = None
@@ -127,7 +132,7 @@ class Attention:
 
     def expressions(self) -> Iterator[Expr]:
         yield from (*self.mask.parts, self.logits, self.shown, self.plain)
-        yield from filter(None, (self.sink, self.muted))
+        yield from filter(None, (self.sink, self.muted, self.dropout))
         if self.cache is not None:
             yield from self.cache.parts.values()
 
@@ -154,12 +159,18 @@ def _mapped(record: Any, change: Callable[[Expr], Expr]) -> Any:
     return replace(record, **{field.name: _mapped(getattr(record, field.name), change) for field in fields(record)})
 
 
+def _is_ordinary(factor: Expr) -> bool:
+    return factor.op in ("value", "scale") or (factor.is_const and SCALES[0] < factor.value < SCALES[1])
+
+
 @lru_cache(maxsize=1024)
-def split_scale(expr: Expr) -> tuple[Expr, float]:
-    """(x, c) with c > 0 and expr = x * c, rounding aside."""
+def split_scale(expr: Expr) -> tuple[Expr, Expr]:
+    """(x, c) with one number c > 0 and expr = x * c, rounding aside."""
     if expr.op == "cast" and expr.args[0].dtype.is_floating_point and expr.dtype.is_floating_point:
         return split_scale(expr.args[0])
-    if expr.op in ("mul", "div") and expr.args[1].is_const and 1e-6 < expr.args[1].value < 1e6:
-        (inner, scale), factor = split_scale(expr.args[0]), expr.args[1].value
-        return inner, scale * factor if expr.op == "mul" else scale / factor
-    return expr, 1.0
+    if expr.op in ("mul", "div") and _is_ordinary(factor := expr.args[1]):
+        inner, scale = split_scale(expr.args[0])
+        if expr.op == "mul" and scale is ONE and not factor.is_const:
+            return inner, factor
+        return inner, apply(expr.op, torch.promote_types(scale.dtype, factor.dtype), scale, factor)
+    return expr, ONE

@@ -80,7 +80,7 @@ def scaled(dtype: torch.dtype, scale: Expr, softcap: Expr | None = None) -> Expr
     return logits
 
 
-def attention(logits: Expr, mask: Mask, dropout: float = 0.0, sink: Expr | None = None) -> Attention:
+def attention(logits: Expr, mask: Mask, dropout: Expr | None = None, sink: Expr | None = None) -> Attention:
     """A row with no key gives zeros, and the result lies token by token."""
     return Attention(
         logits, mask, logits, logits, "zero", True, sink and cast(sink, logits.dtype), (0, 3, 1, 2), dropout

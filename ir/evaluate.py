@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnfuse.ir.attention import Mask
 from attnfuse.ir.build import apply, both
-from attnfuse.ir.expr import KEY, QUERY, TRUE, Expr, const, index, number
+from attnfuse.ir.expr import KEY, QUERY, TRUE, Expr, const, index, number, rounded
 from attnfuse.ir.layout import Cache
 from attnfuse.ir.ops import OPS
 
@@ -98,6 +98,15 @@ class Evaluator:
             if axis not in axes:
                 tensor = self.call(aten.unsqueeze.default, tensor, axis)
         return tensor
+
+
+def scalar(expr: Expr, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Any:
+    """An expression that `is_uniform`, as a number, or as a tensor of no dimensions if it loads one."""
+    if loads := expr.find("load"):
+        return Evaluator((), tensors, sizes, tensors[loads[0].value].device)(expr)
+    if not expr.args:
+        return rounded(number(expr, sizes), expr.dtype)
+    return rounded(OPS[expr.op].python(*(scalar(arg, tensors, sizes) for arg in expr.args)), expr.dtype)
 
 
 def visible(mask: Mask) -> Expr:

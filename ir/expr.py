@@ -6,7 +6,7 @@ Leaves, with what `value` holds:
     const   a number
     index   a batch axis by position, `QUERY` or `KEY`
     size    a whole number known at run time, by position
-    value   the same, but no kernel may be compiled for some of its values, as Triton does for 1 and multiples of 16
+    value   the same, or a positive float by its `bits`. One kernel serves all, where Triton would tell some sizes apart
     count   how many queries or keys the sequence has: `QUERY` or `KEY`
     load    a captured tensor, by position; `args` index its dimensions
 
@@ -56,6 +56,11 @@ class Expr:
     def axes(self) -> frozenset[Any]:
         """The indices that this expression depends on, the score's aside."""
         return frozenset(node.value for node in self.find("index"))
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether it is one number for the whole call."""
+        return not self.has("score", "product", "index", "count")
 
     @property
     def is_const(self) -> bool:
@@ -111,7 +116,15 @@ def count(axis: int) -> Expr:
 
 def number(leaf: Expr, sizes: Sequence[Any]) -> Any:
     """The number that a `const`, a `size` or a `value` stands for."""
-    return leaf.value if leaf.is_const else sizes[leaf.value]
+    if leaf.is_const:
+        return leaf.value
+    size = sizes[leaf.value]
+    return struct.unpack("<d", struct.pack("<q", size))[0] if leaf.dtype.is_floating_point else size
+
+
+def bits(value: float) -> int:
+    """A float as one of a call's sizes."""
+    return struct.unpack("<q", struct.pack("<d", value))[0]
 
 
 def transform(expr: Expr, visit: Callable[[Expr, tuple[Expr, ...]], Expr]) -> Expr:

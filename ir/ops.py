@@ -66,4 +66,5 @@ OPS: dict[str, Op] = {
     "not": Op(operator.not_, torch.logical_not),
     "where": Op(lambda test, a, b: a if test else b, torch.where),
     "cast": Op(lambda x: x, lambda x: x),
+    "scale": Op(lambda x: x, lambda x: x),  # one number, which a door has found to lie within `SCALES`
 }

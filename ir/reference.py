@@ -64,10 +64,10 @@ def written_out(
     """With no `kept`, any dropout is PyTorch's own."""
     q, k, v = qkv
     weights, lse = softmax(attention, q, k, evaluate, with_lse)
-    if kept is not None:
-        weights = torch.where(kept, weights / (1 - attention.dropout), 0.0)
+    if attention.dropout and kept is not None:
+        weights = torch.where(kept, weights * evaluate(dropout.scale(attention.dropout)), 0.0)
     elif attention.dropout:
-        weights = torch.nn.functional.dropout(weights, attention.dropout)
+        weights = torch.nn.functional.dropout(weights, attention.dropout.value)
     return product(weights, v).to(q.dtype), lse
 
 
@@ -77,10 +77,19 @@ def _nothing(q: Tensor, k: Tensor, v: Tensor) -> Results:
     return zero.to(q.dtype).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(q.shape[:-1])
 
 
+def _mapped(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention:
+    return attention.map(lambda expr: transform(expr, lambda node, args: leaves.get(node) or rebuild(node, args)))
+
+
 def _substituted(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention:
     """A dense description, with other expressions in the place of these leaves."""
-    dense = replace(attention, varlen=None, cache=None)
-    return dense.map(lambda expr: transform(expr, lambda node, args: leaves.get(node) or rebuild(node, args)))
+    return _mapped(replace(attention, varlen=None, cache=None), leaves)
+
+
+def with_scalars_read(attention: Attention, tensors: Sequence[Tensor]) -> Attention:
+    """With constants for the captured tensors that are one number each."""
+    scalars = {x: const(tensors[x.value].item(), x.dtype) for x in attention.leaves if x.op == "load" and not x.args}
+    return _mapped(attention, scalars) if scalars else attention
 
 
 def of_one_sequence(
@@ -150,7 +159,7 @@ def _by_sequences(attention: Attention, given: Operands, with_lse: bool, dense: 
         pairs, longest = _gathered(attention, given, [x.shape[-2] for x in queries]), attention.keys(v.shape, sizes)
     draws = None
     if attention.dropout:
-        draws = dropout.kept(tensors[-1], (*q.shape[:-1], longest), attention.dropout).split(lengths, -2)[1:]
+        draws = dropout.kept(attention.dropout, (*q.shape[:-1], longest), tensors, sizes).split(lengths, -2)[1:]
     parts = []
     for at, (rows, (keys, values)) in enumerate(zip(queries, pairs, strict=True)):
         if 0 in (shape := (*rows.shape[:-1], keys.shape[-2])):
@@ -183,7 +192,7 @@ def attend(
                 evaluate.tensors[second.k] = tensors[second.k][cache_indices(cache, tensors[second.k], evaluate)]  # type: ignore[index]
         if any(leaf.op in ("count", "value") for leaf in attention.leaves):
             attention = of_one_sequence(attention, shape, sizes, None)
-        kept = dropout.kept(tensors[-1], shape, attention.dropout) if attention.dropout and seeded else None
+        kept = dropout.kept(attention.dropout, shape, tensors, sizes) if attention.dropout and seeded else None
         return dense(attention, (q, k, v), evaluate, kept, with_lse)
 
 
@@ -201,7 +210,7 @@ def signed_weights(attention: Attention, given: Operands) -> Tensor:
         shape = (next(counts), *q.shape[1:3], *counts)
     if 0 in (*shape, q.shape[-2], k.shape[-2]):
         return q.new_zeros(shape)
-    kept = dropout.kept(tensors[-1], (*q.shape[:-1], shape[-1]), attention.dropout) if attention.dropout else None
+    kept = dropout.kept(attention.dropout, (*q.shape[:-1], shape[-1]), tensors, sizes) if attention.dropout else None
     if varlen:
         assert varlen.key_offsets is not None
         offsets = tensors[varlen.query_offsets], tensors[varlen.key_offsets]

@@ -9,7 +9,8 @@ from operator import methodcaller
 import torch
 
 from attnfuse.ir import dropout
-from attnfuse.ir.attention import Attention, Mask, split_scale
+from attnfuse.ir.attention import ONE, Attention, Mask, split_scale
+from attnfuse.ir.build import cast
 from attnfuse.ir.call import Call, Summary
 from attnfuse.ir.expr import KEY, QUERY, Expr, number
 from attnfuse.ir.operands import Operands, scores
@@ -144,11 +145,11 @@ def _constants(
         )
     base2 = dtype != torch.float32
     (shown, shown_scale), (plain, plain_scale) = (
-        split_scale(expr) if base2 else (expr, 1.0) for expr in (attention.shown, attention.plain)
+        split_scale(expr) if base2 else (expr, ONE) for expr in (attention.shown, attention.plain)
     )
     any_size = base2 and attention.repair != "redo"
-    if any_size and plain_scale != shown_scale:  # a row has one factor in all its tiles
-        (shown, shown_scale), (plain, plain_scale) = (attention.shown, 1.0), (attention.plain, 1.0)
+    if any_size and plain_scale is not shown_scale:  # a row has one factor in all its tiles
+        (shown, shown_scale), (plain, plain_scale) = (attention.shown, ONE), (attention.plain, ONE)
     static = static.having(
         channels=channels,
         value_channels=value_channels,
@@ -159,18 +160,23 @@ def _constants(
         latent=attention.latent and channels == value_channels,
         precision="tf32x3" if dtype == torch.float32 and not fma else "ieee",  # both are as accurate as fp32
         base2=base2,
-        shown_scale=shown_scale,
-        plain_scale=plain_scale,
         any_size=any_size,
         sink=attention.sink is not None,
         repair=attention.repair or "",
         zero_if_empty=attention.zero_if_empty,
-        dropout=dropout.threshold(attention.dropout),
-        dropout_scale=1 / (1 - attention.dropout),
+        dropout=attention.dropout is not None,
         one_loop=_one_loop(attention, static),
     )
     parts = {"shown": shown, "plain": plain, "muted": attention.muted, **mask_parts(attention.mask)}
-    return static, parts | (cache.parts if cache else {})
+    factors = {"shown_scale": shown_scale, "plain_scale": plain_scale, "kept_scale": ONE}
+    if attention.dropout:
+        parts["threshold"], factors["kept_scale"] = (
+            dropout.threshold(attention.dropout),
+            dropout.scale(attention.dropout),
+        )
+    return static, parts | {name: cast(x, torch.float32) for name, x in factors.items()} | (
+        cache.parts if cache else {}
+    )
 
 
 def unmasked(attention: Attention, static: Static, block_q: int, block_kv: int) -> Static:

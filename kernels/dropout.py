@@ -5,6 +5,7 @@ import triton.language as tl
 
 from attnfuse.ir import dropout
 from attnfuse.kernels.arguments import Env
+from attnfuse.kernels.scalar import uniform
 
 FIRST, SECOND = tl.constexpr(dropout.FIRST), tl.constexpr(dropout.SECOND)
 
@@ -16,11 +17,11 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(row_id: tl.tensor, key: tl.tensor, env: Env, C: tl.constexpr) -> tl.tensor:
+def kept(row_id: tl.tensor, key: tl.tensor, env: Env, PROGRAM: tl.constexpr) -> tl.tensor:
     """For rows by their `row_id`, in either orientation."""
     seed = tl.load(env.tensors[len(env.tensors) - 1])
     lots = mix((row_id + seed).to(tl.uint32)) ^ mix((key + (seed >> 32)).to(tl.uint32))
-    return mix(lots) >= tl.cast(C.pass_.dropout, tl.uint32)
+    return mix(lots) >= uniform("threshold", env, PROGRAM).to(tl.uint32)
 
 
 @triton.jit
@@ -28,5 +29,5 @@ def meets_v(
     at: tl.tuple, row_id: tl.tensor, key: tl.tensor, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """The weights that are neither dropped nor muted."""
-    keep = kept(row_id, key, env, C) if C.pass_.dropout else True
+    keep = kept(row_id, key, env, PROGRAM) if C.pass_.dropout else True
     return (PROGRAM("muted", 0, at, key, env, True) == 0) & keep if C.mask.muted else keep

@@ -20,7 +20,8 @@ from attnfuse.kernels.arguments import Env, Extent, Layout, Strides
 from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import meets_v
 from attnfuse.kernels.memory import load_rows, source_of
-from attnfuse.kernels.softmax import LOG2E, factor_at, gap
+from attnfuse.kernels.scalar import uniform
+from attnfuse.kernels.softmax import LOG2E, factor_at, factor_of, gap
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
 
@@ -79,18 +80,20 @@ def row_terms(planes: Planes, row_id: tl.tensor, valid: tl.tensor, PART: tl.cons
 
 
 @triton.jit
-def weights_of(logits: tl.tensor, terms: RowTerms, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def weights_of(
+    logits: tl.tensor, terms: RowTerms, env: Env, PART: tl.constexpr, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
     if PART == "logits" and C.mask.repair == "mean":
         weights = tl.broadcast_to(tl.exp2(-terms.log_sum), logits.shape)
     elif PART == "logits" or not C.pass_.base2:
         weights = tl.exp2(gap(logits, terms.row_max) * LOG2E - terms.log_sum)
     elif PART == "large":
-        exponent = tl.fma(logits, factor_at(terms.row_max, C), -terms.row_max) - terms.log_sum
+        exponent = (
+            tl.fma(logits, factor_at(terms.row_max, factor_of(PART, env, PROGRAM)), -terms.row_max) - terms.log_sum
+        )
         weights = tl.exp2(tl.where(exponent > 0, 0.0, exponent))  # a caller's own log-sum-exp may be rounded down
     else:
-        weights = tl.exp2(
-            tl.fma(logits, (C.pass_.plain_scale if PART == "plain" else C.pass_.shown_scale) * LOG2E, -terms.row_max)
-        )
+        weights = tl.exp2(tl.fma(logits, factor_of(PART, env, PROGRAM), -terms.row_max))
     return weights
 
 
@@ -112,7 +115,7 @@ def through_softmax(
     if C.pass_.dropout or C.mask.muted:
         keep = meets_v(at, row_id, key, env, PROGRAM, C)
         used = tl.where(keep, weights, 0.0)
-        dp = tl.where(keep, dp * C.pass_.dropout_scale, 0.0)
+        dp = tl.where(keep, dp * uniform("kept_scale", env, PROGRAM), 0.0)
     dlogits = weights * (dp - delta)
     if edge:  # a NaN in the row must not reach its hidden keys
         dlogits = tl.where(weights == 0, 0.0, dlogits)
@@ -130,7 +133,7 @@ def through_program(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """The gradient of the scores, short of `C.pass_.slope`: a constant slope is applied once, to the sums."""
+    """The gradient of the scores, short of a `constant_slope`, which is applied once, to the sums."""
     if not C.pass_.constant_slope:
         slope = PROGRAM("logits_slope" if PART == "logits" else "slope", score, at, key, env, C.mask.overhangs)
         dlogits = tl.where(dlogits == 0, 0.0, dlogits * slope) if C.pass_.singular else dlogits * slope
@@ -152,7 +155,7 @@ def pull_back(
     """All that lies between the products of a pass over keys: the factors of dv, and of dk and dq."""
     at, first_key, column, env = where.at, where.first_key, where.column, where.env
     logits = PROGRAM(PART, score, at, first_key + column, env, C.mask.overhangs).to(tl.float32)
-    weights = weights_of(logits, terms, PART, C)
+    weights = weights_of(logits, terms, env, PART, PROGRAM, C)
     if C.pass_.singular and C.mask.overhangs_rows:
         weights = tl.where(where.row < env.queries, weights, 0.0)
     if edge:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from attnfuse.ir import operands
+from attnfuse.ir.attention import ONE
+from attnfuse.ir.build import cast
 from attnfuse.ir.call import Call
 from attnfuse.ir.derive import by_score, derivative
 from attnfuse.ir.evaluate import Evaluator, scatter
@@ -45,7 +47,12 @@ class Saved(NamedTuple):
 
 def _singular(slope: Expr) -> bool:
     """Whether a zero can make it infinite or NaN. A logit that a score of 0 makes so has such a slope too."""
-    return slope.has("exp", "log", "sqrt") or any(not node.args[1].is_const for node in slope.find("div"))
+    return slope.has("exp", "log", "sqrt") or any(not node.args[1].is_uniform for node in slope.find("div"))
+
+
+def constant_part(slope: Expr) -> Expr:
+    """What the kernels leave out of the gradient of the scores, and apply to its sums."""
+    return cast(slope if slope.is_uniform else ONE, torch.float32)
 
 
 class BackwardPass(Attending):
@@ -77,8 +84,7 @@ class BackwardPass(Attending):
         attention, (static, shared) = self.attention, self.constants(plan)
         slope = by_score(attention.logits if exact else attention.shown)
         static = static.having(
-            constant_slope=slope.is_const,
-            slope=slope.value if slope.is_const else 1.0,
+            constant_slope=slope.is_uniform,
             singular=_singular(slope),
             overhangs_rows=self.varlen or self.shape[-2] % plan.block_q != 0,
             exact=exact,
@@ -86,10 +92,11 @@ class BackwardPass(Attending):
         )
         if exact:
             static = common.unmasked(attention, static, plan.block_q, plan.block_kv)
-            shared = {"logits": attention.logits, "logits_slope": slope, "muted": attention.muted}
+            kept = {name: shared.get(name) for name in ("muted", "threshold", "kept_scale")}
+            shared = {"logits": attention.logits, "logits_slope": slope, **kept}
         if large:
             static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
-        return static, self.program({"slope": slope, **shared, **parts})
+        return static, self.program({"slope": slope, "constant_slope": constant_part(slope), **shared, **parts})
 
     def over_keys(self, plan: Plan) -> tuple[tuple[int, int, int], int]:
         """The schedule of a pass over keys, (items of k, section, group), and its count of tiles."""
@@ -249,7 +256,9 @@ def backward(
         grad_lse = _copied(steps, grad_lse)
     if not call.gradients:
         like = View((4 * stats.numel(),), (1,), stats.dtype)
-        (stats,) = steps.work(partial(stats_of, call.attention, out.dtype), stats, like=[like])
+        (stats,) = steps.work(
+            stats_of, call.attention, out.dtype, stats, tuple(given.captured), given.sizes, like=[like]
+        )
     sums: list[View] = []
     for piece, cut in common.pieces(call, given.v, widest):
         own = [steps.buffer(x.shape, x.dtype, order) for x in sums[:2]] or grads[:2]

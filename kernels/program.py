@@ -17,7 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnfuse.ir.expr import KEY, QUERY, Expr, index
+from attnfuse.ir.expr import KEY, QUERY, Expr, index, number
 from attnfuse.ir.plan import LINE
 from attnfuse.ir.view import View
 from attnfuse.kernels import scalar
@@ -54,6 +54,7 @@ _SOURCE = {
     "not": "{} == 0",
     "where": "tl.where({}, {}, {})",
     "cast": "{}",
+    "scale": "{}",
 }
 
 
@@ -65,9 +66,9 @@ def _literal(node: Expr) -> str:
     dtype = torch.float32 if node.dtype in _HALVES else node.dtype
     if dtype == torch.int64 and abs(node.value) < _NARROW:
         dtype = torch.int32
-    number = repr(node.value) if math.isfinite(node.value) else f'float("{node.value}")'
+    text = repr(node.value) if math.isfinite(node.value) else f'float("{node.value}")'
     # Gluon has no `tl.full` without a layout, and `tl.cast` would round a double to fp32 first.
-    return f"(tl.cast(1, tl.float64) * {number})" if dtype == torch.float64 else f"tl.cast({number}, {_type(dtype)})"
+    return f"(tl.cast(1, tl.float64) * {text})" if dtype == torch.float64 else f"tl.cast({text}, {_type(dtype)})"
 
 
 def _is_power_of_two(node: Expr) -> bool:
@@ -108,6 +109,8 @@ def _statements(expr: Expr, shapes: Lined, part: str) -> list[str]:
             text = {KEY: "key", QUERY: "at[len(at) - 1]"}.get(node.value, f"at[{node.value}]")
         elif node.op == "size":
             text = f"tl.cast(0, tl.int32) + numbers[{sum(map(len, shapes)) + node.value}]"
+        elif node.op == "value" and node.dtype.is_floating_point:
+            text = f"tl.cast(numbers[{sum(map(len, shapes)) + node.value}], tl.float32)"
         elif node.op == "value":
             text = f"numbers[{sum(map(len, shapes)) + node.value}] >> 2"
         elif node.op == "count":
@@ -136,11 +139,11 @@ def _statements(expr: Expr, shapes: Lined, part: str) -> list[str]:
 
 
 def numbers(tensors: Sequence[View], sizes: Sequence[int], leaves: Sequence[Expr] = ()) -> tuple[Any, ...]:
-    """Those of `env`. A `value` among the `leaves` is passed as a number that is neither 1 nor even."""
+    """Those of `env`. A whole `value` among the `leaves` is passed as a number that is neither 1 nor even."""
     given = list(sizes)
     for leaf in leaves:
         if leaf.op == "value":
-            given[leaf.value] = 4 * sizes[leaf.value] + 3
+            given[leaf.value] = number(leaf, sizes) if leaf.dtype.is_floating_point else 4 * sizes[leaf.value] + 3
     return *[stride for tensor in tensors for stride in tensor.broadcast_strides], *given
 
 

@@ -3,6 +3,14 @@
 import triton
 import triton.language as tl
 
+from attnfuse.kernels.arguments import Env
+
+
+@triton.jit
+def uniform(PART: tl.constexpr, env: Env, PROGRAM: tl.constexpr) -> tl.tensor:
+    """A part of the program that is one number for the whole call, such as the logits' scale."""
+    return PROGRAM(PART, 0, 0, 0, env, False)
+
 
 @triton.jit
 def floordiv(a: tl.tensor, b: tl.tensor) -> tl.tensor:

@@ -5,7 +5,6 @@ the scale times log2(e), and `row_max` is the best logit times the factor, round
 of a row alike, and so cancels, as long as they stay finite.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -13,6 +12,7 @@ import triton.language as tl
 
 from attnfuse.ir import attention
 from attnfuse.kernels.arguments import Env, Scratch
+from attnfuse.kernels.scalar import uniform
 
 LOG2E = tl.constexpr(1.4426950408889634)
 SUNK = tl.constexpr(attention.SUNK)
@@ -49,18 +49,24 @@ def begin(C: tl.constexpr) -> SoftmaxState:
     return SoftmaxState(acc, row_max, tl.zeros([C.tile.block_q], tl.float32))
 
 
-@triton.constexpr_function
-def coarse(scale: float) -> float:
-    return 2.0 ** math.ceil(math.log2(scale / math.log(2)))
+@triton.jit
+def factor_of(PART: tl.constexpr, env: Env, PROGRAM: tl.constexpr) -> tl.tensor:
+    return uniform("plain_scale" if PART == "plain" else "shown_scale", env, PROGRAM) * LOG2E
 
 
 @triton.jit
-def factor_at(row_max: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def coarse(factor: tl.tensor) -> tl.tensor:
+    """Rounded up to a power of two."""
+    return ((factor.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def factor_at(row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
     """The factor of a row. Under a huge `row_max` it is rounded up to a power of two, so that the product is exact.
 
     That at most doubles the gaps between logits, which by then are as small as their own rounding or leave no weight.
     """
-    return tl.where(tl.abs(row_max) < HUGE, C.pass_.shown_scale * LOG2E, coarse(C.pass_.shown_scale))
+    return tl.where(tl.abs(row_max) < HUGE, factor, coarse(factor))
 
 
 @triton.jit
@@ -91,7 +97,7 @@ def weigh(row_max: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.ten
     """
     new_max = tl.maximum(row_max, best * factor if C.pass_.base2 else best)
     if C.pass_.any_size:
-        own = factor_at(new_max, C)
+        own = factor_at(new_max, factor)
         new_max = tl.maximum(row_max, best * own)
         weights = tl.exp2(tl.fma(logits, own[:, None], -new_max[:, None]))
     elif C.pass_.base2:
@@ -103,10 +109,10 @@ def weigh(row_max: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.ten
 
 @triton.jit
 def update(
-    state: SoftmaxState, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, SCALE: tl.constexpr, C: tl.constexpr
+    state: SoftmaxState, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, factor: tl.tensor, C: tl.constexpr
 ) -> SoftmaxState:
     """Takes in one tile."""
-    weights, rescale, row_max = weigh(state.row_max, logits, tl.max(logits, 1), SCALE * LOG2E, C)
+    weights, rescale, row_max = weigh(state.row_max, logits, tl.max(logits, 1), factor, C)
     row_sum = state.row_sum * rescale + tl.sum(weights, 1)
     if C.pass_.dropout or C.mask.muted:
         weights = tl.where(keep, weights, 0.0)
@@ -120,19 +126,18 @@ def finish(state: SoftmaxState, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C
     acc = state.acc
     row_max = state.row_max[:, None]
     row_sum = state.row_sum[:, None]
-    kept = C.pass_.dropout_scale
+    kept = uniform("kept_scale", env, PROGRAM)
     sunk = 0.0
     if C.pass_.sink:
         sink = PROGRAM("sink", 0, at, 0, env, False).to(tl.float32) * (LOG2E if C.pass_.base2 else 1.0)
         if C.pass_.any_size:
-            sink = tl.where(
-                tl.abs(sink) < HUGE, sink, sink * (coarse(C.pass_.shown_scale) / (C.pass_.shown_scale * LOG2E))
-            )
+            factor = factor_of("shown", env, PROGRAM)
+            sink = tl.where(tl.abs(sink) < HUGE, sink, sink * tl.div_rn(coarse(factor), factor))
         new_max = tl.maximum(row_max, sink)
         rescale = weight(row_max, new_max, C)
         sunk = weight(sink, new_max, C)
         row_sum = row_sum * rescale + sunk
-        kept = rescale * C.pass_.dropout_scale
+        kept = rescale * kept
         row_max = new_max
     scale = tl.where(row_sum == 0, 0.0, kept / row_sum) if C.mask.zero_if_empty else kept / row_sum
     if C.mask.repair == "redo":
@@ -162,6 +167,8 @@ def leave_marks(
     unfit: tl.tensor,
     stats: RowStats,
     plane: tl.tensor,
+    env: Env,
+    PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """What the repair kernel and the backward pass need; `gradient.py` describes the planes."""
@@ -171,7 +178,8 @@ def leave_marks(
         row_max, log_sum = stats.row_max, tl.log2(stats.row_sum)
         lse = (row_max + log_sum) / LOG2E if C.pass_.base2 else row_max + log_sum / LOG2E
         if C.pass_.any_size:
-            lse = tl.where(tl.abs(row_max) < HUGE, lse, row_max * (C.pass_.shown_scale / coarse(C.pass_.shown_scale)))
+            scale = uniform("shown_scale", env, PROGRAM)
+            lse = tl.where(tl.abs(row_max) < HUGE, lse, row_max * (scale / coarse(scale * LOG2E)))
         large = (unfit == 0) & (tl.abs(row_max) >= LARGE if C.pass_.any_size else False)
         tl.store(
             scratch.stats + row_id,

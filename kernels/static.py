@@ -72,19 +72,15 @@ class LayoutStatic(_Constants):
 class PassStatic(_Constants):
     """What one launch computes."""
 
-    base2: bool = False  # whether the running maximum is kept in base 2, with the scales below folded in
-    shown_scale: float = 1.0
-    plain_scale: float = 1.0
+    base2: bool = False  # whether the running maximum is kept in base 2, with the logits' scale folded in
     any_size: bool = False  # it is in base 2, and rows of large logits are not redone
     sink: bool = False
-    dropout: int = 0  # the threshold of a weight's hash
-    dropout_scale: float = 1.0
+    dropout: bool = False
     split: bool = False
     checks: bool = False  # the grid ends in the programs of `checks.py`
     exact: bool = False  # a backward launch that serves only the repaired rows
     large: bool = False  # or only those of large logits
-    constant_slope: bool = False  # whether d logit / d score is just `slope`
-    slope: float = 1.0
+    constant_slope: bool = False  # whether d logit / d score is one number
     singular: bool = False  # the logit or its slope may be infinite or NaN on the zeros that pad a tile
     zero_sum: bool = True  # the gradients of a row's logits add up to 0
     fused: bool = False  # the dk and dv kernel also adds to dq

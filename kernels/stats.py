@@ -1,23 +1,29 @@
 """The rows' statistics, from log-sum-exps that a caller gives."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from attnfuse.ir.attention import Attention, split_scale
-from attnfuse.kernels.softmax import HUGE, LARGE, coarse
+from attnfuse.ir.evaluate import scalar
+from attnfuse.kernels.softmax import HUGE, LARGE
 
 
-def stats_of(attention: Attention, dtype: torch.dtype, lse: Tensor) -> list[Tensor]:
+def stats_of(
+    attention: Attention, dtype: torch.dtype, lse: Tensor, captured: tuple, sizes: Sequence[int]
+) -> list[Tensor]:
     """What `backward` needs of a forward pass that left only its log-sum-exps (`gradient.py`).
 
     A large one is taken a few roundings lower, so that the best key does not lose its weight to them.
     """
-    row_max, empty, scale = lse.flatten(), lse.flatten().isinf(), split_scale(attention.shown)[1]
+    row_max, empty = lse.flatten(), lse.flatten().isinf()
     if dtype == torch.float32:
         return [torch.nn.functional.pad(row_max.masked_fill(empty, math.inf), (0, 3 * row_max.numel()))]
     row_max, zeros = row_max * math.log2(math.e), torch.zeros_like(row_max)
     large, lower = (row_max.abs() >= LARGE.value) & ~empty, row_max - 2.0**-21 * row_max.abs()
-    lower = torch.where(lower.abs() < HUGE.value, lower, lower * (coarse(scale) / (scale * math.log2(math.e))))
+    factor = (zeros[:1] + scalar(split_scale(attention.shown)[1], captured, sizes)).mul(math.log2(math.e))
+    coarse = ((factor.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)  # as in `softmax.py`
+    lower = torch.where(lower.abs() < HUGE.value, lower, lower * (coarse / factor))
     return [torch.cat([row_max.masked_fill(empty | large, math.inf), zeros, torch.where(large, lower, 0.0), zeros])]

@@ -239,10 +239,12 @@ def _check_roundings(lifter: Lifter, dtypes: list[torch.dtype]) -> None:
 
 def _sum_of_products(expr: Expr) -> dict[Expr, float] | None:
     inner, scale = split_scale(expr)
+    if not scale.is_const:
+        return None
     if inner.op == "product":
-        return {inner: scale}
+        return {inner: scale.value}
     a, b = map(_sum_of_products, inner.args) if inner.op == "add" else (None, None)
-    return {p: scale * (a.get(p, 0) + b.get(p, 0)) for p in a | b} if a and b else None
+    return {p: scale.value * (a.get(p, 0) + b.get(p, 0)) for p in a | b} if a and b else None
 
 
 def _swap(expr: Expr, old: Expr, new: Expr) -> Expr:
@@ -310,7 +312,8 @@ def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ..
         raise Stop("one draw of its dropout serves several rows")
     if probability and empty_rows == "mean":
         empty_rows = "redo"
-    attention = Attention(logits, mask, shown, plain, empty_rows, softmax.zero_if_empty, sink, order, probability)
+    dropout = const(probability, torch.float64) if probability else None
+    attention = Attention(logits, mask, shown, plain, empty_rows, softmax.zero_if_empty, sink, order, dropout)
     return replace(attention, shallow=shallow, muted=muted)
 
 

@@ -39,7 +39,7 @@ def call_sdpa(
     kv = [1 if grouped and at in match.group else size for at, size in enumerate(batch)]
     options = {"is_causal": call.causal, "scale": 1.0 if call.scales_q else call.scale.value, "enable_gqa": grouped}
     scaled = add(aten.to.dtype, add(aten.mul.Tensor, q, evaluate(call.scale)), match.dtype) if call.scales_q else q
-    options["dropout_p"] = match.attention.dropout
+    options["dropout_p"] = match.attention.dropout.value if match.attention.dropout else 0.0
     bias = None if call.bias is None else evaluate(call.bias)
     top = bias and add(aten.amax.default, add(aten.detach.default, bias), [-1], True)
     on_gpu, mask = example(q).is_cuda, None

@@ -79,7 +79,9 @@ class Route:
             return [out.transpose(1, 2).contiguous()]
         given = operands.operands(call, tensors, self.sizes)
         dense = self._dense if call.pins.kernel == "sdpa" else reference.written_out
-        out, lse = reference.attend(call.attention, given, call.lse, call.seeded, dense)
+        reads = call.layout == "tokens" and call.pins.kernel == "sdpa" and first.is_cpu and not self.traced
+        attention = reference.with_scalars_read(call.attention, given.captured) if reads else call.attention
+        out, lse = reference.attend(attention, given, call.lse, call.seeded, dense)
         out = operands.as_result(call, out)
         return (
             [out, lse.reshape(operands.lse_shape(call, given.q)).contiguous()]
@@ -134,7 +136,8 @@ class Route:
         if pads := q.is_cpu and channels != q.shape[-1]:  # the CPU's fused kernel takes one head size only
             q, k, v = (F.pad(x, (0, max(channels, q.shape[-1]) - x.shape[-1])) for x in (q, k, v))
         options = {"is_causal": form.causal, "scale": form.scale.value, "enable_gqa": bool(q.shape[1] != k.shape[1])}
-        out = F.scaled_dot_product_attention(q, k, v, mask, self.call.attention.dropout, **options)
+        dropout = self.call.attention.dropout
+        out = F.scaled_dot_product_attention(q, k, v, mask, dropout.value if dropout else 0.0, **options)
         if out.is_cuda and out.requires_grad:
             out = ops.steady_gradient.default(out)
         return out[..., :channels] if pads else out
@@ -253,9 +256,10 @@ def _from_results(
 
     if varlen := call.attention.varlen:
         pairs = zip(*map(sequences, pairs[0], (varlen.query_offsets, varlen.key_offsets)), strict=True)
+    attention = reference.with_scalars_read(call.attention, captured)
     with torch._C._DisableAutocast():
         for pair in pairs:
-            _given(call.attention, sizes, *pair)
+            _given(attention, sizes, *pair)
     return grads
 
 

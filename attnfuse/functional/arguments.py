@@ -16,7 +16,7 @@ from attnfuse.runtime.modes import is_traced
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FAR = 1 << 28  # a window this wide hides nothing
 _NUMBERS: Any = (float, int, torch.SymFloat, Real)
-INT32 = (torch.int32,)
+INDICES = torch.int32, torch.int64
 Whole = (int, torch.SymInt)
 
 
@@ -78,7 +78,7 @@ def same_batch(names: Sequence[str], q: Tensor, k: Tensor) -> None:
 
 
 def offsets(name: str, x: Any, q: Tensor) -> None:
-    tensor(name, x, ("batch + 1",), INT32, q)
+    tensor(name, x, ("batch + 1",), INDICES, q)
     if x.shape[0] == 0:
         raise bad(name, "hold at least 1 offset", 0)
 
@@ -113,7 +113,7 @@ def longest(name: str, given: Any, bound: int) -> Any:
 
 
 def block_table(table: Any, name: str, k: Tensor, q: Tensor, sequences: int) -> None:
-    tensor("block_table", table, ("batch", "pages per sequence"), INT32, q)
+    tensor("block_table", table, ("batch", "pages per sequence"), INDICES, q)
     if table.shape[0] != sequences or table.shape[1] == 0:
         raise bad("block_table", f"have shape [{sequences}, at least 1]", list(table.shape))
     size = k.shape[1]

@@ -184,7 +184,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """`flash_attn_func` on sequences that lie end to end, [tokens, heads, size], between int32 offsets [batch + 1].
+    """`flash_attn_func` on sequences that lie end to end, [tokens, heads, size], between offsets [batch + 1].
 
     Tokens of no sequence get zeros. The lse is [heads, tokens]. With a `block_table` [batch, pages per sequence],
     k and v are [pages, page size, kv heads, size], and a backward runs in PyTorch's operators.

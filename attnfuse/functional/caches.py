@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from attnfuse.functional import arguments, indices
-from attnfuse.functional.arguments import INT32, Whole, bad
+from attnfuse.functional.arguments import INDICES, Whole, bad
 from attnfuse.functional.calls import Captured
 from attnfuse.runtime import eager
 
@@ -20,7 +20,7 @@ def places(q: Tensor, cache: Tensor, lengths: Any, table: Any, rows: Any = None,
     given = None if isinstance(lengths, Whole) else lengths
     for name, x in (("cache_seqlens", given), ("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
         if x is not None:
-            arguments.tensor(name, x, ("batch",), INT32, q)
+            arguments.tensor(name, x, ("batch",), INDICES, q)
             arguments.shaped(name, x, (batch,))
     if table is not None:
         arguments.block_table(table, "k_cache", cache, q, batch)

@@ -1,5 +1,6 @@
 """The conventions of the functions, written once: their checked arguments as a `Call`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -7,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from attnfuse import door
 from attnfuse.ir import describe
-from attnfuse.ir.attention import Second
+from attnfuse.ir.attention import SCALES, Second
 from attnfuse.ir.build import apply, cast
 from attnfuse.ir.call import Call
 from attnfuse.ir.describe import BOTTOM_RIGHT, GROUP, Leaves, minus, plus
-from attnfuse.ir.expr import KEY, Expr, const, index, make
+from attnfuse.ir.expr import KEY, Expr, bits, const, index, make
 from attnfuse.ir.layout import Cache, Varlen
 from attnfuse.ir.plan import Pins
 from attnfuse.runtime import eager
@@ -23,6 +24,7 @@ from attnfuse.runtime.dispatch import uses_kernels
 from attnfuse.runtime.library import ops
 from attnfuse.runtime.modes import constant
 
+_LATER = math.inf  # stands for a positive number that comes at run time
 OUT, LSE, WEIGHTS = 1, 2, 3  # how many results are wanted
 
 
@@ -50,6 +52,8 @@ class Captured(NamedTuple):
     table: Tensor | None = None
     slopes: Tensor | None = None  # [heads], perhaps after a batch dimension
     scale: Tensor | None = None  # in the place of the conventions'
+    softcap: Tensor | None = None  # these two are a graph's, for numbers that vary
+    dropout: Tensor | None = None
     q_rope: Tensor | None = None  # the operands of a second product, in the layouts of q and k
     k_rope: Tensor | None = None
     seed: Tensor | None = None
@@ -84,12 +88,13 @@ def _call(
     results: int,
     kernels: bool,
 ) -> Call:
-    """`widths` are the head sizes of the two products, and the size of a page. A side of the window is -1, 0 or 1.
+    """`widths` are the size of a second product and of a page. A side of the window is -1, 0 or 1. The scale, which
+    is divided by any cap, the cap and the dropout are each a constant or `_LATER`.
 
     The sizes are: if varlen, the sequences and the longest query and key; if cached, the capacity, and with `lengths`
-    the count of keys just appended; then the sides of the window that are above 0.
+    the count of keys just appended; then the sides of the window that are above 0, and the uncaptured floats.
     """
-    given, (channels, rope, page_size), leaves = Conventions(*conventions), widths, Leaves()
+    given, (rope, page_size), leaves = Conventions(*conventions), widths, Leaves()
     held = {name: each for name, each in zip(Captured._fields, captured, strict=True) if each}
     at, wide = {name: position for position, name in enumerate(held)}, torch.promote_types(dtype, torch.float32)
     varlen = None
@@ -100,16 +105,21 @@ def _call(
     diagonal = const(0) if given.top_left else BOTTOM_RIGHT
     left, right = (None if side < 0 else leaves.size("value") if side else const(0) for side in given[1:3])
 
-    cap = given.softcap or 1
-    scale = const(((channels + rope) ** -0.5 if given.scale is None else given.scale) / cap, wide)
-    if "scale" in at:
-        scale = apply("mul", wide, make("load", (), wide, at["scale"]), const(1 / cap, wide))
-    logits = describe.scaled(dtype, scale, const(cap, wide) if given.softcap else None)
+    def number(name: str) -> Expr:
+        value, load = getattr(given, name), name in at and make("load", (), wide, at[name])
+        if value != _LATER:
+            return load or const(value, wide)
+        if not load:
+            return leaves.size("value", wide)
+        return load if name == "dropout" else apply("scale", wide, load)
+
+    scale, cap, dropout = number("scale"), *(number(x) if getattr(given, x) else None for x in ("softcap", "dropout"))
+    logits = describe.scaled(dtype, scale, cap)
     if "slopes" in at:
         slope = make("load", tuple(map(index, range(2 - held["slopes"][1], 3))), torch.float32, at["slopes"])
         logits = apply("sub", wide, logits, describe.alibi(slope, diagonal, wide))
     second = Second(at["q_rope"], at["k_rope"], const(rope), () if given.cached else (1,)) if rope else None
-    attention = describe.attention(logits, describe.window(left, right, diagonal), given.dropout)
+    attention = describe.attention(logits, describe.window(left, right, diagonal), dropout)
     attention = replace(attention, varlen=varlen, cache=cache, second=second, latent=given.mla and given.cached)
     pins = Pins(
         "sdpa" if not kernels else "mla" if given.mla else "cheapest",
@@ -127,21 +137,44 @@ def _text(*args: Any) -> str:
     return _call(*args).text
 
 
+@constant
+def _bits(value: float) -> int:
+    return bits(value)
+
+
+def _divided(scale: Tensor, cap: float) -> Tensor:
+    return scale / cap if torch.compiler.is_compiling() else eager.step(lambda x: x / cap, scale)
+
+
 def _described(
     tensors: Sequence[Tensor], conventions: Conventions, captured: Captured, sizes: list[int], packed: str, results: int
 ) -> tuple[tuple, list[Tensor], list[int]]:
     """The arguments of `_call`, then the call's tensors and sizes."""
-    q, (scale, left, right, *rest) = tensors[0], conventions
-    rope = 0 if captured.q_rope is None else captured.q_rope.shape[-1]
-    widths = q.shape[-1], rope, 0 if captured.table is None else tensors[1].shape[1]
+    q, (scale, left, right, cap, dropout, *rest) = tensors[0], conventions
+    compiling, rope = torch.compiler.is_compiling(), 0 if captured.q_rope is None else captured.q_rope.shape[-1]
+    widths = rope, 0 if captured.table is None else tensors[1].shape[1]
+    if captured.scale is not None:
+        captured = captured._replace(scale=_divided(captured.scale, cap)) if cap else captured
+        scale = 0.0
+    elif scale is None:
+        scale = (guard_scalar(q.shape[-1] + rope) if compiling else q.shape[-1] + rope) ** -0.5
+    floats, values = [scale / cap if cap and captured.scale is None else scale, cap, dropout], []
+    for at, name in enumerate(("scale", "softcap", "dropout")):
+        if (0 if name == "dropout" else SCALES[0]) < (x := floats[at]) < SCALES[1]:
+            floats[at] = _LATER
+            if compiling and not has_static_value(x):  # a graph takes a float only as a tensor
+                wide = torch.promote_types(q.dtype, torch.float32)
+                captured = captured._replace(**{name: q.new_ones((), dtype=wide) * x})
+            else:
+                values.append(_bits(x))
     sides = [-1 if side < 0 else 1 if side > 0 else 0 for side in (left, right)]
-    fixed = scale, *sides, *rest
-    if torch.compiler.is_compiling():
-        fixed, widths = tuple([x if x is None else guard_scalar(x) for x in fixed]), tuple(map(guard_scalar, widths))  # type: ignore[assignment]
+    fixed = floats[0], *sides, *floats[1:], *rest
+    if compiling:
+        fixed, widths = tuple([guard_scalar(x) for x in fixed]), tuple(map(guard_scalar, widths))  # type: ignore[assignment]
     held = tuple([None if x is None else (x.dtype, x.ndim) for x in captured])
     window = [side for side, kind in zip((left, right), sides, strict=True) if kind > 0]
     form = fixed, held, q.dtype, widths, packed, results, uses_kernels(q)
-    return form, [*tensors, *[x for x in captured if x is not None]], [*sizes, *window]
+    return form, [*tensors, *[x for x in captured if x is not None]], [*sizes, *window, *values]
 
 
 def detached(x: Any) -> Any:

@@ -107,7 +107,7 @@ def mla_varlen_attention(
     deterministic: bool = False,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """`mla_attention` on sequences that lie end to end, [tokens, heads, size], between int32 offsets [batch + 1].
+    """`mla_attention` on sequences that lie end to end, [tokens, heads, size], between offsets [batch + 1].
 
     `k_rope` is [tokens, (1,) Dr], and the lse [heads, tokens]. Tokens of no sequence get zeros.
     """

@@ -42,7 +42,8 @@ def _call(dtype: torch.dtype, given: tuple, band: tuple, held: tuple[Held, ...],
     cap = const(numbers.softcap, wide) if numbers.softcap else None
     logits = describe.scaled(dtype, const(numbers.scale / (numbers.softcap or 1), wide), cap)
     logits = logits if bias is None else apply("add", wide, logits, bias)
-    attention = describe.attention(logits, describe.band(low, high, first, last), numbers.dropout, sink)
+    dropout = const(numbers.dropout, torch.float64) if numbers.dropout else None
+    attention = describe.attention(logits, describe.band(low, high, first, last), dropout, sink)
     attention = describe.keeping(attention, *(x for x in (present, dense) if x and x.dtype == torch.bool))
     allowed = attention.mask
     if dense and dense.dtype.is_floating_point:

@@ -23,6 +23,7 @@ from attnfuse.kernels.gradient import (
     weights_of,
 )
 from attnfuse.kernels.memory import Source, corner, load_tile, source_of, store_tile, tile_pointers
+from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.sequences import item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.summary import read_record, step_of, walk_keys
 from attnfuse.kernels.tiles import Bounds, band_tiles, hide, key_bounds, locate, row_bounds, schedule
@@ -246,13 +247,14 @@ def attnfuse_backward_dkv(
                     for step in range(0, walk.length - walk.full):
                         tile = step_of(walk, tl.where(step < walk.before, step, step + walk.full), True).tile
                         sums = row_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
+        slope, kept_scale = uniform("constant_slope", env, PROGRAM), uniform("kept_scale", env, PROGRAM)
         dk_target = source_of(DK, origin, strides.dk, sequence.first_key, C)
         dv_target = source_of(DV, origin, strides.dv, sequence.first_key, C)
-        store_tile(dk_target, first_key, keys, sums.dk * C.pass_.slope, k.dtype, C.tile.channels, C)
-        store_tile(dv_target, first_key, keys, sums.dv * C.pass_.dropout_scale, k.dtype, C.tile.value_channels, C)
+        store_tile(dk_target, first_key, keys, sums.dk * slope, k.dtype, C.tile.channels, C)
+        store_tile(dv_target, first_key, keys, sums.dv * kept_scale, k.dtype, C.tile.value_channels, C)
         if C.tile.second:
             dk2_target = source_of(DK2, origin, strides.dk2, sequence.first_key, C)
-            store_tile(dk2_target, first_key, keys, sums.dk2 * C.pass_.slope, k.dtype, C.tile.second, C)
+            store_tile(dk2_target, first_key, keys, sums.dk2 * slope, k.dtype, C.tile.second, C)
 
 
 @triton.jit
@@ -280,7 +282,7 @@ def key_tile_step(
         score = tl.dot(work.q2, k2.T, score, input_precision=C.tile.precision)
     dp = tl.dot(work.grad, v.T, input_precision=C.tile.precision)
     logits = PROGRAM(PART, score, at, first + column, env, C.mask.overhangs).to(tl.float32)
-    weights = weights_of(logits, work.terms, PART, C)
+    weights = weights_of(logits, work.terms, env, PART, PROGRAM, C)
     if edge:
         weights = hide(weights, 0.0, at, first, column, work.bounds, env, PROGRAM, C)
     _, dlogits = through_softmax(weights, edge, dp, work.terms.delta, at, work.row_id, first + column, env, PROGRAM, C)
@@ -358,8 +360,9 @@ def attnfuse_backward_dq(
                 for step in range(0, walk.length - walk.full):
                     tile = step_of(walk, tl.where(step < walk.before, step, step + walk.full), True).tile
                     sums = key_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
+        slope = uniform("constant_slope", env, PROGRAM)
         target = source_of(DQ, at, strides.dq, sequence.first_query, C)
-        store_tile(target, first_row, queries, sums.dq * C.pass_.slope, q.dtype, C.tile.channels, C)
+        store_tile(target, first_row, queries, sums.dq * slope, q.dtype, C.tile.channels, C)
         if C.tile.second:
             dq2_target = source_of(DQ2, at, strides.dq2, sequence.first_query, C)
-            store_tile(dq2_target, first_row, queries, sums.dq2 * C.pass_.slope, q.dtype, C.tile.second, C)
+            store_tile(dq2_target, first_row, queries, sums.dq2 * slope, q.dtype, C.tile.second, C)

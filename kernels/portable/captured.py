@@ -68,19 +68,21 @@ def attnfuse_backward_captured(
         dp = tl.dot(grad, v.T, input_precision=C.tile.precision)
         terms = row_terms(planes, row_id, row < queries, "shown", C)
         logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
-        weights = weights_of(logits, terms, "shown", C)
+        weights = weights_of(logits, terms, env, "shown", PROGRAM, C)
         delta = terms.delta
         if C.pass_.any_size:
             terms = row_terms(planes, row_id, row < queries, "large", C)
             if tl.min(terms.row_max) < float("inf"):
-                weights += weights_of(logits, terms, "large", C)
+                weights += weights_of(logits, terms, env, "large", PROGRAM, C)
             delta += terms.delta
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
         if C.mask.repair != "":
             terms = row_terms(planes, row_id, row < queries, "logits", C)
             logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
             weights = tl.where(
-                (terms.row_max < float("inf")) & (key < keys), weights_of(logits, terms, "logits", C), weights
+                (terms.row_max < float("inf")) & (key < keys),
+                weights_of(logits, terms, env, "logits", PROGRAM, C),
+                weights,
             )
             delta += terms.delta
         if C.pass_.singular:

@@ -10,7 +10,17 @@ from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import meets_v
 from attnfuse.kernels.memory import CacheExtent, Source, load_keys, load_queries, source_of, store_rows, store_tile
 from attnfuse.kernels.sequences import Sequence, cached_keys, item_in, row_id_of, sequence_of, tile_count
-from attnfuse.kernels.softmax import SoftmaxState, begin, finish, leave_marks, leave_sums, partial_of, update, weight
+from attnfuse.kernels.softmax import (
+    SoftmaxState,
+    begin,
+    factor_of,
+    finish,
+    leave_marks,
+    leave_sums,
+    partial_of,
+    update,
+    weight,
+)
 from attnfuse.kernels.summary import step_of, walk_keys
 from attnfuse.kernels.tiles import hide, locate, row_bounds, schedule, schedule_splits
 
@@ -58,7 +68,7 @@ def visit(
     else:
         v = load_keys(work.v, first, cache, at, env, C.tile.value_channels, C.tile.value_width, OVERHANGS, PROGRAM, C)
     keep = meets_v(at, work.row_id, first + column, env, PROGRAM, C) if C.pass_.dropout or C.mask.muted else True
-    return update(state, logits, keep, v, C.pass_.plain_scale if PART == "plain" else C.pass_.shown_scale, C)
+    return update(state, logits, keep, v, factor_of(PART, env, PROGRAM), C)
 
 
 @triton.jit
@@ -142,7 +152,7 @@ def attend(
             store_tile(target, first_row, rows, out, q.dtype, C.tile.value_channels, C)
         else:
             store_rows(target, at, channel, out, row < rows, C)
-        leave_marks(scratch, row_id, row < rows, unfit, stats, plane, C)
+        leave_marks(scratch, row_id, row < rows, unfit, stats, plane, env, PROGRAM, C)
 
 
 @triton.jit(do_not_specialize=["items", "section"])
@@ -278,6 +288,7 @@ def attnfuse_merge(
     weights = weight(maxes, row_max[:, None, :], C)
     state = SoftmaxState(tl.sum(accs * weights, 1), row_max.reshape(ROWS), tl.sum(sums * weights, 1).reshape(ROWS))
     at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)
-    out, unfit, stats = finish(state, at, Env(tensors, numbers, extent.keys, queries), PROGRAM, C)
+    env = Env(tensors, numbers, extent.keys, queries)
+    out, unfit, stats = finish(state, at, env, PROGRAM, C)
     store_rows(source_of(Out, at, out_strides, 0, C), at, first + tl.arange(0, WIDTH)[None, :], out, row < rows, C)
-    leave_marks(scratch, row_id, (row < rows) & (first == 0), unfit, stats, plane, C)
+    leave_marks(scratch, row_id, (row < rows) & (first == 0), unfit, stats, plane, env, PROGRAM, C)

@@ -1,15 +1,19 @@
 """The launches of the portable kernels that another family may replace."""
 
+from collections.abc import Sequence
+
 import torch
 
 from attnfuse.ir.derive import by_score
+from attnfuse.ir.evaluate import scalar
+from attnfuse.ir.expr import Expr
 from attnfuse.ir.plan import Plan
 from attnfuse.ir.view import View
 from attnfuse.kernels import common
 from attnfuse.kernels.launch import Launch, addressed
 from attnfuse.kernels.portable.backward import attnfuse_backward_dkv
 from attnfuse.kernels.portable.forward import attnfuse_flash, attnfuse_split_kv
-from attnfuse.kernels.prepare_backward import BY_KEYS, BackwardPass
+from attnfuse.kernels.prepare_backward import BY_KEYS, BackwardPass, constant_part
 from attnfuse.kernels.prepare_forward import ForwardPass
 from attnfuse.kernels.program import INTERPRETED
 
@@ -31,8 +35,8 @@ def forward(one: ForwardPass) -> None:
     )
 
 
-def _scaled(total: torch.Tensor, slope: float, dq: torch.Tensor) -> None:
-    torch.mul(total, slope, out=dq)
+def _scaled(total: torch.Tensor, slope: Expr, captured: tuple, sizes: Sequence[int], dq: torch.Tensor) -> None:
+    torch.mul(total, scalar(slope, captured, sizes), out=dq)
 
 
 def by_keys(one: BackwardPass, plan: Plan, fused: bool, todo: View | None = None) -> None:
@@ -49,5 +53,4 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool, todo: View | None = None
     fixed, part = (one.numbers, strides, one.extent, one.layout, *schedule, code, static), "rest" if todo else "dkv"
     one.steps.launch(Launch(attnfuse_backward_dkv, programs, tensors, fixed, plan.warps, plan.stages, part=part))
     if fused:
-        slope = by_score(one.attention.shown)
-        one.steps.work(_scaled, total, slope.value if slope.is_const else 1.0, dq)
+        one.steps.work(_scaled, total, constant_part(by_score(one.attention.shown)), one.captured, one.given.sizes, dq)

@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, LaneStrides, Layout
 from attnfuse.kernels.gradient import KeySums, Planes, RowTerms, ScorePlace, pull_back, row_terms
 from attnfuse.kernels.memory import source_of
+from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.sequences import FAN, Sequence, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.sm90.pipes import (
     Lane,
@@ -293,16 +294,19 @@ def share_of(PART: tl.constexpr, held: Trio, slot: tl.tensor) -> Trio:
 
 
 @triton.jit
-def write_back(sums: KeySums, own: Trio, meeting: tl.tensor, meetings: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def write_back(
+    sums: KeySums, own: Trio, meeting: tl.tensor, meetings: tl.tensor, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
     """The gradients take the place of k and v. Gives the count of meetings."""
+    slope, kept_scale = uniform("constant_slope", env, PROGRAM), uniform("kept_scale", env, PROGRAM)
     if C.pass_.to_values:
-        own.value.store((sums.dv * C.pass_.dropout_scale).to(own.value.dtype))
+        own.value.store((sums.dv * kept_scale).to(own.value.dtype))
     if C.pass_.fused:  # the other's last dq reads all of k
         meetings = meet(meeting, meetings)
     if C.pass_.to_keys:
-        own.first.store((sums.dk * C.pass_.slope).to(own.first.dtype))
+        own.first.store((sums.dk * slope).to(own.first.dtype))
         if C.tile.second:
-            own.second.store((sums.dk2 * C.pass_.slope).to(own.second.dtype))
+            own.second.store((sums.dk2 * slope).to(own.second.dtype))
     return meet(meeting, meetings)
 
 
@@ -363,7 +367,9 @@ def consume(
             steps_done += 1
         release_earlier(held.ring, jobs_done, job.steps == 0, C)
 
-        meetings = write_back(KeySums(dk, dv, dk2), share_of(PART, held.tiles, buffer), pipes.meeting, meetings, C)
+        meetings = write_back(
+            KeySums(dk, dv, dk2), share_of(PART, held.tiles, buffer), pipes.meeting, meetings, env, PROGRAM, C
+        )
         origin = origin_of(job.item * given.group, sequence, extent.shape, C)
         for part in tl.static_range(PART, 3 if C.tile.second else 2, 2):
             if C.pass_.to_values if part == 1 else C.pass_.to_keys:

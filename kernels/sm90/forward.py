@@ -267,7 +267,7 @@ def consume(
         gather_warps()
         send(out, source_of(Out, at, given.strides.out, sequence.first_query, C), first_row, queries, C)
         row_id = row_id_of(job.item, row, sequence, extent.queries, extent.rows, C)
-        leave_marks(given.scratch, row_id, row < queries, unfit, stats, extent.plane, C)
+        leave_marks(given.scratch, row_id, row < queries, unfit, stats, extent.plane, env, PROGRAM, C)
         if C.tile.buffers == 1:
             release_sent(q_lane.ring, jobs_done)
         jobs_done += 1

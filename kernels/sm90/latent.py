@@ -191,7 +191,7 @@ def conclude(
         target = source_of(results.out, wide.at, out_strides, given.tile.sequence.first_query, C)
         store_rows(target, wide.at, channel, out, wide.valid, C)
         if PART == 0:
-            leave_marks(scratch, narrow.row_id, narrow.valid, unfit, stats, given.extent.plane, C)
+            leave_marks(scratch, narrow.row_id, narrow.valid, unfit, stats, given.extent.plane, given.env, PROGRAM, C)
 
 
 @triton.jit

@@ -122,9 +122,9 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     (schedule, tickets), strides = one.over_keys(plan), LaneStrides(*[lane.strides for lane in lanes], records)  # type: ignore[call-arg]
     # Under a window, jobs are equally long and start at different rows: one head's rows at a time fit in L2.
     alike = one.group if attention.mask.axes.isdisjoint(one.call.group) and attention.mask.lower is None else 1
-    fixed = one.numbers, strides, one.extent, one.layout, *schedule, alike, code
+    fixed: tuple = one.numbers, strides, one.extent, one.layout, *schedule, alike, code
     summed = sum(padded(x.shape[-1]) for x in written)  # two of these channels take a register
-    busy = attention.dropout or not by_score(attention.shown).is_const
+    busy = attention.dropout or not by_score(attention.shown).is_uniform
     static = static.having(fused=fused, slab=64 if summed <= (128 if busy else 256) else 32)
     row_tiles, programs = one.items * one.tile_count(one.shape[-2], rows), _programs(one, tickets, plan)
     size = row_tiles * rows * sum(padded(x.shape[-1]) for x in one.dq)
@@ -137,4 +137,5 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     if fused:
         of_dq = common.by_operand(("dq", "dq2"), [x.broadcast_strides for x in one.dq])
         tensors = total, *(*one.dq, None)[:2], one.captured
-        one.steps.launch(Launch(attnfuse_dq_from_sums, row_tiles, tensors, (of_dq, one.extent, one.layout, static)))
+        fixed = one.numbers, of_dq, one.extent, one.layout, code, static
+        one.steps.launch(Launch(attnfuse_dq_from_sums, row_tiles, tensors, fixed))

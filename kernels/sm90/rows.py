@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from attnfuse.kernels.arguments import Env
 from attnfuse.kernels.dropout import kept
 from attnfuse.kernels.sm90.pipes import across, down, product_layout
-from attnfuse.kernels.softmax import LOG2E, lowest_max, weigh
+from attnfuse.kernels.softmax import factor_of, lowest_max, weigh
 from attnfuse.kernels.summary import Walk, step_of
 from attnfuse.kernels.tiles import Band, Bounds, in_band
 
@@ -79,13 +79,12 @@ def soften(
     # Reducing in two stages gives a thread several short chains of instructions in place of one long one.
     best = tl.max(tl.max(logits.reshape(64, C.tile.block_kv // 16, 16), 1), 1)
     best = gl.convert_layout(best, gl.SliceLayout(1, product_layout(C.tile.block_kv)), assert_trivial=True)
-    weights, rescale, row_max = weigh(
-        row_max, logits, best, tl.where((note & 1) != 0, C.pass_.shown_scale * LOG2E, C.pass_.plain_scale * LOG2E), C
-    )
+    factor = tl.where((note & 1) != 0, factor_of("shown", env, PROGRAM), factor_of("plain", env, PROGRAM))
+    weights, rescale, row_max = weigh(row_max, logits, best, factor, C)
     parts = gl.convert_layout(
         tl.sum(weights.reshape(64, C.tile.block_kv // 8, 8), 1), product_layout(8), assert_trivial=True
     )
     row_sum = row_sum * narrowed(rescale)[:, None] + parts
     if C.pass_.dropout:
-        weights = tl.where(kept(work.row_id, first + column, env, C), weights, 0.0)
+        weights = tl.where(kept(work.row_id, first + column, env, PROGRAM), weights, 0.0)
     return weights, rescale, row_max, row_sum

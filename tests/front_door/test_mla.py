@@ -383,7 +383,7 @@ GOOD = {
         ("decode", {"rope_cache": zeros(2, 5, 8)}, "head_dim_v must be None or the 24 channels of k_cache"),
         ("decode", {"k_cache": zeros(2, 5, 16), "rope_cache": zeros(2, 4, 8)}, r"rope_cache must have shape \[2, 5, "),
         ("decode", {"block_table": ints(HALF, [[0], [1]])}, "k_cache must have a page size .*not 5"),
-        ("decode", {"cache_seqlens": zeros(2, dtype=torch.int64)}, "cache_seqlens must have dtype torch.int32"),
+        ("decode", {"cache_seqlens": zeros(2, dtype=torch.int16)}, "cache_seqlens must have dtype torch.int32"),
         ("decode", {"num_splits": -1}, "num_splits must be an int from 0 up, not -1"),
         ("dense_backward", {"do": zeros(2, 3, 4, 24)}, r"do must have shape \[2, 3, 4, 8\], not \[2, 3, 4, 24\]"),
         ("dense_backward", {"o": zeros(2, 3, 4, 8, dtype=torch.float32)}, "o must have dtype torch.float16"),

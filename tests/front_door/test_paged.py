@@ -201,7 +201,7 @@ def zeros(*shape, dtype=torch.float16):
         ({"v": zeros(2, 2, 1, 16)}, r"v must have shape \[2, 1, 1, 16\], not \[2, 2, 1, 16\]"),
         ({"cache_seqlens": None}, "cache_seqlens must say where"),
         ({"cache_seqlens": ints(HALF, [1])}, r"cache_seqlens must have shape \[2\], not \[1\]"),
-        ({"cache_leftpad": zeros(2, dtype=torch.int64)}, "cache_leftpad must have dtype torch.int32"),
+        ({"cache_leftpad": zeros(2, dtype=torch.int16)}, "cache_leftpad must have dtype torch.int32"),
         ({"block_table": ints(HALF, [[0], [1]])}, "k_cache must have a page size that is a power of two.*not 24"),
         ({"block_table": ints(HALF, [[0]])}, r"block_table must have shape \[2, at least 1\], not \[1, 1\]"),
         ({"rotary_cos": zeros(24, 8)}, "rotary_sin must be a tensor"),

@@ -356,7 +356,7 @@ def test_forward_mode_and_torch_func():
 def test_the_way_out_under_torch_compile():
     model = Attention().to(DEVICE)
     compiled = torch.compile(copy.deepcopy(model), backend=attnfuse.backend(kernel="reference", then="aot_eager"))
-    with pytest.raises(RuntimeError, match="double backward|donated buffers"):
+    with pytest.raises(RuntimeError, match=r"double backward|donated buffers"):
         penalty(compiled, sample().requires_grad_())
     with torch.compiler.set_stance("force_eager"):
         agree(penalty, (compiled, model))

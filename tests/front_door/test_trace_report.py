@@ -73,7 +73,7 @@ def described(shape):
     """The problem with which the functions would be priced. They take no bias, so that is added to their program."""
     dtype, cached = getattr(torch, shape.dtype), bool(shape.page)
     window, programs = [min(side, 1) for side in (shape.left, shape.right)], (30.0 * shape.softcap, 0.1 * shape.dropout)
-    conventions = calls.Conventions(None, *window, *programs, cached=cached, top_left=shape.top_left)
+    conventions = calls.Conventions(0.5, *window, *programs, cached=cached, top_left=shape.top_left)
     given, batch, (queries, keys), sizes = {}, shape.sequences, (shape.queries, shape.keys), []
     if shape.tokens:
         given |= {"query_offsets": (torch.int32, 1), "key_offsets": (torch.int32, 1)}
@@ -82,7 +82,7 @@ def described(shape):
         given, sizes = given | {"table": (torch.int32, 2)}, [*sizes, shape.keys]
     sizes += [side for side in (shape.left, shape.right) if side > 0]
     held = tuple(map(given.get, calls.Captured._fields))
-    call = calls._call(conventions, held, dtype, (shape.channels, 0, shape.page), "", calls.OUT, True)
+    call = calls._call(conventions, held, dtype, (0, shape.page), "", calls.OUT, True)
     if shape.bias:
         plain = call.attention.plain
         logits = apply("add", plain.dtype, plain, make("load", (index(QUERY), index(KEY)), plain.dtype, len(given)))

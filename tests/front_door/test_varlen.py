@@ -110,8 +110,8 @@ def test_no_sequence(place, count):
 
 def test_bad_sequences_are_named():
     x, good = randn(HALF, 12, 3, 1, 16), offsets(HALF, [4, 8])
-    with pytest.raises(TypeError, match=r"cu_seqlens must have dtype torch\.int32, not torch\.int64"):
-        F.flash_attn_varlen_qkvpacked_func(x, good.long(), 8)
+    with pytest.raises(TypeError, match=r"cu_seqlens must have dtype torch\.int32 or torch\.int64, not torch\.float32"):
+        F.flash_attn_varlen_qkvpacked_func(x, good.float(), 8)
     with pytest.raises(ValueError, match=r"cu_seqlens_k must have shape \[3\], not \[2\]"):
         F.flash_attn_varlen_func(*x.unbind(1), good, good[1:], 8, 8)
     with F.check_indices():

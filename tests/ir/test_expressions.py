@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from attnfuse.ir.attention import Mask, split_scale
+from attnfuse.ir.attention import ONE, Mask, split_scale
 from attnfuse.ir.build import apply, cast, negate, where
 from attnfuse.ir.expr import KEY, QUERY, const, index, make, rounded
 from attnfuse.ir.text import dumps, loads
@@ -38,9 +38,12 @@ def test_negation_flips_integer_comparisons_but_not_those_that_nan_fails():
 
 def test_only_a_positive_scale_is_split_off():
     score = make("score", (), F32)
-    assert split_scale(apply("div", F32, apply("mul", F32, score, const(3, F32)), const(4, F32))) == (score, 0.75)
+    assert split_scale(apply("div", F32, apply("mul", F32, score, const(3, F32)), const(4, F32))) == (
+        score,
+        const(0.75, torch.float64),
+    )
     negative = apply("mul", F32, score, const(-2, F32))
-    assert split_scale(negative) == (negative, 1.0)
+    assert split_scale(negative) == (negative, ONE)
 
 
 def test_text_gives_the_same_record_back():

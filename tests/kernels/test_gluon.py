@@ -252,7 +252,11 @@ def test_the_report_says_which_ran(ran, layout):
     args = q, k, (LAYOUTS | ROWS)[layout](v)
     (site,) = attnfuse.explain(causal, kernel="flash")(*args).sites
     test_backward.compiled(causal)(*args)
-    assert site.reason.endswith("; forward in Gluon") == (FORWARD in ran) == (layout not in (*ROWS, "odd offset", "padded rows"))
+    assert (
+        site.reason.endswith("; forward in Gluon")
+        == (FORWARD in ran)
+        == (layout not in (*ROWS, "odd offset", "padded rows"))
+    )
 
 
 @pytest.mark.parametrize("rows_first", [True, False])
