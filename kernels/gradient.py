@@ -18,7 +18,7 @@ import triton.language as tl
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Strides
 from attnfuse.kernels.checks import check_indices
-from attnfuse.kernels.dropout import meets_v
+from attnfuse.kernels.dropout import meeting_v
 from attnfuse.kernels.memory import load_rows, source_of
 from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.softmax import LOG2E, factor_at, factor_of, gap
@@ -111,12 +111,13 @@ def through_softmax(
     C: tl.constexpr,
 ) -> tl.tuple:
     """From `dp` = grad . v: the weights that met v, short of dropout's scale, and the gradient of the logits."""
-    used = weights
-    if C.pass_.dropout or C.mask.muted:
-        keep = meets_v(at, row_id, key, env, PROGRAM, C)
-        used = tl.where(keep, weights, 0.0)
-        dp = tl.where(keep, dp * uniform("kept_scale", env, PROGRAM), 0.0)
-    dlogits = weights * (dp - delta)
+    used = meeting_v(weights, at, row_id, key, env, PROGRAM, C)
+    if C.mask.muted:
+        dp = tl.where(used == 0, 0.0, dp)
+    if C.pass_.dropout:
+        dlogits = tl.fma(used, dp * uniform("kept_scale", env, PROGRAM), -(weights * delta))
+    else:
+        dlogits = weights * (dp - delta)
     if edge:  # a NaN in the row must not reach its hidden keys
         dlogits = tl.where(weights == 0, 0.0, dlogits)
     return used, dlogits

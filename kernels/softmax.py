@@ -108,19 +108,6 @@ def weigh(row_max: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.ten
 
 
 @triton.jit
-def update(
-    state: SoftmaxState, logits: tl.tensor, keep: tl.tensor, v: tl.tensor, factor: tl.tensor, C: tl.constexpr
-) -> SoftmaxState:
-    """Takes in one tile."""
-    weights, rescale, row_max = weigh(state.row_max, logits, tl.max(logits, 1), factor, C)
-    row_sum = state.row_sum * rescale + tl.sum(weights, 1)
-    if C.pass_.dropout or C.mask.muted:
-        weights = tl.where(keep, weights, 0.0)
-    acc = tl.dot(weights.to(v.dtype), v, state.acc * rescale[:, None], input_precision=C.tile.precision)
-    return SoftmaxState(acc, row_max, row_sum)
-
-
-@triton.jit
 def finish(state: SoftmaxState, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """The result of each row, a column that says whether skipping keys failed it, and its `RowStats`."""
     acc = state.acc

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.checks import check_indices
-from attnfuse.kernels.dropout import meets_v
+from attnfuse.kernels.dropout import meeting_v
 from attnfuse.kernels.memory import CacheExtent, Source, load_keys, load_queries, source_of, store_rows, store_tile
 from attnfuse.kernels.sequences import Sequence, cached_keys, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.softmax import (
@@ -18,7 +18,7 @@ from attnfuse.kernels.softmax import (
     leave_marks,
     leave_sums,
     partial_of,
-    update,
+    weigh,
     weight,
 )
 from attnfuse.kernels.summary import step_of, walk_keys
@@ -67,8 +67,11 @@ def visit(
         v = k
     else:
         v = load_keys(work.v, first, cache, at, env, C.tile.value_channels, C.tile.value_width, OVERHANGS, PROGRAM, C)
-    keep = meets_v(at, work.row_id, first + column, env, PROGRAM, C) if C.pass_.dropout or C.mask.muted else True
-    return update(state, logits, keep, v, factor_of(PART, env, PROGRAM), C)
+    weights, rescale, row_max = weigh(state.row_max, logits, tl.max(logits, 1), factor_of(PART, env, PROGRAM), C)
+    row_sum = state.row_sum * rescale + tl.sum(weights, 1)
+    weights = meeting_v(weights, at, work.row_id, first + column, env, PROGRAM, C)
+    acc = tl.dot(weights.to(v.dtype), v, state.acc * rescale[:, None], input_precision=C.tile.precision)
+    return SoftmaxState(acc, row_max, row_sum)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from attnfuse.kernels.arguments import Env
-from attnfuse.kernels.dropout import kept
+from attnfuse.kernels.dropout import dropped
 from attnfuse.kernels.sm90.pipes import across, down, product_layout
 from attnfuse.kernels.softmax import factor_of, lowest_max, weigh
 from attnfuse.kernels.summary import Walk, step_of
@@ -86,5 +86,5 @@ def soften(
     )
     row_sum = row_sum * narrowed(rescale)[:, None] + parts
     if C.pass_.dropout:
-        weights = tl.where(kept(work.row_id, first + column, env, PROGRAM), weights, 0.0)
+        weights = dropped(weights, work.row_id, first + column, env, PROGRAM)
     return weights, rescale, row_max, row_sum
