@@ -36,6 +36,14 @@ class Source(NamedTuple):
     only_ours: bool
 
 
+class Posed(NamedTuple):
+    """All that a choice takes from a call's sizes."""
+
+    problem: Problem
+    dtype: torch.dtype
+    mask: int  # elements of the one that SDPA would need
+
+
 class Offer(NamedTuple):
     time: float
     kernel: str  # the one of `ours.KERNELS` that runs
@@ -76,15 +84,30 @@ def merits(prices: Mapping[str, float], device: Device, names: Iterable[str]) ->
     return {n: prices.get(n, math.inf) * margins.get(n, device.margin) + _DOUBT * (n not in margins) for n in names}
 
 
-def _pytorch(
-    call: Call, problem: Problem, shape: Sequence[int], dtype: torch.dtype, source: Source, device: Device
-) -> tuple[float, bool]:
+_sdpa_form = lru_cache(maxsize=1024)(sdpa.express)
+
+
+def pose(
+    call: Call, shape: Sequence[int], channels: tuple[int, int], dtype: torch.dtype, sizes: Sequence[int]
+) -> Posed:
+    """`shape` is that of the scores. Growing lengths are rounded, so that a step seldom pays for pricing."""
+    problem, form = (
+        describe(call.attention, shape, call.group, channels, dtype.itemsize, sizes),
+        _sdpa_form(call.attention, dtype),
+    )
+    problem = problem.rounded() if call.pins.lengths == "growing" else problem
+    mask = elements(form.bias.axes, (*shape[:-2], problem.queries, problem.keys)) if form and form.bias else 0
+    return Posed(problem, dtype, mask)
+
+
+def _pytorch(call: Call, posed: Posed, source: Source, device: Device) -> tuple[float, bool]:
     """The price of a call in PyTorch's operators, and whether SDPA needs k and v repeated."""
-    attention, pins, form = call.attention, call.pins, sdpa.express(call.attention, dtype)
+    (problem, dtype, mask), attention, pins = posed, call.attention, call.pins
+    form = _sdpa_form(attention, dtype)
     written = pytorch.written_out(problem, pytorch.Usage(repeats=True, training=call.gradients), device, pins)
     if form is None or form.scales_q:
         return written + _WRITING * Host.POINTWISE * device.host * (not source.traced), False
-    mask, loads = (elements(form.bias.axes, shape), form.bias.find("load")) if form.bias else (0, [])
+    loads = form.bias.find("load") if form.bias else []
     shared = not source.traced and all(load.value < attention.mask.count("load") for load in loads)
     building = (1 + SETTLING * bool(form.sinks_rows and attention.mask.addends)) * (3 / _LAYERS if shared else 1.0)
     novelty, repeats = (pins.lengths == "growing") / _LAYERS, pytorch.repeats(problem, mask > 0, device)
@@ -92,27 +115,15 @@ def _pytorch(
     return pytorch.sdpa(problem, usage, device, pins) + written * source.learns_bias, repeats
 
 
-def choose(
-    call: Call,
-    shape: Sequence[int],
-    channels: tuple[int, int],
-    dtype: torch.dtype,
-    sizes: Sequence[int],
-    source: Source,
-    device: Device,
-) -> Choice:
-    """For an eager door, whose source is a call of SDPA. `shape` is that of the scores.
+def choose(call: Call, posed: Posed, source: Source, device: Device) -> Choice:
+    """For an eager door, whose source is a call of SDPA.
 
     PyTorch gets only what our kernels cannot serve if the call trains, as SDPA's backward is wrong for a row of large
     logits. So too under dropout: a checkpoint's two runs must drop the same weights, and our draws are not SDPA's.
     """
-    problem, dropout = (
-        describe(call.attention, shape, call.group, channels, dtype.itemsize, sizes),
-        call.attention.dropout,
-    )
-    problem = problem.rounded() if call.pins.lengths == "growing" else problem  # so that a step seldom pays for pricing
+    problem, dropout = posed.problem, call.attention.dropout
     share = 1 if source.traced else 1 / _LAYERS
-    theirs, repeats = _pytorch(call, problem, shape, dtype, source, device)
+    theirs, repeats = _pytorch(call, posed, source, device)
     mine = offer(problem, device, call.pins, call.gradients, share=share)
     if mine is None or (dropout and not offer(problem, device, call.pins, True)):
         return Choice("sdpa", {"sdpa": theirs}, repeats=repeats)

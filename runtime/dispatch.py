@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model import profiles
-from attnfuse.cost_model.choose import Choice, Source, choose
+from attnfuse.cost_model.choose import Choice, Posed, Source, choose, pose
 from attnfuse.cost_model.devices import Device
 from attnfuse.ir import operands, reference
 from attnfuse.ir.call import Call
@@ -64,19 +64,17 @@ def priced(
     call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool, device: Device, only_ours: bool
 ) -> Decided:
     q, _, v = operands.shapes(call, tensors, sizes)
-    lengths = *operands.scores(call, q, v, sizes), q.shape[-1], v.shape[-1]
+    *shape, d, dv = map(_example, (*operands.scores(call, q, v, sizes), q.shape[-1], v.shape[-1]))
     captured, masks = tensors[call.leading :] if call.layout == "heads" else (), call.attention.mask.count("load")
     copied = [_copied(x) for x in captured]
     learns = call.gradients and any(x.requires_grad and x.shape[3] != 1 for x in captured)
     source = Source(traced, sum(copied[:masks]), sum(copied[masks:]), learns, only_ours)
-    return _priced(call, tuple(map(_example, lengths)), tuple(map(_example, sizes)), q.dtype, source, device)
+    return _priced(call, pose(call, shape, (d, dv), q.dtype, list(map(_example, sizes))), source, device)
 
 
 @lru_cache(maxsize=2048)
-def _priced(
-    call: Call, lengths: tuple[int, ...], sizes: tuple[int, ...], dtype: torch.dtype, source: Source, device: Device
-) -> Decided:
-    choice = choose(call, lengths[:-2], (lengths[-2], lengths[-1]), dtype, sizes, source, device)
+def _priced(call: Call, posed: Posed, source: Source, device: Device) -> Decided:
+    choice = choose(call, posed, source, device)
     if choice.offer is None:
         return Decided(call.pinning(kernel="sdpa"), choice)
     operator = call.pins.kernel
