@@ -26,7 +26,7 @@ SETTLING = 3  # passes over a mask of data, to give its empty rows what the sour
 _DOUBT = 0.7  # µs by which a price of ours may be off, however small the call
 
 
-class Source(NamedTuple):
+class Circumstances(NamedTuple):
     """What is known of an eager door's call beside its description."""
 
     traced: bool  # into a graph, whose layers share nothing
@@ -100,7 +100,7 @@ def pose(
     return Posed(problem, dtype, mask)
 
 
-def _pytorch(call: Call, posed: Posed, source: Source, device: Device) -> tuple[float, bool]:
+def _pytorch(call: Call, posed: Posed, source: Circumstances, device: Device) -> tuple[float, bool]:
     """The price of a call in PyTorch's operators, and whether SDPA needs k and v repeated."""
     (problem, dtype, mask), attention, pins = posed, call.attention, call.pins
     form = _sdpa_form(attention, dtype)
@@ -115,7 +115,7 @@ def _pytorch(call: Call, posed: Posed, source: Source, device: Device) -> tuple[
     return pytorch.sdpa(problem, usage, device, pins) + written * source.learns_bias, repeats
 
 
-def choose(call: Call, posed: Posed, source: Source, device: Device) -> Choice:
+def choose(call: Call, posed: Posed, source: Circumstances, device: Device) -> Choice:
     """For an eager door, whose source is a call of SDPA.
 
     PyTorch gets only what our kernels cannot serve if the call trains, as SDPA's backward is wrong for a row of large

@@ -15,7 +15,7 @@ class Buffer(NamedTuple):
     zeros: bool
 
 
-class Work(NamedTuple):
+class TorchStep(NamedTuple):
     """A step in PyTorch. `function` takes tensors for the views in `args`, and gives one for each of `results`."""
 
     function: Callable[..., Any]
@@ -24,14 +24,14 @@ class Work(NamedTuple):
 
 
 class Steps:
-    """For arguments laid out as the examples are. The root of a view is an argument, a buffer or a result of `Work`."""
+    """For arguments laid out as the examples are. The root of a view is an argument, a buffer or a result of `TorchStep`."""
 
     def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
         self.device = device
         self.arguments = [View.of(x, at, x.data_ptr() % 16) for at, x in enumerate(examples)]
         self.roots = list(self.arguments)
         self.buffers: list[Buffer] = []
-        self.steps: list[Launch | Work] = []
+        self.steps: list[Launch | TorchStep] = []
         self.results: list[View] = []
 
     def anew(self) -> "Steps":
@@ -57,7 +57,7 @@ class Steps:
     def work(self, function: Callable[..., Any], *args: Any, like: Sequence[View] = ()) -> list[View]:
         """Its results are contiguous, and otherwise `like` these."""
         results = [self._root(x.shape, x.dtype) for x in like]
-        self.steps.append(Work(function, args, results))
+        self.steps.append(TorchStep(function, args, results))
         return results
 
     def allocate(self, buffer: Buffer) -> Tensor:
@@ -77,7 +77,7 @@ class Steps:
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         held = dict(enumerate(tensors)) | {buffer.view.root: self.allocate(buffer) for buffer in self.buffers}
         for step in self.steps:
-            if isinstance(step, Work):
+            if isinstance(step, TorchStep):
                 made = step.function(*self._real(step.args, held, False))
                 held.update(zip([x.root for x in step.results], made if step.results else (), strict=True))
             else:

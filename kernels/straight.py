@@ -10,7 +10,7 @@ from torch import Tensor
 from attnfuse.ir.view import View
 from attnfuse.kernels import direct
 from attnfuse.kernels.launch import Launch, Tiled
-from attnfuse.kernels.steps import Steps, Work, viewed
+from attnfuse.kernels.steps import Steps, TorchStep, viewed
 
 _ALIGNMENT = 512  # of a buffer in the one allocation that the kernels' own buffers share, as of any of PyTorch's
 _compiled = lru_cache(maxsize=256)(compile)
@@ -40,7 +40,7 @@ class _Writer:
 
     def allocate(self) -> None:
         steps, shared, size = self.steps, [], 0
-        tensors = [steps.results, *(step.args for step in steps.steps if isinstance(step, Work))]
+        tensors = [steps.results, *(step.args for step in steps.steps if isinstance(step, TorchStep))]
         seen = {view.root for view in _views(tensors)}
         for view, zeros in steps.buffers:
             if zeros or view.root in seen:
@@ -67,7 +67,7 @@ class _Writer:
             return f"t{x.root}" if x is self.steps.roots[x.root] else f"viewed(t{x.root}, {self.name(x)})"
         return f"({''.join(f'{self.tensor(part)}, ' for part in x)})" if isinstance(x, tuple) else self.name(x)
 
-    def work(self, step: Work) -> None:
+    def work(self, step: TorchStep) -> None:
         targets = "".join(f"t{x.root}, " for x in step.results)
         self.lines.append(f"{targets or '_'} = {self.name(step.function)}{self.tensor(step.args)}")
 
@@ -88,7 +88,7 @@ def write(steps: Steps) -> Callable[..., list[Tensor]]:
     writer.lines.append(f"[{', '.join(f't{at}' for at in range(len(steps.arguments)))}] = given")
     writer.allocate()
     for step in steps.steps:
-        if isinstance(step, Work):
+        if isinstance(step, TorchStep):
             writer.work(step)
         elif found := step.direct():
             writer.launch(step, *found)

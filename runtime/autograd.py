@@ -12,7 +12,7 @@ from attnfuse.runtime import bind, modes, pytorch, results
 from attnfuse.runtime.library import ops
 
 
-class Job(NamedTuple):
+class Recipe(NamedTuple):
     call: Call
     sizes: Sequence[int]
     forward: Callable[..., Sequence[Tensor]]  # the kernels or the operator, as a checkpoint's two runs may differ in
@@ -23,11 +23,11 @@ def operator_of(call: Call) -> Any:
     return packet.train if call.gradients else packet.default
 
 
-def _pull(job: Job, tensors: Sequence[Tensor], wanted: list[int], *saved: Tensor | None) -> Sequence[Tensor]:
-    call = job.call
+def _pull(recipe: Recipe, tensors: Sequence[Tensor], wanted: list[int], *saved: Tensor | None) -> Sequence[Tensor]:
+    call = recipe.call
     if torch.compiler.is_compiling() or call.backward_in_pytorch or not modes.is_direct((*tensors, *saved)):
-        return ops.backward.default(tensors, job.sizes, call.text, wanted, *saved)
-    return bind.backward(call, tensors, job.sizes, wanted, *saved)
+        return ops.backward.default(tensors, recipe.sizes, call.text, wanted, *saved)
+    return bind.backward(call, tensors, recipe.sizes, wanted, *saved)
 
 
 def _is_batched(grad: Tensor) -> bool:
@@ -39,9 +39,9 @@ def _is_batched(grad: Tensor) -> bool:
 
 class Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
-        found, ctx.job = job.forward(*tensors), job
-        kept = (None, None) if job.call.backward_in_pytorch else (results.to_save(ctx, found[0]), found[-1])
+    def forward(ctx: Any, recipe: Recipe, *tensors: Tensor) -> tuple[Tensor, ...]:
+        found, ctx.recipe = recipe.forward(*tensors), recipe
+        kept = (None, None) if recipe.call.backward_in_pytorch else (results.to_save(ctx, found[0]), found[-1])
         ctx.save_for_backward(*tensors, *kept)
         ctx.mark_non_differentiable(found[-1])
         ctx.set_materialize_grads(False)
@@ -49,8 +49,8 @@ class Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *more: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (*tensors, out, stats), job = ctx.saved_tensors, ctx.job
-        call, sizes, grad_lse = job.call, job.sizes, more[0] if job.call.lse else None
+        (*tensors, out, stats), recipe = ctx.saved_tensors, ctx.recipe
+        call, sizes, grad_lse = recipe.call, recipe.sizes, more[0] if recipe.call.lse else None
         wanted = [at for at, needed in enumerate(ctx.needs_input_grad[1 + call.leading :]) if needed]
         if stats is not None:
             out = results.restored(ctx, out, lambda: operator_of(call)(tensors, sizes, call.text)[0])
@@ -59,9 +59,9 @@ class Attend(torch.autograd.Function):
         if _is_batched(grad):
             grads = pytorch.differentiated(_plain(call), tensors, sizes, wanted, grad, grad_lse)
         elif torch.is_grad_enabled():
-            grads = _Gradients.apply(job, wanted, out, stats, grad, grad_lse, *tensors)
+            grads = _Gradients.apply(recipe, wanted, out, stats, grad, grad_lse, *tensors)
         else:
-            grads = _pull(job, tensors, wanted, out, stats, grad, grad_lse)
+            grads = _pull(recipe, tensors, wanted, out, stats, grad, grad_lse)
         found: list[Any] = [None] * len(tensors)
         for at, each in zip([*range(call.leading), *[call.leading + at for at in wanted]], grads, strict=True):
             found[at] = each if call.layout else each.sum_to_size(tensors[at].shape)
@@ -76,19 +76,19 @@ class _Gradients(torch.autograd.Function):
     """A backward under `create_graph=True`. Only if it is differentiated are the scores written out."""
 
     @staticmethod
-    def forward(ctx: Any, job: Job, wanted: list[int], out: Any, stats: Any, *given: Any) -> tuple[Tensor, ...]:
-        ctx.job, ctx.wanted = job, wanted
+    def forward(ctx: Any, recipe: Recipe, wanted: list[int], out: Any, stats: Any, *given: Any) -> tuple[Tensor, ...]:
+        ctx.recipe, ctx.wanted = recipe, wanted
         ctx.save_for_backward(*given)
-        grads = _pull(job, given[2:], wanted, out, stats, *given[:2])
-        lead = job.call.leading
+        grads = _pull(recipe, given[2:], wanted, out, stats, *given[:2])
+        lead = recipe.call.leading
         return *[x.sum_to_size(like.shape) for x, like in zip(grads[:lead], given[2:], strict=False)], *grads[lead:]
 
     @staticmethod
     def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        again, job = torch.is_grad_enabled(), ctx.job
+        again, recipe = torch.is_grad_enabled(), ctx.recipe
         with torch.enable_grad():  # on views, since one tensor may come from another, and is owed only its own part
             given = [x.view_as(x) if x is not None and x.requires_grad else x for x in ctx.saved_tensors]
-            grads = pytorch.differentiated(_plain(job.call), given[2:], job.sizes, ctx.wanted, *given[:2])
+            grads = pytorch.differentiated(_plain(recipe.call), given[2:], recipe.sizes, ctx.wanted, *given[:2])
         live = [at for at, x in enumerate(given) if x is not None and x.requires_grad]
         outputs, weights = zip(
             *[pair for pair in zip(grads, weights, strict=True) if pair[0].requires_grad], strict=True

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model import profiles
-from attnfuse.cost_model.choose import Choice, Posed, Source, choose, pose
+from attnfuse.cost_model.choose import Choice, Circumstances, Posed, choose, pose
 from attnfuse.cost_model.devices import Device
 from attnfuse.ir import operands, reference
 from attnfuse.ir.call import Call
@@ -68,12 +68,12 @@ def priced(
     captured, masks = tensors[call.leading :] if call.layout == "heads" else (), call.attention.mask.count("load")
     copied = [_copied(x) for x in captured]
     learns = call.gradients and any(x.requires_grad and x.shape[3] != 1 for x in captured)
-    source = Source(traced, sum(copied[:masks]), sum(copied[masks:]), learns, only_ours)
+    source = Circumstances(traced, sum(copied[:masks]), sum(copied[masks:]), learns, only_ours)
     return _priced(call, pose(call, shape, (d, dv), q.dtype, list(map(_example, sizes))), source, device)
 
 
 @lru_cache(maxsize=2048)
-def _priced(call: Call, posed: Posed, source: Source, device: Device) -> Decided:
+def _priced(call: Call, posed: Posed, source: Circumstances, device: Device) -> Decided:
     choice = choose(call, posed, source, device)
     if choice.offer is None:
         return Decided(call.pinning(kernel="sdpa"), choice)

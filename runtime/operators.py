@@ -11,7 +11,7 @@ from torch import Tensor
 from attnfuse.ir import operands, text
 from attnfuse.ir.call import Call
 from attnfuse.runtime import bind, eager, modes, pytorch
-from attnfuse.runtime.autograd import Attend, Job, operator_of
+from attnfuse.runtime.autograd import Attend, Recipe, operator_of
 from attnfuse.runtime.flops import count_flops
 from attnfuse.runtime.label import label
 from attnfuse.runtime.library import CALL, define, differentiable, library, ops
@@ -24,7 +24,7 @@ def launch(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Seque
         eager.spoil()
         return operator_of(call)(tensors, sizes, call.text)
     bound = bind.forward(call, tensors, sizes)
-    return eager.step(partial(Attend.apply, Job(call, sizes, bound)) if call.gradients else bound, *tensors)
+    return eager.step(partial(Attend.apply, Recipe(call, sizes, bound)) if call.gradients else bound, *tensors)
 
 
 def _forward(tensors: list[Tensor], sizes: list[int], described: str) -> list[Tensor]:
@@ -59,7 +59,7 @@ def _train(operator: Any, keys: Any, tensors: list[Tensor], sizes: list[int], de
             return operator.redispatch(keys & torch._C._after_autograd_keyset, list(given), sizes, described)
 
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return list(Attend.apply(Job(text.loads(described), sizes, below), *tensors))
+        return list(Attend.apply(Recipe(text.loads(described), sizes, below), *tensors))
     return below(*tensors)
 
 

@@ -14,7 +14,7 @@ from attnfuse.runtime.modes import Shared, once
 T = TypeVar("T")
 
 
-class _Pass(NamedTuple):
+class _ForwardPass(NamedTuple):
     state: tuple
     layers: set[int]
     shared: Shared
@@ -38,7 +38,7 @@ def of(tensor: Tensor, layer: Any) -> Shared:
     )
     found = _passes.get(tensor)
     if found is None or found.state != state or (id(layer) in found.layers and not in_backward()):
-        found = _passes[tensor] = _Pass(state, set(), {})
+        found = _passes[tensor] = _ForwardPass(state, set(), {})
     found.layers.add(id(layer))
     return found.shared
 

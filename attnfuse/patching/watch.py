@@ -25,20 +25,20 @@ _ENDS = {"linear", "topk", "sort", "argmax", "convolution", "embedding"}  # what
 
 
 @dataclass(eq=False)
-class Call(Generic[Owner]):
+class ModuleCall(Generic[Owner]):
     owner: Owner
-    returned: set["Attention"] = field(default_factory=set)  # those whose probabilities are in its result
+    returned: set["Sighting"] = field(default_factory=set)  # those whose probabilities are in its result
 
 
 @dataclass(eq=False)
-class Attention:
-    calls: tuple[Call, ...]  # those that enclose every step so far, outermost first
-    site: Call  # the innermost at the softmax
+class Sighting:
+    calls: tuple[ModuleCall, ...]  # those that enclose every step so far, outermost first
+    site: ModuleCall  # the innermost at the softmax
     caller: nn.Module | None  # whose method runs the softmax, which need not be a `forward`
     by_hand: bool = False
     complete: bool = False
 
-    def holder(self) -> Call | None:
+    def holder(self) -> ModuleCall | None:
         return next((call for call in reversed(self.calls) if self not in call.returned), None)
 
 
@@ -47,9 +47,9 @@ class _Role:
     """What the values in a storage come from."""
 
     weight: bool = False  # parameters alone
-    scores: tuple[Call, ...] = ()  # a product inside these calls
+    scores: tuple[ModuleCall, ...] = ()  # a product inside these calls
     when: int = 0  # the number of that product
-    probabilities: frozenset[Attention] = frozenset()
+    probabilities: frozenset[Sighting] = frozenset()
 
 
 _PLAIN, _WEIGHT = _Role(), _Role(weight=True)
@@ -69,7 +69,7 @@ def _storage(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
-def _shared(one: tuple[Call, ...], other: tuple[Call, ...]) -> tuple[Call, ...]:
+def _shared(one: tuple[ModuleCall, ...], other: tuple[ModuleCall, ...]) -> tuple[ModuleCall, ...]:
     return tuple(call for call, same in zip(one, other, strict=False) if call is same)
 
 
@@ -85,8 +85,8 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         super().__init__()
         self._finds_callers = finds_callers  # a look at a frame keeps its locals alive until it ends
         self.ran: dict[Owner, None] = {}
-        self._found: list[Attention] = []
-        self._calls: tuple[Call, ...] = ()
+        self._found: list[Sighting] = []
+        self._calls: tuple[ModuleCall, ...] = ()
         self._roles: WeakKeyDictionary[Any, _Role] = WeakKeyDictionary()
         self._products, self._blind = 0, False
 
@@ -102,11 +102,11 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
     def __exit__(self, *error: object) -> None:
         _pop_mode()
 
-    def attentions(self) -> list[Attention]:
+    def attentions(self) -> list[Sighting]:
         return [attention for attention in self._found if attention.complete]
 
     def call(self, owner: Owner, run: Callable[[], Any]) -> Any:
-        call, outer = Call(owner), self._calls
+        call, outer = ModuleCall(owner), self._calls
         self._calls, self.ran[owner] = (*outer, call), None
         try:
             result = run()
@@ -137,7 +137,7 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         return next(running(), None) if self._finds_callers else None
 
     def _whole(self, probabilities: list[Tensor]) -> None:
-        self._found.append(Attention(self._calls, self._calls[-1], self._caller(), complete=True))
+        self._found.append(Sighting(self._calls, self._calls[-1], self._caller(), complete=True))
         self._mark(probabilities, _Role(probabilities=frozenset(self._found[-1:])))
 
     def _step(self, name: str, roles: list[_Role], inputs: list[Tensor]) -> _Role:
@@ -149,13 +149,13 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         latest = max(roles, key=lambda role: role.when)
         if latest.scores and (name in SOFTMAXES or name == "exp"):
             calls = _shared(latest.scores, self._calls)
-            self._found.append(Attention(calls, self._calls[-1], self._caller(), name == "exp"))
+            self._found.append(Sighting(calls, self._calls[-1], self._caller(), name == "exp"))
             return _Role(probabilities=frozenset(self._found[-1:]))
         if name == "sum":  # a denominator, which may divide after the second product
             held = frozenset(attention for attention in held if not attention.by_hand)
         return _Role(all(role.weight for role in roles), latest.scores, latest.when, held)
 
-    def _product(self, name: str, roles: list[_Role], inputs: list[Tensor], held: frozenset[Attention]) -> _Role:
+    def _product(self, name: str, roles: list[_Role], inputs: list[Tensor], held: frozenset[Sighting]) -> _Role:
         factors = list(zip(roles, inputs, strict=True))[-2:]
         if any(role.weight and (name in _UNBATCHED or tensor.ndim < 3) for role, tensor in factors):
             return _PLAIN
