@@ -24,7 +24,7 @@ class TorchStep(NamedTuple):
 
 
 class Steps:
-    """For arguments laid out as the examples are. The root of a view is an argument, a buffer or a result of `TorchStep`."""
+    """For arguments laid out as the examples are. A view lies in an argument, a buffer or a `TorchStep`'s result."""
 
     def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
         self.device = device
