@@ -56,8 +56,8 @@ def _in_lines(match: Match) -> bool:
         x, innermost = example(operand.node), set(leaves(channel)[-1:])
         whole = zip(x.shape, x.stride(), operand.dims, strict=True)
         dims = [(hint(step), leaves(run)) for size, step, run in whole if hint(size) > 1]
-        if not any(step == 1 and innermost.issuperset(axes[-1:]) for step, axes in dims):
-            return not match.attention.latent  # `flash` gets a copy
+        if not (match.attention.latent or any(step == 1 and innermost.issuperset(axes[-1:]) for step, axes in dims)):
+            return True  # `flash` gets a copy
 
         def in_lines(step: int, axes: Run) -> bool:
             if step == 1:  # only the last of a dimension's axes has its step; the others have multiples of it

@@ -87,5 +87,5 @@ def test_the_options_are_those_of_the_code():
 def test_the_readme_links_to_every_page_and_to_nothing_else():
     """MkDocs checks the links of the other pages."""
     links = {link.attrs["href"].split("#")[0] for link in tokens(PAGES["README.md"], "link_open")}
-    assert {link for link in links if link.endswith(".md")} == PAGES.keys() - {"README.md"}
+    assert {link for link in links if link.endswith(".md")} == PAGES.keys() - {"README.md"} | {"CHANGELOG.md"}
     assert all((ROOT / link).exists() for link in links)
