@@ -25,7 +25,7 @@ class Compiled:
 
     @property
     def has_run(self) -> bool:
-        return bool(self._frames) or self._warned
+        return bool(self._frames) or self._warned or bool(self.payoff and self.payoff.declines_some)
 
     @property
     def sites(self) -> list[Site]:

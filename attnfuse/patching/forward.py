@@ -23,7 +23,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from attnfuse import _restore
 from attnfuse.patching.compiled import Compiled
 from attnfuse.patching.frames import Settings, call_original, clone, join
-from attnfuse.patching.watch import Watcher
+from attnfuse.patching.payoff import Size, size_of
+from attnfuse.patching.watch import Sighting, Watcher
 from attnfuse.runtime.checkpoints import Routes, in_backward, unobserved
 
 if TYPE_CHECKING:
@@ -217,14 +218,22 @@ class Forward:
         if self.stage is Stage.COMPILED:
             return watcher.ignore(partial(self._run, args, kwargs)) if watcher else self._run(args, kwargs)
         original = partial(self.__wrapped__, *args, **kwargs)
+        size = size_of((*args, *kwargs.values()))
         if watcher and not torch._C._are_functorch_transforms_active():
-            return watcher.call(self, original)
-        return original() if in_backward() or _is_observed() else self._watch(original)
+            return watcher.call(self, size, original)
+        return original() if in_backward() or _is_observed() else self._watch(size, original)
 
     def _is_shared_with(self, other: Any) -> bool:
         """As after a copy of `__dict__`, and unlike a module that was merely given this one's `forward`."""
         own = vars(other)
         return own.get("forward") is self and own.get("_forward_hooks") is self.module._forward_hooks
+
+    def weigh(self, sightings: list[Sighting]) -> None:
+        """After the watched call that has shown it to be a holder."""
+        self.compiled = Compiled(self.module, self.path, self.settings)
+        calls = [call for each in sightings for call in each.calls if call.owner is self]
+        if self.compiled.payoff:
+            self.compiled.payoff.judge(calls[-1].size, [each for each in sightings if calls[-1] in each.calls])
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.compiled is None:
@@ -236,12 +245,12 @@ class Forward:
             return self.__wrapped__(*args, **kwargs)
         return self.compiled.run(self.own, args, kwargs)
 
-    def _watch(self, original: Callable[[], Any]) -> Any:
+    def _watch(self, size: Size, original: Callable[[], Any]) -> Any:
         watcher: Watcher[Forward] = Watcher(bool(self.settings.parsed.globs))
         _thread.watcher = watcher
         try:
             with watcher:
-                result = watcher.call(self, original)
+                result = watcher.call(self, size, original)
         finally:
             _thread.watcher = None
         escaped = _settle(watcher)
@@ -271,4 +280,6 @@ def _settle(watcher: Watcher[Forward]) -> bool:
         holds = forward in holders and not any(other in holders and other is not forward for other in holders[forward])
         if forward.stage is Stage.WATCHED:
             forward.turn(Stage.COMPILED if holds else Stage.OFF)
+            if holds:
+                forward.weigh(watcher.attentions())
     return escaped

@@ -3,19 +3,29 @@
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from attnfuse.cost_model.choose import LEAVE
+from attnfuse.patching.watch import Sighting, Watcher
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.report import Site
 from attnfuse.runtime.checkpoints import may_be_checkpointed
 
 _ENTRY = 120.0  # µs for the guards and wrappers: 100 to 115 for a ViT's and a Llama's attention, on one CPU core
 _PATIENCE = 64  # calls until the next look, as a cache in an argument or in the module may be growing
+_MOST_PATIENCE = 1024  # it doubles up to this, since a look takes a millisecond
+_SCORES = 1 << 24  # a call that may have more is compiled unseen, as it might not fit otherwise
 _thread = threading.local()
+
+
+class Size(NamedTuple):
+    """Of a call's arguments."""
+
+    kind: Hashable  # equal for calls of about one size
+    largest: int
 
 
 def is_weighed(options: Options) -> bool:
@@ -38,26 +48,61 @@ def metered(compiled: Callable[..., Any], graph: fx.GraphModule, sites: Sequence
     return run
 
 
+def size_of(values: Sequence[Any]) -> Size:
+    given = [x for x in values if isinstance(x, Tensor)]
+    kind = torch.is_grad_enabled(), *[(x.numel().bit_length(), x.dtype, x.device) for x in given]
+    return Size(kind, max([x.numel() for x in given], default=0))
+
+
 class Payoff:
-    """One module's verdicts, each on calls of about one size, from the last of them that ran compiled."""
+    """One module's verdicts, each on calls of about one size.
+
+    Nothing is compiled for them until an eager one has shown enough at stake. Then the graph's own prices decide.
+    """
 
     def __init__(self) -> None:
-        self._skips: dict[Hashable, int] = {}
+        self._skips: dict[Hashable, int] = {}  # 0 for those that run compiled
+        self._patience: dict[Hashable, int] = {}
+        self._seen: tuple[int, int] | None = None  # the scores of the latest eager call, and its largest argument
 
     @property
     def declines_some(self) -> bool:
         return any(self._skips.values())
 
+    def judge(self, size: Size, sightings: Sequence[Sighting]) -> None:
+        """After an eager call that was watched."""
+        self._seen = sum(x.stake.scores for x in sightings), size.largest
+        self._note(size.kind, sum(x.stake.time for x in sightings))
+
     def run(self, values: Sequence[Any], compiled: Callable[[], Any], eager: Callable[[], Any]) -> Any:
         if may_be_checkpointed():
             return compiled()  # its two runs must be alike
-        sizes = [(x.numel().bit_length(), x.dtype, x.device) for x in values if isinstance(x, Tensor)]
-        key = torch.is_grad_enabled(), *sizes
-        if self._skips.get(key):
-            self._skips[key] -= 1
-            return eager()
+        size = size_of(values)
+        if (skips := self._skips.get(size.kind)) != 0 and self._fits_eagerly(size):
+            return self._skip(size.kind, eager) if skips and skips > 1 else self._look(size, eager)
         _thread.gain = 0.0
         result = compiled()
-        if _thread.gain < _ENTRY:
-            self._skips[key] = _PATIENCE
+        self._note(size.kind, _thread.gain)
         return result
+
+    def _fits_eagerly(self, size: Size) -> bool:
+        """Scores grow with the square of the arguments at most."""
+        if size.kind in self._skips:
+            return True
+        return self._seen is not None and self._seen[0] * size.largest**2 <= _SCORES * self._seen[1] ** 2
+
+    def _skip(self, kind: Hashable, eager: Callable[[], Any]) -> Any:
+        self._skips[kind] -= 1
+        return eager()
+
+    def _look(self, size: Size, eager: Callable[[], Any]) -> Any:
+        with Watcher[None](False) as watcher:
+            result = watcher.call(None, size, eager)
+        self.judge(size, watcher.attentions())
+        return result
+
+    def _note(self, kind: Hashable, gain: float) -> None:
+        if gain < _ENTRY:
+            self._skips[kind] = self._patience[kind] = min(2 * self._patience.get(kind, _PATIENCE // 2), _MOST_PATIENCE)
+        elif self._skips.get(kind) != 0:  # as after a long prompt, whose cache the next calls read
+            self._skips = {other: min(skips, 1) for other, skips in self._skips.items()} | {kind: 0}

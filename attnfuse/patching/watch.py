@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from attnfuse.patching.stake import UNKNOWN, Stake, by_hand, of_sdpa
 from attnfuse.patterns.core import SOFTMAXES
 from attnfuse.patterns.products import PRODUCTS, SDPA
 from attnfuse.rewriter.owners import running
@@ -27,6 +28,7 @@ _ENDS = {"linear", "topk", "sort", "argmax", "convolution", "embedding"}  # what
 @dataclass(eq=False)
 class ModuleCall(Generic[Owner]):
     owner: Owner
+    size: Any  # whatever its owner notes of its arguments
     returned: set["Sighting"] = field(default_factory=set)  # those whose probabilities are in its result
 
 
@@ -35,6 +37,7 @@ class Sighting:
     calls: tuple[ModuleCall, ...]  # those that enclose every step so far, outermost first
     site: ModuleCall  # the innermost at the softmax
     caller: nn.Module | None  # whose method runs the softmax, which need not be a `forward`
+    stake: Stake
     by_hand: bool = False
     complete: bool = False
 
@@ -49,6 +52,7 @@ class _Role:
     weight: bool = False  # parameters alone
     scores: tuple[ModuleCall, ...] = ()  # a product inside these calls
     when: int = 0  # the number of that product
+    channels: int = 0  # about as many as it sums over
     probabilities: frozenset[Sighting] = frozenset()
 
 
@@ -105,8 +109,8 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
     def attentions(self) -> list[Sighting]:
         return [attention for attention in self._found if attention.complete]
 
-    def call(self, owner: Owner, run: Callable[[], Any]) -> Any:
-        call, outer = ModuleCall(owner), self._calls
+    def call(self, owner: Owner, size: Any, run: Callable[[], Any]) -> Any:
+        call, outer = ModuleCall(owner, size), self._calls
         self._calls, self.ran[owner] = (*outer, call), None
         try:
             result = run()
@@ -127,7 +131,9 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         if not self._blind and isinstance(func, torch._ops.OpOverload):
             name, outputs = func.overloadpacket.__name__.removesuffix("_"), list(tensors(result))
             if name in _WHOLE:
-                self._whole(outputs[1:] if name == "_native_multi_head_attention" else [])
+                given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | (kwargs or {})
+                stake = of_sdpa(given) if name in SDPA else UNKNOWN
+                self._whole(stake, outputs[1:] if name == "_native_multi_head_attention" else [])
             else:
                 inputs = list(tensors((args, kwargs)))
                 self._mark(outputs, self._step(name, [self._role(tensor) for tensor in inputs], inputs))
@@ -136,8 +142,8 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
     def _caller(self) -> nn.Module | None:
         return next(running(), None) if self._finds_callers else None
 
-    def _whole(self, probabilities: list[Tensor]) -> None:
-        self._found.append(Sighting(self._calls, self._calls[-1], self._caller(), complete=True))
+    def _whole(self, stake: Stake, probabilities: list[Tensor]) -> None:
+        self._found.append(Sighting(self._calls, self._calls[-1], self._caller(), stake, complete=True))
         self._mark(probabilities, _Role(probabilities=frozenset(self._found[-1:])))
 
     def _step(self, name: str, roles: list[_Role], inputs: list[Tensor]) -> _Role:
@@ -148,12 +154,12 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
             return _PLAIN
         latest = max(roles, key=lambda role: role.when)
         if latest.scores and (name in SOFTMAXES or name == "exp"):
-            calls = _shared(latest.scores, self._calls)
-            self._found.append(Sighting(calls, self._calls[-1], self._caller(), name == "exp"))
+            calls, stake = _shared(latest.scores, self._calls), by_hand(inputs[0], latest.channels)
+            self._found.append(Sighting(calls, self._calls[-1], self._caller(), stake, name == "exp"))
             return _Role(probabilities=frozenset(self._found[-1:]))
         if name == "sum":  # a denominator, which may divide after the second product
             held = frozenset(attention for attention in held if not attention.by_hand)
-        return _Role(all(role.weight for role in roles), latest.scores, latest.when, held)
+        return _Role(all(role.weight for role in roles), latest.scores, latest.when, latest.channels, held)
 
     def _product(self, name: str, roles: list[_Role], inputs: list[Tensor], held: frozenset[Sighting]) -> _Role:
         factors = list(zip(roles, inputs, strict=True))[-2:]
@@ -163,7 +169,8 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         for attention in held:
             attention.calls, attention.complete = _shared(attention.calls, self._calls), True
         self._products += 1
-        return _PLAIN if waiting else _Role(scores=self._calls, when=self._products)
+        channels = 0 if inputs[-1].is_nested else min(inputs[-1].shape[-2:], default=0)
+        return _PLAIN if waiting else _Role(scores=self._calls, when=self._products, channels=channels)
 
     def _role(self, tensor: Tensor) -> _Role:
         if isinstance(tensor, nn.Parameter):

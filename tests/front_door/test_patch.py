@@ -23,7 +23,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnfuse
-from attnfuse.patching import frames, payoff
+from attnfuse.cost_model import profiles
+from attnfuse.patching import frames, payoff, stake
 from tests.front_door.patch_support import QUICK, Attention, Block, Router, fused, ready, sample, stack
 from tests.support import DEVICE, GPU, Spy, needs_gpu
 
@@ -657,11 +658,40 @@ def lengths(monkeypatch):
 def test_only_calls_that_gain_run_compiled(lengths):
     long = 8192 if GPU else 1024
     model, original = ready(Attention().to(DEVICE), kernel="auto", then="inductor")
-    for length in (5, 5, long, long, 5):
+    for length in (5, 9, 5):
+        model(sample(length))
+    assert not model.attnfuse_patch.sites and "Run uncompiled at sizes" in str(model.attnfuse_patch)
+    for length in (long, long, long, 5):
         x = sample(length)
         assert_close(model(x), original(x), rtol=1e-4, atol=1e-4)
-    assert lengths == [5, long, long]
-    assert "Run uncompiled at sizes" in str(model.attnfuse_patch)
+    assert lengths == [long] * (3 if GPU else 2)  # the first is looked at, unless it is too long for that
+
+
+def test_a_long_call_after_a_short_one_never_runs_eagerly(lengths):
+    model, _ = ready(Attention().to(DEVICE), kernel="auto", then="inductor")
+    model(sample(4096))
+    assert lengths == [4096]
+
+
+def test_a_first_call_that_would_gain_is_the_only_look(lengths):
+    x = sample(8192 if GPU else 1024)
+    ready(Attention().to(DEVICE), x, kernel="auto", then="inductor")[0](x)
+    assert lengths == [x.shape[1]]
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "masked", "gains"), [(1, 512, 0, 0), (1, 1, 0, 0), (16, 1, 1, 1), (16, 2048, 1, 1)]
+)
+def test_what_is_at_stake_on_an_h100(batch, queries, masked, gains, monkeypatch):
+    """Llama 3.2 1B's heads, which transformers repeats under a mask."""
+    monkeypatch.setattr(profiles, "of", lambda _: profiles.target("h100"))
+    keys, meta = 2048 if masked else 512, {"dtype": torch.bfloat16, "device": "meta"}
+    q, k = torch.empty(batch, 32, queries, 64, **meta), torch.empty(batch, 32 if masked else 8, keys, 64, **meta)
+    mask = torch.empty(batch, 1, queries, keys, **meta) if masked else None
+    found = stake.of_sdpa(
+        {"query": q, "key": k, "value": k, "attn_mask": mask, "is_causal": queries > 1 and not masked}
+    )
+    assert (found.time > payoff._ENTRY) == gains
 
 
 def test_a_cache_that_grows_out_of_sight_is_noticed(lengths):
@@ -672,12 +702,12 @@ def test_a_cache_that_grows_out_of_sight_is_noticed(lengths):
     model, long = Remembers().to(DEVICE).eval(), 8192 if GPU else 1024
     model.past = sample(4)
     model, _ = ready(model, kernel="auto", then="inductor")
-    for _ in range(payoff._PATIENCE + 1):
+    for _ in range(payoff._PATIENCE):
         model(sample(1))
     model.past = sample(long - 1)
-    for _ in range(2):
+    for _ in range(3):
         model(sample(1))
-    assert lengths == [5, long, long]
+    assert lengths == [long, long]
 
 
 def test_a_checkpoint_is_never_weighed(lengths):
