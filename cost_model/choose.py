@@ -84,16 +84,13 @@ def merits(prices: Mapping[str, float], device: Device, names: Iterable[str]) ->
     return {n: prices.get(n, math.inf) * margins.get(n, device.margin) + _DOUBT * (n not in margins) for n in names}
 
 
-_sdpa_form = lru_cache(maxsize=1024)(sdpa.express)
-
-
 def pose(
     call: Call, shape: Sequence[int], channels: tuple[int, int], dtype: torch.dtype, sizes: Sequence[int]
 ) -> Posed:
     """`shape` is that of the scores. Growing lengths are rounded, so that a step seldom pays for pricing."""
     problem, form = (
         describe(call.attention, shape, call.group, channels, dtype.itemsize, sizes),
-        _sdpa_form(call.attention, dtype),
+        sdpa.for_a_door(call.attention, dtype),
     )
     problem = problem.rounded() if call.pins.lengths == "growing" else problem
     mask = elements(form.bias.axes, (*shape[:-2], problem.queries, problem.keys)) if form and form.bias else 0
@@ -103,9 +100,10 @@ def pose(
 def _pytorch(call: Call, posed: Posed, source: Circumstances, device: Device) -> tuple[float, bool]:
     """The price of a call in PyTorch's operators, and whether SDPA needs k and v repeated."""
     (problem, dtype, mask), attention, pins = posed, call.attention, call.pins
-    form = _sdpa_form(attention, dtype)
-    written = pytorch.written_out(problem, pytorch.Usage(repeats=True, training=call.gradients), device, pins)
-    if form is None or form.scales_q:
+    form = sdpa.for_a_door(attention, dtype)
+    wide = problem if form else replace(problem, itemsize=max(problem.itemsize, 4))  # as the reference multiplies
+    written = pytorch.written_out(wide, pytorch.Usage(repeats=True, training=call.gradients), device, pins)
+    if form is None:
         return written + _WRITING * Host.POINTWISE * device.host * (not source.traced), False
     loads = form.bias.find("load") if form.bias else []
     shared = not source.traced and all(load.value < attention.mask.count("load") for load in loads)

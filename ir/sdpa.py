@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -91,3 +92,10 @@ def express(attention: Attention, dtype: torch.dtype) -> SdpaForm | None:
         return SdpaForm(scale)
     fill = const(SAFE_FILL if attention.empty_rows == "mean" else -math.inf, dtype)
     return SdpaForm(scale, where(visible(mask), bias, fill), nan_rows=attention.empty_rows == "nan")
+
+
+@lru_cache(maxsize=1024)
+def for_a_door(attention: Attention, dtype: torch.dtype) -> SdpaForm | None:
+    """With a mask in fp32 where `dtype` cannot hold it. SDPA would read a latent once for each head."""
+    form = express(attention, dtype) or express(attention, torch.float32)
+    return None if form is None or form.scales_q or attention.latent else form

@@ -33,6 +33,8 @@ class Bound:
     def _first(self, begin: Begin, *tensors: Tensor) -> list[Tensor]:
         if any(x.numel() and not x.data_ptr() for x in tensors):
             raise RuntimeError("attnfuse: the memory of one of its tensors has been freed")
+        if len(devices := {x.device for x in tensors}) > 1:
+            raise ValueError(f"attnfuse: an attention's tensors must be on one device, not {sorted(map(str, devices))}")
         results, steps = begin(tensors)
         if steps is not None:
             self.run = partial(self._second, steps)
@@ -53,7 +55,7 @@ def table(key: Hashable) -> Bound:
 
 def layouts(tensors: Sequence[Tensor]) -> list[tuple]:
     """All that a launch assumes of its tensors. An address is null where memory was freed, as a sharded weight's is."""
-    return [(x.shape, x.stride(), x.dtype, (address := x.data_ptr()) and address % 16 + 1) for x in tensors]
+    return [(x.shape, x.stride(), x.dtype, x.device, (address := x.data_ptr()) and address % 16 + 1) for x in tensors]
 
 
 def _bind(key: tuple, begin: Callable[..., Any], *args: Any) -> Bound:
@@ -109,7 +111,7 @@ def _begin_forward(call: Call, sizes: Sequence[int], tensors: Sequence[Tensor]) 
 
 def forward(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Bound:
     """It gives the call's results, and then what its backward needs."""
-    return _bind((call.text, tensors[0].device, *sizes, *layouts(tensors)), _begin_forward, call, sizes)
+    return _bind((call.text, *sizes, *layouts(tensors)), _begin_forward, call, sizes)
 
 
 def _begin_backward(
@@ -150,5 +152,5 @@ def backward(
     """The gradients of the leading tensors, then of the captured ones that are `wanted`. See `Saved` for the rest."""
     given = [*tensors, *[x for x in saved if x is not None]]
     flags = torch.are_deterministic_algorithms_enabled(), len(tensors), tuple(wanted)
-    key = call.text, flags, tensors[0].device, *sizes, *layouts(given)
+    key = call.text, flags, *sizes, *layouts(given)
     return _bind(key, _begin_backward, call, sizes, len(tensors), wanted).run(*given)

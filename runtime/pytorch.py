@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnfuse.ir import operands, reference, sdpa
 from attnfuse.ir.attention import ABSORBING, Attention
@@ -28,13 +29,6 @@ Block = tuple[slice, slice]  # some rows, and all the keys that they see
 
 
 @lru_cache(maxsize=1024)
-def sdpa_form(attention: Attention, dtype: torch.dtype, on_cpu: bool) -> SdpaForm | None:
-    """The CPU's kernel also takes a mask in fp32. SDPA would read a latent once for each head."""
-    form = sdpa.express(attention, dtype) or (sdpa.express(attention, torch.float32) if on_cpu else None)
-    return None if form is None or form.scales_q or attention.latent else form
-
-
-@lru_cache(maxsize=1024)
 def _invariants(expr: Expr, masks: int) -> tuple[Expr, ...]:
     """Its largest parts that load only the first `masks` tensors."""
     if all(load.value < masks for load in expr.find("load")):
@@ -42,12 +36,20 @@ def _invariants(expr: Expr, masks: int) -> tuple[Expr, ...]:
     return () if expr.op == "load" else tuple(x for arg in expr.args for x in _invariants(arg, masks))
 
 
-def _settled(addend: Tensor) -> Tensor:
-    """A row that absorbs its scores must not overflow in SDPA's kernels."""
-    top, lowest = addend.amax(-1, keepdim=True), torch.finfo(addend.dtype).min
+def _settled(addend: Tensor, dtype: torch.dtype) -> Tensor:
+    """A row that absorbs its scores must not overflow in `dtype`, or in SDPA's kernels."""
+    top, lowest = addend.amax(-1, keepdim=True), torch.finfo(dtype).min
     limit = ABSORBING if addend.is_cpu else ABSORBS[torch.float32]  # the CPU's kernel adds as eager attention does
     absorbs = (top <= max(limit, lowest)) & (top > -math.inf)
     return addend.masked_fill(absorbs, -math.inf).masked_fill_(absorbs & (addend == top), max(SAFE_FILL, lowest))
+
+
+def _for_a_gpu(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Its kernels take only q's type, from an aligned address."""
+    if mask.dtype != dtype:
+        mask = torch.where(mask.isinf(), mask, mask.clamp(min=torch.finfo(dtype).min)).to(dtype)
+    whole = mask.is_contiguous() and statically_known_true(mask.storage_offset() == 0)
+    return mask if whole else mask.clone(memory_format=torch.contiguous_format)
 
 
 def _needs_gradients(*tensors: Tensor | None) -> bool:
@@ -95,7 +97,7 @@ class Route:
         takes_any = q.is_cpu and switches.flash_sdp_enabled() and not attention.dropout and self.call.layout == "tokens"
         if self.call.pins.kernel != "sdpa" or self.call.lse or not (takes_any or switches.math_sdp_enabled()):
             return None
-        return None if attention.dropout and self.call.seeded else sdpa_form(attention, q.dtype, q.is_cpu)
+        return None if attention.dropout and self.call.seeded else sdpa.for_a_door(attention, q.dtype)
 
     def _at_once(self, tensors: Sequence[Tensor]) -> Tensor | None:
         """With no views, for operands that are in SDPA's layout already."""
@@ -106,18 +108,19 @@ class Route:
         if form.bias is not None and mask is None:
             given = operands.operands(call, tensors, self.sizes)
             shape = operands.scores(call, given.q, given.v, self.sizes)
-            mask = self._mask(form, Evaluator(shape, given.captured, self.sizes, q.device), "whole")
+            mask = self._mask(form, Evaluator(shape, given.captured, self.sizes, q.device), q, "whole")
         return self._sdpa(form, q, k, v, mask)
 
-    def _mask(self, form: SdpaForm, evaluate: Evaluator, key: Any) -> Tensor:
+    def _mask(self, form: SdpaForm, evaluate: Evaluator, q: Tensor, key: Any) -> Tensor:
         """[batch, heads, queries, keys]"""
         bias, shared = form.bias, self._shared
         assert bias is not None
 
         def whole(known: dict[Expr, Tensor]) -> Tensor:
             mask = evaluate(bias, known=known).flatten(1, 2)
-            mask = _settled(mask) if form.sinks_rows and self.call.attention.mask.addends else mask
-            mask = mask.expand(-1, -1, -1, evaluate.shape[-1])
+            if form.sinks_rows and self.call.attention.mask.addends:
+                mask = _settled(mask, mask.dtype if q.is_cpu else q.dtype)
+            mask = (mask if q.is_cpu else _for_a_gpu(mask, q.dtype)).expand(-1, -1, -1, evaluate.shape[-1])
             return mask if mask.stride(-1) == 1 else mask.contiguous()
 
         if self.call.layout != "heads":  # its sequences have nothing in common
@@ -157,7 +160,7 @@ class Route:
             shape = *parts[0].shape[:-1], parts[1].shape[-2]
             own = Evaluator(shape, evaluate.tensors, self.sizes, q.device, corner=(rows.start, keys.start))
             if form:
-                mask = self._mask(form, own, rows.start) if form.bias else None
+                mask = self._mask(form, own, q, rows.start) if form.bias else None
                 if not (checks and mask is not None and (mask.amax(-1).nan_to_num(neginf=0.0).abs() > limit).any()):
                     rows_of_q, keys_of_k, values = (x.flatten(1, 2) for x in parts)
                     return self._sdpa(form, rows_of_q, keys_of_k, values, mask).unflatten(1, shape[1:3]), None

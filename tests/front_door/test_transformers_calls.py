@@ -167,7 +167,7 @@ def test_a_row_that_lies_wholly_under_a_finite_addend(fill, kind, route):
     def ours(q, k, v, mask=mask):
         return attention(LAYER, q, k, v, mask, softcap=cap)[0]
 
-    if GPU and route == "pytorch" and kind != "capped":
+    if GPU and route == "pytorch" and cap is None:
         pytest.skip("SDPA's GPU kernels lose such a row's sum of weights; training goes to ours")
     assert_trains_like(ours, lambda q, k, v, mask=mask: added(mask, q, k, v, cap), args)
 
@@ -432,6 +432,17 @@ def test_a_bias_is_charged_for_the_copy_that_our_kernels_read(chosen):
     for bias in (meta(1, 12, 1024, 1024), meta(1, 1024, 1024, 12).permute(0, 3, 1, 2)):  # T5's lies as the second does
         attention(LAYER, q, q, q, position_bias=bias)
     assert ["attnfuse" in name for name in chosen] == [True, False]
+
+
+@pytest.mark.parametrize("held", [torch.float16, torch.float32])
+def test_a_gpus_sdpa_gets_a_bias_in_qs_type_at_an_aligned_address(held, monkeypatch):
+    masks, q = [], meta(2, 8, 64, 64).half()
+    monkeypatch.setattr(calls, "uses_kernels", lambda q: False)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, mask, *_, **__: masks.append(mask) or q)
+    monkeypatch.setattr("attnfuse.hf.interface._sdpa_is_hooked", lambda: False)
+    for mask in (None, meta(2, 1, 1, 64).bool()):
+        attention(LAYER, q, q, q, mask, position_bias=meta(1, 8, 99, 99).to(held)[..., 3:67, 3:67])
+    assert [(x.dtype, x.storage_offset(), x.stride(2)) for x in masks] == [(torch.float16, 0, 64)] * 2
 
 
 def test_deterministic_mode_does_not_count_on_cudnn(monkeypatch):
