@@ -13,6 +13,7 @@ from attnfuse.ir.attention import SUNK, Attention
 from attnfuse.ir.build import apply, both, rebuild
 from attnfuse.ir.evaluate import Evaluator, cache_indices, visible
 from attnfuse.ir.expr import KEY, QUERY, Expr, const, count, index, make, number, transform
+from attnfuse.ir.layout import Cache
 from attnfuse.ir.operands import Operands
 
 Results = tuple[Tensor, Tensor | None]  # the output, and the log-sum-exp if it is wanted
@@ -174,6 +175,13 @@ def _by_sequences(attention: Attention, given: Operands, with_lse: bool, dense: 
     return torch.cat(outs, dim), torch.cat(lses, dim) if with_lse else None
 
 
+def _whole(cache: Cache, x: Tensor, evaluate: Evaluator) -> Tensor:
+    """[*batch, places, channels]. It is a view where each sequence has its own row."""
+    if cache.page is index(0) and cache.slot is index(KEY) and len(x) == 1:
+        return x[0].movedim(-3, 0)[: evaluate.shape[0], ..., : evaluate.shape[-1], :]
+    return x[cache_indices(cache, x, evaluate)]
+
+
 def attend(
     attention: Attention, given: Operands, with_lse: bool = False, seeded: bool = True, dense: Dense = written_out
 ) -> Results:
@@ -187,9 +195,9 @@ def attend(
             return _by_sequences(attention, given, with_lse, dense)
         evaluate = Evaluator(shape, list(tensors), sizes, q.device)
         if cache:
-            k, v = (x[cache_indices(cache, x, evaluate)] for x in (k, v))
+            k, v = (_whole(cache, x, evaluate) for x in (k, v))
             if second := attention.second:
-                evaluate.tensors[second.k] = tensors[second.k][cache_indices(cache, tensors[second.k], evaluate)]  # type: ignore[index]
+                evaluate.tensors[second.k] = _whole(cache, tensors[second.k], evaluate)  # type: ignore[index]
         if any(leaf.op in ("count", "value") for leaf in attention.leaves):
             attention = of_one_sequence(attention, shape, sizes, None)
         kept = dropout.kept(attention.dropout, shape, tensors, sizes) if attention.dropout and seeded else None

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from attnfuse.cost_model import profiles
-from attnfuse.cost_model.choose import OURS
+from attnfuse.cost_model.choose import MLA, OURS, PACKED
 from attnfuse.ir import text
 from attnfuse.ir.call import Call
 from attnfuse.patterns.nodes import example
@@ -28,14 +28,13 @@ def is_one(node: fx.Node) -> bool:
 
 def _under(call: Call, options: Options, context: Context) -> Call:
     """A kernel that cannot serve is not taken."""
-    pins, kernel = call.pins, {"auto": call.pins.kernel, "triton": "cheapest"}.get(options.kernel, options.kernel)
-    if options.target and options.kernel in ("auto", "triton") and pins.kernel == "sdpa":
-        kernel = "cheapest" if call.layout == "tokens" or options.kernel == "triton" else "auto"
-    elif (call.in_pytorch and not options.target and kernel not in ("sdpa", "reference")) or kernel in (
-        "packed_qkv",
-        "mla",
-    ):
-        kernel = pins.kernel
+    pins, own = call.pins, call.pins.kernel
+    if options.target and own == "sdpa":  # as it would be on a GPU
+        own = (
+            MLA if call.attention.latent or call.attention.second else "auto" if call.layout == "heads" else "cheapest"
+        )
+    kernel = {"triton": "cheapest", **dict.fromkeys(("auto", PACKED, MLA), own)}.get(options.kernel, options.kernel)
+    kernel = own if own == "sdpa" and kernel != "reference" else kernel
     return call.pinning(
         kernel=kernel,
         blocks=replace(pins.blocks, **options.block_sizes.pinned()),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from attnfuse.ir import operands
 from attnfuse.ir.call import Call
@@ -30,10 +31,10 @@ def _pull(recipe: Recipe, tensors: Sequence[Tensor], wanted: list[int], *saved: 
     return bind.backward(call, tensors, recipe.sizes, wanted, *saved)
 
 
-def _is_batched(grad: Tensor) -> bool:
+def _is_batched(*grads: Tensor | None) -> bool:
     """As under `is_grads_batched=True`, or in `vmap` over `autograd.grad`."""
     return not torch.compiler.is_compiling() and (
-        modes.is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad)
+        modes.is_transformed() or any(x is not None and _functorch.is_legacy_batchedtensor(x) for x in grads)
     )
 
 
@@ -56,16 +57,39 @@ class Attend(torch.autograd.Function):
             out = results.restored(ctx, out, lambda: operator_of(call)(tensors, sizes, call.text)[0])
         if grad is None:
             grad = tensors[0].new_zeros(operands.result_form(call, *operands.shapes(call, tensors, sizes)[::2])[0])
-        if _is_batched(grad):
+        if _is_batched(grad, grad_lse):
             grads = pytorch.differentiated(_plain(call), tensors, sizes, wanted, grad, grad_lse)
         elif torch.is_grad_enabled():
             grads = _Gradients.apply(recipe, wanted, out, stats, grad, grad_lse, *tensors)
         else:
             grads = _pull(recipe, tensors, wanted, out, stats, grad, grad_lse)
-        found: list[Any] = [None] * len(tensors)
-        for at, each in zip([*range(call.leading), *[call.leading + at for at in wanted]], grads, strict=True):
-            found[at] = each if call.layout else each.sum_to_size(tensors[at].shape)
-        return None, *found
+        return None, *_placed(call, tensors, wanted, grads)
+
+
+class AfterSdpa(torch.autograd.Function):
+    """A copy of SDPA's result, which may be written to. A backward that is differentiated is the reference's."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, sizes: Sequence[int], out: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.call, ctx.sizes = call, sizes
+        ctx.save_for_backward(*tensors)
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        call, needed = ctx.call, ctx.needs_input_grad[3:]
+        if not torch.is_grad_enabled():
+            return None, None, grad, *[None] * len(needed)
+        tensors, wanted = ctx.saved_tensors, [at for at, x in enumerate(needed[call.leading :]) if x]
+        grads = pytorch.differentiated(_plain(call), tensors, ctx.sizes, wanted, grad, None)
+        return None, None, None, *_placed(call, tensors, wanted, grads)
+
+
+def _placed(call: Call, tensors: Sequence[Tensor], wanted: list[int], grads: Sequence[Tensor]) -> list[Tensor | None]:
+    found: list[Tensor | None] = [None] * len(tensors)
+    for at, each in zip([*range(call.leading), *[call.leading + at for at in wanted]], grads, strict=True):
+        found[at] = each if call.layout else each.sum_to_size(tensors[at].shape)
+    return found
 
 
 def _plain(call: Call) -> Call:
@@ -90,8 +114,9 @@ class _Gradients(torch.autograd.Function):
             given = [x.view_as(x) if x is not None and x.requires_grad else x for x in ctx.saved_tensors]
             grads = pytorch.differentiated(_plain(recipe.call), given[2:], recipe.sizes, ctx.wanted, *given[:2])
         live = [at for at, x in enumerate(given) if x is not None and x.requires_grad]
-        outputs, weights = zip(
-            *[pair for pair in zip(grads, weights, strict=True) if pair[0].requires_grad], strict=True
-        )
+        pairs = [pair for pair in zip(grads, weights, strict=True) if pair[0].requires_grad]
+        if not pairs:  # it had no score to compute
+            return (None,) * (4 + len(given))
+        outputs, weights = zip(*pairs, strict=True)
         found = torch.autograd.grad(outputs, [given[at] for at in live], weights, create_graph=again, allow_unused=True)
         return *[None] * 4, *map(dict(zip(live, found, strict=True)).get, range(len(given)))

@@ -17,6 +17,7 @@ from attnfuse.ir import operands, reference
 from attnfuse.ir.call import Call
 from attnfuse.ir.plan import LINE
 from attnfuse.runtime import draws, eager, emit, guards, modes, pytorch  # noqa: F401 (it registers operators)
+from attnfuse.runtime.autograd import AfterSdpa
 from attnfuse.runtime.operators import launch
 
 Route = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -114,7 +115,10 @@ def prepare(decided: Decided, tensors: Sequence[Tensor], sizes: Sequence[int], t
     """What runs the call. It serves other tensors that are laid out as these are, and have the same masks."""
     (call, choice), lead = decided, decided.call.leading
     if not is_opaque(call, tensors[0], traced):
-        return pytorch.Route(call, sizes, bool(choice and choice.repeats), traced)
+        route = pytorch.Route(call, sizes, bool(choice and choice.repeats), traced)
+        if traced or not call.gradients or call.lse or call.attention.dropout or call.pins.kernel != "sdpa":
+            return route
+        return lambda given: [AfterSdpa.apply(call, sizes, *route(given), *given)]
     end, by_heads, count = lead + call.attention.mask.count("load"), call.layout == "heads", 1 + call.lse
     masks, summaries = list(tensors[lead:end]), []
     if by_heads and not call.in_pytorch:

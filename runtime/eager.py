@@ -91,7 +91,8 @@ def _describe(values: tuple, key: list[Any]) -> list[Tensor] | None:
 
 def replayed(fn: Function) -> Function:
     """For a function whose work depends on no state but what `call` looks at."""
-    names = list(inspect.signature(fn).parameters)
+    names = list(parameters := inspect.signature(fn).parameters)
+    flags = [name for name in names if isinstance(parameters[name].default, bool)]
     lengths = names.index("cache_seqlens") if "cache_seqlens" in names else len(names)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -112,7 +113,9 @@ def replayed(fn: Function) -> Function:
             result = fn(*args, **kwargs)
         finally:
             _tape.reset(token)
-        known.run = tape.repeater(result)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if not any(isinstance(given.get(name), Tensor) for name in flags):  # whose truth is data
+            known.run = tape.repeater(result)
         return result
 
     call.__code__ = call.__code__.replace(co_name=fn.__name__)  # Dynamo counts compilations by code object

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnfuse.cost_model.tiles import WIDEST_HEAD
 from attnfuse.runtime import eager
-from attnfuse.runtime.modes import is_traced
+from attnfuse.runtime.modes import is_traced, is_transformed
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FAR = 1 << 28  # a window this wide hides nothing
@@ -145,7 +145,7 @@ def scales(x: Any, q: Tensor) -> tuple[Any, Tensor | None]:
     """`softmax_scale` as it is, or else a tensor for the kernels to read, if the host cannot or would have to wait."""
     if not isinstance(x, Tensor) or x.numel() != 1:
         return x, None
-    if x.is_cpu and not (torch.compiler.is_compiling() or is_traced(x.data)):
+    if x.is_cpu and not (torch.compiler.is_compiling() or is_transformed() or is_traced(x.data)):
         return x, None
     wide = torch.promote_types(q.dtype, torch.float32)
     device, copy = q.device, torch.is_grad_enabled()  # a backward reads it again
@@ -161,4 +161,5 @@ def scores(softmax_scale: Any, causal: bool, window: Any, softcap: Any) -> tuple
     if not (len(sides) == 2 and isinstance(sides[0], Whole) and isinstance(sides[1], Whole)):
         raise bad("window_size", "be two ints, (left, right)", window, TypeError)
     left, right = [side if 0 <= side < _FAR else -1 for side in sides]
-    return scale("softmax_scale", softmax_scale), left, 0 if causal else right, max(number("softcap", softcap), 0.0)
+    cap = number("softcap", softcap)  # on torch 2.11, `max` would fix a graph to its value
+    return scale("softmax_scale", softmax_scale), left, 0 if causal else right, cap if cap > 0 else 0.0

@@ -22,7 +22,7 @@ from attnfuse.ir.plan import Pins
 from attnfuse.runtime import eager
 from attnfuse.runtime.dispatch import uses_kernels
 from attnfuse.runtime.library import ops
-from attnfuse.runtime.modes import constant
+from attnfuse.runtime.modes import constant, is_transformed
 
 _LATER = math.inf  # stands for a positive number that comes at run time
 OUT, LSE, WEIGHTS = 1, 2, 3  # how many results are wanted
@@ -178,7 +178,8 @@ def _described(
 
 
 def detached(x: Any) -> Any:
-    return eager.step(Tensor.detach, x) if x is not None and x.requires_grad else x
+    tracked = x is not None and (x.requires_grad or (not torch.compiler.is_compiling() and is_transformed()))
+    return eager.step(Tensor.detach, x) if tracked else x
 
 
 def attend(

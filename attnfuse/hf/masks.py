@@ -13,6 +13,7 @@ from attnfuse.hf.lazy import lazy_mask
 from attnfuse.hf.notes import Notes, noted
 from attnfuse.hf.visible import Visible, compact
 from attnfuse.runtime.emit import in_lines
+from attnfuse.runtime.modes import is_transformed
 
 Term = tuple[str, Any]
 _DYNAMO_READS_CLOSURES = torch.__version__ >= "2.14"  # it compares as a version
@@ -171,4 +172,4 @@ def make_mask(
 
 
 def can_read(x: Tensor) -> bool:
-    return not (is_tracing(x) or x.is_meta)
+    return not (is_tracing(x) or x.is_meta or is_transformed())

@@ -11,8 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from attnfuse import functional as F
 from attnfuse.hf.interface import attention
+from attnfuse.hf.masks import make_mask
 from attnfuse.runtime import modes
 from tests.front_door import loops
+from tests.front_door.hf_support import take
 from tests.front_door.loops import HALF, offsets, randn
 
 OPTIONS = {"dropout_p": 0.25, "causal": True, "deterministic": True}
@@ -112,9 +114,15 @@ TRANSFORMS = {
 }
 
 
+@pytest.fixture(params=["kernels", "pytorch"])
+def route(request, monkeypatch):
+    if take(request.param, monkeypatch) == "pytorch":
+        loops.without_kernels(monkeypatch)
+
+
 @pytest.mark.parametrize("door", [packed, in_varlen, by_layer])
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_other_derivatives_are_eagers(door, name, x):
+def test_other_derivatives_are_eagers(door, name, x, route):
     x = x.detach().float().requires_grad_()
     torch.testing.assert_close(*(TRANSFORMS[name](fn, x) for fn in (door, by_hand)), atol=1e-3, rtol=1e-4)
 
@@ -136,9 +144,48 @@ def test_a_write_to_an_operand_raises(call, x):
         out.sum().backward()
 
 
-@calls
-def test_the_result_may_be_written_to(call, x):
-    assert torch.equal(gradient(lambda x: call(x).add_(1), x), gradient(lambda x: call(x) + 1, x))
+@pytest.mark.parametrize("call", [dense, packed, in_varlen, by_layer])
+def test_the_result_may_be_written_to(call, x, route):
+    torch.testing.assert_close(gradient(lambda x: call(x).add_(1), x), gradient(lambda x: call(x) + 1, x))
+
+
+def test_batched_gradients_of_the_log_sum_exp_alone(x):
+    def lse(x):
+        return F.flash_attn_qkvpacked_func(x, causal=True, return_attn_probs=True)[1]
+
+    x = x.detach().float().requires_grad_()
+    want = batched(lambda x: loops.dense(*x.unbind(2), causal=True)[1], x)
+    torch.testing.assert_close(batched(lse, x), want, atol=1e-3, rtol=1e-4)
+
+
+def test_a_penalty_of_a_call_with_no_keys_is_zero(x):
+    assert not penalty(lambda x: F.flash_attn_func(x[:, :, 0], x[:, :0, 1], x[:, :0, 2]) + 0 * x[:, :, 0], x).any()
+
+
+def test_no_tangent_flows_through_a_cache(x):
+    def decode(x):
+        cache = x.new_zeros(2, 2, 16, 4, 8)
+        return F.flash_attn_with_kvcache(x[:, :, 0], *cache, x[:, :, 1], x[:, :, 2], cache_seqlens=0)
+
+    out, tangent = torch.func.jvp(decode, (x,), (x,))
+    torch.testing.assert_close(out, decode(x), atol=2e-3, rtol=2e-3)
+    assert not tangent.any()
+
+
+def test_vmap_batches_a_scale_and_a_padding_mask(x):
+    q, scales = x[:, :, 0].detach().float(), torch.tensor([0.1, 0.7])
+    keeps = torch.arange(5, device=x.device) >= torch.tensor([[[0], [2]], [[1], [0]]], device=x.device)
+
+    def scaled(scale):
+        return F.flash_attn_func(q, q, q, softmax_scale=scale)
+
+    def padded(keep):
+        return attention(
+            torch.nn.Identity(), *[q.transpose(1, 2)] * 3, make_mask(2, 5, 5, attention_mask=keep, device=x.device)
+        )[0]
+
+    for fn, each in ((scaled, scales), (padded, keeps)):
+        torch.testing.assert_close(torch.vmap(fn)(each), torch.stack(list(map(fn, each))), atol=1e-4, rtol=1e-4)
 
 
 def test_strided_channels_are_saved_as_a_copy(x):

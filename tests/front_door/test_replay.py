@@ -176,6 +176,12 @@ def test_a_call_that_differs_is_checked(checked):
     assert len(checked) == 4
 
 
+def test_a_flag_that_is_a_tensor_is_read_again():
+    args = dense()
+    warm(functional.flash_attn_func, *args, causal=torch.tensor(True))
+    assert torch.equal(*(functional.flash_attn_func(*args, causal=x) for x in (torch.tensor(False), False)))
+
+
 def test_freed_memory_is_not_read():
     q, k, v = dense()
     warm(functional.flash_attn_func, q, k, v)
