@@ -9,7 +9,7 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch.utils._sympy.numbers import int_oo
 
-from attnfuse.rewriter import copies, draws, reruns, switches
+from attnfuse.rewriter import checkpoints, copies, draws, reruns, switches
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Report
@@ -84,6 +84,8 @@ class Backend:
             compiled = compile_graph(module, inputs, settings)
         else:
             draws.keep(module.graph)
+            if given.then == "eager":
+                checkpoints.uncompiled(module)
             extras = {"options": dict(given.inductor)} if given.inductor else {}
             compiled = torch._dynamo.lookup_backend(given.then)(module, list(inputs), **extras)
         if self.report is not None:  # only now: the next backend may have had Dynamo start the frame again

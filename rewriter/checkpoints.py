@@ -1,14 +1,14 @@
-"""Under selective activation checkpointing, a replaced site is saved if the source's own operators would be."""
+"""The checkpointed regions of Dynamo's graphs."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, noop_context_fn
 
 from attnfuse.ir import operands, text
-from attnfuse.runtime.library import ops
+from attnfuse.patterns.nodes import name
 from attnfuse.runtime.names import FORWARDS
 
 aten = torch.ops.aten
@@ -23,14 +23,15 @@ _FUSED = (
 
 
 def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
-    """`body` is a checkpointed region in which sites of these spellings were replaced."""
+    """Has a selective policy save a replaced site if it would save the source's own operators.
+
+    `body` is a region in which sites of these spellings were replaced.
+    """
     if (make_contexts := body.meta.get(_KEY)) is None:
         return
 
     def extended(policy: Callable[..., Any]) -> Callable[..., Any]:
         def decide(context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-            if op is ops.draw.default:  # a region that runs uncompiled, as under `then="eager"`, would draw anew
-                return CheckpointPolicy.MUST_SAVE
             ours = op.namespace == "attnfuse" and op.overloadpacket.__name__ in (*FORWARDS, "mend")
             if not (ours or (by_hand and op in _FUSED)):
                 return policy(context, op, *args, **kwargs)
@@ -50,3 +51,23 @@ def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
         return modes
 
     body.meta[_KEY] = contexts
+
+
+def _checkpoint(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    contexts = body.meta.get(_KEY, noop_context_fn)
+    return checkpoint(body, *args, **options | {"use_reentrant": False, "context_fn": contexts})
+
+
+def uncompiled(module: fx.GraphModule) -> Callable[..., Any]:
+    """Makes a graph fit to run as it is. Dynamo's regions leave it to a compiler to draw alike in their second run."""
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            for node in each.graph.nodes:
+                if name(node) == "tag_activation_checkpoint":
+                    with each.graph.inserting_before(node):
+                        node.replace_all_uses_with(
+                            each.graph.call_function(_checkpoint, node.args, node.kwargs), propagate_meta=True
+                        )
+                    each.graph.erase_node(node)
+            each.recompile()
+    return module.forward

@@ -66,10 +66,12 @@ class Copies:
         writer = self.aliases.writer(self.match.result, self.end)
         if saved and (self.trains or self.open_ended):
             node = self._copy(add, node, writer)
-        # Autograd refuses writes to some views that leave Dynamo's graph. A product ends in this one, which it allows.
-        if writer and "example_value" in self.end.meta and (example(node)._is_view() or not self.match.is_sdpa):
-            return add(torch.ops.aten._unsafe_view.default, node, list(shape(node)))
-        return node
+        if not (writer and "example_value" in self.end.meta):
+            return node
+        if self.match.differentiable:  # as a product is. AOTAutograd loses writes among outputs whose base is one too
+            return node if self.match.is_sdpa else add(torch.ops.aten.view.default, node, list(shape(node)))
+        # Autograd refuses some writes to a view that was made without gradients. Dynamo's graph may be so.
+        return add(torch.ops.aten._unsafe_view.default, node, list(shape(node))) if example(node)._is_view() else node
 
     def note(self, operand: fx.Node) -> None:
         """Marks the input that is saved uncopied as q, k or v, where the source would have saved a view of it."""

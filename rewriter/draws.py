@@ -22,7 +22,7 @@ def _draws(node: fx.Node) -> bool:
 
 def keep(graph: fx.Graph) -> None:
     """Has the backward see the draws that the forward made. The graph is Dynamo's, or one of both passes."""
-    results = map(example, graph.output_node().all_input_nodes)
+    results = (example(x) for output in graph.find_nodes(op="output") for x in output.all_input_nodes)
     if not (has_backward(graph) or any(getattr(x, "requires_grad", False) for x in results)):
         return
     for node in graph.nodes:

@@ -20,6 +20,7 @@ import torch
 from torch import fx
 
 from attnfuse.rewriter import owners
+from attnfuse.rewriter.checkpoints import uncompiled
 
 _MARK = "attnfuse_keeps_room"
 # For each frame, the number that autograd's next node would have got when a first run was last compiled.
@@ -99,6 +100,7 @@ def in_step(compiled: Callable[..., Any], source: fx.GraphModule) -> Callable[..
     if translator is None or translator.one_graph:  # with fullgraph=True, the limit is an error
         return compiled
     _keep_room()
+    uncompiled(source)
     traced, config = translator.f_code, torch._dynamo.config
     limits = config.recompile_limit, config.accumulated_recompile_limit
 

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from attnfuse.patching.sharing import Built
 from attnfuse.patterns.nodes import example, is_known, name, with_example, written
+from attnfuse.rewriter.checkpoints import uncompiled
+from attnfuse.rewriter.reruns import duplicate
 
 BYPASSED = "a hook or the module keeps a tensor that would get no gradient from the fused operator"
 # Each dropout, with the rank that its argument must have to come back as it is, or 0 for any.
@@ -150,7 +152,9 @@ def keep(graph: fx.GraphModule, may_run_again: bool, rewrite: Callable[..., Buil
         kept = Kept(module, may_run_again)
         if shielded:
             kept.shield()
-        compiled, sites = rewrite(module, then=lambda rewritten, *_, **__: rewritten.forward)
+        compiled, sites = rewrite(module, then=lambda rewritten, *_, **__: uncompiled(duplicate(rewritten)))
         if not any(site.kernel for site in sites) or not kept.is_bypassed():
             return compiled, sites
-    return graph.forward, [replace(s, kernel=None, reason=BYPASSED, candidates={}) if s.kernel else s for s in sites]
+    return uncompiled(duplicate(graph)), [
+        replace(s, kernel=None, reason=BYPASSED, candidates={}) if s.kernel else s for s in sites
+    ]

@@ -125,13 +125,13 @@ class Tape:
 
 
 class _Held(torch.autograd.Function):
-    """Saves what flash-attn and SDPA save, and raises if that has changed by the backward."""
+    """Saves the operands, as flash-attn and SDPA do, and raises if that has changed by the backward."""
 
     @staticmethod
     def forward(ctx, out, *operands):
-        ctx.save_for_backward(out := out.clone(), *operands)
-        ctx.copies = [x.detach().clone() for x in (out, *operands)]
-        return out
+        ctx.save_for_backward(*operands)
+        ctx.copies = [x.detach().clone() for x in operands]
+        return out.clone()
 
     @staticmethod
     def backward(ctx, grad):
@@ -203,10 +203,16 @@ class Trial:
         return _run(self.scenario, self.seed, *args, **keywords)
 
     def _is_spoiled(self):
-        """Whether a write through `.data` reaches what eager has saved. Its gradients are then those of no function."""
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
-            true = self._run(torch.float64).gradients
-        return not all(torch.allclose(x, true[name], equal_nan=True) for name, x in self.exact.gradients.items())
+        """Whether a write through `.data` reaches what eager has saved. Its gradients are then right only by luck."""
+        changed = []
+
+        def unpack(held):
+            changed.append(not torch.allclose(*held, rtol=0, atol=0, equal_nan=True))
+            return held[1]
+
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x.detach().clone()), unpack):
+            self._run(torch.float64)
+        return any(changed)
 
     def _open_door(self, layer):
         door, options = self.scenario.door, self.scenario.options
@@ -260,7 +266,8 @@ class Trial:
                 return "flash-attn does not allow the write"
         # Under a memory budget, plain torch.compile may draw its dropout again. That excuses nothing.
         control = {"prepare": self._compile} | ({"budget": 1.0} if scenario.dropout and not error else {})
-        uncompiled = (scenario.options or {}).get("then") == "eager"  # where a selective checkpoint draws anew
+        # Under PyTorch's own backend "eager", a checkpoint draws anew.
+        uncompiled = scenario.door in scenarios.CALLED and (scenario.options or {}).get("then") == "eager"
         if (scenario.writes or uncompiled or (scenario.options and error)) and self._outcome(**control)[0]:
             return "plain torch.compile departs from eager too"
         return None

@@ -45,10 +45,10 @@ def fused(fn, kernel="triton", then="aot_eager", **settings):
 
 @pytest.mark.crossed
 @pytest.mark.parametrize("budget", [0.0, 0.3])
-@pytest.mark.parametrize("door", ["triton", "sdpa", "auto", "function", "transformers"])
+@pytest.mark.parametrize("door", ["triton", "sdpa", "auto", "function", "kernels", "pytorch"])
 def test_under_a_memory_budget(door, budget, monkeypatch):
-    take("kernels", monkeypatch)
-    eager = {"function": by_function, "transformers": by_transformers}.get(door)
+    take(door, monkeypatch)
+    eager = {"function": by_function, "kernels": by_transformers, "pytorch": by_transformers}.get(door)
     with torch._functorch.config.patch(activation_memory_budget=budget):
         assert_drops_alike(torch.compile(eager, backend="aot_eager") if eager else fused(by_hand, door), 16)
 
@@ -84,6 +84,18 @@ def test_under_a_selective_policy(saved, then):
     assert_drops_alike(
         fused(lambda *args: checkpoint(by_hand, *args, use_reentrant=False, context_fn=policy), then=then)
     )
+
+
+def test_a_checkpoint_in_a_patched_module_whose_graph_runs_uncompiled():
+    class Keeps(torch.nn.Module):
+        def forward(self, q, k, v):
+            self.kept = k = k * 2
+            return checkpoint(by_hand, q, k, v, use_reentrant=False)
+
+    model = attnfuse.patch(Keeps(), kernel="sdpa")
+    for _ in range(2):
+        assert_drops_alike(model)
+    assert model.attnfuse_patch.sites
 
 
 def test_checkpointing_that_is_switched_on_late(monkeypatch):

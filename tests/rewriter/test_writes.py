@@ -1,5 +1,7 @@
 """Writes in place near a fused site, inside the graph and after it, give eager's values and gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,6 +65,23 @@ WRITES = {
     "the mask's data": lambda *args: args[-1].data.neg_(),
     "the mask, by an operator": lambda *args: double_(args[-1]),
 }
+
+
+@pytest.mark.parametrize("kernel", ["triton", "sdpa"])
+def test_a_write_to_one_of_two_outputs_that_are_views_of_the_result(kernel):
+    def step(fn):
+        def both(*args):
+            out, also = fn(*args)
+            out[0].mul_(2)
+            return out + also.mT
+
+        return outcome(both, args)
+
+    def fn(*args):
+        return (out := attend(*args)), out.mT
+
+    args, fused = operands(), torch.compile(fn, backend=attnfuse.backend(kernel=kernel, then="aot_eager"))
+    torch.testing.assert_close(step(fused), step(fn), rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("kernel", ["triton", "sdpa"])
@@ -294,11 +313,14 @@ def test_a_graph_may_write_to_the_data_of_a_calls_operand():
     torch.testing.assert_close(got, want, rtol=0, atol=2e-4)
 
 
-@pytest.mark.parametrize("run", ["eager", "compiled"])
-def test_a_dense_mask_of_transformers_may_be_refilled(run, monkeypatch):
-    take("kernels", monkeypatch)
+@pytest.mark.parametrize("route", ["kernels", "pytorch"])
+@pytest.mark.parametrize("run", ["eager", "compiled", "traced"])
+def test_a_dense_mask_of_transformers_may_be_refilled(run, route, monkeypatch):
+    take(route, monkeypatch)
     args, module = [*operands()[:3], torch.rand(1, 1, 16, 16, device=DEVICE) > 0.3], torch.nn.Identity()
-    fn = RUNS[run](lambda q, k, v, mask: layer(module, q, k, v, mask)[0].sin())
-    got = outcome(fn, args, lambda *args: args[-1].fill_(True))
+    fn = RUNS.get(run, partial(torch.compile, backend="eager"))(
+        lambda q, k, v, mask: layer(module, q, k, v, mask)[0].sin()
+    )
+    got = outcome(fn, args, lambda *args: args[-1].data.fill_(True))
     want = outcome(lambda *args: sdpa(*args).transpose(1, 2).sin(), args)
     torch.testing.assert_close(got[-3:], want[-3:], rtol=0, atol=2e-4)
