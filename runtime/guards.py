@@ -24,7 +24,7 @@ def _mend(
     In the `unfit` rows SDPA's gradient is wrong, so the reference's is taken. It costs nothing where theirs is zero.
     """
     if broken or (unfit is None and not out.sum(dtype=torch.float32).isfinite()):
-        return pytorch.Route(text.loads(call), sizes)(tensors)[0]
+        return pytorch.Route(text.loads(call), sizes)(tensors)[0].detach()
     return _mend_fake(tensors, sizes, call).copy_(out)
 
 

@@ -30,7 +30,8 @@ def launch(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Seque
 def _forward(tensors: list[Tensor], sizes: list[int], described: str) -> list[Tensor]:
     call = text.loads(described)
     if call.in_pytorch:
-        return pytorch.Route(call, sizes)(tensors) + [tensors[0].new_empty(0, dtype=torch.float32)] * call.gradients
+        found = [x.detach() for x in pytorch.Route(call, sizes)(tensors)]  # autograd refuses a write to a view of ours
+        return found + [tensors[0].new_empty(0, dtype=torch.float32)] * call.gradients
     if modes.is_profiling():
         label(call, tensors, sizes, backward=False)
     return bind.forward(call, tensors, sizes).run(*tensors)

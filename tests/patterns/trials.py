@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import re
 import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
@@ -25,7 +26,7 @@ from tests.patterns import scenarios
 
 _ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_STALE = "modified by an inplace operation"
+_STALE = re.compile("modified by an inplace operation|base has been modified inplace")
 _runs = count()
 
 
@@ -125,17 +126,23 @@ class Tape:
 
 
 class _Held(torch.autograd.Function):
-    """Saves the operands, as flash-attn and SDPA do, and raises if that has changed by the backward."""
+    """Saves the operands, as flash-attn and SDPA do, and raises if one has changed by the backward.
+
+    The result may change too, if autograd can tell.
+    """
 
     @staticmethod
     def forward(ctx, out, *operands):
         ctx.save_for_backward(*operands)
         ctx.copies = [x.detach().clone() for x in operands]
-        return out.clone()
+        ctx.result = (made := out.clone()).detach(), out.detach().clone(), made._version
+        return made
 
     @staticmethod
     def backward(ctx, grad):
-        if not all(map(torch.equal, ctx.saved_tensors, ctx.copies)):
+        now, before, version = ctx.result
+        unseen = now._version == version and not torch.equal(now, before)
+        if not all(map(torch.equal, ctx.saved_tensors, ctx.copies)) or unseen:
             raise RuntimeError("changed in secret")
         return grad, None, None, None
 
@@ -161,7 +168,7 @@ def _scope(scenario, is_ours):
     }
 
 
-def _run(scenario, seed, dtype=None, prepare=None, is_ours=False, budget=None, **names):
+def _run(scenario, seed, dtype=None, prepare=None, is_ours=False, **names):
     scope, file = _scope(scenario, is_ours) | names, f"<scenario {seed}, run {next(_runs)}>"
     linecache.cache[file] = len(scenario.source), None, scenario.source.splitlines(True), file
     exec(compile(scenario.source, file, "exec"), scope)
@@ -169,7 +176,7 @@ def _run(scenario, seed, dtype=None, prepare=None, is_ours=False, budget=None, *
     torch.manual_seed(seed)
     layer = scope["Layer"]().to(scenario.dtype).to(scenario.device, dtype or scenario.dtype)
     tape = Tape(scenario, layer, dtype or scenario.dtype, seed)
-    memory = torch._functorch.config.patch(activation_memory_budget=budget or scenario.budget)
+    memory = torch._functorch.config.patch(activation_memory_budget=scenario.budget)
     # cuDNN's backward is no oracle on torch 2.11.
     with torch.enable_grad(), memory, nullcontext() if prepare else sdpa_kernel(_WITHOUT_CUDNN):
         if prepare:
@@ -228,6 +235,10 @@ class Trial:
         then = (self.scenario.options or {}).get("then", "aot_eager")
         layer.compile(backend=then, options={"pattern_matcher": False} if then == "inductor" else None)
 
+    def _compile_with_steady_draws(self, layer):
+        then = (self.scenario.options or {}).get("then", "aot_eager")
+        layer.compile(backend=Backend({"then": then, "exclude": "*"}))
+
     def departures(self, tape):
         """Beyond four times eager's own error, and rounding. A value may be finite where eager's is not."""
         found = [] if self.spoiled else tape.imbalances()
@@ -262,10 +273,11 @@ class Trial:
         scenario = self.scenario
         if scenario.writes and scenario.door in scenarios.CALLED:
             _, flash = self._outcome(held=_Held.apply)
-            if ("in secret" in str(flash) and not error) or (flash and _STALE in str(error)):
+            if ("in secret" in str(flash) and not error) or (flash and _STALE.search(str(error))):
                 return "flash-attn does not allow the write"
-        # Under a memory budget, plain torch.compile may draw its dropout again. That excuses nothing.
-        control = {"prepare": self._compile} | ({"budget": 1.0} if scenario.dropout and not error else {})
+        # Under a memory budget, plain torch.compile may draw its dropout again, which must excuse nothing.
+        redraws = scenario.dropout and scenario.budget < 1 and not error
+        control = {"prepare": self._compile_with_steady_draws if redraws else self._compile}
         # Under PyTorch's own backend "eager", a checkpoint draws anew.
         uncompiled = scenario.door in scenarios.CALLED and (scenario.options or {}).get("then") == "eager"
         if (scenario.writes or uncompiled or (scenario.options and error)) and self._outcome(**control)[0]:

@@ -84,6 +84,11 @@ def test_a_write_to_one_of_two_outputs_that_are_views_of_the_result(kernel):
     torch.testing.assert_close(step(fused), step(fn), rtol=0, atol=2e-4)
 
 
+@pytest.mark.parametrize("kernel", ["reference", "sdpa"])
+def test_a_write_after_a_graph_that_runs_uncompiled(kernel):
+    assert_like_eager(attend, operands(), lambda out, *_: out[0].mul_(2), kernel, "eager")
+
+
 @pytest.mark.parametrize("kernel", ["triton", "sdpa"])
 def test_a_write_through_a_view_in_the_graph_and_another_after_it(kernel):
     def fn(*args):
