@@ -163,8 +163,9 @@ def _described(
         if (0 if name == "dropout" else SCALES[0]) < (x := floats[at]) < SCALES[1]:
             floats[at] = _LATER
             if compiling and not has_static_value(x):  # a graph takes a float only as a tensor
-                wide = torch.promote_types(q.dtype, torch.float32)
-                captured = captured._replace(**{name: q.new_ones((), dtype=wide) * x})
+                one = q.new_ones((), dtype=torch.float64)  # torch 2.11 cannot take a quotient of two
+                made = one * scale / cap if name == "scale" and cap else one * x
+                captured = captured._replace(**{name: made.to(torch.promote_types(q.dtype, torch.float32))})
             else:
                 values.append(_bits(x))
     sides = [-1 if side < 0 else 1 if side > 0 else 0 for side in (left, right)]

@@ -81,7 +81,7 @@ def flash_attn_with_kvcache(
         cached=True,
     )
     new, steps = 0 if k is None else k.shape[1], conventions.left >= 0 or conventions.right >= 0
-    rotary = () if rotary_cos is None else (rotary_cos.shape[0], torch.sym_max(new, q.shape[1] if steps else 1))
+    rotary = () if rotary_cos is None else (rotary_cos.shape[0], max(new, q.shape[1] if steps else 1))
     where, sizes = caches.checked(q, k_cache, where, conventions.left, new, *rotary)
 
     q, k_cache, v_cache = detached(q), detached(k_cache), detached(v_cache)
