@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from attnfuse.patterns.memory import local, memory_of, overwritten, storages
-from attnfuse.patterns.nodes import example, name, shape, symbolic, written
+from attnfuse.patterns.nodes import example, hint, name, shape, symbolic, written
 from attnfuse.patterns.sites import reads_only_the_shape
 
 # A compiler drops these where they change nothing, and then their result is their argument's memory.
@@ -50,21 +50,28 @@ def _bodies(node: fx.Node) -> list[fx.Graph]:
     return graphs[:1] if name(node) == "autograd_function_apply" else graphs
 
 
-def saved_by_eager(result: fx.Node, sources: Iterable[fx.Node]) -> set[Hashable]:
-    """The memory that autograd keeps for the steps from `sources` to `result`. It refuses later writes to that."""
+def saved_by_eager(result: fx.Node, sources: Sequence[fx.Node]) -> set[Hashable]:
+    """The memory that autograd keeps for the steps from `sources` to `result`. It refuses later writes to that.
+
+    One that it keeps for only some of the sources in it is left out: a write through `.data` may reach the others.
+    """
+
+    def places(values: Any) -> set[tuple[Hashable, int]]:
+        given = [x for x in values if isinstance(x, torch.Tensor)]
+        return {(storage, hint(local(x).storage_offset())) for x in given for storage in memory_of(x)}
 
     def steps(values: Any) -> list[Any]:
         return [x.grad_fn for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
 
-    found: set[Hashable] = set()
+    found: set[tuple[Hashable, int]] = set()
     work, seen = steps(example(result)), {None, *steps(list(map(example, sources)))}
     for step in work:
         if step not in seen:
             seen.add(step)
             work += [earlier for earlier, _ in step.next_functions]
             saved = tree_leaves([getattr(step, field) for field in dir(step) if field.startswith("_raw_saved_")])
-            found |= memory_of([x.data for x in saved if x is not None])
-    return found
+            found |= places([x.data for x in saved if x is not None])
+    return {storage for storage, _ in found} - {storage for storage, _ in places(map(example, sources)) - found}
 
 
 class Aliases:

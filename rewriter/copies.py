@@ -22,7 +22,7 @@ from attnfuse.ir import text
 from attnfuse.patterns.aliases import Aliases, Writer, saved_by_eager
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import storages
-from attnfuse.patterns.nodes import example, hint, shape, symbolic, with_example
+from attnfuse.patterns.nodes import example, hint, name, shape, symbolic, with_example
 from attnfuse.rewriter.builder import Builder
 from attnfuse.runtime.guards import copy
 from attnfuse.runtime.library import ops
@@ -68,9 +68,10 @@ class Copies:
             node = self._copy(add, node, writer)
         if not (writer and "example_value" in self.end.meta):
             return node
-        if self.match.differentiable:  # as a product is. AOTAutograd loses writes among outputs whose base is one too
-            return node if self.match.is_sdpa else add(torch.ops.aten.view.default, node, list(shape(node)))
-        # Autograd refuses some writes to a view that was made without gradients. Dynamo's graph may be so.
+        # How a compiled graph takes a write to an output depends on whether that is a view, so keep to the source.
+        source = self.match.result
+        if self.match.differentiable and (example(source)._is_view() or name(source) in ("matmul", "einsum")):
+            return add(torch.ops.aten.view.default, node, list(shape(node)))
         return add(torch.ops.aten._unsafe_view.default, node, list(shape(node))) if example(node)._is_view() else node
 
     def note(self, operand: fx.Node) -> None:

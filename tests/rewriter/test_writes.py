@@ -84,6 +84,14 @@ def test_a_write_to_one_of_two_outputs_that_are_views_of_the_result(kernel):
     torch.testing.assert_close(step(fused), step(fn), rtol=0, atol=2e-4)
 
 
+def test_a_write_to_the_part_of_a_buffer_that_eager_does_not_save():
+    def fn(buffer, mask):
+        return attend(*buffer.unbind(), mask)
+
+    *parts, mask = operands()
+    assert_like_eager(fn, (torch.stack(parts), mask), lambda out, buffer, mask: buffer.data[0].mul_(2), learned=1)
+
+
 @pytest.mark.parametrize("kernel", ["reference", "sdpa"])
 def test_a_write_after_a_graph_that_runs_uncompiled(kernel):
     assert_like_eager(attend, operands(), lambda out, *_: out[0].mul_(2), kernel, "eager")
