@@ -159,6 +159,7 @@ def _constants(
         second_width=padded(second),
         latent=attention.latent and channels == value_channels,
         precision="tf32x3" if dtype == torch.float32 and not fma else "ieee",  # both are as accurate as fp32
+        bf16=dtype == torch.bfloat16,
         base2=base2,
         any_size=any_size,
         sink=attention.sink is not None,

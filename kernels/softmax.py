@@ -126,7 +126,11 @@ def finish(state: SoftmaxState, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C
         row_sum = row_sum * rescale + sunk
         kept = rescale * kept
         row_max = new_max
-    scale = tl.where(row_sum == 0, 0.0, kept / row_sum) if C.mask.zero_if_empty else kept / row_sum
+    divisor = row_sum
+    if C.pass_.any_size:  # a large row's only weight is not quite 1, and was rounded to meet v. This gives v itself
+        rounded = row_sum.to(tl.bfloat16 if C.tile.bf16 else tl.float16).to(tl.float32)
+        divisor = tl.where((tl.abs(row_max) >= LARGE) & (row_sum <= 2), rounded, row_sum)
+    scale = tl.where(row_sum == 0, 0.0, kept / divisor) if C.mask.zero_if_empty else kept / divisor
     if C.mask.repair == "redo":
         unfit = tl.abs(row_max) >= LARGE if C.pass_.base2 else row_max <= SUNK
     else:

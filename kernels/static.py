@@ -28,6 +28,7 @@ class TileStatic(_Constants):
     second_width: int = 0
     latent: bool = False  # the tile of k serves as v
     precision: str = "ieee"
+    bf16: bool = False
     stages: int = 0  # of a Gluon kernel: buffers for the tiles that stream by
     buffers: int = 0  # and for the tile that a program holds
     registers: int = 0  # of a consumer's thread

@@ -240,3 +240,11 @@ def test_the_backward_meets_the_forwards_scores_in_every_row(dtype, d, alibi):
     slopes = torch.full((1,), 0.37, device=DEVICE) if alibi else None
     dv = gradients(lambda v: flash_attn_func(q, k, v, alibi_slopes=slopes), [v], torch.ones_like(q))[1]
     assert abs(dv[..., 0].double().sum() - 40000) < (0.5 if dtype == torch.float32 else 40000 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_row_with_one_large_logit_gives_that_keys_value(splits):
+    """Exactly, as in eager: its last bit would reach the gradient of q, times k."""
+    k = (torch.randn(2, 64, 2, 16, device=DEVICE).sign() * torch.randint(60, 64, (2, 64, 2, 16), device=DEVICE)).half()
+    v, q = 64 * torch.randn_like(k), 4 * k[:, :8]
+    assert torch.equal(attnfuse.functional.flash_attn_with_kvcache(q, k, v, num_splits=splits), v[:, :8])
