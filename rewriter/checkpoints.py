@@ -54,8 +54,8 @@ def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
 
 
 def _checkpoint(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
-    contexts = body.meta.get(_KEY, noop_context_fn)
-    return checkpoint(body, *args, **options | {"use_reentrant": False, "context_fn": contexts})
+    options.update(use_reentrant=False, context_fn=body.meta.get(_KEY, noop_context_fn))
+    return checkpoint(body, *args, **options)
 
 
 def uncompiled(module: fx.GraphModule) -> Callable[..., Any]:
