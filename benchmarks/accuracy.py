@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnfuse.cost_model.choose import LEAVE
+from attnfuse.cost_model.contest import LEAVE
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.inductor import compile_graph
 from attnfuse.rewriter.report import Report, Site
+from attnfuse.runtime.clock import gpu_time
 from attnfuse.tools.calibration import pool
-from attnfuse.tools.calibration.clock import gpu_time
 from benchmarks import page
 from benchmarks.cases import KINDS, Case, draw
 from benchmarks.timing import check

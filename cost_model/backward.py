@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from attnfuse.cost_model import families, formulas, tiles
 from attnfuse.cost_model.corrections import Estimate, corrected
+from attnfuse.cost_model.cost import Cost
 from attnfuse.cost_model.devices import ON_THE_GPU, Device, Host
 from attnfuse.cost_model.families import portable
 from attnfuse.cost_model.problem import Problem
@@ -14,7 +15,8 @@ from attnfuse.ir.plan import Pins, Plan, Plans
 
 
 class PricedBackward(NamedTuple):
-    time: float
+    pace: float
+    cost: Cost
     plans: Plans
 
 
@@ -75,5 +77,5 @@ def _price(family: str, problem: Problem, device: Device, pins: Pins) -> PricedB
     gpu, host, plans = found
     if any(plan.fma for plan in plans.values()):  # all passes must round a score alike
         plans = {part: replace(plan, fma=True) for part, plan in plans.items()}
-    gpu = corrected(_formula, families.filed_as("backward", family), problem, 0, Estimate(gpu, plans["dkv"]), device)
-    return PricedBackward(device.pace(gpu, host, pins), plans)
+    cost = corrected(_formula, families.filed_as("backward", family), problem, 0, Estimate(gpu, plans["dkv"]), device)
+    return PricedBackward(device.pace(cost.time, host, pins), cost + Cost(host=host), plans)

@@ -1,7 +1,6 @@
 """Prices our kernels with all their passes, and picks between them and PyTorch."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,21 +8,19 @@ from typing import NamedTuple
 import torch
 
 from attnfuse.cost_model import backward, copies, ours, pytorch
+from attnfuse.cost_model.contest import Contest, Factors
+from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.describe import describe, elements
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
+from attnfuse.cost_model.pytorch import Usage
 from attnfuse.ir import sdpa
 from attnfuse.ir.call import Call
 from attnfuse.ir.plan import BlockSizes, Pins, Plans
 
-LEAVE = "unchanged"  # the candidate that leaves the source alone
-PACKED, MLA = "packed_qkv", "mla"
-OURS = (PACKED, MLA, *ours.KERNELS)  # the earlier one wins a tie
-_SDPA_MARGIN = 1.03  # as `Device.margin`, for SDPA
 _LAYERS = 25  # of a typical model. They share a mask's summaries, and cuDNN's plan for a new length
 _WRITING = 16  # operators of the reference, beyond those of plain attention
 SETTLING = 3  # passes over a mask of data, to give its empty rows what the source gives
-_DOUBT = 0.7  # µs by which a price of ours may be off, however small the call
 
 
 class Circumstances(NamedTuple):
@@ -45,7 +42,7 @@ class Posed(NamedTuple):
 
 
 class Offer(NamedTuple):
-    time: float
+    cost: Cost
     kernel: str  # the one of `ours.KERNELS` that runs
     plans: Plans
 
@@ -56,6 +53,7 @@ class Choice:
     prices: Mapping[str, float] = field(default_factory=dict)
     offer: Offer | None = None  # if one of ours has won
     repeats: bool = False  # whether SDPA gets k and v repeated, as its fused kernels here take no groups
+    measured: tuple[str, ...] = ()  # the candidates whose prices come from a trial
 
 
 def offer(
@@ -74,14 +72,8 @@ def offer(
         return None
     later = back.plans if back and gradients else {}
     plans = {"forward": replace(priced.plan, fma=True) if later and later["dkv"].fma else priced.plan, **later}
-    time, counted = back if back and (gradients if trains is None else trains) else (0.0, {})
-    return Offer(time + ours.with_summaries(priced, counted, share, problem, device, pins), priced.kernel, plans)
-
-
-def merits(prices: Mapping[str, float], device: Device, names: Iterable[str]) -> dict[str, float]:
-    """The prices of these candidates, with the margins by which a rewrite must win."""
-    margins = {LEAVE: 1.0, "sdpa": _SDPA_MARGIN}
-    return {n: prices.get(n, math.inf) * margins.get(n, device.margin) + _DOUBT * (n not in margins) for n in names}
+    cost, counted = back[1:] if back and (gradients if trains is None else trains) else (FREE, {})
+    return Offer(priced.cost + cost + ours.summaries(priced, counted, problem, device) * share, priced.kernel, plans)
 
 
 def pose(
@@ -97,41 +89,51 @@ def pose(
     return Posed(problem, dtype, mask)
 
 
-def _pytorch(call: Call, posed: Posed, source: Circumstances, device: Device) -> tuple[float, bool]:
-    """The price of a call in PyTorch's operators, and whether SDPA needs k and v repeated."""
-    (problem, dtype, mask), attention, pins = posed, call.attention, call.pins
-    form = sdpa.for_a_door(attention, dtype)
+def _pytorch(call: Call, posed: Posed, source: Circumstances, device: Device) -> tuple[Cost, Usage]:
+    """A call in PyTorch's operators."""
+    (problem, dtype, mask), attention = posed, call.attention
+    form, by_hand = sdpa.for_a_door(attention, dtype), Usage(repeats=True, training=call.gradients, by_hand=True)
     wide = problem if form else replace(problem, itemsize=max(problem.itemsize, 4))  # as the reference multiplies
-    written = pytorch.written_out(wide, pytorch.Usage(repeats=True, training=call.gradients), device, pins)
+    written = pytorch.price(wide, by_hand, device).aside()
     if form is None:
-        return written + _WRITING * Host.POINTWISE * device.host * (not source.traced), False
+        return written + Cost(host=_WRITING * Host.POINTWISE * (not source.traced)), by_hand
     loads = form.bias.find("load") if form.bias else []
     shared = not source.traced and all(load.value < attention.mask.count("load") for load in loads)
     building = (1 + SETTLING * bool(form.sinks_rows and attention.mask.addends)) * (3 / _LAYERS if shared else 1.0)
-    novelty, repeats = (pins.lengths == "growing") / _LAYERS, pytorch.repeats(problem, mask > 0, device)
-    usage = pytorch.Usage(form.causal, mask, repeats, 0, novelty, call.gradients, building)
-    return pytorch.sdpa(problem, usage, device, pins) + written * source.learns_bias, repeats
+    usage = Usage(form.causal, mask, False, 0, (call.pins.lengths == "growing") / _LAYERS, call.gradients, building)
+    usage = replace(usage, repeats=pytorch.repeats(problem, usage, device))
+    return pytorch.price(problem, usage, device) + written * source.learns_bias, usage
 
 
-def choose(call: Call, posed: Posed, source: Circumstances, device: Device) -> Choice:
-    """For an eager door, whose source is a call of SDPA.
+class Entries(NamedTuple):
+    """The two candidates of an eager door, whose source is a call of SDPA."""
 
-    PyTorch gets only what our kernels cannot serve if the call trains, as SDPA's backward is wrong for a row of large
-    logits. So too under dropout: a checkpoint's two runs must drop the same weights, and our draws are not SDPA's.
+    contest: Contest
+    mine: Offer | None
+    usage: Usage
+
+    def choice(self, factors: Factors = ()) -> Choice:
+        contest = replace(self.contest, factors=factors)
+        won, repeats = contest.winner != "sdpa", self.usage.repeats and not self.usage.by_hand
+        return Choice(contest.winner, contest.prices, self.mine if won else None, repeats, contest.measured)
+
+
+def enter(call: Call, posed: Posed, source: Circumstances, device: Device) -> Entries:
+    """If the call trains, PyTorch gets only what our kernels cannot serve: SDPA's backward is wrong for large logits.
+
+    So too under dropout, as a checkpoint's two runs must drop the same weights, and our draws are not SDPA's.
     """
-    problem, dropout = posed.problem, call.attention.dropout
+    problem, dropout, pins = posed.problem, call.attention.dropout, call.pins
     share = 1 if source.traced else 1 / _LAYERS
-    theirs, repeats = _pytorch(call, posed, source, device)
-    mine = offer(problem, device, call.pins, call.gradients, share=share)
-    if mine is None or (dropout and not offer(problem, device, call.pins, True)):
-        return Choice("sdpa", {"sdpa": theirs}, repeats=repeats)
-    copying = share * copies.realign(source.masks, device, call.pins) + copies.realign(source.biases, device, call.pins)
-    prices = {mine.kernel: mine.time + copying, "sdpa": theirs}
-    merit = merits(prices, device, prices)
-    only_ours = source.only_ours or call.gradients or dropout or call.pins.kernel != "auto"
-    if only_ours or merit[mine.kernel] < merit["sdpa"]:
-        return Choice(mine.kernel, prices, mine)
-    return Choice("sdpa", prices, repeats=repeats)
+    theirs, usage = _pytorch(call, posed, source, device)
+    mine = offer(problem, device, pins, call.gradients, share=share)
+    if mine is None or (dropout and not offer(problem, device, pins, True)):
+        return Entries(Contest({"sdpa": theirs}, ("sdpa",), device, pins.cuda_graphs), None, usage)
+    copying = copies.realign(source.masks, device) * share + copies.realign(source.biases, device)
+    only_ours = source.only_ours or call.gradients or dropout or pins.kernel != "auto"
+    allowed = (mine.kernel,) if only_ours else ("sdpa", mine.kernel)
+    costs = {mine.kernel: mine.cost + copying, "sdpa": theirs}
+    return Entries(Contest(costs, allowed, device, pins.cuda_graphs), mine, usage)
 
 
 def planned(problem: Problem, device: Device, pins: Pins, gradients: bool) -> Offer:

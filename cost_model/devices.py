@@ -1,6 +1,6 @@
 """What a device can do. Times are µs, rates TFLOP/s and bandwidths TB/s."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from attnfuse.ir.plan import Pins
 
 # The H100 on which the rates in `tiles.py` and `pytorch.py` and the host's times below were measured.
 MULTIPROCESSORS, _MATMUL, _HOST = 132, 800.0, 15.5
-ON_THE_GPU = Pins(cuda_graphs=True)  # prices that leave out the host
+ON_THE_GPU = Pins(cuda_graphs=True)  # plans that leave out the host
 
 
 class Facts(NamedTuple):
@@ -58,6 +58,7 @@ class Device:
     estimated: bool = False  # nothing was timed on this kind of GPU
     calibration: Calibration | None = None
     portable_only: bool = False  # as in Triton's interpreter
+    asks: Callable[..., str] | None = None  # on a device at hand: the kernel that SDPA picks for a problem and a usage
 
     @staticmethod
     def of(facts: Facts, calibration: Calibration | None = None) -> "Device":
@@ -91,9 +92,8 @@ class Device:
         return self.capability // 10 in (10, 11)
 
     def pace(self, gpu: float, host: float, pins: Pins) -> float:
-        """The host runs ahead of the GPU, so the slower of the two sets the pace."""
-        host *= self.host
-        return gpu if pins.cuda_graphs else max(gpu, host) + 0.01 * min(gpu, host)
+        """What ranks our own plans. The host mostly runs ahead, or is replayed, so its time only breaks ties."""
+        return gpu if pins.cuda_graphs else gpu + 0.03 * host * self.host
 
     @property
     def follow(self) -> float:
@@ -102,7 +102,7 @@ class Device:
 
     @property
     def margin(self) -> float:
-        """How much cheaper our kernels must look than the graph as it is."""
+        """How much cheaper our kernels must look than the graph as it is, where no trial says."""
         return 1.2 if self.estimated else 1.04
 
 

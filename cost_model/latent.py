@@ -5,8 +5,8 @@ from typing import NamedTuple
 import sympy
 
 from attnfuse.cost_model import pytorch
+from attnfuse.cost_model.cost import Cost
 from attnfuse.cost_model.devices import Device, Host
-from attnfuse.ir.plan import Pins
 
 _WIDE_HEADS = sympy.Rational(3, 2)  # on a GPU, what a multiply-add over the latent costs against one over a plain head
 
@@ -29,10 +29,10 @@ def gain(
     return (ratio.q * (expanded - absorbed)).expand()
 
 
-def project(rows: int, weights: Matrices, itemsize: int, device: Device, pins: Pins) -> float:
+def project(rows: int, weights: Matrices, itemsize: int, device: Device) -> Cost:
     """One batched product, in which each weight meets `rows` vectors."""
     heads, inputs, outputs = weights
     arithmetic = 2 * heads * rows * inputs * outputs / pytorch.matmul_rate(itemsize, device) / 1e6
     moved = heads * (inputs + rows) * outputs * itemsize / device.bandwidth / 1e6
     time = max(arithmetic, moved) + device.launch
-    return device.pace(time, Host.MATMUL, pins) if device.is_gpu else time
+    return Cost(around=time, host=Host.MATMUL * device.is_gpu)

@@ -1,11 +1,13 @@
 """Plans and prices for our own forward kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from attnfuse.cost_model import families, tiles
 from attnfuse.cost_model.corrections import Estimate, corrected
+from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.devices import ON_THE_GPU, Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.tiles import Tile
@@ -18,11 +20,10 @@ _SUMMARY_RATE = 2e6  # elements in a µs
 
 
 class PricedForward(NamedTuple):
-    time: float
+    pace: float
+    cost: Cost
     plan: Plan
     kernel: str
-    gpu: float  # the parts of `time`
-    host: float
 
 
 def runs_as(kernel: str, latent: bool) -> tuple[str, ...]:
@@ -76,10 +77,8 @@ def _price(kernel: str, family: str, problem: Problem, device: Device, pins: Pin
     tile = _best_tile(kernel, family, problem.basis(pins), device, pins)
     if tile is None:
         return None
-    gpu = corrected(
-        _formula, families.filed_as(kernel, family), problem, 0, _estimate(kernel, problem, tile, device), device
-    )
-    host = _times(kernel, problem, tile, device)[1]
+    estimate, host = _estimate(kernel, problem, tile, device), _times(kernel, problem, tile, device)[1]
+    cost = corrected(_formula, families.filed_as(kernel, family), problem, 0, estimate, device) + Cost(host=host)
     # Unsplit and over many queries, it is `flash` without the copy engine and without the slowest tiles first.
     like_flash = kernel == "split_kv" and tile.plan.splits == 1 and problem.queries > 4 * tile.plan.block_q
     if (
@@ -87,10 +86,12 @@ def _price(kernel: str, family: str, problem: Problem, device: Device, pins: Pin
         and not (problem.uneven or problem.latent)
         and (flash := _price("flash", "portable", problem, device, ON_THE_GPU))
     ):
-        gpu = max(gpu, 1.03 * flash.time)
+        cost = replace(cost, kernels=max(cost.kernels, 1.03 * flash.cost.kernels))
     if problem.summary and problem.queries <= _DECODING and not problem.uneven:
-        gpu -= _UNFILLED * max(gpu - 3 * device.launch, 0)
-    return PricedForward(device.pace(gpu, host, pins), tiles.in_sections(tile.plan, problem, device), kernel, gpu, host)
+        cost += Cost(around=-_UNFILLED * max(cost.kernels - 3 * device.launch, 0))
+    return PricedForward(
+        device.pace(cost.time, host, pins), cost, tiles.in_sections(tile.plan, problem, device), kernel
+    )
 
 
 def cheapest(kernels: Sequence[str], problem: Problem, device: Device, pins: Pins) -> PricedForward | None:
@@ -101,7 +102,7 @@ def cheapest(kernels: Sequence[str], problem: Problem, device: Device, pins: Pin
 
     def with_checks(priced: PricedForward) -> float:
         apart = problem.uneven and priced.plan.checks_apart and not tiles.counts_tickets(priced.plan, problem)
-        return priced.time + apart * device.follow
+        return priced.pace + apart * device.follow
 
     return price(min(found, key=with_checks).kernel, problem, device, pins) if found else None
 
@@ -124,13 +125,10 @@ def _count_summaries(priced: PricedForward, back: Plans) -> int:
     return 2 if same and priced.kernel == "flash" else 3
 
 
-def with_summaries(
-    priced: PricedForward, back: Plans, share: float, problem: Problem, device: Device, pins: Pins
-) -> float:
-    """The price of a kernel, and of a `share` of the summaries that it and its backward need of their mask."""
+def summaries(priced: PricedForward, back: Plans, problem: Problem, device: Device) -> Cost:
+    """Those that a kernel and its backward need of their mask."""
     if not problem.summary:
-        return priced.time
-    count = share * _count_summaries(priced, back)
-    alone = corrected(_summary_formula, "summary", problem, 0, _summary_formula("", problem, 0, device), device)
-    gpu, host = max(alone - device.launch + device.follow, 0), Host.OPERATOR + Host.LAUNCH * (1 + _is_surveyed(problem))
-    return device.pace(priced.gpu + count * gpu, priced.host + count * host, pins)
+        return FREE
+    alone = corrected(_summary_formula, "summary", problem, 0, _summary_formula("", problem, 0, device), device).time
+    host = Host.OPERATOR + Host.LAUNCH * (1 + _is_surveyed(problem))
+    return Cost(around=max(alone - device.launch + device.follow, 0), host=host) * _count_summaries(priced, back)

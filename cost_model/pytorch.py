@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from attnfuse.cost_model import formulas, tiles
 from attnfuse.cost_model.corrections import Estimate, corrected
+from attnfuse.cost_model.cost import Cost
 from attnfuse.cost_model.devices import MULTIPROCESSORS, Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.tiles import Tile
-from attnfuse.ir.plan import Pins, Plan, padded
+from attnfuse.ir.plan import Plan, padded
 
 # TFLOP/s in the inner loop for heads of up to 64, 128 and more. They pad a head to a multiple of 64, not a power of 2.
 _RATES = {"cudnn": (540, 700, 680), "flash": (330, 350, 330), "efficient": (170, 200, 150), "fp32": (31, 46, 43)}
@@ -34,10 +36,15 @@ class Usage:
     novelty: float = 0.0  # the share of calls that bring lengths not seen before
     training: bool = False
     building: float = 0.0  # the share of writing the mask that falls to this call
+    by_hand: bool = False  # two products and a softmax, and not SDPA
 
 
-def backend(problem: Problem, masked: bool, grouped: bool, device: Device) -> str:
-    """The kernel that SDPA will run."""
+@lru_cache(maxsize=1024)
+def backend(problem: Problem, usage: Usage, device: Device) -> str:
+    """The kernel that SDPA will run. Where PyTorch cannot be asked, this follows its rules."""
+    if device.asks:
+        return device.asks(problem, usage)
+    masked, grouped = usage.mask > 0, problem.group > 1 and not usage.repeats
     widest = max(problem.channels, problem.value_channels)
     aligned = (problem.channels | problem.value_channels) * problem.itemsize % 16 == 0
     same = problem.channels == problem.value_channels
@@ -51,10 +58,10 @@ def backend(problem: Problem, masked: bool, grouped: bool, device: Device) -> st
     return "math" if grouped or not aligned or problem.itemsize == 8 else "efficient"
 
 
-def repeats(problem: Problem, masked: bool, device: Device) -> bool:
+def repeats(problem: Problem, usage: Usage, device: Device) -> bool:
     """Whether SDPA runs a fused kernel only if k and v are copied for each member of the group."""
-    fused = [backend(problem, masked, grouped, device) != "math" for grouped in (True, False)]
-    return problem.group > 1 and fused == [False, True]
+    fused = (backend(problem, replace(usage, repeats=copied), device) != "math" for copied in (False, True))
+    return problem.group > 1 and list(fused) == [False, True]
 
 
 def family(kernel: str, training: bool) -> str:
@@ -150,28 +157,30 @@ def _formula(name: str, problem: Problem, mask: int, device: Device) -> Estimate
     return forward._replace(time=forward.time + _backward(kernel, problem, mask, device)) if training else forward
 
 
-def _time(kernel: str, problem: Problem, usage: Usage, device: Device) -> float:
+def _time(kernel: str, problem: Problem, usage: Usage, device: Device) -> Cost:
     name = family(kernel, usage.training)
     return corrected(_formula, name, problem, usage.mask, _formula(name, problem, usage.mask, device), device)
 
 
-def written_out(problem: Problem, usage: Usage, device: Device, pins: Pins) -> float:
+def _by_hand(problem: Problem, usage: Usage, device: Device) -> Cost:
     if not usage.repeats:  # the members of a group are then more rows of one product
         problem = replace(problem, group=1, queries=problem.group * problem.queries)
-    time = _time(WRITTEN_OUT, _dense(problem, False, False), replace(usage, mask=0), device)
+    cost = _time(WRITTEN_OUT, _dense(problem, False, False), replace(usage, mask=0), device)
+    step = TRAINING_BY_HAND if usage.training else 1.0
+    copies = min(step * _copies(problem, problem.group > 1, 0, device)[0], cost.time / 2)  # its timings include them
     host = 2 * Host.MATMUL + (2 + 2 * usage.repeats) * Host.POINTWISE
-    return device.pace(time, host * (TRAINING_BY_HAND if usage.training else 1), pins) if device.is_gpu else time
+    return cost + Cost(-copies, copies, step * host * device.is_gpu)
 
 
-def sdpa(problem: Problem, usage: Usage, device: Device, pins: Pins) -> float:
-    kernel = backend(problem, usage.mask > 0, problem.group > 1 and not usage.repeats, device)
-    time = _time(kernel, _dense(problem, usage.causal, usage.repeats), usage, device)
+def price(problem: Problem, usage: Usage, device: Device) -> Cost:
+    if usage.by_hand:
+        return _by_hand(problem, usage, device)
+    kernel = backend(problem, usage, device)
+    cost = _time(kernel, _dense(problem, usage.causal, usage.repeats), usage, device)
     copies, count = _copies(problem, usage.repeats, usage.extra_passes, device)
     step = _TRAINING if usage.training else 1
     mask = usage.building * (usage.mask * problem.itemsize / device.bandwidth / 1e6 + device.follow)
-    time = time * (1 + 0.5 * (problem.dropout and kernel != "math")) + step * copies + mask
-    if not device.is_gpu:
-        return time
     host = (2 * Host.MATMUL + 3 * Host.POINTWISE if kernel == "math" else Host.SDPA) + count * Host.POINTWISE
     planning = (kernel == "cudnn") * usage.novelty * Host.CUDNN_PLAN * device.host
-    return device.pace(time, step * host, pins) + step * planning
+    around = Cost(around=step * (copies + planning) + mask, host=step * host * device.is_gpu)
+    return cost * (1 + 0.5 * (problem.dropout and kernel != "math")) + around

@@ -48,7 +48,7 @@ class Pins:
     splits: int = 0  # of the keys
     backward: Literal["", "two passes", "fused"] = ""  # the last, wherever a family has it
     deterministic: bool = False
-    cuda_graphs: bool = False  # the host's time does not count
+    cuda_graphs: bool = False  # known to be replayed, so that the host's time does not count
     lengths: Literal["fixed", "varying", "growing"] = "fixed"  # if "growing", each step brings a new count of keys
 
 

@@ -8,7 +8,9 @@ import sympy
 import torch
 
 from attnfuse.cost_model import copies, ours, profiles
-from attnfuse.cost_model.choose import LEAVE, MLA, OURS, PACKED, Choice, merits
+from attnfuse.cost_model.choose import Choice
+from attnfuse.cost_model.contest import LEAVE, MLA, OURS, PACKED, Contest
+from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.ir.call import Call
@@ -16,9 +18,10 @@ from attnfuse.ir.plan import BlockSizes, Pins
 from attnfuse.ir.sdpa import SdpaForm
 from attnfuse.patterns.match import Match, Mla
 from attnfuse.patterns.nodes import Hints, example
-from attnfuse.rewriter import forms, regimes
+from attnfuse.rewriter import close_calls, forms, regimes
 from attnfuse.rewriter.options import BLOCKS, OptionError, Options
 from attnfuse.rewriter.pricing import Context, Pricer
+from attnfuse.runtime import switches
 
 _WIDEST_FP32_LATENT = 256
 _NOT_MLA = Mla(None, None, "it runs on DTensors", False)
@@ -108,23 +111,22 @@ class _Candidates:
                 return dict.fromkeys(fit, pricer)
         return {}
 
-    def prices(self, hints: Hints, alone: bool = False) -> dict[str, float]:
+    def costs(self, hints: Hints, alone: bool = False) -> dict[str, Cost]:
         """With `alone`, ours are priced without the rest of the batch."""
         source, whole = self.source, self.source.problem(hints)
-        expansion = self.absorbed.projections(hints, False) if self.absorbed else 0.0
-        building = self.mla.joins * copies.join_channels(whole, source.device, source.pins)
-        gather = max((pricer.gather(hints) for pricer in self.kernels.values()), default=0.0)
-        saved = 0.0 if self.no_triton else source.join(whole) + gather
-        found = {name: time + expansion + building + saved for name, time in source.pytorch(hints).items()}
+        expansion = self.absorbed.projections(hints, False) if self.absorbed else FREE
+        building = copies.join_channels(whole, source.device) * self.mla.joins
+        gather = max((pricer.gather(hints) for pricer in self.kernels.values()), key=lambda x: x.time, default=FREE)
+        saved = FREE if self.no_triton else source.join(whole) + gather
+        found = {name: cost + expansion + building + saved for name, cost in source.pytorch(hints).items()}
         for name, pricer in self.kernels.items():
             problem = pricer.problem(hints).alone() if alone else pricer.problem(hints)
             if offer := pricer.offer(name, problem, pricer.pins):
-                time = offer.time + (pricer.projections(hints, True) if pricer.match.absorption else expansion)
-                time += (0.0 if name == PACKED else pricer.join(problem)) + pricer.joined(problem)
-                time += pricer.realign(hints)
-                found[name] = time + (0.0 if pricer.match.apart else building)
+                cost = offer.cost + (pricer.projections(hints, True) if pricer.match.absorption else expansion)
+                cost += (FREE if name == PACKED else pricer.join(problem)) + pricer.joined(problem)
+                found[name] = cost + pricer.realign(hints) + (FREE if pricer.match.apart else building)
         copying = source.copying(hints)
-        return {name: time + copying * (name != LEAVE) for name, time in found.items()}
+        return {name: cost + copying * (name != LEAVE) for name, cost in found.items()}
 
 
 def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
@@ -141,7 +143,7 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
 
 def choose(match: Match, options: Options, hints: Hints, context: Context) -> Decision:
     where, mla = example(match.result).device, match.mla or _NOT_MLA
-    device = options.target or profiles.of(where)
+    device = options.target or switches.live(where, context.sdpa)
     absorbed, within = None, sympy.true
     if mla.absorbed and options.kernel in ("auto", "triton", MLA, "reference"):
         gain = forms.gain(mla.absorbed, bool(device and device.is_gpu))
@@ -153,14 +155,13 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
         return Decision("reference", reason, form=form and forms.for_kernel(form, False))
     if device is None:
         return Decision(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
-    if device.sdpa == "cudnn" and not options.target and "cudnn" not in context.sdpa:
-        device = replace(device, sdpa="flash")
     for_kernels = device if device.is_gpu else profiles.interpreted()
     make = partial(Pricer, options=options, device=device, kernel_device=for_kernels, context=context)
     candidates = _Candidates(match, absorbed, options, hints, make)
-    prices, no_triton = candidates.prices(hints), candidates.no_triton
+    costs, no_triton = candidates.costs(hints), candidates.no_triton
+    prices = {name: cost.time for name, cost in costs.items()}
     if not (options.target or candidates.source.sdpa_is_on(context.sdpa, hints, options.kernel == "sdpa")):
-        prices.pop("sdpa")
+        del prices["sdpa"], costs["sdpa"]
         if options.kernel == "sdpa" or (options.kernel == "auto" and len(prices) == 1):
             return Decision(
                 None, "the kernel of SDPA that it needs is switched off, as by sdpa_kernel", Choice(LEAVE, prices)
@@ -174,32 +175,38 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
         # Our kernels, SDPA and the source each draw their own. A checkpoint's two runs may be graphs that differ in
         # their gradients and in the sizes that they were traced at, so the choice may depend on neither.
         wanted = OURS if candidates.kernels else (LEAVE,)
-    allowed = [name for name in wanted if name in prices]
+    allowed = tuple(name for name in wanted if name in prices)
     if not allowed:
         return Decision(None, _why_not(match, options, no_triton), Choice(LEAVE, prices))
 
+    contest = Contest(costs, allowed, device, context.cuda_graphs)
+    contest = close_calls.settled(contest, candidates.source, candidates.kernels, hints)
+
     def merit(sizes: Hints) -> dict[str, float]:
-        found = prices if sizes is hints and not candidates.steady else candidates.prices(sizes, candidates.steady)
-        return merits(found, device, allowed)
+        found = costs if sizes is hints and not candidates.steady else candidates.costs(sizes, candidates.steady)
+        return replace(contest, costs=found).merits()
 
     guard = context.guard if device.is_gpu or options.kernel == "auto" else None
     best = regimes.pick(merit, match.shape, hints, guard, within)
     pricer = candidates.kernels.get(best, candidates.source)
     remark = forms.remark(mla, pricer.match, bool(absorbed) or options.kernel not in ("auto", "triton", MLA))
+    choice = Choice(best, contest.prices, measured=contest.measured)
     if one_way and best == LEAVE:
-        return Decision(None, f"only our kernels take over dropout, and {no_triton}", Choice(LEAVE, prices))
+        return Decision(None, f"only our kernels take over dropout, and {no_triton}", choice)
+    known, quicker = "measured" if best in contest.measured else "predicted", replace(contest, replayed=True).winner
+    if quicker != best and best not in OURS and contest.winner == best:
+        remark += f"; {quicker} would save the GPU's time, but costs the host more unless CUDA graphs replay it"
     if best == LEAVE:
-        why = "no rewrite is predicted to be faster" if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
-        return Decision(None, why + remark, Choice(LEAVE, prices))
-    reason = "predicted to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
+        why = f"no rewrite is {known} to be faster" if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
+        return Decision(None, why + remark, choice)
+    reason = f"{known} to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
     reason = "its dropout must draw alike at all sizes" if one_way else reason
     reason += ", with its backward" * context.needs_gradients + remark
-    problem = pricer.problem(hints)
     if best == "sdpa":
-        choice = Choice(best, prices, repeats=pricer.repeats(problem))
+        choice = replace(choice, repeats=pricer.usages(hints)[best].repeats)
         return Decision(best, reason, choice, pricer.pins, pricer.sdpa, pricer.checked, pricer.bounded)
     reason += "; its pages are read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
-    choice, form = Choice(best, prices, pricer.offer(best, problem, pricer.pins)), pricer.match
+    choice, form = replace(choice, offer=pricer.offer(best, pricer.problem(hints), pricer.pins)), pricer.match
     reason += in_gluon(choice, context.needs_gradients)
     return Decision(
         best, reason, choice, pricer.pins, form=form if pricer.paged or form.apart else None, plain=pricer.plain

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from attnfuse.cost_model import profiles
-from attnfuse.cost_model.choose import MLA, OURS, PACKED
+from attnfuse.cost_model.contest import MLA, OURS, PACKED
 from attnfuse.ir import text
 from attnfuse.ir.call import Call
 from attnfuse.patterns.nodes import example
@@ -61,13 +61,16 @@ def settle(node: fx.Node, options: Options, context: Context) -> Site:
             kernel=kernel,
             reason=_ON_A_CPU if kernel == "sdpa" != options.kernel and tensors[0].is_cpu else reason,
         )
-    device = options.target or profiles.for_kernels(tensors[0].device)
-    only_ours = not options.target and tensors[0].device.type != "cuda"
+    device, only_ours = (options.target, False) if options.target else dispatch.profile(tensors[0].device)
     with torch.no_grad():
-        _, choice = dispatch.priced(call.training if trains else call, tensors, sizes, True, device, only_ours)
+        _, choice = dispatch.priced(
+            call.training if trains else call, tensors, sizes, True, device or profiles.interpreted(), only_ours
+        )
     assert choice is not None
     kernel = call.pins.kernel if call.pins.kernel in OURS and choice.offer else choice.winner
     prices = {kernel if name == choice.winner else name: time for name, time in choice.prices.items()}
     if call.layout == "tokens":  # SDPA is no candidate there
         prices = {kernel: prices[kernel]}
-    return replace(site, kernel=kernel, reason=reason + in_gluon(choice, trains), candidates=prices)
+    return replace(
+        site, kernel=kernel, reason=reason + in_gluon(choice, trains), candidates=prices, measured=choice.measured
+    )

@@ -9,7 +9,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from attnfuse.cost_model import copies, latent, ours, pytorch
-from attnfuse.cost_model.choose import LEAVE, SETTLING, Offer, offer
+from attnfuse.cost_model.choose import SETTLING, Offer, offer
+from attnfuse.cost_model.contest import LEAVE
+from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.describe import describe, elements
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
@@ -20,10 +22,10 @@ from attnfuse.patterns.axes import Run, extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, arguments, example, hint, measure, symbolic
 from attnfuse.patterns.operands import Operand
-from attnfuse.rewriter import switches
 from attnfuse.rewriter.forms import for_kernel, realigned
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.regimes import Guard
+from attnfuse.runtime import switches
 
 # Under symbolic sizes, the share of calls that bring a new length. A model has about 25 layers; decoding over a
 # dynamic cache brings one with every step, and a prompt's length is taken to come 20 times.
@@ -133,55 +135,46 @@ class Pricer:
         terms = match.terms[:1] if match.apart else match.terms
         channels = sum(extent(term.channel) for term in terms), extent(match.roles.value_channel)
         sizes, (d, dv) = ([measure(n, hints) for n in group] for group in (match.sizes, channels))
-        shape, itemsize = self._shape(hints), match.dtype.itemsize
+        shape, itemsize = self.shape(hints), match.dtype.itemsize
         return describe(match.attention, shape, match.group, (d, dv), itemsize, sizes, self._addressable)
 
-    def _shape(self, hints: Hints) -> list[int]:
+    def shape(self, hints: Hints) -> list[int]:
         return [max(measure(size, hints), 1) for size in self.match.shape]
 
     def offer(self, kernel: str, problem: Problem, pins: Pins) -> Offer | None:
         """None if the kernel cannot serve."""
         if self.plain:  # which works in fp32 or wider
             wide = replace(problem, itemsize=max(problem.itemsize, 4))
-            return Offer(pytorch.written_out(wide, Usage(training=self.training), self.device, pins), kernel, {})
+            return Offer(pytorch.price(wide, Usage(training=self.training, by_hand=True), self.device), kernel, {})
         (kernel,) = ours.runs_as(kernel, self.match.attention.latent)
         gradients, share = self.match.differentiable, 1 / self.sharers
         return offer(problem, self.kernel_device, replace(pins, kernel=kernel), gradients, self.training, share)
 
-    def join(self, problem: Problem) -> float:
+    def join(self, problem: Problem) -> Cost:
         """What every candidate but `PACKED` pays for the gradient of a packed buffer."""
         buffer = self.match.packed and example(self.match.packed.buffer)
         needed = self.training and getattr(buffer, "requires_grad", False)
-        return copies.join_gradients(problem, self.kernel_device, self.pins) if needed else 0.0
+        return copies.join_gradients(problem, self.kernel_device) if needed else FREE
 
-    def joined(self, problem: Problem) -> float:
+    def joined(self, problem: Problem) -> Cost:
         """What it costs to join several products into one."""
         several = len(self.match.terms) > 1 and not self.match.apart
-        return (
-            several
-            * 2
-            * problem.items
-            * problem.keys
-            * problem.channels
-            * problem.itemsize
-            / self.device.bandwidth
-            / 1e6
-        )
+        return copies.join_channels(problem, self.device) if several else FREE
 
-    def realign(self, hints: Hints) -> float:
+    def realign(self, hints: Hints) -> Cost:
         """This site's share of the copies that our kernels need of its masks and biases."""
         size = sum(x.itemsize * measure(symbolic(x.numel()), hints) for x in self._realigned)
-        return copies.realign(size, self.kernel_device, self.pins) / self.sharers
+        return copies.realign(size, self.kernel_device) * (1 / self.sharers)
 
-    def copying(self, hints: Hints) -> float:
+    def copying(self, hints: Hints) -> Cost:
         """What every rewrite pays to keep later writes from its backward."""
-        return copies.realign(measure(self._copied, hints), self.device, self.pins)
+        return copies.realign(measure(self._copied, hints), self.device)
 
-    def gather(self, hints: Hints) -> float:
+    def gather(self, hints: Hints) -> Cost:
         """What a candidate pays that does not read this form's pages in place."""
-        return copies.gather(self.problem(hints), self.kernel_device, self.pins) if self.paged else 0.0
+        return copies.gather(self.problem(hints), self.kernel_device) if self.paged else FREE
 
-    def projections(self, hints: Hints, absorbed: bool) -> float:
+    def projections(self, hints: Hints, absorbed: bool) -> Cost:
         """Of an absorbed form: the products with q and with the result, or else those with all keys."""
         match, times = self.match, []
         assert match.absorption is not None
@@ -199,19 +192,14 @@ class Pricer:
         if not absorbed and match.absorption.k.node is match.absorption.v.node:
             (count, k), (_, v) = times
             times = [(count, k._replace(outputs=k.outputs + v.outputs))]
-        total = sum(latent.project(*each, match.dtype.itemsize, device, self.pins) for each in times)
+        total = sum((latent.project(*each, match.dtype.itemsize, device) for each in times), FREE)
         return total * (pytorch.TRAINING_BY_HAND if self.training else 1)
-
-    def repeats(self, problem: Problem) -> bool:
-        return pytorch.repeats(problem, self.sdpa is not None and self.sdpa.bias is not None, self.device)
 
     def sdpa_is_on(self, kernels: frozenset[str], hints: Hints, forced: bool) -> bool:
         """Whether SDPA would run as priced, or at all if it is `forced`, with only these of its kernels."""
         if self.sdpa is None or kernels == switches.ALL:
             return True
-        problem = self.problem(hints)
-        grouped = problem.group > 1 and not self.repeats(problem)
-        priced = pytorch.backend(problem, self.sdpa.bias is not None, grouped, self.device) in kernels
+        priced = pytorch.backend(self.problem(hints), self.usages(hints)["sdpa"], self.device) in kernels
         if "math" in kernels:
             return priced or forced
         # With nothing to fall back on, only the CPU's kernel is sure to take a call, if its mask needs no gradient.
@@ -223,33 +211,35 @@ class Pricer:
         held = (x for x in map(example, self.match.tensors) if isinstance(x, torch.Tensor) and x.is_floating_point())
         return 1 / self.sharers if mask and all(measure(symbolic(x.numel()), hints) < mask for x in held) else 0.0
 
-    def pytorch(self, hints: Hints) -> dict[str, float]:
-        """The prices of the graph as it is, and of SDPA."""
-        match, device, pins = self.match, self.device, self.pins
-        problem, shape = replace(self.problem(hints), cached=False), self._shape(hints)
-        queries, keys = match.shape[-2:]
+    def usages(self, hints: Hints) -> dict[str, Usage]:
+        """How the graph as it is, and SDPA if it can serve, use PyTorch."""
+        match, (queries, keys) = self.match, self.match.shape[-2:]
         novelty = _NEW_PROMPTS if queries.free_symbols else _NEW_STEPS if keys.free_symbols else 0.0
         repeated = any(x.repeated for x in (match.v, *(term.k for term in match.terms)))
-        source = Usage(repeats=repeated, novelty=novelty, training=self.training)
+        found = {LEAVE: Usage(repeats=repeated, novelty=novelty, training=self.training, by_hand=not match.is_sdpa)}
         if match.is_sdpa:
             given = arguments(match.anchor)
             mask = example(given.get("attn_mask", given.get("attn_bias")))
             size = 0 if mask is None else math.prod(measure(n, hints) for n in map(symbolic, mask.shape))
-            usage = replace(source, causal=given["is_causal"], mask=size, building=self._building(size, hints))
-            found = {LEAVE: pytorch.sdpa(problem, usage, device, pins)}
-        else:
-            found = {LEAVE: pytorch.written_out(problem, source, device, pins)}
+            building = self._building(size, hints)
+            found[LEAVE] = replace(found[LEAVE], causal=given["is_causal"], mask=size, building=building)
         if (call := self.sdpa) is not None:
-            mask = 0 if call.bias is None else elements(call.bias.axes, shape)
-            passes, settles = (
-                call.scales_q + (self.checked or self.bounded),
-                call.sinks_rows and not (match.is_sdpa or self.training),
-            )
+            mask = 0 if call.bias is None else elements(call.bias.axes, self.shape(hints))
+            passes = call.scales_q + (self.checked or self.bounded)
+            settles = call.sinks_rows and not (match.is_sdpa or self.training)
             building = max(self._building(mask, hints), SETTLING * settles * bool(mask) / self.sharers)
-            usage = Usage(call.causal, mask, self.repeats(problem), passes, novelty, self.training, building)
-            found["sdpa"] = pytorch.sdpa(problem, usage, device, pins) + self.joined(problem)
+            usage = Usage(call.causal, mask, False, passes, novelty, self.training, building)
+            found["sdpa"] = replace(usage, repeats=pytorch.repeats(self.problem(hints), usage, self.device))
+        return found
+
+    def pytorch(self, hints: Hints) -> dict[str, Cost]:
+        """The costs of the `usages`."""
+        match, problem = self.match, replace(self.problem(hints), cached=False)
+        found = {name: pytorch.price(problem, usage, self.device) for name, usage in self.usages(hints).items()}
+        if "sdpa" in found:
+            found["sdpa"] += self.joined(problem)
         learned = any(getattr(example(node), "requires_grad", False) and example(node).ndim for node in match.tensors)
         if self.training and learned:  # SDPA writes a bias's gradient out for every item
-            dense = pytorch.written_out(problem, Usage(), device, pins)
-            found = {name: time + dense * (match.is_sdpa or name != LEAVE) for name, time in found.items()}
+            dense = Cost(around=pytorch.price(problem, Usage(by_hand=True), self.device).time)
+            found = {name: cost + dense * (match.is_sdpa or name != LEAVE) for name, cost in found.items()}
         return found

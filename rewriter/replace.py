@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils._sympy.functions import FloorDiv
 
-from attnfuse.cost_model.choose import MLA, OURS, PACKED
+from attnfuse.cost_model.contest import MLA, OURS, PACKED
 from attnfuse.cost_model.ours import runs_as
 from attnfuse.ir.expr import KEY
 from attnfuse.ir.plan import LINE

@@ -27,11 +27,12 @@ class Site:
     matched: bool  # whether it was understood as attention
     kernel: str | None  # None if it was left alone
     reason: str
-    candidates: dict[str, float] = field(default_factory=dict)  # predicted µs
+    candidates: dict[str, float] = field(default_factory=dict)  # µs of the device's time
     _stopped_at: tuple[str, ...] = field(default=(), repr=False)
     _suspicious: bool = field(default=False, repr=False)  # not understood, though it looks like attention
     _problem: Problem | None = field(default=None, repr=False)  # of a site that was priced for a target
     _backward: bool = field(default=False, repr=False)  # whether the prices cover the backward
+    measured: tuple[str, ...] = ()  # the candidates that were timed on the GPU. The other prices are predicted
 
 
 @dataclass
@@ -41,16 +42,21 @@ class Report:
     def __str__(self) -> str:
         if not self.sites:
             return "No softmax or SDPA call was found."
-        rows: list[tuple[str, ...]] = [("module", "sites", "source", "kernel", "predicted µs", "reason")]
+        timed = any(site.measured for site in self.sites)
+        rows: list[tuple[str, ...]] = [
+            ("module", "sites", "source", "kernel", "µs" if timed else "predicted µs", "reason")
+        ]
         rows += [(label, str(len(group)), *_row(group[0])) for label, group in fold(self.sites)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         matched, fused = sum(site.matched for site in self.sites), sum(bool(site.kernel) for site in self.sites)
+        lines += ["* measured on this GPU; the other times are predicted"] * timed
         return "\n".join([*lines, f"{len(self.sites)} looked at, {matched} matched, {fused} rewritten"])
 
 
 def _row(site: Site) -> tuple[str, ...]:
-    prices = " ".join(f"{name} {time:.0f}" for name, time in sorted(site.candidates.items(), key=lambda item: item[1]))
+    ranked = sorted(site.candidates.items(), key=lambda item: item[1])
+    prices = " ".join(f"{name} {time:.0f}{'*' * (name in site.measured)}" for name, time in ranked)
     return PurePath(site.source).name or "-", outcome(site), prices or "-", site.reason
 
 

@@ -180,7 +180,8 @@ class Pass:
         decision = self.choose(priced, self.options, matcher.hints, context)
         if decision.kernel is not None:
             chosen.append((match, decision, copies))
-        site = replace(_site(anchor, True, decision.kernel, decision.reason), candidates=dict(decision.choice.prices))
+        site = _site(anchor, True, decision.kernel, decision.reason)
+        site = replace(site, candidates=dict(decision.choice.prices), measured=decision.choice.measured)
         if not (target := self.options.target):
             return site
         pricer = Pricer(decision.form or priced, self.options, target, target, context)

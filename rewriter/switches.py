@@ -1,24 +1,12 @@
-"""Which of SDPA's kernels the user has left on."""
+"""Which of SDPA's kernels the user has left on for a graph."""
 
 from typing import Any
 
-import torch
 from torch import fx
 from torch._guards import TracingContext
 
 from attnfuse.patterns.nodes import name
-
-_SWITCHES = {
-    "cudnn": torch.backends.cuda.cudnn_sdp_enabled,
-    "flash": torch.backends.cuda.flash_sdp_enabled,
-    "efficient": torch.backends.cuda.mem_efficient_sdp_enabled,
-    "math": torch.backends.cuda.math_sdp_enabled,
-}
-ALL = frozenset(_SWITCHES)
-
-
-def _now() -> frozenset[str]:
-    return frozenset(kernel for kernel, is_on in _SWITCHES.items() if is_on())
+from attnfuse.runtime.switches import SWITCHES, now
 
 
 def guard() -> None:
@@ -26,7 +14,7 @@ def guard() -> None:
     from torch._dynamo.guards import install_guard
     from torch._dynamo.source import GlobalStateSource
 
-    needed = [_SWITCHES[kernel] for kernel in _now()]
+    needed = [SWITCHES[kernel] for kernel in now()]
 
     def sdpa_switches(builder: Any, _: Any) -> None:
         why = ["attnfuse: the kernels of SDPA that were switched on still are"]
@@ -38,7 +26,7 @@ def guard() -> None:
 
 def sdpa_kernels(module: fx.GraphModule) -> frozenset[str]:
     """Those that are on now, and under every `sdpa_kernel` inside the graph."""
-    found = _now()
+    found = now()
     for node in (n for inner in module.modules() if isinstance(inner, fx.GraphModule) for n in inner.graph.nodes):
         if node.op == "call_function" and name(node) == "_sdpa_kernel":
             found &= {str(kernel.args[0]).lower().removesuffix("_attention") for kernel in node.all_input_nodes}

@@ -4,19 +4,32 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnfuse.cost_model import profiles
-from attnfuse.cost_model.choose import Choice, Circumstances, Posed, choose, pose
+from attnfuse.cost_model.choose import Choice, Circumstances, Entries, Offer, Posed, enter, pose
+from attnfuse.cost_model.contest import Factors
+from attnfuse.cost_model.cost import FREE
+from attnfuse.cost_model.describe import describe
 from attnfuse.cost_model.devices import Device
 from attnfuse.ir import operands, reference
 from attnfuse.ir.call import Call
 from attnfuse.ir.plan import LINE
-from attnfuse.runtime import draws, eager, emit, guards, modes, pytorch  # noqa: F401 (it registers operators)
+from attnfuse.runtime import (
+    draws,
+    eager,
+    emit,
+    guards,  # noqa: F401 (it registers operators)
+    modes,
+    pytorch,
+    stand_ins,
+    switches,
+    trials,
+)
 from attnfuse.runtime.autograd import AfterSdpa
 from attnfuse.runtime.operators import launch
 
@@ -32,20 +45,12 @@ def uses_kernels(q: Tensor) -> bool:
     return q.is_cuda or (os.environ.get("TRITON_INTERPRET") == "1" and q.dtype in (torch.float16, torch.float32))
 
 
-@cache
-def _without_cudnn(device: Device) -> Device:
-    return replace(device, sdpa="flash")
-
-
-def _profile(where: torch.device) -> tuple[Device | None, bool]:
+def profile(where: torch.device) -> tuple[Device | None, bool]:
     """What prices the call, and whether our kernels are to run at any price, as in the interpreter."""
     if where.type != "cuda":
         return profiles.for_kernels(where) if where.type == "cpu" else None, True
-    device, switches = profiles.of(where), torch.backends.cuda
-    cudnn = switches.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
-    # Under `sdpa_kernel`, what was priced may be off, or nothing take a mask.
-    whole = switches.math_sdp_enabled() and switches.flash_sdp_enabled() and switches.mem_efficient_sdp_enabled()
-    return device if device is None or cudnn else _without_cudnn(device), not whole
+    on = switches.now()  # under `sdpa_kernel`, nothing may take a mask
+    return switches.live(where, on), on | {"cudnn"} != switches.ALL
 
 
 def _example(size: Any) -> int:
@@ -67,21 +72,47 @@ def priced(
     q, _, v = operands.shapes(call, tensors, sizes)
     *shape, d, dv = map(_example, (*operands.scores(call, q, v, sizes), q.shape[-1], v.shape[-1]))
     captured, masks = tensors[call.leading :] if call.layout == "heads" else (), call.attention.mask.count("load")
-    copied = [_copied(x) for x in captured]
+    copied, sizes = [_copied(x) for x in captured], list(map(_example, sizes))
     learns = call.gradients and any(x.requires_grad and x.shape[3] != 1 for x in captured)
     source = Circumstances(traced, sum(copied[:masks]), sum(copied[masks:]), learns, only_ours)
-    return _priced(call, pose(call, shape, (d, dv), q.dtype, list(map(_example, sizes))), source, device)
+    key = call, pose(call, shape, (d, dv), q.dtype, sizes), source, device
+    entries, rivals, decided = _priced(*key)
+    if not (rivals and device.asks and trials.is_allowed(tensors[0].device, call.pins.deterministic)):
+        return decided
+    lined = [None] * call.leading + [3 if size else None for size in copied]
+    blanks = [
+        stand_ins.blank([*map(_example, x.shape)], [*map(_example, x.stride())], x.dtype, dim)
+        for x, dim in zip(tensors, lined, strict=True)
+    ]
+    subject = stand_ins.Subject(_ours(call, entries.mine), blanks, sizes)
+    problem = describe(call.attention, shape, call.group, (d, dv), q.dtype.itemsize, sizes)
+    question = trials.Question(entries.contest, subject, problem, {"sdpa": entries.usage}, tensors[0].device)
+    return _priced(*key, trials.settle(question, rivals))[2]
+
+
+@lru_cache(maxsize=256)
+def _planned(call: Call, kernel: str, plans: tuple) -> Call:
+    operator = call.pins.kernel
+    if operator in ("auto", "cheapest"):  # with no summary, it can choose again at other sizes
+        operator = kernel if call.attention.mask.keep else "cheapest"
+    return replace(emit.planned(call, operator, Offer(FREE, kernel, dict(plans))), seeded=True)
+
+
+def _ours(call: Call, offer: Offer | None) -> Call:
+    return _planned(call, offer.kernel, tuple(offer.plans.items())) if offer else call.pinning(kernel="sdpa")
 
 
 @lru_cache(maxsize=2048)
-def _priced(call: Call, posed: Posed, source: Circumstances, device: Device) -> Decided:
-    choice = choose(call, posed, source, device)
-    if choice.offer is None:
-        return Decided(call.pinning(kernel="sdpa"), choice)
-    operator = call.pins.kernel
-    if operator in ("auto", "cheapest"):  # with no summary, it can choose again at other sizes
-        operator = choice.offer.kernel if call.attention.mask.keep else "cheapest"
-    return Decided(replace(emit.planned(call, operator, choice.offer), seeded=True), choice)
+def _priced(
+    call: Call, posed: Posed, source: Circumstances, device: Device, factors: Factors = ()
+) -> tuple[Entries, tuple[str, ...], Decided]:
+    entries = enter(call, posed, source, device)
+    choice = entries.choice(factors)
+    return (
+        entries,
+        () if entries.usage.by_hand else entries.contest.rivals(),
+        Decided(_ours(call, choice.offer), choice),
+    )
 
 
 def decide(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool) -> Decided:
@@ -92,7 +123,7 @@ def decide(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: 
         call = call.training
     if call.in_pytorch or call.layout == "tokens":
         return Decided(call)
-    device, only_ours = _profile(tensors[0].device)
+    device, only_ours = profile(tensors[0].device)
     if device is None or not tensors[0].numel() or not tensors[2].numel():
         return Decided(call.pinning(kernel="sdpa"), Choice("sdpa", repeats=True))
     return priced(call, tensors, sizes, traced, device, only_ours)

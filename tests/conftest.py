@@ -15,6 +15,7 @@ if not torch.cuda.is_available():
     importlib.import_module("tests.simulator").install()  # only now may Triton be imported
     interpreter.launch_by_address()
 os.environ["ATTNFUSE_PROFILES"] = os.devnull  # not the calibration of whoever runs the tests
+os.environ["ATTNFUSE_TRIALS"] = "0"  # so that choices are the same in every run
 torch.set_num_threads(1)
 _scenarios = Counter()  # of the random ones, by door and outcome
 

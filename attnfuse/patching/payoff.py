@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from attnfuse.cost_model.choose import LEAVE
+from attnfuse.cost_model.contest import LEAVE
 from attnfuse.patching.watch import Sighting, Watcher
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.report import Site

@@ -32,8 +32,8 @@ def by_hand(scores: Tensor, channels: int) -> Stake:
         return UNKNOWN
     *batch, queries, keys = 1, 1, *scores.shape
     problem = Problem(math.prod(batch), 1, queries, keys, channels, channels, scores.itemsize, 1 - queries, keys - 1)
-    usage = pytorch.Usage(repeats=True, training=torch.is_grad_enabled())
-    return Stake(_POINTWISE * pytorch.written_out(problem, usage, device, Pins()), scores.numel())
+    usage = pytorch.Usage(repeats=True, training=torch.is_grad_enabled(), by_hand=True)
+    return Stake(_POINTWISE * pytorch.price(problem, usage, device).time, scores.numel())
 
 
 def of_sdpa(given: dict[str, Any]) -> Stake:
@@ -46,9 +46,9 @@ def of_sdpa(given: dict[str, Any]) -> Stake:
     sizes = queries, keys, channels, v.shape[-1], q.itemsize, 1 - queries, 0 if causal else keys - 1
     problem, trains = Problem(batch * kv_heads, max(heads // kv_heads, 1), *sizes), torch.is_grad_enabled()
     usage = pytorch.Usage(causal, 0 if mask is None else mask.numel(), training=trains)
-    time = pytorch.sdpa(problem, usage, device, Pins())
+    time = pytorch.price(problem, usage, device).time
     if mask is None:  # nothing can be skipped, so only a faster kernel gains
         mine = offer(problem, device, Pins(), trains) if device.is_gpu else None
-        time = max(time - mine.time, 0.0) if mine else 0.0
+        time = max(time - mine.cost.time, 0.0) if mine else 0.0
     moved = _PASSES * (k.numel() + v.numel()) * k.itemsize
     return Stake(time + moved / device.bandwidth / 1e6, problem.scores)

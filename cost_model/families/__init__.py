@@ -26,5 +26,5 @@ def cheapest(price: Callable[[str, Problem], Any], problem: Problem, pins: Pins)
     names = dict.fromkeys((portable.NAME, pins.family)) if pins.family else FAMILIES
     if not (found := {name: priced for name in names if (priced := price(name, basis))}):
         return None
-    best = pins.family if pins.family in found else min(found, key=lambda name: found[name].time)
+    best = pins.family if pins.family in found else min(found, key=lambda name: found[name].pace)
     return found[best] if basis is problem else price(best, problem)

@@ -94,7 +94,7 @@ def test_every_head_has_a_plan_that_fits(kernel, blocks):
 
 def test_sdpa_is_priced_as_the_kernel_that_will_run():
     found = [
-        pytorch.backend(problem(d=d, itemsize=size), False, True, H100) for d, size in ((128, 2), (512, 2), (64, 4))
+        pytorch.backend(problem(d=d, itemsize=size), pytorch.Usage(), H100) for d, size in ((128, 2), (512, 2), (64, 4))
     ]
     assert found == ["cudnn", "math", "math"]
 

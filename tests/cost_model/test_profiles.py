@@ -29,7 +29,7 @@ def square(length, items=32):
 
 
 def flash(problem, device):
-    return ours.price("flash", problem, device, replace(ON_THE_GPU, family="portable")).time
+    return ours.price("flash", problem, device, replace(ON_THE_GPU, family="portable")).cost.time
 
 
 def write(path, facts=FACTS, slower=lambda length: 1.0):
@@ -85,7 +85,7 @@ def test_a_profile_with_no_timings_of_the_gluon_kernels_borrows_the_h100s(tmp_pa
     older = profiles.target(write(tmp_path / "gpu.json", slower=lambda _: 3.0))
     for length in (300, 4000):
         own, shipped, bare = (
-            ours.price("flash", square(length), device, replace(ON_THE_GPU, family="sm90")).time
+            ours.price("flash", square(length), device, replace(ON_THE_GPU, family="sm90")).cost.time
             for device in (older, H100, Device.of(FACTS))
         )
         assert own == shipped != bare

@@ -66,7 +66,7 @@ def test_rates_and_the_prediction(table, queries):
         [flops / 5e8, moved / 5e8, least / 5e6]
     )
     problem = Problem(4, 4, queries, 4096, 128, 128, 2, 1 - queries, 4095)
-    assert row["attnfuse_us"] == ours.cheapest(ours.KERNELS, problem, device, ON_THE_GPU).time
+    assert row["attnfuse_us"] == ours.cheapest(ours.KERNELS, problem, device, ON_THE_GPU).cost.time
 
 
 def described(shape):
@@ -163,7 +163,7 @@ def test_a_backward_is_priced_as_one(table):
     assert row["bytes"] == 8 * 2 * 512 * 4 * 64 * 2
     assert (
         row["attnfuse_us"]
-        == backward.price(Problem(8, 1, 512, 512, 64, 64, 2, -511, 0), profiles.target("h100"), ON_THE_GPU).time
+        == backward.price(Problem(8, 1, 512, 512, 64, 64, 2, -511, 0), profiles.target("h100"), ON_THE_GPU).cost.time
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from attnfuse.cost_model import backward, choose, ours, profiles
+from attnfuse.cost_model.cost import Cost
 from attnfuse.kernels.sm90 import trust
 from attnfuse.rewriter.pricing import Pricer
 from attnfuse.runtime import bind, dispatch
@@ -33,7 +34,7 @@ def favour(patch, cheapest):
     h100, real = profiles.target("h100"), Pricer.offer
 
     def offer(pricer, kernel, problem, pins):
-        return real(pricer, kernel, problem, pins)._replace(time=1e-3 if cheapest(pricer, problem) else 1e9)
+        return real(pricer, kernel, problem, pins)._replace(cost=Cost(1e-3 if cheapest(pricer, problem) else 1e9))
 
     patch(profiles, "of", lambda device: h100)
     patch(Pricer, "offer", offer)

@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend
 
 from attnfuse.cost_model import profiles, stored
 from attnfuse.cost_model.devices import Calibration, Device, Facts, Timing
+from attnfuse.runtime.clock import gpu_time, host_time
 from attnfuse.tools import files
 from attnfuse.tools.calibration import pool, probes, runners
-from attnfuse.tools.calibration.clock import gpu_time, host_time
 from attnfuse.tools.progress import Bar
 
 _COMPILING = 0.78  # of the time; the rest is for timing

@@ -28,8 +28,8 @@ from attnfuse.ir.plan import LINE
 from attnfuse.rewriter.inductor import compile_graph
 from attnfuse.runtime import emit
 from attnfuse.runtime.autograd import operator_of
+from attnfuse.runtime.clock import gpu_time
 from attnfuse.runtime.library import ops
-from attnfuse.tools.calibration.clock import gpu_time
 from attnfuse.tools.calibration.probes import OPERAND, Job, Probe
 
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
@@ -175,12 +175,13 @@ def _sdpa(job: Job, given: Noise) -> Runnable | None:
     causal, device = job.probe.causal and mask is None, profiles.for_kernels(given.device)
     device = device if job.runner == "sdpa" else replace(device, sdpa="flash")
     problem = _plain_problem(q, k, v, causal)
-    if pytorch.repeats(problem, mask is not None, device):
+    usage = pytorch.Usage(causal, 0 if mask is None else mask.numel())
+    if pytorch.repeats(problem, usage, device):
         if problem.group * k.numel() * k.element_size() > OPERAND:
             return None
         k, v = (given.heads(q.shape[1], 1, *x.shape[2:]).squeeze(2) for x in (k, v))
         problem = _plain_problem(q, k, v, causal)
-    kernel = pytorch.backend(problem, mask is not None, problem.group > 1, device)
+    kernel = pytorch.backend(problem, usage, device)
     if kernel == "math" and problem.scores > _MOST_FOR_MATH:
         return None
 
@@ -189,7 +190,7 @@ def _sdpa(job: Job, given: Noise) -> Runnable | None:
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=problem.group > 1)
 
     run = _step(attend, given, [q, k, v], job.training)
-    return Runnable(pytorch.family(kernel, job.training), problem, run, 0 if mask is None else mask.numel())
+    return Runnable(pytorch.family(kernel, job.training), problem, run, usage.mask)
 
 
 def _by_hand(keep: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from attnfuse.cost_model import formulas, profiles, pytorch
-from attnfuse.cost_model.choose import LEAVE, OURS
+from attnfuse.cost_model.contest import LEAVE, OURS
 from attnfuse.cost_model.problem import Problem
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.report import Site, fold, outcome

@@ -61,8 +61,8 @@ def _predicted(shape: Shape, device: Device) -> float | None:
     if shape.itemsize == 1 or (shape.backward and shape.page) or ours.unfit(problem := shape.problem()):
         return None
     if shape.backward:
-        return found.time if (found := backward.price(problem, device, ON_THE_GPU)) else None
-    return best.time if (best := ours.cheapest(ours.KERNELS, problem, device, ON_THE_GPU)) else None
+        return found.cost.time if (found := backward.price(problem, device, ON_THE_GPU)) else None
+    return best.cost.time if (best := ours.cheapest(ours.KERNELS, problem, device, ON_THE_GPU)) else None
 
 
 def _row(group: Group, device: Device) -> Row:

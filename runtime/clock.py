@@ -1,19 +1,12 @@
-"""Times work on the GPU alone."""
+"""Times work on the device alone."""
 
 import time
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 
 _CYCLES = 2e9  # in a second, at most
-
-
-@cache
-def _flush() -> torch.Tensor:
-    size = 2 * torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    return torch.zeros(size // 4, device="cuda")
 
 
 def host_time(run: Callable[[], Any], repeats: int = 1) -> float:
@@ -23,7 +16,7 @@ def host_time(run: Callable[[], Any], repeats: int = 1) -> float:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()
     return min(times) * 1e6
 
 
@@ -32,10 +25,11 @@ def gpu_time(run: Callable[[], Any], repeats: int = 3) -> float:
 
     It is the least of the repeats, since a host that is late only adds.
     """
+    flush = torch.zeros(torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size // 2, device="cuda")
     pause, times = 1.5 * host_time(run, 2) + 150, []
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        _flush().max()
+        flush.max()
         torch.cuda._sleep(int(pause * _CYCLES / 1e6))
         start.record()
         run()
