@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -41,13 +42,6 @@ class Result(NamedTuple):
         return (self.behind() > 0.1 and lost > _SLACK) or self.behind(LEAVE) > 0.05
 
 
-def _step(case: Case, function: Callable[..., torch.Tensor], args: list[torch.Tensor]) -> Callable[[], Any]:
-    if case.kind != "training":
-        return partial(function, *args)
-    leaves, grad = [x.detach().requires_grad_() for x in args[:3]], args[0].transpose(1, 2)
-    return lambda: torch.autograd.grad(function(*leaves, *args[3:]), leaves, grad)[0]
-
-
 @cache
 def _compiled(case: Case) -> tuple[Site, dict[str, Callable[..., torch.Tensor]]]:
     """The site under `auto`, and each candidate's graph. That of the chosen one is the graph that `auto` made."""
@@ -60,7 +54,7 @@ def _compiled(case: Case) -> tuple[Site, dict[str, Callable[..., torch.Tensor]]]
             {"then": lambda graph, given, **_: compile_graph(graph, given, {}), **fixed, **options}, report
         )
         function = torch.compile(case.function(), backend=backend, dynamic=False, fullgraph=True)
-        out = _step(case, function, args)()
+        out = case.step(function, args)()
         return report.sites[0], function, out
 
     site, chosen, want = build()
@@ -78,7 +72,7 @@ def warm(case: Case) -> None:
 
 def measure(case: Case) -> Result:
     (site, functions), args = _compiled(case), case.inputs("cuda")
-    rounds = [{name: gpu_time(_step(case, fn, args)) for name, fn in functions.items()} for _ in range(3)]
+    rounds = [{name: gpu_time(case.step(fn, args)) for name, fn in functions.items()} for _ in range(3)]
     measured = {name: statistics.median(times[name] for times in rounds) for name in functions}
     return Result(case, site.kernel or LEAVE, site.candidates, measured)
 
@@ -126,6 +120,7 @@ def main() -> int:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
+    os.environ["ATTNFUSE_TRIALS"] = "0"  # the predictions are what is studied
     cases, results = draw(args.seed, args.problems), []
     batches = [[case] for case in sorted(cases, key=lambda case: case.kind != "training")]  # the slowest go first
     for event in pool.run(pool.Work(batches, warm, measure), pool.processes()):

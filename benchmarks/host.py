@@ -2,12 +2,14 @@
 
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnfuse import functional
 from benchmarks.kernels import normal
@@ -17,6 +19,8 @@ ROWS = {  # queries, keys
     "prefill 128": (128, 128),
     "prefill 2k": (2048, 2048),
     "prefill 2k, with gradient": (2048, 2048),
+    "prefill 128, with its backward": (128, 128),
+    "prefill of a new length": (2048, 2048),
     "varlen 2k": (2048, 2048),
     "decode 4k": (1, 4096),
     "operator 128": (128, 128),
@@ -40,6 +44,10 @@ def _ours(kind: str, q: Tensor, k: Tensor, v: Tensor) -> Run:
     return partial(node.target, [q, k, v], *node.args[1:])
 
 
+def _both_passes(run: Run, leaves: Sequence[Tensor]) -> None:
+    torch.autograd.grad(run(), leaves, leaves[0].detach())
+
+
 def _once(run: Run) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -48,18 +56,41 @@ def _once(run: Run) -> float:
     return (time.perf_counter() - start) / _CALLS * 1e6
 
 
+def _new_lengths(q: Tensor, k: Tensor, v: Tensor) -> Measure:
+    """SDPA is held to its flash kernel, since cuDNN plans each new length for 0.1 s."""
+
+    def each(attend: Callable[..., Tensor], lengths: range, by_heads: bool) -> float:
+        given = [[x[:, :n].transpose(1, 2) if by_heads else x[:, :n] for x in (q, k, v)] for n in lengths]
+        calls = iter(given)
+        return _once(lambda: attend(*next(calls)))
+
+    @sdpa_kernel(SDPBackend.FLASH_ATTENTION)
+    def measure(start: int) -> dict[str, float]:
+        lengths = range(start, start + 10 * _CALLS, 10)
+        ours = each(partial(functional.flash_attn_func, causal=True), lengths, False)
+        return {"attnfuse": ours, "SDPA": each(partial(F.scaled_dot_product_attention, is_causal=True), lengths, True)}
+
+    measure(1000)  # compiles the kernels
+    return partial(measure, 1002)
+
+
 def host(name: str) -> Measure:
     kind, (queries, keys) = name.split()[0], ROWS[name]
     q, k, v = (normal(1, length, 16, 128) for length in (queries, keys, keys))
+    if "new length" in name:
+        return _new_lengths(q, k, v)
     by_heads = [x.transpose(1, 2) for x in (q, k, v)]
     for x in (q, k, v, *by_heads):
-        x.requires_grad_(name.endswith("gradient"))
+        x.requires_grad_(name.endswith(("gradient", "backward")))
     sdpa = partial(F.scaled_dot_product_attention, *by_heads, is_causal=queries > 1)
     runs = {"attnfuse": _ours(kind, q, k, v), "SDPA": sdpa}
     for _ in range(3):
         got = runs["attnfuse"]()
     got = got[0] if kind == "operator" else got.view(q.shape)
     check(name, got, sdpa().transpose(1, 2))
+    if name.endswith("backward"):
+        leaves = {"attnfuse": (q, k, v), "SDPA": by_heads}
+        runs = {label: partial(_both_passes, run, leaves[label]) for label, run in runs.items()}
 
     def measure() -> dict[str, float]:
         with torch.set_grad_enabled(q.requires_grad):

@@ -51,9 +51,9 @@ def packed(name: str) -> Measure:
 
 
 class Batch:
-    def __init__(self, queries: list[int], keys: list[int]) -> None:
-        self.queries, self.keys = queries, keys
-        self.qkv = normal(sum(queries), 32, 128), normal(sum(keys), 8, 128), normal(sum(keys), 8, 128)
+    def __init__(self, queries: list[int], keys: list[int], heads: tuple[int, int, int] = (32, 8, 128)) -> None:
+        self.queries, self.keys, (count, shared, size) = queries, keys, heads
+        self.qkv = normal(sum(queries), count, size), *(normal(sum(keys), shared, size) for _ in range(2))
         offsets = (torch.tensor([0, *n], device="cuda").cumsum(0).int() for n in (queries, keys))
         self.layout = *offsets, max(queries), max(keys)
 
@@ -71,7 +71,9 @@ class Batch:
         lengths = self.layout[1].diff()
         used = torch.arange(table.shape[1] * PAGE, device="cuda") < lengths[:, None]
         slots = (table[..., None] * PAGE + torch.arange(PAGE, device="cuda")).flatten(1)[used]
-        caches = [normal(sum(needed) * PAGE, 8, 128).index_put_((slots,), x).view(-1, PAGE, 8, 128) for x in (k, v)]
+        caches = [
+            normal(sum(needed) * PAGE, *x.shape[1:]).index_put_((slots,), x).unflatten(0, (-1, PAGE)) for x in (k, v)
+        ]
         options = {"block_table": table, "causal": True}
         if len(set(self.queries)) > 1:
             return partial(functional.flash_attn_varlen_func, q, *caches, *self.layout, **options)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import host, kernels, layouts, mla, models
+from benchmarks import calls, host, kernels, layouts, mla, models, runs
 from benchmarks.timing import Measure
 
 
@@ -33,6 +33,9 @@ SUITES = {
     "small-sites": Suite(models.small_sites, models.SMALL_SITES, "attnfuse", "Inductor"),
     "models": Suite(models.models, models.MODELS, "attnfuse", "Inductor", 6),
     "patched": Suite(models.patched, models.PATCHED, "patched", "eager", 8),
+    "generate": Suite(lambda name: runs.generate(runs.GENERATE[name]), runs.GENERATE, "attnfuse", "sdpa", 12),
+    "train": Suite(lambda name: runs.train(runs.TRAIN[name]), runs.TRAIN, "attnfuse", "sdpa", 22),
+    "calls": Suite(calls.call, calls.ROWS, "attnfuse", "SDPA", 5),
     "long-context": Suite(models.long_context, models.LONG, "attnfuse", None, 6),
     "cold-compile": Suite(lambda name: partial(models.cold_compile, name), ["sdpa", "eager"], "attnfuse", "Inductor"),
 }

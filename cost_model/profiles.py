@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MEASURED = {name: Path(__file__).with_name("measured") / f"{name}.json" for name in ("h100", "h200")}
 _FROM_DATA_SHEETS = {"a100": Facts("NVIDIA A100", 80, 108, 166912, 40 << 20, "flash", 1.8, matmul_estimate(80, 108))}
 TARGETS = (*MEASURED, *_FROM_DATA_SHEETS)
-ESTIMATED = "This GPU's profile is estimated, so close calls stay with PyTorch; `attnfuse calibrate` measures one."
+ESTIMATED = "This GPU's profile is estimated, so its prices are rough; `attnfuse calibrate` measures one."
 in_use: dict[
     int, Device | None
 ] = {}  # by the GPU's index. A process keeps to one, as compiled graphs rely on its plans

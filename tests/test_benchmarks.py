@@ -1,11 +1,14 @@
 """What the benchmarks do without a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from attnfuse.cost_model import profiles, stored
+from attnfuse.testing import assert_fused
 from attnfuse.tools.calibration import pool
-from benchmarks import page, retime, workers
+from benchmarks import cases, page, retime, runs, sweep, workers
 from benchmarks.suites import SUITES
 
 
@@ -45,3 +48,26 @@ def test_retiming_replaces_only_the_families_that_it_was_asked_for(monkeypatch, 
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "another")
     with pytest.raises(SystemExit):
         retime.main(["summary", "--out", str(tmp_path)])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in cases.ORDINARY if kind != "ragged"])
+def test_a_call_of_the_sweep_is_attention(kind):
+    for seed in range(2):
+        (case,) = cases.draw(seed, 1, [kind])
+        case = replace(case, batch=2, queries=min(case.queries, 32), keys=32, dtype="float32", dropout=0.0)
+        with torch.enable_grad():
+            assert_fused(case.function(), *(args := case.inputs("cpu")), kernel="reference", then="eager")
+            assert case.step(case.function(), args)().numel() == args[0].numel()
+
+
+def test_the_sweeps_table():
+    case, times = cases.draw(0, 1, ["cross"])[0], {"auto": 10.0, "unchanged": 20.0, "sdpa": 8.0}
+    assert "| all | 1 | 2.00x | 2.00x | 25.0% | 2.00x" in sweep.table([sweep.Result(case, times, times)])
+
+
+@pytest.mark.parametrize(("run", "door"), [(runs.generate, "interface"), (runs.train, "patch")])
+def test_a_whole_run_is_checked_and_timed(monkeypatch, run, door):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(runs, "_NEW_TOKENS", 2)
+    config = runs.LLAMA_1B | {"hidden_size": 256, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 128}
+    assert {"attnfuse", "sdpa"} < run(runs.Job(door, 2, 16, True), config, "cpu")().keys()

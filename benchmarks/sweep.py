@@ -1,0 +1,126 @@
+"""Freshly seeded ordinary calls with default options, beside PyTorch's own call and every other candidate."""
+
+import argparse
+import random
+import statistics
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse.cost_model.contest import LEAVE
+from attnfuse.rewriter.backend import Backend
+from attnfuse.rewriter.report import Report
+from attnfuse.runtime.clock import gpu_time
+from attnfuse.tools.calibration import pool
+from benchmarks import page
+from benchmarks.cases import ORDINARY, Case, draw
+from benchmarks.layouts import Batch
+from benchmarks.timing import Run, check, wall_clock
+
+_FLOOR = 0.97
+
+
+class Result(NamedTuple):
+    case: Case
+    captured: dict[str, float]  # µs of the GPU, by candidate
+    clock: dict[str, float]
+
+
+def _ragged(case: Case) -> dict[str, Callable[..., Tensor]]:
+    batch = _batch(case)
+    return {"auto": batch.varlen, LEAVE: batch.fa2}
+
+
+def _batch(case: Case) -> Batch:
+    lengths = random.Random(case.keys).choices(range(16, case.keys + 1), k=case.batch)
+    torch.manual_seed(0)
+    return Batch(lengths, lengths, (case.heads, case.kv_heads, case.channels))
+
+
+def compiled(case: Case, args: list[Tensor]) -> dict[str, Callable[..., Tensor]]:
+    """Each candidate's graph. PyTorch's own call is compiled too, by Inductor."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+
+    def build(**options: str) -> tuple[Report, Callable[..., Tensor]]:
+        function = torch.compile(case.function(), backend=Backend(options, report := Report()), dynamic=False)
+        case.step(function, args)()
+        return report, function
+
+    report, auto = build()
+    site = report.sites[0]
+    others = [name for name in site.candidates if name not in (site.kernel, LEAVE) and not case.dropout]
+    theirs = torch.compile(case.function(), dynamic=False)
+    return {"auto": auto, LEAVE: theirs} | {name: build(kernel=name)[1] for name in others}
+
+
+def _inputs(case: Case) -> list[Tensor]:
+    return list(_batch(case).qkv) if case.mask == "ragged" else case.inputs("cuda")
+
+
+@cache
+def _functions(case: Case) -> dict[str, Callable[..., Tensor]]:
+    return _ragged(case) if case.mask == "ragged" else compiled(case, _inputs(case))
+
+
+def _runs(case: Case) -> dict[str, Run]:
+    args = _inputs(case)
+    return {name: case.step(function, args) for name, function in _functions(case).items()}
+
+
+def warm(case: Case) -> None:
+    results = {name: run().float() for name, run in _runs(case).items()}
+    if case.dropout:  # the draws differ
+        results = {name: x.std() for name, x in results.items()}
+    for name, got in results.items():
+        check(name, got, results[LEAVE], 3e-2)
+
+
+def measure(case: Case) -> Result:
+    runs = _runs(case)
+    rounds = [{name: gpu_time(run) for name, run in runs.items()} for _ in range(3)]
+    captured = {name: statistics.median(times[name] for times in rounds) for name in runs}
+    return Result(case, captured, wall_clock(runs, 7, max(min(int(2e3 / captured[LEAVE]), 20), 1)))
+
+
+def _figures(times: list[dict[str, float]]) -> list[str]:
+    gains = [one[LEAVE] / one["auto"] for one in times]
+    regret = statistics.mean(one["auto"] / min(one.values()) - 1 for one in times)
+    return [f"{statistics.geometric_mean(gains):.2f}x", f"{min(gains):.2f}x", f"{regret:.1%}"]
+
+
+def table(results: list[Result]) -> str:
+    rows = [["", "calls", "by the clock, mean", "worst", "regret", "on the GPU, mean", "worst", "regret"]]
+    rows.append(["-", *["-:"] * 7])
+    for kind in (*ORDINARY, "all"):
+        if found := [result for result in results if kind in (result.case.kind, "all")]:
+            figures = _figures([x.clock for x in found]) + _figures([x.captured for x in found])
+            rows.append([kind, str(len(found)), *figures])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("--calls", type=int, default=150)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a new one")
+    parser.add_argument("--out", type=Path, default=page.PAGE.parent, help="the folder to write to (default: docs)")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+    cases, results = draw(args.seed, args.calls, ORDINARY), []
+    for event in pool.run(pool.Work([[case] for case in cases], warm, measure), pool.processes()):
+        print(event.kind, event.job, event.result if event.kind == "failed" else "", file=sys.stderr, flush=True)
+        results += [event.result] if event.kind == "measured" else []
+    slower = [x for x in results if min(t[LEAVE] / t["auto"] for t in (x.clock, x.captured)) < _FLOOR]
+    print(*(f"slower: {x}" for x in slower), text := f"{table(results)}\n\nSeed {args.seed}.", sep="\n")
+    args.out.mkdir(parents=True, exist_ok=True)
+    page.fill({"sweep": text}, args.out)
+    return int(bool(slower) or len(results) < len(cases))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
