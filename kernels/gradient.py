@@ -196,6 +196,9 @@ def attnfuse_delta(
         tl.float32
     )
     delta = tl.sum(out * grad, 1)[:, None]
+    if Large is not None:  # any large row then sets it. A maximum over the rows would cost three more barriers
+        tl.store(Large + tl.program_id(0), 0)
+        tl.debug_barrier()
     row_id = item.to(tl.int64) * queries + row
     unfit = tl.load(Stats + row_id, row < queries, 0.0) == float("inf")
     net = delta - tl.load(GradLse + row_id, row < queries, 0.0) if GradLse is not None else delta
@@ -204,5 +207,5 @@ def attnfuse_delta(
     if Todo is not None:
         tl.store(Todo + tl.program_id(0), tl.max((unfit & (grad != 0)).to(tl.int8)))
     if Large is not None:
-        large = tl.load(Stats + 2 * tl.cast(plane, tl.int64) + row_id, row < queries, 0.0) != 0
-        tl.store(Large + tl.program_id(0), tl.max(large.to(tl.int8)))
+        large = tl.load(Stats + 2 * tl.cast(plane, tl.int64) + row_id, unfit, 0.0) != 0
+        tl.store(Large + tl.program_id(0) + 0 * row, 1, large)

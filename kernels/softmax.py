@@ -62,7 +62,7 @@ def coarse(factor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def factor_at(row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """The factor of a row. Under a huge `row_max` it is rounded up to a power of two, so that the product is exact.
+    """The factor of a row. Where it gives a huge `row_max`, it is rounded up to a power of two, whose product is exact.
 
     That at most doubles the gaps between logits, which by then are as small as their own rounding or leave no weight.
     """
@@ -93,16 +93,17 @@ def weight(logit: tl.tensor, row_max: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def weigh(row_max: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """A tile's weights, the factor that rescales the earlier ones, and the new `row_max`. `best` is the tile's own.
 
-    In base 2, `logits` still lack their `factor`.
+    In base 2, `logits` still lack their `factor`. A product with -1 is free, where Triton's negation takes an addition.
     """
-    new_max = tl.maximum(row_max, best * factor if C.pass_.base2 else best)
     if C.pass_.any_size:
-        own = factor_at(new_max, factor)
+        own = tl.where(tl.abs(best) < tl.div_rn(HUGE, coarse(factor)), factor, coarse(factor))
         new_max = tl.maximum(row_max, best * own)
-        weights = tl.exp2(tl.fma(logits, own[:, None], -new_max[:, None]))
+        weights = tl.exp2(tl.fma(logits, own[:, None], -1.0 * new_max[:, None]))
     elif C.pass_.base2:
-        weights = tl.exp2(tl.fma(logits, factor, -new_max[:, None]))
+        new_max = tl.maximum(row_max, best * factor)
+        weights = tl.exp2(tl.fma(logits, factor, -1.0 * new_max[:, None]))
     else:
+        new_max = tl.maximum(row_max, best)
         weights = weight(logits, new_max[:, None], C)
     return weights, weight(row_max, new_max, C), new_max
 
@@ -119,7 +120,8 @@ def finish(state: SoftmaxState, at: tl.tuple, env: Env, PROGRAM: tl.constexpr, C
         sink = PROGRAM("sink", 0, at, 0, env, False).to(tl.float32) * (LOG2E if C.pass_.base2 else 1.0)
         if C.pass_.any_size:
             factor = factor_of("shown", env, PROGRAM)
-            sink = tl.where(tl.abs(sink) < HUGE, sink, sink * tl.div_rn(coarse(factor), factor))
+            raised = sink * tl.div_rn(coarse(factor), factor)
+            sink = tl.where(tl.abs(raised) < HUGE, sink, raised)
         new_max = tl.maximum(row_max, sink)
         rescale = weight(row_max, new_max, C)
         sunk = weight(sink, new_max, C)

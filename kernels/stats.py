@@ -25,5 +25,6 @@ def stats_of(
     large, lower = (row_max.abs() >= LARGE.value) & ~empty, row_max - 2.0**-21 * row_max.abs()
     factor = (zeros[:1] + scalar(split_scale(attention.shown)[1], captured, sizes)).mul(math.log2(math.e))
     coarse = ((factor.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)  # as in `softmax.py`
-    lower = torch.where(lower.abs() < HUGE.value, lower, lower * (coarse / factor))
+    raised = lower * (coarse / factor)
+    lower = torch.where(raised.abs() < HUGE.value, lower, raised)
     return [torch.cat([row_max.masked_fill(empty | large, math.inf), zeros, torch.where(large, lower, 0.0), zeros])]

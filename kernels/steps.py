@@ -10,11 +10,6 @@ from attnfuse.ir.view import View, dense_strides
 from attnfuse.kernels.launch import Launch, Tiled
 
 
-class Buffer(NamedTuple):
-    view: View
-    zeros: bool
-
-
 class TorchStep(NamedTuple):
     """A step in PyTorch. `function` takes tensors for the views in `args`, and gives one for each of `results`."""
 
@@ -30,7 +25,7 @@ class Steps:
         self.device = device
         self.arguments = [View.of(x, at, x.data_ptr() % 16) for at, x in enumerate(examples)]
         self.roots = list(self.arguments)
-        self.buffers: list[Buffer] = []
+        self.buffers: list[View] = []
         self.steps: list[Launch | TorchStep] = []
         self.results: list[View] = []
 
@@ -47,9 +42,14 @@ class Steps:
     def buffer(
         self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None, zeros: bool = False
     ) -> View:
-        """`order` holds its dimensions in memory, outermost first."""
-        self.buffers.append(Buffer(self._root(shape, dtype, order), zeros))
-        return self.roots[-1]
+        """`order` holds its dimensions in memory, outermost first.
+
+        `zeros` are written at this step and no earlier, since they push what the kernels before it read out of L2.
+        """
+        self.buffers.append(view := self._root(shape, dtype, order))
+        if zeros:
+            self.work(Tensor.zero_, view)
+        return view
 
     def launch(self, launch: Launch) -> None:
         self.steps.append(launch)
@@ -60,10 +60,8 @@ class Steps:
         self.steps.append(TorchStep(function, args, results))
         return results
 
-    def allocate(self, buffer: Buffer) -> Tensor:
-        view = buffer.view
-        made = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
-        return made.zero_() if buffer.zeros else made
+    def allocate(self, view: View) -> Tensor:
+        return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
 
     def on_its_device(self, function: Callable[..., Any], *args: Any) -> Any:
         if self.device.type == "cuda" and self.device.index != torch._C._cuda_getDevice():
@@ -75,7 +73,7 @@ class Steps:
         return self.on_its_device(self._run, tensors)
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        held = dict(enumerate(tensors)) | {buffer.view.root: self.allocate(buffer) for buffer in self.buffers}
+        held = dict(enumerate(tensors)) | {view.root: self.allocate(view) for view in self.buffers}
         for step in self.steps:
             if isinstance(step, TorchStep):
                 made = step.function(*self._real(step.args, held, False))

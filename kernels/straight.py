@@ -42,10 +42,10 @@ class _Writer:
         steps, shared, size = self.steps, [], 0
         tensors = [steps.results, *(step.args for step in steps.steps if isinstance(step, TorchStep))]
         seen = {view.root for view in _views(tensors)}
-        for view, zeros in steps.buffers:
-            if zeros or view.root in seen:
+        for view in steps.buffers:
+            if view.root in seen:
                 made = f"empty({self.name(view.shape)}, {self.name(view.strides)}, dtype={self.name(view.dtype)}"
-                self.lines.append(f"t{view.root} = {made}, device=device){'.zero_()' * zeros}")
+                self.lines.append(f"t{view.root} = {made}, device=device)")
             else:
                 shared.append(f"p{view.root} = start + {self.name(size)}")
                 self._addressed.add(view.root)

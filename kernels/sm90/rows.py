@@ -16,6 +16,8 @@ from attnfuse.kernels.softmax import factor_of, lowest_max, weigh
 from attnfuse.kernels.summary import Walk, step_of
 from attnfuse.kernels.tiles import Band, Bounds, in_band
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 class RowWork(NamedTuple):
     """What stays the same for all the key tiles of these rows."""
@@ -54,6 +56,28 @@ def note_on(walk: Walk, place: tl.tensor, band: Band, C: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _two_rows(x: tl.tensor) -> tl.tuple:
+    """Those of a thread, each with its keys in groups of 16."""
+    return x.reshape(4, 2, 8, x.shape[1] // 16, 16).permute(0, 2, 3, 4, 1).split()
+
+
+@triton.jit
+def best_of(logits: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Each row's maximum. Two stages give a thread several short chains of instructions in place of one long one.
+
+    One chain of a thread's second row starts from a -inf that waits for the first row. So ptxas begins the first row's
+    exponentials meanwhile, where it would else find both maxima first: 7% of the time with heads of 64.
+    """
+    upper, lower = _two_rows(logits)
+    first = tl.max(tl.max(upper, 2), 2)
+    if _COMPILED:
+        late = tl.inline_asm_elementwise("min.f32 $0, $1, 0fFF800000;", "=f,f", [first], tl.float32, True, 1)
+        starts = _two_rows(tl.broadcast((column < 8) & (column % 2 == 0), logits)[0])[1]
+        lower = tl.where(starts, tl.maximum(lower, late[:, :, None][:, :, None]), lower)
+    return tl.join(first, tl.max(tl.max(lower, 2), 2)).permute(0, 2, 1).reshape(64)
+
+
+@triton.jit
 def soften(
     score: tl.tensor,
     note: tl.tensor,
@@ -76,9 +100,9 @@ def soften(
         logits = PROGRAM("plain", score, at, first + column, env, False).to(tl.float32)
     if BAND and (note & 2) != 0:
         logits = tl.where(in_band(first, column, work.bounds, env, C), logits, float("-inf"))
-    # Reducing in two stages gives a thread several short chains of instructions in place of one long one.
-    best = tl.max(tl.max(logits.reshape(64, C.tile.block_kv // 16, 16), 1), 1)
-    best = gl.convert_layout(best, gl.SliceLayout(1, product_layout(C.tile.block_kv)), assert_trivial=True)
+    best = gl.convert_layout(
+        best_of(logits, column), gl.SliceLayout(1, product_layout(C.tile.block_kv)), assert_trivial=True
+    )
     factor = tl.where((note & 1) != 0, factor_of("shown", env, PROGRAM), factor_of("plain", env, PROGRAM))
     weights, rescale, row_max = weigh(row_max, logits, best, factor, C)
     parts = gl.convert_layout(

@@ -388,7 +388,7 @@ def chosen(monkeypatch):
     """Lists what an H100 would run for tensors on the meta device."""
     found = []
     monkeypatch.setattr(calls, "uses_kernels", lambda q: True)
-    monkeypatch.setattr(dispatch, "_profile", lambda where: (profiles.target("h100"), False))
+    monkeypatch.setattr(dispatch, "profile", lambda where: (profiles.target("h100"), False))
 
     def prepare(decided, *_):
         name = "scaled_dot_product" if decided.call.in_pytorch else f"attnfuse.{decided.call.pins.kernel}"
@@ -448,9 +448,9 @@ def test_a_gpus_sdpa_gets_a_bias_in_qs_type_at_an_aligned_address(held, monkeypa
 def test_deterministic_mode_does_not_count_on_cudnn(monkeypatch):
     """PyTorch then refuses it, and would take grouped heads under a mask to its math path."""
     monkeypatch.setattr(profiles, "of", lambda where: profiles.target("h100"))
-    assert dispatch._profile(torch.device("cuda"))[0].sdpa == "cudnn"
+    assert dispatch.profile(torch.device("cuda"))[0].sdpa == "cudnn"
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert dispatch._profile(torch.device("cuda"))[0].sdpa == "flash"
+    assert dispatch.profile(torch.device("cuda"))[0].sdpa == "flash"
 
 
 @pytest.mark.parametrize("added", [None, "position_bias", "attention_mask"])

@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import attnfuse
+from attnfuse.cost_model import copies
+from attnfuse.cost_model.cost import Cost
 from attnfuse.testing import assert_fused
 from tests.support import DEVICE, Spy, assert_trains, call_of, gradients, masked
 
@@ -190,9 +192,11 @@ def test_an_embedding_with_a_padding_row_keeps_its_own_gradient():
     assert attnfuse.rewrite(graph, args, kernel="split_kv").sites[0].reason == "asked for by kernel='split_kv'"
 
 
-def test_only_the_other_candidates_pay_for_the_copy():
+def test_only_the_other_candidates_pay_for_the_copy(monkeypatch):
+    monkeypatch.setattr(copies, "gather", lambda *_: Cost(around=1e6))
+
     def prices(fn):
         return attnfuse.explain(fn, target="h100")(*arguments()).sites[0].candidates
 
     paged, gathered = prices(GATHERS["index"]), prices(NEAR_MISSES["arithmetic"])
-    assert paged["unchanged"] - paged["split_kv"] > gathered["unchanged"] - gathered["split_kv"]
+    assert min(paged["unchanged"], paged["sdpa"]) > 1e6 > max(paged["split_kv"], *gathered.values())
