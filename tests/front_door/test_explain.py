@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import attnfuse
+from attnfuse.cost_model.contest import OURS
 from attnfuse.rewriter.report import Report, Site
 from attnfuse.tools.cli import main
 from attnfuse.tools.dry_run import Request, sites, table
@@ -150,9 +151,9 @@ def test_the_flags_reach_the_prices(here):
     def row(**flags):
         return table(Request(f"{here}:needs_data", dtype=torch.bfloat16, **flags)).rows[0]
 
-    plain, replayed = row(kernel="flash"), row(cuda_graphs=True)
+    plain = row(kernel="flash")
     assert plain["kernel"] == "flash" and "window 19" in plain["shape"]
-    assert replayed["flash_us"] < plain["flash_us"]
+    assert row()["kernel"] not in OURS and row(cuda_graphs=True)["kernel"] in OURS
     a100, h100 = (table(Request(f"{here}:long", dtype=torch.bfloat16, target=gpu)).rows[0] for gpu in ("a100", "h100"))
     assert a100["flash_us"] > 1.5 * h100["flash_us"]
 

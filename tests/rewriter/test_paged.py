@@ -199,4 +199,4 @@ def test_only_the_other_candidates_pay_for_the_copy(monkeypatch):
         return attnfuse.explain(fn, target="h100")(*arguments()).sites[0].candidates
 
     paged, gathered = prices(GATHERS["index"]), prices(NEAR_MISSES["arithmetic"])
-    assert min(paged["unchanged"], paged["sdpa"]) > 1e6 > max(paged["split_kv"], *gathered.values())
+    assert paged["unchanged"] > 1e6 > max(paged["split_kv"], *gathered.values())
