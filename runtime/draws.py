@@ -4,6 +4,7 @@ Below an `activation_memory_budget` of 1, PyTorch's partitioner repeats random o
 to their generator, unless they are marked as a checkpoint would mark them.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,8 +40,23 @@ def has_backward(graph: Any) -> bool:
 
 
 def mark(meta: dict[str, Any], is_seed: bool) -> None:
-    """A seed is saved. Anything else is recomputed from the generator's state, as is all under a budget of 0."""
-    meta["recompute"] = CheckpointPolicy.MUST_SAVE if is_seed and budget(meta) else CheckpointPolicy.MUST_RECOMPUTE
+    """A seed is saved. Anything else is recomputed from the generator's state, as is all in a region's budget of 0."""
+    if saved := is_seed and meta.get("custom", {}).get(_REGIONAL_BUDGET) != 0:
+        if budget(meta) == 0:  # which would save the inputs alone
+            meta["memory_budget"] = 1e-9
+    else:
+        _keep_to_the_default_generator()
+    meta["recompute"] = CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.MUST_RECOMPUTE
+
+
+def _keep_to_the_default_generator() -> None:
+    """Until this frame is compiled. On a GPU a recomputed draw would get its own, which no outer checkpoint rewinds."""
+    from torch._dynamo.symbolic_convert import tls
+
+    config: Any = torch._functorch.config
+    if (frame := getattr(tls, "current_tx", None)) and config.graphsafe_rng_functionalization:
+        config.graphsafe_rng_functionalization = False
+        frame.output.add_cleanup_hook(partial(setattr, config, "graphsafe_rng_functionalization", True))
 
 
 def _seed(like: Tensor) -> Tensor:

@@ -117,6 +117,8 @@ class Writer:
             ours = ("triton", "triton") if on_gpu or not GPU else ()
             self.options["kernel"] = self.pick("auto", "auto", "sdpa", "reference", *ours)
             self.kernels = self.options["kernel"] == "triton"
+            if on_gpu and self.options["kernel"] == "sdpa":  # there it gives SDPA's own results for large logits
+                self.size = 1.0
         priced = not self.is_ours and self.options["kernel"] == "auto"
         self.lengths = (48, 80, 1024) if on_gpu else (8, 200, 260, 300) if priced else (5, 8, 19, 35)
 

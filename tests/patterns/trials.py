@@ -276,10 +276,10 @@ class Trial:
             if ("in secret" in str(flash) and not error) or (flash and _STALE.search(str(error))):
                 return "flash-attn does not allow the write"
         # Under a memory budget, plain torch.compile may draw its dropout again, which must excuse nothing.
-        redraws = scenario.dropout and scenario.budget < 1 and not error
-        control = {"prepare": self._compile_with_steady_draws if redraws else self._compile}
-        # Under PyTorch's own backend "eager", a checkpoint draws anew.
+        # Under PyTorch's own backend "eager", which heeds no budget, a checkpoint draws anew.
         uncompiled = scenario.door in scenarios.CALLED and (scenario.options or {}).get("then") == "eager"
+        redraws = scenario.dropout and scenario.budget < 1 and not (error or uncompiled)
+        control = {"prepare": self._compile_with_steady_draws if redraws else self._compile}
         if (scenario.writes or uncompiled or (scenario.options and error)) and self._outcome(**control)[0]:
             return "plain torch.compile departs from eager too"
         return None

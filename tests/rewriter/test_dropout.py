@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._functorch import partitioners
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnfuse
@@ -59,6 +60,22 @@ def test_under_a_memory_budget(door, budget, monkeypatch):
 def test_under_a_memory_budget_and_inductor(kernel, budget):
     with torch._functorch.config.patch(activation_memory_budget=budget):
         assert_drops_alike(fused(by_hand, kernel, "inductor"), 16)
+
+
+@pytest.mark.parametrize("kernel", ["triton", "sdpa"])
+def test_a_budget_of_nothing_inside_a_reentrant_checkpoint(kernel, monkeypatch):
+    """On a GPU, a draw that the partitioner recomputes would have a generator of its own."""
+    config, recomputed, real = torch._functorch.config, [], partitioners.functionalize_rng_ops
+    monkeypatch.setattr(
+        partitioners,
+        "functionalize_rng_ops",
+        lambda *args: recomputed.append(config.graphsafe_rng_functionalization) or real(*args),
+    )
+    compiled = fused(by_hand, kernel)
+    with config.patch(activation_memory_budget=0.0):
+        assert_drops_alike(compiled, 16)
+        assert_drops_alike(lambda *args: checkpoint(compiled, *args, use_reentrant=True), 16)
+    assert recomputed == [False] * (kernel == "sdpa") and config.graphsafe_rng_functionalization
 
 
 @pytest.mark.parametrize("kernel", ["triton", "auto"])
