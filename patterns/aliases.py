@@ -80,7 +80,7 @@ class Aliases:
     def __init__(self, graph: fx.Graph) -> None:
         self._clock = 0
         self._times: dict[fx.Node, int] = {}
-        self._checkpoints: dict[fx.Graph, int] = {}  # the time at which each checkpointed region ends
+        self._checkpoints: set[fx.Graph] = set()
         self._writes: dict[Hashable, int] = {}  # the time of the last
         self._renewals: dict[Hashable, int] = {}  # of the last write that computes every element anew
         self._same: dict[Hashable, set[Hashable]] = defaultdict(set)
@@ -101,7 +101,7 @@ class Aliases:
     def writer(self, tensor: fx.Node, site: fx.Node, refused: Iterable[Hashable] = ()) -> Writer | None:
         """Who may write to `tensor` after the node `site`. The caller may not write to the memory that is `refused`."""
         time, same = self._times[site], _reach(storages(tensor), self._same)
-        writes = any(self._writes.get(storage, -1) > time for storage in same)
+        writes = self._is_written(same, time)
         reachable = _reach(storages(tensor), self._merged).difference(() if writes else refused)
         for storage in reachable:
             returned = self._renewals.get(storage, -1) <= time and self._outputs.get(storage)
@@ -111,12 +111,13 @@ class Aliases:
         return Writer.GRAPH if writes else None
 
     def writer_of_operand(self, tensor: fx.Node, site: fx.Node, refused: Iterable[Hashable]) -> Writer | None:
-        """A checkpointed region computes what it saves again, so only its own writes reach that."""
-        if (end := self._checkpoints.get(site.graph)) is None:
+        """A checkpointed region computes what it saves again, so the caller's writes do not reach that."""
+        if site.graph not in self._checkpoints:
             return self.writer(tensor, site, refused)
-        inside = [node for node, time in self._times.items() if self._times[site] < time <= end]
-        targets = set().union(*(storages(target) for node in inside for target in written(node)))
-        return None if targets.isdisjoint(storages(tensor)) else Writer.GRAPH
+        return Writer.GRAPH if self._is_written(_reach(storages(tensor), self._same), self._times[site]) else None
+
+    def _is_written(self, memory: set[Hashable], after: int) -> bool:
+        return any(self._writes.get(storage, -1) > after for storage in memory)
 
     def _read(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
@@ -141,7 +142,7 @@ class Aliases:
     def _enter(self, node: fx.Node, body: fx.Graph) -> None:
         self._read(body)
         if name(node) == "tag_activation_checkpoint":
-            self._checkpoints[body] = self._clock
+            self._checkpoints.add(body)
         given = [x for x in tree_leaves(node.args) if _is_tensor(x)]
         taken = list(filter(_is_tensor, body.find_nodes(op="placeholder")))
         returned = [example(x) for x in tree_leaves(body.output_node().args)]

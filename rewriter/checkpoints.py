@@ -32,7 +32,7 @@ def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
 
     def extended(policy: Callable[..., Any]) -> Callable[..., Any]:
         def decide(context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-            ours = op.namespace == "attnfuse" and op.overloadpacket.__name__ in (*FORWARDS, "mend")
+            ours = op.namespace == "attnfuse" and op.overloadpacket.__name__ in FORWARDS
             if not (ours or (by_hand and op in _FUSED)):
                 return policy(context, op, *args, **kwargs)
             call = ours and text.loads(args[2])

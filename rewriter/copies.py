@@ -72,7 +72,13 @@ class Copies:
         source = self.match.result
         if self.match.differentiable and (example(source)._is_view() or name(source) in ("matmul", "einsum")):
             return add(torch.ops.aten.view.default, node, list(shape(node)))
-        return add(torch.ops.aten._unsafe_view.default, node, list(shape(node))) if example(node)._is_view() else node
+        if not example(node)._is_view():
+            return node
+        if (
+            self.trains
+        ):  # AOTAutograd would take an `_unsafe_view` for a base, and replay on it the views that led to it
+            return add(torch.ops.aten.clone.default, node)
+        return add(torch.ops.aten._unsafe_view.default, node, list(shape(node)))
 
     def note(self, operand: fx.Node) -> None:
         """Marks the input that is saved uncopied as q, k or v, where the source would have saved a view of it."""

@@ -54,12 +54,16 @@ def _usage(kernel):
 _COUNTED = {"spills": "STL", "products": "HGMMA", "waits": "WARPGROUP.DEPBAR"}
 
 
-def pretend(capability, device, label, wanted=lambda name: True):
-    """`label` gives the name of the present case. Only the `wanted` kernels are compiled."""
+def pretend(capability, device, label, wanted=lambda name: True, optimised=lambda name: True):
+    """`label` gives the name of the present case. Only the `wanted` kernels are compiled.
+
+    ptxas takes a fraction of the time for those that are not `optimised`, whose registers then mean nothing.
+    """
 
     def compile_only(self, args, stages):
         if not wanted(self.kernel.__name__):
             return
+        triton.knobs.nvidia.disable_ptxas_opt = not optimised(self.kernel.__name__)
         kernel = self.kernel.warmup(*args, grid=self.grid, num_stages=stages, **self.options)
         if kernel.metadata.shared > device.shared_memory:
             raise triton.runtime.errors.OutOfResources(kernel.metadata.shared, device.shared_memory, "shared memory")

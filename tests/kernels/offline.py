@@ -24,7 +24,7 @@ CASES = {
 
 
 FORWARDS = CASES if CAPABILITY == 80 else ("causal", "additive")
-pretend(CAPABILITY, DEVICE, lambda: label)
+pretend(CAPABILITY, DEVICE, lambda: label, optimised=lambda name: name in ("attnfuse_flash", "attnfuse_split_kv"))
 with torch.no_grad():
     for name, dtype, d, kernel in [
         *((name, torch.bfloat16, 128, kernel) for name in FORWARDS for kernel in ("flash", "split_kv")),

@@ -40,7 +40,7 @@ CASES = {
 for capability, cases in CASES.items():
     rate = matmul_estimate(capability, 100)
     facts = Facts("absent", capability, 100, SHARED_MEMORY[capability], 40 << 20, "flash", 1.0, rate)
-    pretend(capability, Device.of(facts), lambda capability=capability: capability)
+    pretend(capability, Device.of(facts), lambda capability=capability: capability, optimised=lambda _: False)
     bind.table.cache_clear()
     for case, *args in cases:
         case(*args)

@@ -165,7 +165,12 @@ class Writer:
             return [block(f"def eager{head}", *steps, "return w @ v")]
         given, step = self.variant
         result = "return held((w @ v).transpose(1, 2).contiguous(), *operands).transpose(1, 2)"
-        eager = block(f"def eager{head}", "operands = q, k, v", *self.by_hand(step), result)
+        eager = block(
+            f"def eager{head}",
+            "operands = q, k, v, *[bias][: bias is not None and bias.requires_grad]",
+            *self.by_hand(step),
+            result,
+        )
         if self.door == "transformers":
             lines = [f"out, _ = interface(q, k, v, {given}, dropout=p)"]
         elif self.packed:

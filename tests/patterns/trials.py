@@ -126,7 +126,7 @@ class Tape:
 
 
 class _Held(torch.autograd.Function):
-    """Saves the operands, as flash-attn and SDPA do, and raises if one has changed by the backward.
+    """Saves q, k, v and a learned bias, as flash-attn and SDPA do on a GPU, and raises if one has changed by the backward.
 
     The result may change too, if autograd can tell.
     """
@@ -134,17 +134,16 @@ class _Held(torch.autograd.Function):
     @staticmethod
     def forward(ctx, out, *operands):
         ctx.save_for_backward(*operands)
-        ctx.copies = [x.detach().clone() for x in operands]
-        ctx.result = (made := out.clone()).detach(), out.detach().clone(), made._version
+        made = out.clone()
+        ctx.held = [(x.detach(), x.detach().clone(), x._version) for x in (made, *operands)]
         return made
 
     @staticmethod
     def backward(ctx, grad):
-        now, before, version = ctx.result
-        unseen = now._version == version and not torch.equal(now, before)
-        if not all(map(torch.equal, ctx.saved_tensors, ctx.copies)) or unseen:
+        unseen = any(now._version == version and not torch.equal(now, before) for now, before, version in ctx.held)
+        if unseen or not all(map(torch.equal, ctx.saved_tensors, [before for _, before, _ in ctx.held[1:]])):
             raise RuntimeError("changed in secret")
-        return grad, None, None, None
+        return grad, *[None] * (len(ctx.held) - 1)
 
 
 def _rotated(x, cos, sin):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnfuse
 from attnfuse.functional import flash_attn_func, flash_attn_qkvpacked_func
@@ -337,3 +337,33 @@ def test_a_dense_mask_of_transformers_may_be_refilled(run, route, monkeypatch):
     got = outcome(fn, args, lambda *args: args[-1].data.fill_(True))
     want = outcome(lambda *args: sdpa(*args).transpose(1, 2).sin(), args)
     torch.testing.assert_close(got[-3:], want[-3:], rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("kernel", ["reference", "sdpa"])
+def test_two_views_of_a_result_that_was_copied_into_another_layout(kernel):
+    def fn(*args):
+        out = attend(*args).transpose(1, 2).contiguous().transpose(1, 2)
+        return out, out.mT
+
+    args = *qkv(2, 4, 4, 4, 4), torch.randn(4, 4)  # equal sizes would hide views that are replayed on the wrong base
+    fused = torch.compile(fn, backend=attnfuse.backend(kernel=kernel, then="aot_eager", strict=True))
+    with torch.enable_grad():
+        torch.testing.assert_close(*(f(*(x.clone().requires_grad_() for x in args)) for f in (fused, fn)))
+
+
+def test_a_write_to_a_result_that_a_selective_checkpoint_keeps():
+    policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
+    fn = partial(checkpoint, attend, use_reentrant=False, context_fn=policy)
+    args = [x.cpu() for x in operands()]
+    assert_like_eager(lambda *x: fn(*x), args, lambda out, *_: out.detach().mul_(2), "sdpa", "eager")
+
+
+def test_a_write_after_a_checkpoint_to_what_only_we_save_in_it():
+    def fn(q, k, v, mask, run=lambda f, *x: checkpoint(f, *x, use_reentrant=False)):
+        q = q.clone()
+        out = run(attend, q, k, v, mask)
+        return out + q.neg_()
+
+    fused = torch.compile(fn, backend=attnfuse.backend(kernel="triton", then="aot_eager", strict=True), fullgraph=True)
+    args = operands()
+    torch.testing.assert_close(outcome(fused, args), outcome(partial(fn, run=lambda f, *x: f(*x)), args))
