@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attnfuse import functional, mlir, paddle, testing
-    from attnfuse.api import backend, explain, rewrite
+    from attnfuse.api import backend, disable, enable, explain, rewrite
     from attnfuse.hf import register_transformers
     from attnfuse.patching import patch, unpatch
     from attnfuse.tools.traces.registry import register_perf_model
 
 __all__ = [
     "backend",
+    "disable",
+    "enable",
     "explain",
     "functional",
     "mlir",
@@ -28,6 +30,8 @@ __all__ = [
 # The module that defines each public name. Those not listed are modules themselves.
 _HOMES = {
     "backend": "api",
+    "enable": "api",
+    "disable": "api",
     "explain": "api",
     "rewrite": "api",
     "patch": "patching",

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from attnfuse.rewriter import everywhere
 from attnfuse.rewriter.backend import Backend
-from attnfuse.rewriter.options import parse
+from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.propagate import example_values
 from attnfuse.rewriter.report import Report, Site
@@ -19,6 +20,27 @@ from attnfuse.rewriter.scope import locate, read_paths
 def backend(**options: Any) -> Callable[..., Any]:
     """A `torch.compile` backend with these options, for use beside `mode=`, which rules out `options=`."""
     return Backend(options)
+
+
+def enable(**options: Any) -> Report:
+    """Makes every plain `torch.compile` in this process fuse attention before Inductor gets the graph.
+
+    It is for launchers and libraries that take no other backend. The results are those of `backend="attnfuse"`, with
+    these options and that call's own `mode` and `options`. Code that was compiled already is compiled again. Other
+    backends are not touched.
+
+    Returns:
+        A report, to which each graph adds its sites when it is compiled.
+    """
+    if parse(options).then != "inductor":
+        raise OptionError("attnfuse: enable hands each graph to Inductor, so it takes no option then")
+    everywhere.use(Backend(options, report := Report()))
+    return report
+
+
+def disable() -> None:
+    """Undoes `enable`. Code that was compiled meanwhile is compiled again."""
+    everywhere.use(None)
 
 
 def rewrite(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Report:

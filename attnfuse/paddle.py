@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnfuse.functional import arguments, batches, calls
 from attnfuse.functional.arguments import bad
-from attnfuse.functional.calls import Captured, Conventions
+from attnfuse.ir.conventions import OUT, WEIGHTS, Captured, Conventions
 from attnfuse.runtime import draws
 
 __all__ = ["flash_attn_qkvpacked", "flash_attn_varlen_qkvpacked"]
@@ -84,7 +84,7 @@ def flash_attn_qkvpacked(
     """
     qkv, conventions = _checked(qkv, batches.DENSE), _conventions(None, dropout, causal, training)
     captured = Captured(seed=_seed(qkv, conventions, fixed_seed_offset, rng_name))
-    found = calls.attend([qkv], conventions, captured, [], calls.WEIGHTS if return_softmax else calls.OUT, "qkv")
+    found = calls.attend([qkv], conventions, captured, [], WEIGHTS if return_softmax else OUT, "qkv")
     return found[0], found[2] if return_softmax else None
 
 
@@ -121,5 +121,5 @@ def flash_attn_varlen_qkvpacked(
         sizes = [3 * count, room, room]
         offsets = _with_padding(offsets[0], offsets[1], room)
     captured = Captured(offsets[0], offsets[1], seed=_seed(qkv, conventions, fixed_seed_offset, rng_name))
-    found = calls.attend([qkv], conventions, captured, sizes, calls.WEIGHTS if return_softmax else calls.OUT, "qkv")
+    found = calls.attend([qkv], conventions, captured, sizes, WEIGHTS if return_softmax else OUT, "qkv")
     return found[0], found[2][:: 3 if varlen_padded else 1] if return_softmax else None

@@ -6,13 +6,15 @@ from functools import lru_cache
 from typing import Any
 
 from attnfuse.cost_model.problem import DROPOUT_COST, GATHER_COST, LOAD_COST, Problem, varlen_lengths
-from attnfuse.ir.attention import Attention, split_scale
+from attnfuse.ir.attention import Attention, Mask, split_scale
+from attnfuse.ir.blocks import by_blocks, is_blocked
 from attnfuse.ir.call import Call
 from attnfuse.ir.expr import KEY, QUERY, Expr, index, number
 from attnfuse.ir.operands import scores
 from attnfuse.ir.ops import OPS
 from attnfuse.ir.plan import leading
 
+_SAMPLED = 32  # scores for each that the summary of a mask of blocks looks at, with the usual tiles
 _CACHE_FILL = 0.55  # of all sequences of a cache but the longest. The best count of splits varies with its square root
 
 
@@ -51,8 +53,16 @@ def _program(attention: Attention) -> tuple[int, int]:
     loads = [node for node in wide if node.op == "load"]
     arithmetic = sum(OPS[node.op].cost for node in wide if node.op in OPS and node.op != "cast")
     arithmetic += DROPOUT_COST * bool(attention.dropout)
-    tiles = {n for e in (attention.shown, *attention.mask.parts) for n in e.find("load") if {QUERY, KEY} <= n.axes}
+    read = (n for e in (attention.shown, *attention.mask.parts) for n in e.find("load"))
+    tiles = {n for n in read if {QUERY, KEY} <= n.axes and not is_blocked(n)}
     return arithmetic + sum(map(_load_cost, loads)), len(tiles)
+
+
+def _looked_at(mask: Mask, shape: Sequence[int]) -> int:
+    """By its summary."""
+    if (coarse := by_blocks(mask)) and coarse.keep:
+        return -(-elements(coarse.keep.axes, shape) // _SAMPLED)
+    return elements(mask.keep.axes, shape) if mask.keep else 0
 
 
 def describe(
@@ -91,7 +101,7 @@ def describe(
         max(_diagonal(mask.lower, (queries, keys), sizes, min, -queries), 1 - queries),
         min(_diagonal(mask.upper, (queries, keys), sizes, max, keys), keys - 1),
         *_program(attention),
-        summary=0 if mask.keep is None else elements(mask.keep.axes, shape),
+        summary=_looked_at(mask, shape),
         repair=attention.repair is not None,
         dropout=bool(attention.dropout),
         fill=fill,

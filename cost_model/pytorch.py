@@ -14,6 +14,8 @@ from attnfuse.ir.plan import Plan, padded
 
 # TFLOP/s in the inner loop for heads of up to 64, 128 and more. They pad a head to a multiple of 64, not a power of 2.
 _RATES = {"cudnn": (540, 700, 680), "flash": (330, 350, 330), "efficient": (170, 200, 150), "fp32": (31, 46, 43)}
+_RATES["flex"] = 420, 430, 350  # from the benchmarks' dense rows
+_FLASH_3 = 0.9  # of cuDNN's time. It errs on the low side of what its authors publish
 _AT_HOME = 1.8  # what the kernels written for sm_80 gain on ours, where ours have no better instructions than they
 WRITTEN_OUT = "written out"
 TRAINING_BY_HAND = 3.0  # forward and backward over the forward alone
@@ -37,6 +39,7 @@ class Usage:
     training: bool = False
     building: float = 0.0  # the share of writing the mask that falls to this call
     by_hand: bool = False  # two products and a softmax, and not SDPA
+    flex: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -127,7 +130,7 @@ def _decode(problem: Problem, mask: int, device: Device) -> Estimate:
 def _tiled(kernel: str, problem: Problem, mask: int, device: Device, products: float = 1) -> float:
     rates = _RATES["fp32" if problem.itemsize == 4 else kernel]
     rate: float = rates[(tiles.width(problem) > 64) + (tiles.width(problem) > 128)]
-    rate *= 1 if device.has_wgmma or kernel == "cudnn" else _AT_HOME
+    rate *= 1 if device.has_wgmma or kernel in ("cudnn", "flex") else _AT_HOME
     rate /= 1 + bool(mask) * _MASKING[_unaligned(problem)] / products
     d, dv = (-(-size // 64) * 64 for size in (problem.channels, problem.value_channels))
     problem, rate = replace(problem, channels=d, value_channels=dv), rate * (padded(d) + padded(dv)) / (d + dv)
@@ -172,7 +175,17 @@ def _by_hand(problem: Problem, usage: Usage, device: Device) -> Cost:
     return cost + Cost(-copies, copies, step * host * device.is_gpu)
 
 
+def foreign(kernel: str, problem: Problem, training: bool, device: Device) -> Cost:
+    """A fused operator that takes the band as it is: "flash" 2, "flash 3", "cudnn", or "flex" under Inductor."""
+    own, share = ("cudnn", _FLASH_3) if kernel == "flash 3" else (kernel, 1.0)
+    parts = (replace(part, summary=0, repair=False, program_tiles=0) for part in problem.parts())
+    time = sum(_formula(family(own, training), part, 0, device).time for part in parts)
+    return Cost(share * time, host=(2 if kernel != "flex" else 1) * Host.SDPA * (_TRAINING if training else 1))
+
+
 def price(problem: Problem, usage: Usage, device: Device) -> Cost:
+    if usage.flex:
+        return foreign("flex", problem, usage.training, device)
     if usage.by_hand:
         return _by_hand(problem, usage, device)
     kernel = backend(problem, usage, device)

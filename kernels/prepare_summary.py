@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
+from attnfuse.ir import blocks
+from attnfuse.ir.attention import Mask
 from attnfuse.ir.call import Summary
 from attnfuse.ir.expr import QUERY
+from attnfuse.ir.plan import SMALLEST_TILE
 from attnfuse.ir.view import View
 from attnfuse.kernels import common, program
 from attnfuse.kernels.common import cdiv
@@ -19,14 +23,24 @@ _SURVEYORS = 2048  # programs that fill a GPU
 _SLAB = 4096  # elements that one of them reads at once
 
 
+def _on_a_grid(summary: Summary, coarse: Mask, shape: Sequence[int]) -> tuple[Summary, list[int]]:
+    """One with as many tiles, which are the smallest. The last is cut short if the real one is."""
+    steps = summary.block_q // SMALLEST_TILE, summary.block_kv // SMALLEST_TILE
+    mask = blocks.sampled(coarse, steps, shape[-1] % summary.block_kv != 0)
+    smallest = replace(summary, mask=mask, block_q=SMALLEST_TILE, block_kv=SMALLEST_TILE)
+    return smallest, [*shape[:-2], *map(cdiv, shape[-2:], steps)]
+
+
 def summarise(
     steps: Steps, summary: Summary, shape: Sequence[int], tensors: Sequence[View], sizes: Sequence[int]
 ) -> View:
     """`shape` is that of the scores."""
-    mask, row_axes, by_keys = summary.mask, summary.row_axes, summary.by_keys
     out, shape = steps.buffer([math.prod(summary.records(shape))], torch.int32), summary.covers(shape)
     if 0 in shape:
         return out
+    if not summary.row_axes and (coarse := blocks.by_blocks(summary.mask)):
+        summary, shape = _on_a_grid(summary, coarse, shape)
+    mask, row_axes, by_keys = summary.mask, summary.row_axes, summary.by_keys
     static = common.mask_static(mask, shape[-1] % summary.block_kv != 0, row_axes, summary.block_q, summary.block_kv)
     extent = common.extent(shape, row_axes)
     items, code = extent.plane // extent.rows, program.write(common.mask_parts(mask), tensors, shape[-1])

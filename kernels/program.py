@@ -17,6 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnfuse.ir.blocks import is_blocked
 from attnfuse.ir.expr import KEY, QUERY, Expr, index, number
 from attnfuse.ir.plan import LINE
 from attnfuse.ir.view import View
@@ -75,6 +76,11 @@ def _is_power_of_two(node: Expr) -> bool:
     return isinstance(node.value, int) and node.is_const and 0 < node.value < _NARROW and node.value.bit_count() == 1
 
 
+def _is_of_blocks(load: Expr) -> bool:
+    """Whether it changes only from block to block, and stays in its table beyond the last key."""
+    return is_blocked(load) and all(arg.op == "minimum" for arg in load.args if KEY in arg.axes)
+
+
 def _load(node: Expr, indices: list[str], shapes: Lined, part: str) -> str:
     first_stride = sum(map(len, shapes[: node.value]))
     steps = [
@@ -84,7 +90,8 @@ def _load(node: Expr, indices: list[str], shapes: Lined, part: str) -> str:
     ]
     # Steps along the keys come last, so that the rest is hoisted out of the loop.
     address = f"tensors[{node.value}]" + "".join(step for _, step in sorted(steps, key=lambda step: step[0]))
-    if KEY in node.axes and part in ("page", "slot") and node.dtype in (torch.int32, torch.int64) and not INTERPRETED:
+    peeks = part in ("page", "slot") or _is_of_blocks(node)  # a thread's equal addresses then take one load
+    if KEY in node.axes and peeks and node.dtype in (torch.int32, torch.int64) and not INTERPRETED:
         return f"peek({address})"
     keyed = [(arg, lined) for arg, lined in zip(node.args, shapes[node.value], strict=True) if KEY in arg.axes]
     if keyed and all(arg is index(KEY) and lined for arg, lined in keyed):

@@ -40,7 +40,7 @@ from attnfuse.patterns.axes import (
 )
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.memory import Memory, is_reshape_of, local, overwritten, storages
-from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, name, shape, symbolic, written
+from attnfuse.patterns.nodes import FLEX, Stop, aten_name, example, is_assignment, name, shape, symbolic, written
 
 SPINE = ("product", "attend")  # an expression with one of these depends on the scores
 MAX_NODES = 256  # of one expression
@@ -254,7 +254,16 @@ class Lifter:
             ranks = [sum(size != 1 for size in shape(node)) for node in (read.node, source)]
             if ranks[0] < ranks[1] and storages(source) == storages(read.node):
                 return True
+            if storages(source) == storages(read.node) and self._gathers(expr.args) > self._gathers(read.at):
+                return True  # as in `table[index.view(-1)].view(n, n, -1)`
+        if read.node.meta.get(FLEX):  # it would be written out for every score
+            return False
         return len(expr.nodes) > MAX_NODES // 2 or (expr.dtype.is_floating_point and self._cost(expr) > _MAX_BIAS_COST)
+
+    def _gathers(self, at: Sequence[Index]) -> bool:
+        """Whether an index mixes the keys with another axis."""
+        keys = set(leaves(self.key))
+        return any(keys & (axes := set(used([i]))) and axes - keys for i in at)
 
     def _cost(self, expr: Expr) -> int:
         """Instructions for each score. Predicates are free here: they become the mask."""

@@ -18,13 +18,14 @@ from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.latent import Absorption, Form
 from attnfuse.patterns.lift import MAX_NODES, Lifter, Product, Read
 from attnfuse.patterns.memory import Memory
-from attnfuse.patterns.nodes import SYMBOLIC, Stop, aten_name, example, hint, shape
+from attnfuse.patterns.nodes import FLEX, SYMBOLIC, Stop, aten_name, example, hint, shape
 from attnfuse.patterns.normalisation import Softmax, recognise
 from attnfuse.patterns.operands import Operand, Term
 from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Paged, Pages
 from attnfuse.patterns.products import SDPA
 from attnfuse.patterns.roles import Roles, assign
+from attnfuse.patterns.sides import Factor, LogSumExp, log_sum_exp
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Match:
     absorption: Absorption | None = None  # in that form, k and v are the latent, and q is yet to be projected
     apart: bool = False  # whether a second term goes to the kernel as it is; else terms are joined along their channels
     mla: "Mla | None" = None
+    factor: Factor | None = None
+    lse: LogSumExp | None = None
+
+    @property
+    def is_flex(self) -> bool:
+        return bool(self.anchor.meta.get(FLEX))
 
     @property
     def is_sdpa(self) -> bool:
@@ -184,6 +191,10 @@ class Matcher:
             )
 
         match = as_match(source)
+        if softmax.factor or match.escapes:
+            match = self._with_sides(match, lifter, softmax)
+        if match.factor or match.lse:
+            return replace(match, packed=None if match.lse else match.packed, paged=None)
         expanded, absorbed = (as_match(form) if form else None for form in (found.expanded, found.absorbed))
         if expanded and len(expanded.terms) == 1 and not expanded.group:  # k is v, but no heads share it
             expanded = None
@@ -192,10 +203,25 @@ class Matcher:
             absorbed, reason = None, objection
         return replace(match, mla=Mla(expanded, absorbed, reason, found.joins))
 
+    def _with_sides(self, match: Match, lifter: Lifter, softmax: Softmax) -> Match:
+        """The kernels give no log-sum-exp for a row that they repair."""
+        if softmax.factor:
+            tensors: list[fx.Node] = []
+            sizes: list[sympy.Expr] = []
+            expr = _numbered(match.roles.resolve(softmax.factor), tensors, sizes)
+            match = replace(match, factor=Factor(expr, tuple(tensors), tuple(sizes)))
+        plain = not (softmax.sink or softmax.muted or match.attention.repair) and softmax.floor == -math.inf
+        found = (log_sum_exp(lifter, reader, softmax.logits, self.live) for reader in match.escapes if plain)
+        rows = {*match.roles.batch, *leaves(match.roles.query)}
+        if lse := next((x for x in found if x and set(used(x.dims)) == rows), None):
+            escapes = tuple(node for node in match.escapes if node is not lse.node)
+            match = replace(match, lse=lse, escapes=escapes, spine=match.spine | {lse.node})
+        return match
+
     def _softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
         while True:
             before = {*used(dims), *lifter.inner_axes()}
-            keys_known = lifter.v is not None or aten_name(lifter.anchor) != "exp"
+            keys_known = lifter.v is not None or aten_name(lifter.anchor) not in sites.EXPONENTIALS
             try:
                 result = lifter.value(Read(end, tuple(map(leaves, dims)), lifter.end + 1))
             except Stop:
@@ -210,7 +236,7 @@ class Matcher:
             lifter.stops.clear()
         if not result.has("product"):
             raise _cause(lifter)
-        softmax = recognise(result)
+        softmax = recognise(result, lambda expr: set(used([expr])).isdisjoint(leaves(lifter.key)))
         if softmax.logits.has("rowmax", "rowsum", "rowlse", "rowany", "softmax", "dropout"):
             raise Stop("the scores are reduced over the keys before the softmax")
         if len(softmax.logits.nodes) > MAX_NODES:

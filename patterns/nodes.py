@@ -14,6 +14,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 VALUE = "attnfuse_value"  # where values go that we propagated ourselves
 _VALUES = (VALUE, "example_value", "val")
 AUTOCAST = "attnfuse_autocast"  # whether a node runs under autocast
+FLEX = "attnfuse_flex"  # whether a node is a part of FlexAttention, written out
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Hints = Mapping[sympy.Symbol, sympy.Integer]  # a value for each size symbol
 
@@ -90,8 +91,14 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
 
 
+def is_flex(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and name(node) == "flex_attention"
+
+
 def is_known(node: fx.Node) -> bool:
     """Whether the node is one of PyTorch's own functions, whose names tell what they write."""
+    if is_flex(node):
+        return True
     if isinstance(node.target, OpOverload | OpOverloadPacket):
         return str(node.target).startswith(("aten.", "prims.", "attnfuse."))
     if node.op == "call_module":

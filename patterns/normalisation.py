@@ -1,11 +1,12 @@
 """Recognises a softmax in the lifted weights, whether it was called or written out."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from attnfuse.ir.attention import HIDDEN, SUNK
+from attnfuse.ir.attention import HIDDEN, SUNK, split_scale
 from attnfuse.ir.build import apply, cast, negate, rebuild, where
 from attnfuse.ir.expr import Expr, const, make
 from attnfuse.patterns.masks import can_sink, reach
@@ -19,9 +20,10 @@ class Softmax(NamedTuple):
     dropout: Expr | None = None
     floor: float = -math.inf  # logits this low give a weight of exactly 0, even in a row with none higher
     muted: Expr | None = None  # the keys under a finite fill, if their weights are set to 0 afterwards
+    factor: Expr | None = None  # of the weights, such as a mask of heads. It is the same for all keys of a row
 
 
-def _bare(expr: Expr) -> Expr:
+def bare(expr: Expr) -> Expr:
     while expr.op == "cast" and expr.dtype.is_floating_point and expr.args[0].dtype.is_floating_point:
         expr = expr.args[0]
     return expr
@@ -29,20 +31,28 @@ def _bare(expr: Expr) -> Expr:
 
 def _less(expr: Expr, reduction: str) -> tuple[Expr, Expr] | None:
     """(x, m) if `expr` is x - m, with m that reduction."""
-    expr = _bare(expr)
-    found = expr.op == "sub" and _bare(expr.args[1]).op == reduction
-    return (expr.args[0], _bare(expr.args[1])) if found else None
+    expr = bare(expr)
+    found = expr.op == "sub" and bare(expr.args[1]).op == reduction
+    return (expr.args[0], bare(expr.args[1])) if found else None
 
 
 def _unshifted(logits: Expr, sink: Expr | None = None) -> tuple[Expr, Expr | None] | None:
     """The logits and the sink before their own maximum was taken from both."""
     found = _less(logits, "rowmax")
-    if found is None or _bare(found[1].args[0]) is not _bare(found[0]):
+    if found is None or bare(found[1].args[0]) is not bare(found[0]):
         return None
     if sink is None:
         return found[0], None
     other = _less(sink, "rowmax")
     return (found[0], other[0]) if other is not None and other[1] is found[1] else None
+
+
+def _unshifted_before_a_scale(exponent: Expr) -> tuple[Expr, None] | None:
+    """As in exp2(x - max(x))."""
+    inner, scale = split_scale(exponent)
+    if not (scale.is_const and scale.value <= 1 and (found := _unshifted(inner))):  # more could overflow a fill
+        return None
+    return apply("mul", exponent.dtype, cast(found[0], exponent.dtype), cast(scale, exponent.dtype)), None
 
 
 def _shifted_earlier(expr: Expr) -> Expr | None:
@@ -64,20 +74,20 @@ def _shifted_earlier(expr: Expr) -> Expr | None:
 
 def _quotient(expr: Expr) -> tuple[Expr, Expr] | None:
     if expr.op == "div":
-        return _bare(expr.args[0]), _bare(expr.args[1])
+        return bare(expr.args[0]), bare(expr.args[1])
     for a, b in (expr.args, expr.args[::-1]) if expr.op == "mul" else ():
-        if (b := _bare(b)).op == "div" and b.args[0].is_const and b.args[0].value == 1:
-            return _bare(a), _bare(b.args[1])
+        if (b := bare(b)).op == "div" and b.args[0].is_const and b.args[0].value == 1:
+            return bare(a), bare(b.args[1])
     return None
 
 
 def _zeroed(weights: Expr) -> Softmax | None:
     """A softmax that is then set to 0 in rows with no visible key, or at the keys that its own mask hid."""
     test, a, b = weights.args
-    test, zero, softmax = (test, a, _bare(b)) if a.is_const else (negate(test), b, _bare(a))
+    test, zero, softmax = (test, a, bare(b)) if a.is_const else (negate(test), b, bare(a))
     if not (zero.is_const and zero.value == 0 and softmax.op == "softmax" and len(softmax.args) == 1):
         return None
-    logits = _bare(softmax.args[0])
+    logits = bare(softmax.args[0])
     lowest = const(-math.inf, logits.dtype)
     if test is negate(make("rowany", (negate(apply("eq", torch.bool, logits, lowest)),), torch.bool)):
         return Softmax(logits, zero_if_empty=True)
@@ -98,38 +108,53 @@ def _multiplied_by_its_mask(weights: Expr) -> Softmax | None:
             test, *factors = mask.args
             zeroed = _zeroed(where(test, *(softmax if factor.value else factor for factor in factors)))
             if zeroed is not None and not test.has("rowany"):
-                fills = [arg.value for arg in _bare(_bare(softmax).args[0]).args[1:] if arg.is_const]
+                fills = [arg.value for arg in bare(bare(softmax).args[0]).args[1:] if arg.is_const]
                 return zeroed._replace(zero_if_empty=-math.inf not in fills)
     return None
 
 
 def _with_a_sink(numerator: Expr, total: Expr) -> Softmax | None:
     """exp(x - m) / (sum(exp(x - m)) + exp(sink - m)), where m is the largest of x and the sink."""
-    shifted = _bare(numerator.args[0])
-    if total.op != "add" or shifted.op != "sub" or (top := _bare(shifted.args[1])).op not in ("maximum", "clamp_min"):
+    shifted = bare(numerator.args[0])
+    if total.op != "add" or shifted.op != "sub" or (top := bare(shifted.args[1])).op not in ("maximum", "clamp_min"):
         return None
-    keys, extra = sorted(map(_bare, total.args), key=lambda term: term.op != "rowsum")
-    best, sink = sorted(map(_bare, top.args), key=lambda term: term.op != "rowmax")
-    if keys.op != "rowsum" or _bare(keys.args[0]) is not numerator or extra.op != "exp":
+    keys, extra = sorted(map(bare, total.args), key=lambda term: term.op != "rowsum")
+    best, sink = sorted(map(bare, top.args), key=lambda term: term.op != "rowmax")
+    if keys.op != "rowsum" or bare(keys.args[0]) is not numerator or extra.op != "exp":
         return None
-    if best.op != "rowmax" or _bare(best.args[0]) is not _bare(shifted.args[0]):
+    if best.op != "rowmax" or bare(best.args[0]) is not bare(shifted.args[0]):
         return None
-    exponent = _bare(extra.args[0])
+    exponent = bare(extra.args[0])
     wanted = ("neg", [top]) if exponent.op == "neg" and sink.is_const and sink.value == 0 else ("sub", [sink, top])
-    return Softmax(shifted.args[0], sink) if (exponent.op, list(map(_bare, exponent.args))) == wanted else None
+    return Softmax(shifted.args[0], sink) if (exponent.op, list(map(bare, exponent.args))) == wanted else None
 
 
-def recognise(result: Expr) -> Softmax:
-    """The softmax whose product with the values is `result`."""
-    result = _bare(result)
+def recognise(result: Expr, by_rows: Callable[[Expr], bool]) -> Softmax:
+    """The softmax whose product with the values is `result`. `by_rows` says if all keys share an expression."""
+    result = bare(result)
     late = _quotient(result)
     product = late[0] if late else result
     if product.op != "attend":
         raise Stop("the product with the values is scaled or added to in the same step")
-    weights = _bare(product.args[0])
-    if weights.op == "dropout":
-        return _normalised(_bare(weights.args[0]), late)._replace(dropout=weights)
-    return _normalised(weights, late)
+    return _weights(bare(product.args[0]), late, by_rows)
+
+
+def _weights(weights: Expr, late: tuple[Expr, Expr] | None, by_rows: Callable[[Expr], bool]) -> Softmax:
+    if weights.op == "dropout" and not (found := _weights(bare(weights.args[0]), late, by_rows)).dropout:
+        return found._replace(dropout=weights)
+    try:
+        return _normalised(weights, late)
+    except Stop:
+        for inner, factor in (weights.args, weights.args[::-1]) if weights.op == "mul" and not late else ():
+            if by_rows(factor) and not factor.has("product"):
+                found = _weights(bare(inner), late, by_rows)
+                factor = cast(factor, weights.dtype)
+                return found._replace(
+                    factor=apply("mul", factor.dtype, cast(found.factor, factor.dtype), factor)
+                    if found.factor
+                    else factor
+                )
+        raise
 
 
 def _normalised(weights: Expr, late: tuple[Expr, Expr] | None) -> Softmax:
@@ -145,14 +170,14 @@ def _normalised(weights: Expr, late: tuple[Expr, Expr] | None) -> Softmax:
         return zeroed
     if weights.op == "exp" and not late:
         found = _less(weights.args[0], "rowlse")
-        if found is not None and _bare(found[1].args[0]) is _bare(found[0]):
+        if found is not None and bare(found[1].args[0]) is bare(found[0]):
             finite_fill = any(-math.inf < node.value <= SUNK for node in found[0].find("const"))
             if finite_fill or any(node.dtype.is_floating_point and node.args for node in found[0].find("load")):
                 raise Stop("a finite fill or a bias could round the count of keys out of its log-sum-exp")
             return Softmax(found[0])
     numerator, total = (weights, late[1]) if late else _quotient(weights) or (weights, weights)
-    if numerator.op == "exp" and total.op == "rowsum" and _bare(total.args[0]) is numerator:
-        shifted = _unshifted(numerator.args[0])
+    if numerator.op == "exp" and total.op == "rowsum" and bare(total.args[0]) is numerator:
+        shifted = _unshifted(numerator.args[0]) or _unshifted_before_a_scale(numerator.args[0])
         underflow = math.log(torch.finfo(numerator.dtype).tiny * torch.finfo(numerator.dtype).eps) - math.log(2)
         return Softmax(shifted[0]) if shifted else Softmax(numerator.args[0], floor=underflow)
     if numerator.op == "exp" and (sunk := _with_a_sink(numerator, total)):

@@ -56,6 +56,13 @@ def _unary(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     return apply(op, dtype, x)
 
 
+@rule("exp2")
+def _exp2(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    wide = torch.promote_types(example(node).dtype, torch.float32)
+    exponent = apply("mul", wide, lifter.operand(node, node.args[0], at, wide), const(math.log(2), wide))
+    return apply("exp", example(node).dtype, exponent)
+
+
 @rule("addcmul", "addcdiv")
 def _add_product(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     dtype = example(node).dtype

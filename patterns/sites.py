@@ -10,9 +10,10 @@ from attnfuse.patterns import core, lookups, pointwise  # noqa: F401 (importing 
 from attnfuse.patterns.axes import RESHAPES, is_view
 from attnfuse.patterns.lift import RULES, rule_name
 from attnfuse.patterns.memory import Memory, overwritten, storages
-from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, name, shape, written
+from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, is_flex, name, shape, written
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors
 
+EXPONENTIALS = {"exp", "exp2"}
 _LOGARITHMS = {"logsumexp", "log_softmax", "_log_softmax"}
 _COMPOSITES = {"multi_head_attention_forward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 _COMPOSITES |= {"softmin", "Softmin", "Softmax", "MultiheadAttention", "Transformer"}
@@ -67,17 +68,18 @@ def may_hold_an_anchor(node: fx.Node) -> bool:
     called = name(node)
     if node.op == "call_module" and node.graph.owning_module is not None:
         called = type(node.graph.owning_module.get_submodule(called)).__name__
-    if called in ("exp", "exp_"):
+    if called.removesuffix("_") in EXPONENTIALS:
         sums = (name(user) == "sum" for near in (node, *node.users) for user in near.users)
         logs = (name(n) in _LOGARITHMS for near in node.all_input_nodes for n in (near, *near.all_input_nodes))
-        unread = called == "exp_" and not node.users  # its readers name the tensor that it wrote to
+        unread = called.endswith("_") and not node.users  # its readers name the tensor that it wrote to
         return node.op.startswith("call") and (any(sums) or any(logs) or unread)
-    return node.op.startswith("call") and (called in core.SOFTMAXES or called in SDPA or called in _COMPOSITES)
+    named = called in core.SOFTMAXES or called in SDPA or called in _COMPOSITES
+    return is_flex(node) or (node.op.startswith("call") and named)
 
 
 def is_anchor(node: fx.Node) -> bool:
     """A softmax, an SDPA call, or the `exp` of a softmax between two products. It need not have been lowered."""
-    return may_hold_an_anchor(node) and (name(node) not in ("exp", "exp_") or looks_like_attention(node))
+    return may_hold_an_anchor(node) and (name(node).removesuffix("_") not in EXPONENTIALS or looks_like_attention(node))
 
 
 def is_foreign(node: fx.Node) -> bool:
@@ -105,6 +107,8 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
 
     if anchor.kwargs.get("out") is not None:
         raise Stop("it writes its result to `out`", anchor)
+    if is_flex(anchor):
+        raise Stop("it is FlexAttention in a form that we do not read, as with a mod that slices a table", anchor)
     if not aten_name(anchor):
         raise Stop("it runs on a tensor subclass or under a torch.func transform, or it cannot be traced", anchor)
     if aten_name(anchor) in SDPA:
@@ -125,9 +129,9 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
 
     # A hand-written softmax may divide after the product.
     bases, node = [consumer], only_reader(consumer)
-    while aten_name(anchor) == "exp" and node is not None and is_view(node):
+    while aten_name(anchor) in EXPONENTIALS and node is not None and is_view(node):
         node = only_reader(node)
-    if aten_name(anchor) == "exp" and node is not None and aten_name(node) in ("div", "mul"):
+    if aten_name(anchor) in EXPONENTIALS and node is not None and aten_name(node) in ("div", "mul"):
         bases.append(node)
 
     ends: list[fx.Node] = []

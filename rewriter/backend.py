@@ -65,11 +65,12 @@ class Backend:
         *,
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
+        inductor: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         given = parse({**self.options, **(options or {})}, pricing_only=self.report is not None)
         given = given.resolved(locate(module, given.globs) if self.verdicts is None else self.verdicts)
         try:
-            settings = {**torch._inductor.list_mode_options(mode or "default"), **given.inductor}
+            settings = {**torch._inductor.list_mode_options(mode or "default"), **given.inductor, **(inductor or {})}
         except RuntimeError as error:
             raise OptionError(f"attnfuse: {error}") from None
         graphs = bool(settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))

@@ -21,7 +21,7 @@ from attnfuse.patterns import ranges, sites
 from attnfuse.patterns.axes import size_expr
 from attnfuse.patterns.match import Matcher
 from attnfuse.patterns.memory import is_dtensor, local, storages
-from attnfuse.patterns.nodes import aten_name, example, measure, must_run, shape, written
+from attnfuse.patterns.nodes import FLEX, aten_name, example, measure, must_run, shape, written
 from attnfuse.patterns.ranges import Demand
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.lowering import Shadow
@@ -120,6 +120,7 @@ class Checks:
     def keep(self, removable: Callable[[fx.Node], bool], add: Builder) -> None:
         """For the look-ups that nothing reads any more. Nodes that are `removable` have no side effect."""
         nodes = [node for node in self.matcher.memory.nodes if node in self.matcher.live and ranges.demands(node)]
+        nodes = [node for node in nodes if not node.meta.get(FLEX)]  # it checks none, and skips those of hidden blocks
         computed = _computed(self.shadow.module.graph, removable) if nodes else set()
         for node in [node for node in nodes if self.shadow.carrier(node) not in computed]:
             for demand in ranges.demands(node):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import sympy
 import torch
@@ -133,7 +134,7 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
     """The reason why the kernel that was asked for is no candidate."""
     mla = match.mla or _NOT_MLA
     if options.kernel == "sdpa":
-        return "SDPA cannot express its score program, its sink or its rows with no visible key"
+        return "SDPA cannot express its score program, its sink, its log-sum-exp or its rows with no visible key"
     if options.kernel == MLA and not mla.expanded:
         return f"it has no shared second key, and nothing to absorb: {mla.reason or forms.NO_GAIN}"
     if options.kernel == PACKED and not match.packed and not no_triton:
@@ -155,6 +156,8 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
         return Decision("reference", reason, form=form and forms.for_kernel(form, False))
     if device is None:
         return Decision(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
+    if match.is_flex and not device.is_gpu and options.kernel == "auto":
+        return Decision(None, "it is FlexAttention, and the Triton kernels need a GPU")
     for_kernels = device if device.is_gpu else profiles.interpreted()
     make = partial(Pricer, options=options, device=device, kernel_device=for_kernels, context=context)
     candidates = _Candidates(match, absorbed, options, hints, make)
@@ -227,4 +230,5 @@ def call_of(match: Match, decision: Decision) -> Call:
     attention, pins = match.attention, replace(decision.pins, kernel=kernel)
     if kernel in ("plain", "reference") and match.differentiable and attention.empty_rows != "none":
         attention = replace(attention, empty_rows="redo")  # an empty row's gradient depends on how it was emptied
-    return Call(attention, match.group, pins, packed="places" if match.packed else "", gradients=match.differentiable)
+    packed: Any = "places" if match.packed else ""
+    return Call(attention, match.group, pins, packed=packed, lse=bool(match.lse), gradients=match.differentiable)

@@ -49,7 +49,7 @@ def settled(contest: Contest, source: Pricer, kernels: Mapping[str, Pricer], hin
     where = example(source.match.result).device
     if not (contest.device.asks and trials.is_allowed(where, source.pins.deterministic)):
         return contest
-    if not (rivals := contest.rivals()):
+    if source.match.is_flex or not (rivals := contest.rivals()):
         return contest
     kernel = next((name for name in rivals if name in kernels), "flash")
     pricer = kernels[kernel] if kernel in rivals else source

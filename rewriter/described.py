@@ -26,7 +26,7 @@ def is_one(node: fx.Node) -> bool:
     return ours and text.loads(str(node.args[2])).pins.kernel != "plain"
 
 
-def _under(call: Call, options: Options, context: Context) -> Call:
+def under(call: Call, options: Options, context: Context) -> Call:
     """A kernel that cannot serve is not taken."""
     pins, own = call.pins, call.pins.kernel
     if options.target and own == "sdpa":  # as it would be on a GPU
@@ -48,7 +48,7 @@ def settle(node: fx.Node, options: Options, context: Context) -> Site:
     site = Site(module_of(node), source_of(node), True, None, "its module is ruled out by include or exclude")
     if not options.allows(site.module):
         return site
-    call = _under(text.loads(str(node.args[2])), options, context)
+    call = under(text.loads(str(node.args[2])), options, context)
     if not options.target:
         node.update_arg(2, call.text)
     values: Any = fx.map_arg(node.args[:2], example)

@@ -26,18 +26,22 @@ from attnfuse.patterns.lookups import GATHERS
 from attnfuse.patterns.memory import is_dtensor, local, overwritten, storages
 from attnfuse.patterns.nodes import (
     AUTOCAST,
+    FLEX,
     SYMBOLIC,
     VALUE,
     aten_name,
     example,
     is_assignment,
+    is_flex,
     is_known,
     must_run,
+    name,
     symbolic,
     with_example,
     written,
 )
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors
+from attnfuse.rewriter import flex
 from attnfuse.rewriter.composites import SPELLED_OUT
 
 _MAKE_KEYS = {*origins.CATS, "copy", "slice_scatter"}
@@ -54,7 +58,13 @@ def _is_plain(value: Any) -> bool:
 def _signature(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.device, tuple(map(symbolic, (*value.shape, *value.stride())))
+    if isinstance(value, fx.GraphModule):
+        return value
     return symbolic(value) if isinstance(value, SYMBOLIC) else repr(value)
+
+
+def _is_graph(node: fx.Node) -> bool:
+    return node.op == "get_attr" and not isinstance(example(node), torch.Tensor)
 
 
 def _blank(value: Any) -> Any:
@@ -181,6 +191,8 @@ class Shadow:
                 continue
             self._visited.add((node, role))
             fused, product = aten_name(node) in SDPA, aten_name(node) in PRODUCTS
+            if role == "scores":
+                work += [(user, "side") for user in node.users if name(user) == "logsumexp"]
             if role in ("scores", "operand"):
                 work += [(writer, role) for storage in storages(node) for writer in self._writers.get(storage, ())]
                 if role == "scores" and (fused or product):
@@ -242,8 +254,9 @@ class Shadow:
             self._expose_state(node)
         self._expose_sizes(node)
         sources = node.all_input_nodes
-        values = list(map(example, sources))
-        if not all(map(_is_plain, values)):
+        mods = {x: self.module.get_submodule(str(x.target)) for x in sources if is_flex(node) and _is_graph(x)}
+        values = [mods[x] if x in mods else example(x) for x in sources]
+        if not all(x in mods or _is_plain(example(x)) for x in sources):
             return None
         layout = repr(fx.map_arg((node.args, node.kwargs), lambda n: f"%{sources.index(n)}"))
         key = node.op, node.target, layout, tuple(map(_signature, values)), self._regions[node]
@@ -256,9 +269,9 @@ class Shadow:
         called, whole = self.module.get_submodule(str(node.target)), self.origin[node]
         mode = _fake_mode(node)
         state = {}
-        for name, tensor in (*called.named_parameters(), *called.named_buffers()):
+        for path, tensor in (*called.named_parameters(), *called.named_buffers()):
             with self.graph.inserting_before(node):
-                part = state[name] = self.graph.get_attr(f"{node.target}.{name}")
+                part = state[path] = self.graph.get_attr(f"{node.target}.{path}")
             part.meta[VALUE], self.origin[part] = mode.from_tensor(tensor, static_shapes=True), whole
             self.parts.setdefault(whole, []).append(part)
         node.kwargs = {**node.kwargs, "attnfuse_state": state}
@@ -300,6 +313,8 @@ class Shadow:
             if node.target is torch.tensor and isinstance(args[0], (int, float, *SYMBOLIC)):
                 return torch.full((), args[0], dtype=example(node).dtype, device=example(node).device)
             assert callable(node.target)
+            if is_flex(node):
+                return flex.written_out(*args, **kwargs)
             return SPELLED_OUT.get(node.target, node.target)(*args, **kwargs)
 
         mode = detect_fake_mode() or _fake_mode(node)
@@ -326,7 +341,7 @@ class Shadow:
             args, kwargs = fx.map_arg((part.args, part.kwargs), example)
             # Running a part again shows which tensors share memory. The last has its value already.
             value = example(node) if inner is returned else args[0] if written(part) else inner.target(*args, **kwargs)
-            part.meta = with_example(node.meta, value)
+            part.meta = with_example(node.meta, value) | {FLEX: is_flex(node)}
             self.origin[part], self._lowered[part] = whole, part
             parts.append(part)
         results = self._results[whole] = fx.map_arg(returned, copies.__getitem__)

@@ -117,6 +117,8 @@ class Pricer:
 
     def _sdpa_serves(self, call: sdpa.SdpaForm) -> bool:
         match, sinks_rows = self.match, self.match.attention.empty_rows in ("mean", "redo")
+        if match.lse or (match.is_flex and call.bias is not None):  # FlexAttention never writes out a mask
+            return False
         if call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
             return False  # scaling q would add a rounding that the source does not have
         if match.dtype != example(match.result).dtype:
@@ -217,6 +219,8 @@ class Pricer:
         novelty = _NEW_PROMPTS if queries.free_symbols else _NEW_STEPS if keys.free_symbols else 0.0
         repeated = any(x.repeated for x in (match.v, *(term.k for term in match.terms)))
         found = {LEAVE: Usage(repeats=repeated, novelty=novelty, training=self.training, by_hand=not match.is_sdpa)}
+        if match.is_flex:
+            found[LEAVE] = Usage(training=self.training, flex=True)
         if match.is_sdpa:
             given = arguments(match.anchor)
             mask = example(given.get("attn_mask", given.get("attn_bias")))

@@ -12,6 +12,7 @@ from torch.utils._sympy.functions import FloorDiv
 
 from attnfuse.cost_model.contest import MLA, OURS, PACKED
 from attnfuse.cost_model.ours import runs_as
+from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import KEY
 from attnfuse.ir.plan import LINE
 from attnfuse.patterns import sites
@@ -24,6 +25,7 @@ from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Pages
 from attnfuse.patterns.parts import Part
 from attnfuse.patterns.projections import Projection
+from attnfuse.patterns.sides import Factor, LogSumExp
 from attnfuse.rewriter import sharding
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.checks import Checks
@@ -53,8 +55,8 @@ class Replacer:
     def replace(self, match: Match, decision: Decision, copies: Copies) -> None:
         self._copies = copies
         match = decision.form or replace(match, packed=match.packed if decision.kernel == PACKED else None, paged=None)
-        sources = [*_operand_nodes(match), *match.tensors]
-        for node in (*sources, match.result):
+        sources = [*_operand_nodes(match), *match.tensors, *(match.factor.tensors if match.factor else ())]
+        for node in (*sources, match.result, *([match.lse.node] if match.lse else [])):
             self.shadow.real(node)
         for node in sources:
             version = self.memory.last_write(node, self.memory.position[match.result])
@@ -75,11 +77,31 @@ class Replacer:
             operands, tensors = fx.map_arg((operands, tensors), self._saved)
             fx.map_arg(operands, copies.note)
             call = partial(call_sdpa, self.add) if decision.kernel == "sdpa" else self._operator
-            new = self._as_source(match, decision, call(match, decision, operands, list(tensors)))
+            out = call(match, decision, operands, list(tensors))
+            lse = match.lse and self._log_sum_exp(match, match.lse, out)
+            new = self._as_source(match, decision, self._times(match, match.factor, out) if match.factor else out)
             new = copies.result(self.add, new, _is_saved(new))
             new = shards.leave(new, self.add, self.shadow) if shards else new
         self._spines += [*spine, *map(self.shadow.carrier, sorted(spared))]
         self.shadow.replace(old, new)
+        if match.lse and lse:
+            self.shadow.replace(self.shadow.real(match.lse.node), lse)
+
+    def _times(self, match: Match, factor: Factor, out: fx.Node) -> fx.Node:
+        tensors = [self._saved(self._source(node, match)) for node in factor.tensors]
+        evaluate = Evaluator(match.shape, tensors, factor.sizes, example(out).device, self.add)
+        return self.add(aten.mul.Tensor, out, evaluate(factor.expr))
+
+    def _log_sum_exp(self, match: Match, lse: LogSumExp, out: fx.Node) -> fx.Node:
+        """`out` is the first result of the operator."""
+        rows, node = [*((axis,) for axis in match.roles.batch), match.roles.query], self.add(getitem, out.args[0], 1)
+        return self._like(self._arrange(node, rows, lse.dims, [True] * len(lse.dims)), example(lse.node))
+
+    def _like(self, node: fx.Node, wanted: torch.Tensor) -> fx.Node:
+        order = sorted(range(wanted.ndim), key=lambda dim: -hint(wanted.stride(dim)))
+        node = self.add(aten.permute.default, self.add(aten.to.dtype, node, wanted.dtype), order)
+        node = self.add(aten.clone.default, node, memory_format=torch.contiguous_format)
+        return self.add(aten.permute.default, node, [order.index(dim) for dim in range(wanted.ndim)])
 
     def clean_up(self, checks: Checks | None) -> None:
         """Removes what the replaced sites no longer need."""
@@ -111,6 +133,8 @@ class Replacer:
 
     def _source(self, node: fx.Node, match: Match) -> fx.Node:
         real = self.shadow.real(node)
+        if real.target is ops.blocks.default:  # so that the layers share one, and its summary
+            return self.add(real.target, *real.args)
         # Under no_grad, or behind a detach that was looked through.
         detach = not match.differentiable and getattr(example(real), "requires_grad", False)
         return self.add(aten.detach.default, real) if detach else real

@@ -14,7 +14,7 @@ from attnfuse.patterns import sites
 from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
-from attnfuse.rewriter import described, reruns, sharding
+from attnfuse.rewriter import breaks, described, flex, foreign, reruns, sharding
 from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.checks import Checks
 from attnfuse.rewriter.choose import Decision, choose
@@ -70,6 +70,7 @@ class Pass:
     replacer = Replacer
     saves = True  # whether that has a backward, which later writes must not reach
     asserts = True  # whether the graph may hold an assertion
+    takes_over = True  # whether that may stand in for other libraries' operators
 
     def __init__(self, options: Options, context: Context) -> None:
         self.options, self.context = options, context
@@ -86,14 +87,10 @@ class Pass:
         for node, body, regions in _regions(module):
             found += [(node, site) for site in self._run(body, autocast + regions, aliases)]
         found += [
-            (node, _site(node, False, None, "it is a fused operator already"))
-            for node in place
-            if sites.is_foreign(node)
-        ]
-        found += [
             (node, described.settle(node, self.options, self.context)) for node in place if described.is_one(node)
         ]
-        if calls := list(filter(sites.may_hold_an_anchor, place)):
+        found += [(node, site) for node in place for site in self._fused(module, node)]
+        if calls := list(filter(sites.may_hold_an_anchor, module.graph.nodes)):
             try:
                 shadow, whole = Shadow(module, autocast), aliases()
                 matcher = Matcher(shadow.graph, lambda end: self.context.open_ended or _needs_gradients(shadow, end))
@@ -101,9 +98,25 @@ class Pass:
                 found += [(node, _site(node, False, None, _failed(error, self.options))) for node in calls]
             else:
                 found += self._rewrite(shadow, matcher, whole)
-        if any(map(described.is_one, place)):
+        if any(described.is_one(node) or foreign.is_one(node) for node in place):
             module.recompile()
         return [site for _, site in sorted(found, key=lambda pair: place[pair[0]])]
+
+    def _fused(self, module: fx.GraphModule, node: fx.Node) -> list[Site]:
+        """The operators of other libraries that a node is, or holds in the two passes of an `autograd.Function`."""
+        if self.takes_over and foreign.is_one(node):
+            try:
+                return [foreign.take_over(node, self.options, self.context)]
+            except Exception as error:
+                return [_site(node, False, None, _failed(error, self.options))]
+        if sites.is_foreign(node):
+            return [_site(node, False, None, "it is a fused operator already")]
+        found = []
+        for body in _bodies(module, node) if name(node) == "autograd_function_apply" else ():
+            inner = [site for each in list(body.graph.nodes) for site in self._fused(body, each)]
+            found += [replace(site, module=site.module or module_of(node)) for site in inner]
+            body.recompile()
+        return found
 
     def _rewrite(self, shadow: Shadow, matcher: Matcher, aliases: Aliases) -> list[tuple[fx.Node, Site]]:
         found: dict[fx.Node, Site] = {}
@@ -149,9 +162,8 @@ class Pass:
         if isinstance(match, Miss):
             nodes = tuple(dict.fromkeys(_show(shadow.origin[node]) for node in match.nodes))
             where = "" if match.nodes[0] is anchor else f"stopped at {shadow.origin[match.nodes[0]].name}: "
-            site = replace(
-                _site(anchor, False, None, where + match.reason), _stopped_at=nodes, _suspicious=match.suspicious
-            )
+            reason = where + match.reason + breaks.remark(self._whole, anchor)
+            site = replace(_site(anchor, False, None, reason), _stopped_at=nodes, _suspicious=match.suspicious)
             if self.options.strict and match.suspicious and allowed:
                 raise NotUnderstood(
                     f"attnfuse does not understand the attention at {site.source or anchor.name}: {site.reason}"
@@ -163,6 +175,8 @@ class Pass:
             return _site(anchor, True, None, "its module is ruled out by include or exclude")
         if match.escapes:
             reason = "its scores or weights are used elsewhere too, as with output_attentions=True"
+            reason = "its largest logits are used, or its log-sum-exp beside an added bias" if match.is_flex else reason
+            reason += breaks.remark(self._whole, anchor)
             return replace(
                 _site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes)
             )
@@ -171,6 +185,8 @@ class Pass:
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
         trains = again or _needs_gradients(shadow, match.result)
+        if match.is_flex and (reason := flex.objection(match, matcher.hints, trains) or ""):
+            return _site(anchor, True, None, reason)
         end = shadow.origin[match.result]
         later = _needs_gradients(shadow, match.result), self.context.open_ended
         copies = Copies(aliases, match, end, *(self.saves and each for each in later))
@@ -205,12 +221,16 @@ def _show(node: fx.Node) -> str:
     return f"{node.name} = {name(node)}({inputs})" + (f"  # {source}" if (source := source_of(node)) else "")
 
 
+def _bodies(module: fx.GraphModule, node: fx.Node) -> list[fx.GraphModule]:
+    found = (getattr(module, str(source.target), None) for source in node.all_input_nodes if source.op == "get_attr")
+    return [body for body in found if isinstance(body, fx.GraphModule)]
+
+
 def _regions(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule, tuple[tuple, ...]]]:
     seen: set[Any] = set()
     for node, autocast in autocast_regions(module.graph):
         if isinstance(node.target, torch._ops.HigherOrderOperator) and name(node) in REGIONS:
-            for source in (source for source in node.all_input_nodes if source.op == "get_attr"):
-                body = getattr(module, str(source.target), None)
-                if isinstance(body, fx.GraphModule) and body not in seen:
+            for body in _bodies(module, node):
+                if body not in seen:
                     seen.add(body)
                     yield node, body, autocast + ((node.args[:4],) if name(node) == "wrap_with_autocast" else ())

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from attnfuse.functional import arguments, calls, indices
 from attnfuse.functional.arguments import autocast, bad
-from attnfuse.functional.calls import Captured, Conventions
+from attnfuse.ir.conventions import LSE, OUT, WEIGHTS, Captured, Conventions
 from attnfuse.runtime import draws, eager
 from attnfuse.runtime.eager import replayed
 
@@ -94,7 +94,7 @@ def _attend(
         raise bad("dropout_p", "be 0 with a block_table", dropout)
     seed = draws.seed(tensors[0]) if conventions.dropout else None
     captured = Captured(where[0], where[1], table=where.table, slopes=slopes, scale=scale, seed=seed)
-    results = calls.OUT if not probabilities else calls.WEIGHTS if conventions.dropout else calls.LSE
+    results = OUT if not probabilities else WEIGHTS if conventions.dropout else LSE
     found = calls.attend(tensors, conventions, captured, sizes, results, packed)
     return (
         found[0]

@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from attnfuse.functional import arguments, indices
 from attnfuse.functional.arguments import INDICES, Whole, bad
-from attnfuse.functional.calls import Captured
+from attnfuse.ir.conventions import Captured
 from attnfuse.runtime import eager
 
 

@@ -1,140 +1,25 @@
-"""The conventions of the functions, written once: their checked arguments as a `Call`."""
+"""Takes the checked arguments of a function through its `Call`."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from attnfuse import door
-from attnfuse.ir import describe
-from attnfuse.ir.attention import SCALES, Second
-from attnfuse.ir.build import apply, cast
-from attnfuse.ir.call import Call
-from attnfuse.ir.describe import BOTTOM_RIGHT, GROUP, Leaves, minus, plus
-from attnfuse.ir.expr import KEY, Expr, bits, const, index, make
-from attnfuse.ir.layout import Cache, Varlen
-from attnfuse.ir.plan import Pins
+from attnfuse.ir.attention import SCALES
+from attnfuse.ir.conventions import LATER, OUT, Captured, Conventions, call
+from attnfuse.ir.expr import bits
 from attnfuse.runtime import eager
 from attnfuse.runtime.dispatch import uses_kernels
 from attnfuse.runtime.library import ops
 from attnfuse.runtime.modes import constant, is_transformed
 
-_LATER = math.inf  # stands for a positive number that comes at run time
-OUT, LSE, WEIGHTS = 1, 2, 3  # how many results are wanted
-
-
-class Conventions(NamedTuple):
-    scale: float | None = None
-    left: int = -1  # the window, with -1 for no bound. Causal is a `right` of 0
-    right: int = -1
-    softcap: float = 0.0
-    dropout: float = 0.0
-    deterministic: bool = False
-    splits: int = 0
-    cached: bool = False  # k and v are [pages or rows, slots, heads, channels]
-    top_left: bool = False  # the diagonal starts at the first key, and need not end at the last
-    mla: bool = False  # if also cached, v is k
-
-
-class Captured(NamedTuple):
-    """Those that are given are the description's captured tensors, in this order."""
-
-    query_offsets: Tensor | None = None
-    key_offsets: Tensor | None = None
-    lengths: Tensor | None = None
-    rows: Tensor | None = None
-    leftpad: Tensor | None = None
-    table: Tensor | None = None
-    slopes: Tensor | None = None  # [heads], perhaps after a batch dimension
-    scale: Tensor | None = None  # in the place of the conventions'
-    softcap: Tensor | None = None  # these two are a graph's, for numbers that vary
-    dropout: Tensor | None = None
-    q_rope: Tensor | None = None  # the operands of a second product, in the layouts of q and k
-    k_rope: Tensor | None = None
-    seed: Tensor | None = None
-
-
-Held = tuple[torch.dtype, int] | None  # a captured tensor's type and rank
-
-
-def _cache(held: dict[str, Any], page_size: int, leaves: Leaves) -> Cache:
-    def load(name: str, at: Expr = index(0)) -> Expr:  # noqa: B008
-        return make("load", (at,), held[name][0], list(held).index(name))
-
-    cache = Cache(leaves.size(), index(0), index(KEY))
-    if "rows" in held:
-        cache = replace(cache, page=load("rows"), source="cache_batch_idx")
-    if "table" in held:
-        cache = describe.paged(cache.capacity, list(held).index("table"), held["table"][0], page_size)
-    if "lengths" in held:
-        cache = replace(cache, stop=plus(load("lengths"), leaves.size()))
-    elif "key_offsets" in held:
-        cache = replace(cache, stop=minus(load("key_offsets", plus(index(0), const(1))), load("key_offsets")))
-    return replace(cache, first=cast(load("leftpad"), torch.int64)) if "leftpad" in held else cache
-
-
-@lru_cache(maxsize=1024)
-def _call(
-    conventions: tuple,
-    captured: tuple[Held, ...],
-    dtype: torch.dtype,
-    widths: tuple,
-    packed: Any,
-    results: int,
-    kernels: bool,
-) -> Call:
-    """`widths` are the size of a second product and of a page. A side of the window is -1, 0 or 1. The scale, which
-    is divided by any cap, the cap and the dropout are each a constant or `_LATER`.
-
-    The sizes are: if varlen, the sequences and the longest query and key; if cached, the capacity, and with `lengths`
-    the count of keys just appended; then the sides of the window that are above 0, and the uncaptured floats.
-    """
-    given, (rope, page_size), leaves = Conventions(*conventions), widths, Leaves()
-    held = {name: each for name, each in zip(Captured._fields, captured, strict=True) if each}
-    at, wide = {name: position for position, name in enumerate(held)}, torch.promote_types(dtype, torch.float32)
-    varlen = None
-    if "query_offsets" in at:
-        key_offsets = None if given.cached else at["key_offsets"]
-        varlen = Varlen(at["query_offsets"], key_offsets, leaves.size(), leaves.size(), leaves.size())
-    cache = _cache(held, page_size, leaves) if given.cached else None
-    diagonal = const(0) if given.top_left else BOTTOM_RIGHT
-    left, right = (None if side < 0 else leaves.size("value") if side else const(0) for side in given[1:3])
-
-    def number(name: str) -> Expr:
-        value, load = getattr(given, name), name in at and make("load", (), wide, at[name])
-        if value != _LATER:
-            return load or const(value, wide)
-        if not load:
-            return leaves.size("value", wide)
-        return load if name == "dropout" else apply("scale", wide, load)
-
-    scale, cap, dropout = number("scale"), *(number(x) if getattr(given, x) else None for x in ("softcap", "dropout"))
-    logits = describe.scaled(dtype, scale, cap)
-    if "slopes" in at:
-        slope = make("load", tuple(map(index, range(2 - held["slopes"][1], 3))), torch.float32, at["slopes"])
-        logits = apply("sub", wide, logits, describe.alibi(slope, diagonal, wide))
-    second = Second(at["q_rope"], at["k_rope"], const(rope), () if given.cached else (1,)) if rope else None
-    attention = describe.attention(logits, describe.window(left, right, diagonal), dropout)
-    attention = replace(attention, varlen=varlen, cache=cache, second=second, latent=given.mla and given.cached)
-    pins = Pins(
-        "sdpa" if not kernels else "mla" if given.mla else "cheapest",
-        splits=given.splits,
-        deterministic=given.deterministic,
-        cuda_graphs=given.cached,  # as decoding mostly is, and the plan must not change between warm-up and capture
-        lengths="varying",
-    )
-    by_heads = ((at["slopes"], -1),) if "slopes" in at else ()
-    return Call(attention, GROUP, pins, "tokens", packed, by_heads, lse=results > OUT, weights=results > LSE)
-
 
 @constant
 def _text(*args: Any) -> str:
-    return _call(*args).text
+    return call(*args).text
 
 
 @constant
@@ -149,7 +34,7 @@ def _divided(scale: Tensor, cap: float) -> Tensor:
 def _described(
     tensors: Sequence[Tensor], conventions: Conventions, captured: Captured, sizes: list[int], packed: str, results: int
 ) -> tuple[tuple, list[Tensor], list[int]]:
-    """The arguments of `_call`, then the call's tensors and sizes."""
+    """The arguments of `conventions.call`, then the call's tensors and sizes."""
     q, (scale, left, right, cap, dropout, *rest) = tensors[0], conventions
     compiling, rope = torch.compiler.is_compiling(), 0 if captured.q_rope is None else captured.q_rope.shape[-1]
     widths = rope, 0 if captured.table is None else tensors[1].shape[1]
@@ -161,7 +46,7 @@ def _described(
     floats, values = [scale / cap if cap and captured.scale is None else scale, cap, dropout], []
     for at, name in enumerate(("scale", "softcap", "dropout")):
         if (0 if name == "dropout" else SCALES[0]) < (x := floats[at]) < SCALES[1]:
-            floats[at] = _LATER
+            floats[at] = LATER
             if compiling and not has_static_value(x):  # a graph takes a float only as a tensor
                 one = q.new_ones((), dtype=torch.float64)  # torch 2.11 cannot take a quotient of two
                 made = one * scale / cap if name == "scale" and cap else one * x
@@ -193,14 +78,14 @@ def attend(
 ) -> Sequence[Tensor]:
     """The first `results` of: the output, the log-sum-exp and the signed weights.
 
-    `tensors` are q, k and v, or the buffers that they are `packed` in. `sizes` are those of `_call`, but the window's.
+    `tensors` are q, k and v, or the buffers that they are `packed` in. `sizes` are a call's, but the window's.
     """
     if captured.slopes is not None:
         captured = captured._replace(slopes=detached(captured.slopes))
     form, given, sizes = _described(tensors, conventions, captured, sizes, packed, results)
     if torch.compiler.is_compiling():
         return door.in_graph(_text(*form), given, sizes)
-    return door.attend(_call(*form), given, sizes)
+    return door.attend(call(*form), given, sizes)
 
 
 def gradients(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from attnfuse.functional.arguments import bad
-from attnfuse.functional.calls import Captured
+from attnfuse.ir.conventions import Captured
 from attnfuse.runtime import eager
 from attnfuse.runtime.library import define
 from attnfuse.runtime.modes import is_traced

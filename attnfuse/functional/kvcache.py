@@ -8,7 +8,8 @@ from torch import Tensor
 from attnfuse.functional import arguments, caches, calls
 from attnfuse.functional.arguments import autocast, bad
 from attnfuse.functional.batches import DENSE, PAGED
-from attnfuse.functional.calls import Conventions, detached
+from attnfuse.functional.calls import detached
+from attnfuse.ir.conventions import LSE, OUT, Conventions
 from attnfuse.runtime import eager
 from attnfuse.runtime.append import append
 from attnfuse.runtime.dispatch import uses_kernels
@@ -92,6 +93,6 @@ def flash_attn_with_kvcache(
         append((k_cache, v_cache, turned, *read, where.lengths, where.rows, where.table), *flags)
         q = q if turned is None else turned
     captured = where if alibi_slopes is None and scale is None else where._replace(slopes=alibi_slopes, scale=scale)
-    results = calls.LSE if return_softmax_lse else calls.OUT
+    results = LSE if return_softmax_lse else OUT
     found = calls.attend([q, k_cache, v_cache], conventions, captured, sizes, results)
     return tuple(found) if return_softmax_lse else found[0]

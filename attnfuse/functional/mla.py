@@ -10,7 +10,8 @@ from attnfuse.cost_model.tiles import WIDEST_HEAD, WIDEST_SECOND
 from attnfuse.functional import arguments, caches, calls
 from attnfuse.functional.arguments import Whole, autocast, bad
 from attnfuse.functional.batches import DENSE, PAGED, VARLEN, check_sequences
-from attnfuse.functional.calls import Captured, Conventions, detached
+from attnfuse.functional.calls import detached
+from attnfuse.ir.conventions import LSE, OUT, Captured, Conventions
 from attnfuse.runtime import eager
 from attnfuse.runtime.eager import replayed
 
@@ -65,7 +66,7 @@ def _prefill(
     if k_rope is not None and not k_rope.shape[-1]:
         q_rope = k_rope = None
     captured = Captured(where.query_offsets, where.key_offsets, q_rope=q_rope, k_rope=k_rope)
-    found = calls.attend([q_nope, k, v], conventions, captured, sizes, calls.LSE if with_lse else calls.OUT)
+    found = calls.attend([q_nope, k, v], conventions, captured, sizes, LSE if with_lse else OUT)
     return tuple(found) if with_lse else found[0]
 
 
@@ -166,6 +167,6 @@ def mla_decode(
     conventions = conventions_of(scale, causal, False, arguments.splits(num_splits), cached=True)
     where, sizes = caches.checked(q, k_cache, where)
     captured = where._replace(q_rope=q_rope, k_rope=rope) if rope.shape[-1] else where
-    results = calls.LSE if return_softmax_lse else calls.OUT
+    results = LSE if return_softmax_lse else OUT
     found = calls.attend([q, k_cache, k_cache], conventions, captured, sizes, results)
     return tuple(found) if return_softmax_lse else found[0]

@@ -9,8 +9,8 @@ from torch import Tensor
 from attnfuse.functional import arguments, calls, indices
 from attnfuse.functional.arguments import autocast
 from attnfuse.functional.batches import DENSE, VARLEN, check_sequences
-from attnfuse.functional.calls import Captured
 from attnfuse.functional.mla import conventions_of
+from attnfuse.ir.conventions import Captured
 
 
 def _operands(do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, dims: Sequence[str]) -> list[Tensor]:

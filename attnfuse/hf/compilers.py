@@ -3,6 +3,7 @@
 import torch
 from torch._guards import active_fake_mode
 
+from attnfuse.rewriter import everywhere
 from attnfuse.runtime.modes import constant
 
 _WRAPPED = "_torchdynamo_orig_backend", "compiler_fn"
@@ -16,7 +17,7 @@ def _goes_to_our_backend() -> bool:
     backend = getattr(getattr(getattr(tls, "current_tx", None), "output", None), "compiler_fn", None)
     while inner := next((vars(backend)[name] for name in _WRAPPED if name in getattr(backend, "__dict__", ())), None):
         backend = inner
-    return getattr(backend, "__name__", None) == "attnfuse"
+    return getattr(backend, "__name__", None) == "attnfuse" or everywhere.serves(backend)
 
 
 @constant

@@ -67,12 +67,15 @@ class _Replacer(Replacer):
 
 
 class _Pass(Pass):
+    takes_over = False
     replacer = _Replacer
     asserts = False
     saves = False
 
     @staticmethod
     def choose(match: Match, options: Options, hints: Hints, context: Context) -> Decision:
+        if match.lse:
+            return Decision(None, "its log-sum-exp is used too")
         if not all(extent(term.channel).is_Integer for term in match.terms):
             return Decision(None, "its head size is dynamic")
         try:

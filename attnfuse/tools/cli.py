@@ -69,6 +69,15 @@ def _parser() -> argparse.ArgumentParser:
     to.add_argument("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
     to.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
 
+    to = command("run", _run, "run a Python program as it is, with attention fused wherever it calls torch.compile")
+    kernel(to)
+    for name, text in (("include", "touch only"), ("exclude", "leave alone")):
+        text += " the modules that match; may be repeated"
+        to.add_argument(f"--{name}", action="append", metavar="GLOB", help=text)
+    text = "run a module, as python -m does, with all that follows as its arguments"
+    to.add_argument("-m", dest="module", nargs=argparse.REMAINDER, metavar="MODULE", help=text)
+    to.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="a file and its arguments")
+
     to = command("explain", _explain, "predict what attnfuse does with a model; needs neither a GPU nor the weights")
     model(to, "a Hugging Face name, folder or config.json")
     kernel(to)
@@ -150,6 +159,17 @@ def _compare(args: argparse.Namespace) -> None:
         if not isinstance(error.inner_exception, OptionError):
             raise
         raise error.inner_exception from None
+
+
+def _run(args: argparse.Namespace) -> None:
+    from attnfuse.tools.run import run
+
+    if not (args.module or (args.module is None and args.script)):
+        raise _BadInput("run needs a script, or -m and a module")
+    if not args.module and not os.path.exists(args.script[0]):
+        raise _BadInput(f"cannot run {args.script[0]}: there is no such file; for a module, write -m before it")
+    options = {name: getattr(args, name) for name in ("kernel", "include", "exclude")}
+    run(["-m", *args.module, *args.script] if args.module else args.script, options)
 
 
 @_with_torch()

@@ -10,8 +10,9 @@ from attnfuse.cost_model import backward, ours, profiles, pytorch
 from attnfuse.cost_model.describe import problem_of
 from attnfuse.cost_model.devices import ON_THE_GPU
 from attnfuse.cost_model.problem import Problem
-from attnfuse.functional import calls
 from attnfuse.ir.build import apply
+from attnfuse.ir.conventions import OUT, Captured, Conventions
+from attnfuse.ir.conventions import call as call_of
 from attnfuse.ir.expr import KEY, QUERY, index, make
 from attnfuse.tools import traces
 from attnfuse.tools.traces.arguments import ITEMSIZES
@@ -73,7 +74,7 @@ def described(shape):
     """The problem with which the functions would be priced. They take no bias, so that is added to their program."""
     dtype, cached = getattr(torch, shape.dtype), bool(shape.page)
     window, programs = [min(side, 1) for side in (shape.left, shape.right)], (30.0 * shape.softcap, 0.1 * shape.dropout)
-    conventions = calls.Conventions(0.5, *window, *programs, cached=cached, top_left=shape.top_left)
+    conventions = Conventions(0.5, *window, *programs, cached=cached, top_left=shape.top_left)
     given, batch, (queries, keys), sizes = {}, shape.sequences, (shape.queries, shape.keys), []
     if shape.tokens:
         given |= {"query_offsets": (torch.int32, 1), "key_offsets": (torch.int32, 1)}
@@ -81,8 +82,8 @@ def described(shape):
     if cached:
         given, sizes = given | {"table": (torch.int32, 2)}, [*sizes, shape.keys]
     sizes += [side for side in (shape.left, shape.right) if side > 0]
-    held = tuple(map(given.get, calls.Captured._fields))
-    call = calls._call(conventions, held, dtype, (0, shape.page), "", calls.OUT, True)
+    held = tuple(map(given.get, Captured._fields))
+    call = call_of(conventions, held, dtype, (0, shape.page), "", OUT, True)
     if shape.bias:
         plain = call.attention.plain
         logits = apply("add", plain.dtype, plain, make("load", (index(QUERY), index(KEY)), plain.dtype, len(given)))

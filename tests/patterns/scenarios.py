@@ -203,6 +203,10 @@ class Writer:
         )
         early, late = self.maybe_write(0.12, operands), self.maybe_write(0.35, ["out", "out", *operands], "q")
         also = self.pick(*["None"] * 6, "out", "out[0]", "out.detach()", "out.mT", "q", "k", "v[:, :, 1:]")
+        if (
+            also == "out.detach()" and (self.options or {}).get("then") == "inductor"
+        ):  # which loses the gradient of `out`
+            also = "out[0]"
         self.returns_alias = also != "None"
         forward = block(
             "def forward(self, q, k, v, qkv, keep, bias, table)",

@@ -126,7 +126,7 @@ class Tape:
 
 
 class _Held(torch.autograd.Function):
-    """Saves q, k, v and a learned bias, as flash-attn and SDPA do on a GPU, and raises if one has changed by the backward.
+    """Saves q, k, v and a learned bias, as flash-attn and a GPU's SDPA do, and raises if one has changed since.
 
     The result may change too, if autograd can tell.
     """

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnfuse
@@ -165,8 +164,14 @@ def test_torch_func_transforms_are_left_alone(transform):
     assert "torch.func" in site.reason
 
 
-def test_flex_attention_is_listed_and_untouched():
-    (site,) = attnfuse.testing.assert_not_fused(flex_attention, *qkv(d=16)).sites
+@torch.library.custom_op("attnfuse_tests::their_attention", mutates_args=())
+def their_attention(q: torch.Tensor) -> torch.Tensor:
+    return q + 1
+
+
+def test_an_unknown_fused_operator_is_listed_and_untouched():
+    their_attention.register_fake(torch.empty_like)
+    (site,) = attnfuse.testing.assert_not_fused(lambda q: their_attention(q), qkv()[0]).sites
     assert "fused operator already" in site.reason
 
 

@@ -1,0 +1,35 @@
+"""What `attnfuse run` does in a program, once that has imported torch."""
+
+import atexit
+import json
+import os
+import sys
+from contextlib import suppress
+
+import attnfuse
+from attnfuse.rewriter.report import Report
+from attnfuse.tools.run import SETTINGS
+
+_NOTHING = (
+    "attnfuse: torch.compile found no attention in this process. Only code that it compiles with Inductor is fused"
+)
+
+
+def _show(report: Report, process: int) -> None:
+    """Of several ranks only the first speaks, and of other processes only those that have compiled attention."""
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if report.sites:
+        print(f"attnfuse:\n{report}", file=sys.stderr)
+    elif process == os.getpid() and "torch.distributed.launcher" not in sys.modules:
+        print(_NOTHING, file=sys.stderr)
+
+
+def start() -> None:
+    settings = json.loads(os.environ[SETTINGS])
+    atexit.register(_show, attnfuse.enable(**settings["options"]), settings["process"])
+
+
+def register_transformers() -> None:
+    with suppress(ImportError):  # it is too old
+        attnfuse.register_transformers()

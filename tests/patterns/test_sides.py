@@ -1,0 +1,142 @@
+"""Attention with a little more: a factor of its weights, its log-sum-exp, and other spellings of both."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import attnfuse
+from attnfuse.testing import assert_fused, assert_not_fused
+from tests.support import DEVICE, INF, Spy, assert_trains, grid, qkv
+
+
+def scores(q, k):
+    s = q @ k.mT / 3
+    i, j = grid(s)
+    return s.masked_fill(j > i + 1, -INF)
+
+
+def base_two(q, k, v, _):
+    s = scores(q, k)
+    weights = (s - s.amax(-1, keepdim=True)).exp2()
+    return weights @ v / weights.sum(-1, keepdim=True)
+
+
+def with_lse(q, k, v, _, after=lambda s: s.logsumexp(-1, keepdim=True)):
+    s = scores(q, k)
+    return (s.softmax(-1) @ v).sin() + after(s)
+
+
+def lse_first(q, k, v, _):
+    s = scores(q, k).flatten(0, 1).mT
+    lse = torch.logsumexp(s, 1)
+    out = s.softmax(1).mT @ v.flatten(0, 1)
+    return out * lse.T.contiguous().view(5, 6, 1).transpose(0, 1)
+
+
+FUSED = {
+    "a mask of heads": lambda q, k, v, m: (scores(q, k).softmax(-1) * m[:, None, None]) @ v,
+    "two factors": lambda q, k, v, m: (0.5 * F.dropout(scores(q, k).softmax(-1) * q[..., :1].sigmoid(), 0.0)) @ v,
+    "a factor in fp32": lambda q, k, v, m: (
+        (m[:, None, None] * scores(q, k).softmax(-1, dtype=torch.float64)).to(v.dtype) @ v
+    ),
+    "exp2": base_two,
+    "its log-sum-exp": with_lse,
+    "that of other axes": lse_first,
+}
+
+
+@pytest.mark.crossed
+@pytest.mark.parametrize("kernel", ["reference", "flash"])
+@pytest.mark.parametrize("name", FUSED)
+def test_values_and_gradients(name, kernel):
+    spy = assert_trains(FUSED[name], *qkv(device=DEVICE), torch.randn(3, device=DEVICE), kernel=kernel)
+    assert not spy.nodes("logsumexp") and not spy.nodes("exp2")
+
+
+def test_a_factor_after_sdpa_and_under_dropout():
+    assert_fused(FUSED["a mask of heads"], *qkv(), torch.randn(3), kernel="sdpa")
+    spy = Spy()
+    fn = lambda q, k, v, m: (F.dropout(scores(q, k).softmax(-1), 0.5) * m[:, None, None]) @ v  # noqa: E731
+    out = torch.compile(fn, backend=attnfuse.backend(kernel="reference", then=spy))(*qkv(), torch.tensor([1.0, 0, 2]))
+    assert not spy.nodes("softmax") and out.abs().amax((0, 2, 3)).bool().tolist() == [True, False, True]
+
+
+def test_a_later_write_to_a_factor():
+    def fn(q, k, v, m):
+        m = m.clone()
+        return (scores(q, k).softmax(-1) * (m + 0)[:, None, None]) @ v + m.mul_(2).sum()
+
+    assert_trains(fn, *qkv(), torch.randn(3), kernel="reference")
+
+
+def test_the_log_sum_exp_of_a_row_with_no_key():
+    def fn(q, k, v):
+        s = (q @ k.mT).masked_fill(torch.arange(5, device=DEVICE)[:, None] < torch.arange(7, device=DEVICE) + 2, -INF)
+        return s.softmax(-1) @ v, s.logsumexp(-1)
+
+    assert_fused(fn, *qkv(device=DEVICE), kernel="flash")
+
+
+def filled(q, k, v, _):
+    s = (q @ k.mT).masked_fill(q[..., :1] > 0, -1e9)
+    return s.softmax(-1) @ v, s.logsumexp(-1)
+
+
+def used_early(q, k, v, _):
+    s = scores(q, k)
+    v = v * s.logsumexp(-1).mean()
+    return s.softmax(-1) @ v
+
+
+NEAR_MISSES = {
+    "a factor of each key": lambda q, k, v, m: (scores(q, k).softmax(-1) * k[:, :, None, :, 0]) @ v,
+    "a factor from the scores": lambda q, k, v, m: ((s := scores(q, k)).softmax(-1) * s.amax(-1, keepdim=True)) @ v,
+    "a log-sum-exp over the queries": lambda *x: with_lse(*x, after=lambda s: s.logsumexp(-2)[..., :5, None]),
+    "that of other logits": lambda *x: with_lse(*x, after=lambda s: (2 * s).logsumexp(-1, keepdim=True)),
+    "that of rows that are filled": filled,
+    "one that v needs": used_early,
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses(name):
+    assert_not_fused(NEAR_MISSES[name], *qkv(), torch.randn(3), kernel="reference")
+
+
+def test_a_bias_that_is_looked_up_by_a_flat_index_costs_no_more():
+    def prices(look_up):
+        def fn(q, k, v, table, index):
+            return (q @ k.mT + look_up(table, index).permute(2, 0, 1)).softmax(-1) @ v
+
+        assert_fused(fn, *qkv(nq=7), torch.randn(9, 3), torch.randint(9, (7, 7)), kernel="reference")
+        args = [
+            torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in [(512, 4, 49, 32)] * 3 + [(169, 4)]
+        ]
+        return attnfuse.explain(fn, target="h100")(*args, torch.empty(49, 49, device="meta").long()).sites[0].candidates
+
+    assert prices(lambda table, at: table[at.view(-1)].view(*at.shape, -1)) == prices(lambda table, at: table[at])
+
+
+@pytest.mark.parametrize("where", [0, 1, 2])
+def test_the_report_names_a_graph_break(where):
+    def fn(q, k, v):
+        if where == 0:
+            torch._dynamo.graph_break()
+        s = q @ k.mT
+        if where == 1:
+            torch._dynamo.graph_break()
+        weights = s.softmax(-1)
+        if where == 2:
+            torch._dynamo.graph_break()
+        return weights @ v, None if where else weights
+
+    (site,) = attnfuse.explain(lambda *x: fn(*x)[0], kernel="reference")(*qkv()).sites
+    assert f"graph break at test_sides.py:{fn.__code__.co_firstlineno + 2 + 3 * where}" in site.reason
+
+
+def test_a_graph_break_elsewhere_is_not_blamed():
+    def fn(q, k, v):
+        torch._dynamo.graph_break()
+        return (q @ k.mT).softmax(-1).cumsum(-1) @ v
+
+    assert "graph break" not in attnfuse.explain(fn)(*qkv()).sites[0].reason
