@@ -59,8 +59,9 @@ def _unary(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 @rule("exp2")
 def _exp2(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     wide = torch.promote_types(example(node).dtype, torch.float32)
-    exponent = apply("mul", wide, lifter.operand(node, node.args[0], at, wide), const(math.log(2), wide))
-    return apply("exp", example(node).dtype, exponent)
+    if not (x := lifter.operand(node, node.args[0], at, wide)).has(*SPINE):
+        raise Stop("as an `exp` it would be inexact at whole numbers, which a mask may compare")
+    return apply("exp", example(node).dtype, apply("mul", wide, x, const(math.log(2), wide)))
 
 
 @rule("addcmul", "addcdiv")

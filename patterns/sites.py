@@ -108,7 +108,10 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
     if anchor.kwargs.get("out") is not None:
         raise Stop("it writes its result to `out`", anchor)
     if is_flex(anchor):
-        raise Stop("it is FlexAttention in a form that we do not read, as with a mod that slices a table", anchor)
+        raise Stop(
+            "it is FlexAttention that we do not read, as where a mod slices or takes a changing float",
+            anchor,
+        )
     if not aten_name(anchor):
         raise Stop("it runs on a tensor subclass or under a torch.func transform, or it cannot be traced", anchor)
     if aten_name(anchor) in SDPA:

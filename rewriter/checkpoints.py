@@ -1,6 +1,6 @@
 """The checkpointed regions of Dynamo's graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ _FUSED = (
 )
 
 
-def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
+def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool, others: Collection[Any]) -> None:
     """Has a selective policy save a replaced site if it would save the source's own operators.
 
-    `body` is a region in which sites of these spellings were replaced.
+    `body` is a region in which sites of these spellings were replaced, and calls of the fused operators `others`.
     """
     if (make_contexts := body.meta.get(_KEY)) is None:
         return
@@ -38,7 +38,9 @@ def extend_policy(body: fx.GraphModule, from_sdpa: bool, by_hand: bool) -> None:
             call = ours and text.loads(args[2])
             q, k, v = operands.factors(call, args[0][: call.leading], args[1]) if call else args[:3]
             asked = [(fused, (q, k, v)) for fused in _FUSED if from_sdpa] + [(aten.bmm.default, (q, k))] * by_hand
+            asked += [(other, (q, k, v)) for other in others if ours]
             answers = [policy(context, original, *given) for original, given in asked]
+            answers.append(policy(context, op, *args, **kwargs))  # which an earlier extension may save
             return next((answer for answer in answers if answer in _SAVE), answers[0])
 
         return decide

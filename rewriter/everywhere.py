@@ -19,7 +19,8 @@ _plain: Any = None  # what `_call` has taken the place of, while it has
 
 
 def _call(wrapper: Any, module: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
-    if _backend is None:  # another library has wrapped this function since
+    # Another library may have wrapped this function since. And Dynamo could not save our guards ahead of time.
+    if _backend is None or torch._functorch.config.bundled_autograd_cache:
         return _plain(wrapper, module, inputs, **keywords)
     return _backend(module, inputs, inductor={**wrapper.config, **(keywords.get("config_patches") or {})})
 

@@ -5,6 +5,7 @@ A block that the mask does not list is hidden, and a full one is visible, whatev
 
 import math
 import operator
+import re
 from typing import Any, NamedTuple
 
 import sympy
@@ -15,12 +16,13 @@ from torch.utils._pytree import tree_leaves
 
 from attnfuse.ir.expr import KEY, QUERY
 from attnfuse.patterns.match import Match
-from attnfuse.patterns.nodes import FLEX, Hints, example, hint, measure, shape
+from attnfuse.patterns.nodes import FLEX, example, name, shape
 from attnfuse.runtime.blocks import FULL, PARTIAL
 from attnfuse.runtime.library import ops
 
 _NO_MASK = 1 << 30  # the side of the one block of a call that is given none
-_MOST_WRITTEN = 1 << 26  # elements of a tensor that FlexAttention would not have made
+_MOST_WRITTEN = 1 << 26  # elements of a table's gradient, before it is summed
+_ALONG_A_DIMENSION = re.compile(r"cum|softmax|flip|sort|roll|tri[lu]|norm|scatter|gather")  # and keep the shape
 
 
 class _Lookup(NamedTuple):
@@ -43,7 +45,9 @@ class _Elementwise(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         given = tree_leaves((args, kwargs), lambda x: isinstance(x, _Lookup))
-        if node.op == "output" or not any(self._is_scalar(x) or isinstance(x, _Lookup) for x in given):
+        if node.target is torch.tensor and isinstance(args[0], int | float):
+            found = self._scalars[0].new_full((), args[0], dtype=example(node).dtype)
+        elif node.op == "output" or not any(self._is_scalar(x) or isinstance(x, _Lookup) for x in given):
             found = super().run_node(node)
         elif node.target in (operator.getitem, torch.ops.aten.index.Tensor):
             found = self._look_up(*args)
@@ -51,13 +55,13 @@ class _Elementwise(fx.Interpreter):
             raise ValueError("it works on a row of a table")
         else:
             found, shapes = super().run_node(node), [x.shape for x in given if isinstance(x, Tensor)]
-            if found.ndim and found.shape != torch.broadcast_shapes(*shapes):
+            if _ALONG_A_DIMENSION.search(name(node)) or (found.ndim and found.shape != torch.broadcast_shapes(*shapes)):
                 raise ValueError("it is not pointwise")
             if not (found.ndim or str(node.target).startswith("new_")):
                 raise ValueError("it reduces")
             self._scalars.append(found := found if found.ndim else found[None, None, None, None])
         if isinstance(found, Tensor) and not found.ndim:  # it would lose its say in the type of a result
-            self._scalars.append(found := found[None, None, None, None])
+            self._scalars.append(found := found.to(self._scalars[0].device)[None, None, None, None])
         return found
 
     def _look_up(self, source: Any, subscript: Any) -> Any:
@@ -115,19 +119,18 @@ def written_out(
     return out, logits.logsumexp(-1) * math.log2(math.e), logits.detach().amax(-1) * math.log2(math.e)
 
 
-def objection(match: Match, hints: Hints, trains: bool) -> str | None:
-    """FlexAttention's memory is linear in the length, and so must ours be."""
-    if any(
-        x.meta.get(FLEX) and _is_large(shape(x), hints) and x.target is not ops.blocks.default for x in match.tensors
-    ):
-        return "a step of its score_mod or mask_mod has no rule, and would have to be written out"
-    for load in match.attention.logits.find("load") if trains else ():
-        source = example(match.tensors[load.value])
-        sizes = [match.shape[axis] for axis in load.axes]
-        if {QUERY, KEY} <= load.axes and source.requires_grad and _is_large(sizes, hints, 4 * source.numel()):
+def _looks_up(node: fx.Node) -> bool:
+    return bool(node.meta.get(FLEX)) and (name(node) == "index" or any(map(_looks_up, node.all_input_nodes)))
+
+
+def objection(match: Match, trains: bool) -> str | None:
+    """FlexAttention's memory is linear in the length, and it looks nothing up for a block that is hidden."""
+    for load in (load for expr in match.attention.expressions() for load in expr.find("load") if KEY in load.axes):
+        node, sizes = match.tensors[load.value], sympy.prod(match.shape[axis] for axis in load.axes)
+        made = node.meta.get(FLEX) and node.target is not ops.blocks.default
+        if made and (QUERY in load.axes or _looks_up(node)):
+            return f"`{name(node)}` in its score_mod or mask_mod has no rule, and would have to be written out"
+        small = (sizes.is_Integer and sizes <= _MOST_WRITTEN) or (sizes - sympy.prod(shape(node))).is_nonpositive
+        if trains and QUERY in load.axes and example(node).requires_grad and not small:
             return "the gradient of a table that it looks up would have to be written out for every score"
     return None
-
-
-def _is_large(sizes: Any, hints: Hints, beside: Any = 0) -> bool:
-    return measure(sympy.prod(sizes, sympy.S.One), hints) > max(_MOST_WRITTEN, hint(beside))

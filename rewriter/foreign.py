@@ -83,7 +83,7 @@ class _Read(NamedTuple):
 
 
 def _results(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if user.users]
+    return [user for user in node.users if user.users or user.target is not operator.getitem]
 
 
 def _read(node: fx.Node) -> _Read:
@@ -107,6 +107,8 @@ def _read(node: fx.Node) -> _Read:
         first = user.target is operator.getitem and user.args[1] in (0, 1)
         if not (first or (user.target is operator.getitem and shape(user) in ((0,), (2,)))):  # or an idle rng_state
             raise Stop("more of its results are used than the output and the log-sum-exp")
+    if "dout" in given and node.users:
+        raise Stop("the result of its backward is used")
     if "dout" in given and None in (given[name] for name in ("dq", "dk", "dv")):
         raise Stop("it allocates its own gradients")
 

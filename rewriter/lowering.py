@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -239,7 +240,7 @@ class Shadow:
                 for t in tensors
             )
             if tensors and all(map(_is_plain, tensors)) and (template := self._template(node)):
-                with torch.no_grad(), local(tensors[0]).fake_mode:
+                with torch.no_grad(), local(tensors[0]).fake_mode, enable_python_dispatcher():
                     if _distributes(node, template):
                         self._substitute(node, template)
         return self._lowered[node]

@@ -58,7 +58,8 @@ class Replacer:
         sources = [*_operand_nodes(match), *match.tensors, *(match.factor.tensors if match.factor else ())]
         for node in (*sources, match.result, *([match.lse.node] if match.lse else [])):
             self.shadow.real(node)
-        for node in sources:
+        lists = [x for node in match.tensors if node.target is ops.blocks.default for x in node.all_input_nodes]
+        for node in (*sources, *lists):
             version = self.memory.last_write(node, self.memory.position[match.result])
             if self._versions.get(node, version) != version:
                 self.add.forget()

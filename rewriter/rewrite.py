@@ -89,7 +89,10 @@ class Pass:
         found += [
             (node, described.settle(node, self.options, self.context)) for node in place if described.is_one(node)
         ]
-        found += [(node, site) for node in place for site in self._fused(module, node)]
+        taken: set[Any] = set()
+        found += [(node, site) for node in place for site in self._fused(module, node, taken)]
+        if taken and not self.options.target:
+            extend_policy(module, False, False, taken)
         if calls := list(filter(sites.may_hold_an_anchor, module.graph.nodes)):
             try:
                 shadow, whole = Shadow(module, autocast), aliases()
@@ -102,18 +105,26 @@ class Pass:
             module.recompile()
         return [site for _, site in sorted(found, key=lambda pair: place[pair[0]])]
 
-    def _fused(self, module: fx.GraphModule, node: fx.Node) -> list[Site]:
-        """The operators of other libraries that a node is, or holds in the two passes of an `autograd.Function`."""
+    def _fused(self, module: fx.GraphModule, node: fx.Node, taken: set[Any]) -> list[Site]:
+        """The operators of other libraries that a node is, or holds in the two passes of an `autograd.Function`.
+
+        Those that are replaced join `taken`.
+        """
         if self.takes_over and foreign.is_one(node):
             try:
-                return [foreign.take_over(node, self.options, self.context)]
+                operator, site = (
+                    getattr(node.target, "default", node.target),
+                    foreign.take_over(node, self.options, self.context),
+                )
+                taken.update([operator] * bool(site.kernel))
+                return [site]
             except Exception as error:
                 return [_site(node, False, None, _failed(error, self.options))]
         if sites.is_foreign(node):
             return [_site(node, False, None, "it is a fused operator already")]
         found = []
         for body in _bodies(module, node) if name(node) == "autograd_function_apply" else ():
-            inner = [site for each in list(body.graph.nodes) for site in self._fused(body, each)]
+            inner = [site for each in list(body.graph.nodes) for site in self._fused(body, each, taken)]
             found += [replace(site, module=site.module or module_of(node)) for site in inner]
             body.recompile()
         return found
@@ -138,8 +149,9 @@ class Pass:
                 except Exception as error:
                     found[match.anchor] = replace(found[match.anchor], kernel=None, reason=_failed(error, self.options))
             replacer.clean_up(Checks(shadow, matcher, self.context.guard) if self.asserts else None)
-            spellings = {match.is_sdpa for match, *_ in chosen}
-            extend_policy(shadow.module, True in spellings, False in spellings)
+            spellings = {match.is_sdpa for match, *_ in chosen if not match.is_flex}
+            fused = {shadow.origin[match.anchor].target for match, *_ in chosen if match.is_flex}
+            extend_policy(shadow.module, True in spellings, False in spellings, fused)
             shadow.module.graph.lint()
             shadow.module.recompile()
         return [(shadow.origin[anchor], site) for anchor, site in found.items()]
@@ -185,7 +197,7 @@ class Pass:
         except Stop as stop:
             return _site(anchor, True, None, str(stop))
         trains = again or _needs_gradients(shadow, match.result)
-        if match.is_flex and (reason := flex.objection(match, matcher.hints, trains) or ""):
+        if match.is_flex and (reason := flex.objection(match, trains) or ""):
             return _site(anchor, True, None, reason)
         end = shadow.origin[match.result]
         later = _needs_gradients(shadow, match.result), self.context.open_ended

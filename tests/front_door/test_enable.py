@@ -70,6 +70,13 @@ def test_options_that_it_does_not_take(options, word):
         attnfuse.enable(**options)
 
 
+def test_what_is_compiled_ahead_of_time_is_left_to_inductor(handed):
+    report = attnfuse.enable(kernel="reference")
+    with torch._functorch.config.patch(bundled_autograd_cache=True):
+        torch.compile(causal)(*qkv())
+    assert handed[0][0] and not report.sites
+
+
 def test_globs_and_the_transformers_interface(handed):
     (ours, eager), ids = pair("llama"), torch.randint(20, (1, 9), device=DEVICE)
     report = attnfuse.enable(kernel="reference", exclude="*.layers.0.*")
@@ -95,7 +102,7 @@ if __name__ == "__main__":
         subprocess.run([sys.executable, __file__, "itself"])
     else:
         work()
-    print(sys.argv[1:])
+    print(sys.argv[1:], list(sys._xoptions))
     sys.exit(3)
 """
 
@@ -107,10 +114,10 @@ if __name__ == "__main__":
 def test_run(tmp_path, imports, arguments):
     (tmp_path / "program.py").write_text(PROGRAM.format(imports=imports))
     (tmp_path / "sitecustomize.py").write_text("import os; os.environ['HIDDEN'] = 'ran'")
-    command = [sys.executable, "-m", "attnfuse", "run", "--kernel", "reference", *arguments]
+    command = [sys.executable, "-Xgiven", "-m", "attnfuse", "run", "--kernel", "reference", *arguments]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 3 and str(arguments[1 + (arguments[0] == "-m") :]) in done.stdout, done.stderr
+    assert done.returncode == 3 and f"{arguments[1 + (arguments[0] == '-m') :]} ['given']" in done.stdout, done.stderr
     assert done.stderr.count("1 looked at, 1 matched, 1 rewritten") == 1, done.stderr
 
 

@@ -140,3 +140,11 @@ def test_a_graph_break_elsewhere_is_not_blamed():
         return (q @ k.mT).softmax(-1).cumsum(-1) @ v
 
     assert "graph break" not in attnfuse.explain(fn)(*qkv()).sites[0].reason
+
+
+def test_a_power_of_two_in_a_mask_is_exact():
+    def fn(q, k, v, places, exponent):
+        return (q @ k.mT).masked_fill(places >= exponent.exp2(), -INF).softmax(-1) @ v
+
+    for exponent in (13.0, 15.0, 17.0):
+        assert_fused(fn, *qkv(), 2**exponent + torch.arange(-3.0, 4), torch.tensor(exponent), kernel="reference")

@@ -135,7 +135,7 @@ class _Held(torch.autograd.Function):
     def forward(ctx, out, *operands):
         ctx.save_for_backward(*operands)
         made = out.clone()
-        ctx.held = [(x.detach(), x.detach().clone(), x._version) for x in (made, *operands)]
+        ctx.held = [(x.detach(), x.detach().clone(), x._version) for x in (made, *operands) if not x.is_inference()]
         return made
 
     @staticmethod

@@ -1,14 +1,18 @@
 """Calls of FlexAttention are sites. Uncompiled, it is the reference wherever a mask's lists were made from its mod."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnfuse
 from attnfuse.ir import blocks
 from attnfuse.kernels import prepare_summary
 from attnfuse.rewriter import flex as ours
+from tests.rewriter.test_training import forwards  # noqa: F401
 from tests.support import DEVICE, GPU, INF, Spy, attention, call_of, fixed, gradients, qkv
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -27,7 +31,7 @@ MODS = {
     "none": None,
     "alibi": lambda s, b, h, i, j: s + SLOPES[h] * (j - i),
     "table": lambda s, b, h, i, j: torch.tanh(s / 3) * 3 + TABLE[h][i - j + N],
-    "a mask in it": lambda s, b, h, i, j: torch.where((i + j) % 5 != 0, s, -INF),
+    "a mask in it": lambda s, b, h, i, j: torch.where((i + j) % 5 != 0, s, torch.tensor(-INF)),
 }
 
 
@@ -90,11 +94,11 @@ def test_the_lists_overrule_the_mod(kernel):
     def lists(counts, indices):
         return [torch.tensor(x, dtype=torch.int32, device=DEVICE)[None, None] for x in (counts, indices)]
 
-    partial, full = (
+    some, full = (
         lists([1, 0, 1], [[0, 1, 2], [1, 0, 2], [1, 0, 2]]),
         lists([0, 1, 1], [[1, 0, 2], [2, 0, 1], [2, 1, 0]]),
     )
-    given = BlockMask.from_kv_blocks(*partial, *full, BLOCK, lambda b, h, i, j: j <= i - 2, seq_lengths=(N, N))
+    given = BlockMask.from_kv_blocks(*some, *full, BLOCK, lambda b, h, i, j: j <= i - 2, seq_lengths=(N, N))
     i, j = torch.arange(N, device=DEVICE)[:, None], torch.arange(N, device=DEVICE)
     keep = torch.where(i < 32, j <= i - 2, (j >= 64) | ((i >= 64) & (j >= 32) & (j <= i - 2)))
     reference = lambda *x: torch.nn.functional.scaled_dot_product_attention(*x, keep)  # noqa: E731
@@ -156,13 +160,14 @@ def test_a_look_up_need_be_in_range_only_where_it_is_visible():
 NEAR_MISSES = {
     "added bias": lambda *x: flex_attention(*x, MODS["alibi"], return_aux=AuxRequest(lse=True)),
     "do not read": lambda *x: flex_attention(*x, lambda s, b, h, i, j: s + TABLE[h].sum()),
+    "that we do not": lambda *x: flex_attention(*x, lambda s, b, h, i, j: s + j.cumsum(-1)),
+    "`sin`": lambda *x: flex_attention(*x, lambda s, b, h, i, j: s + TABLE[0][j].sin()),
     "written out": lambda *x: flex_attention(*x, lambda s, b, h, i, j: s + (i ^ j)),
 }
 
 
 @pytest.mark.parametrize("why", NEAR_MISSES)
-def test_near_misses(why, monkeypatch):
-    monkeypatch.setattr(ours, "_MOST_WRITTEN", 1000)
+def test_near_misses(why):
     fn = NEAR_MISSES[why]
     (site,) = attnfuse.explain(fn, kernel="reference")(*operands()).sites
     assert site.kernel is None and why in site.reason
@@ -196,3 +201,36 @@ def test_a_mask_of_blocks_that_is_written_by_hand_keeps_its_finer_summary_if_blo
     compiled, spy = fused(attention(program))
     compiled(*operands(1, 1), torch.ones(5, 5, dtype=torch.bool, device=DEVICE), OWNER == 0)
     assert blocks.by_blocks(call_of(*spy.nodes("attnfuse.flash")).attention.mask) is None
+
+
+def test_a_learned_table_keeps_a_long_or_dynamic_call(monkeypatch):
+    def fn(q, k, v, table):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + table[h, i - j + N])
+
+    def is_fused(dynamic):
+        compiled, spy = fused(fn, "reference", "eager", dynamic)
+        gradients(compiled, (*operands(), TABLE))
+        return not spy.nodes("flex_attention")
+
+    assert not is_fused(True)
+    monkeypatch.setattr(ours, "_MOST_WRITTEN", 1000)
+    assert not is_fused(False)
+
+
+def test_lists_that_are_written_to_between_two_calls():
+    def fn(q, k, v, given):
+        first = flex_attention(q, k, v, block_mask=given)
+        given.kv_num_blocks.zero_()
+        return first, flex_attention(q, k, v, block_mask=given)
+
+    given, args = create_block_mask(lambda b, h, i, j: i == j, None, None, N, N, DEVICE, BLOCK), operands(1, 1)
+    torch.testing.assert_close(fused(fn, "reference")[0](*args, given), (args[2], torch.zeros_like(args[2])))
+
+
+@pytest.mark.parametrize(("saved", "launches"), [([torch.ops.higher_order.flex_attention], 1), ([], 2)])
+def test_a_selective_policy(forwards, saved, launches):  # noqa: F811
+    policy = lambda _, op, *args, **kwargs: op in saved  # noqa: E731
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    compiled, _ = fused(lambda *x: checkpoint(flex_attention, *x, use_reentrant=False, context_fn=contexts).sin())
+    gradients(compiled, operands(1, 1, 16))
+    assert len(forwards) == launches

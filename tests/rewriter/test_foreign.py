@@ -1,11 +1,15 @@
 """The operators of flash-attn, and `varlen_attn`, are sites."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnfuse
 from tests.rewriter.flash_attn import Packed, attend, three, two
+from tests.rewriter.test_training import forwards  # noqa: F401
 from tests.support import DEVICE, Spy, gradients, qkv
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -93,3 +97,23 @@ def test_each_is_priced_against_itself(target, kernels):
     args = [torch.empty(4, 4096, 32, 128, dtype=torch.bfloat16, device="meta")] * 3
     sites = attnfuse.explain(fn, target=target)(*args).sites
     assert [site.kernel for site in sites[: len(kernels)]] == kernels  # version 3 is for Hopper
+
+
+def test_a_backward_whose_result_is_used():
+    def fn(q, k, v):
+        out, lse = FORWARDS["2, window and cap"](q, k, v)
+        grads = map(torch.empty_like, (q, k, v))
+        return two._flash_attn_backward(out, q, k, v, out, lse, *grads, 0.0, 0.3, False, 2, 1, 1.5, None, False)
+
+    args = tokens(6, 6)
+    torch.testing.assert_close(fused(fn)[0](*args), fn(*args), **CLOSE)
+
+
+@pytest.mark.parametrize(("saved", "launches"), [([torch.ops.torch_attn._varlen_attn.default], 1), ([], 2)])
+def test_a_selective_policy(forwards, saved, launches):  # noqa: F811
+    def fn(*x):
+        contexts = partial(create_selective_checkpoint_contexts, saved)
+        return checkpoint(varlen_attn, *x, OFFSETS, OFFSETS, 13, 13, use_reentrant=False, context_fn=contexts).sin()
+
+    gradients(fused(fn)[0], list(torch.randn(3, 20, 1, 16, device=DEVICE)))
+    assert len(forwards) == launches

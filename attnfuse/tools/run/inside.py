@@ -10,6 +10,7 @@ import attnfuse
 from attnfuse.rewriter.report import Report
 from attnfuse.tools.run import SETTINGS
 
+_LAUNCHERS = {"torch.distributed.launcher", "accelerate.commands"}
 _NOTHING = (
     "attnfuse: torch.compile found no attention in this process. Only code that it compiles with Inductor is fused"
 )
@@ -21,7 +22,7 @@ def _show(report: Report, process: int) -> None:
         return
     if report.sites:
         print(f"attnfuse:\n{report}", file=sys.stderr)
-    elif process == os.getpid() and "torch.distributed.launcher" not in sys.modules:
+    elif process == os.getpid() and _LAUNCHERS.isdisjoint(sys.modules):
         print(_NOTHING, file=sys.stderr)
 
 
