@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import calls, host, kernels, layouts, mla, models, runs
+from benchmarks import calls, fast_code, host, kernels, layouts, mla, models, runs
 from benchmarks.timing import Measure
 
 
@@ -36,6 +36,7 @@ SUITES = {
     "generate": Suite(lambda name: runs.generate(runs.GENERATE[name]), runs.GENERATE, "attnfuse", "sdpa", 12),
     "train": Suite(lambda name: runs.train(runs.TRAIN[name]), runs.TRAIN, "attnfuse", "sdpa", 22),
     "calls": Suite(calls.call, calls.ROWS, "attnfuse", "SDPA", 5),
+    "fast-code": Suite(fast_code.fast_code, fast_code.ROWS, "attnfuse", "Inductor", 4),
     "long-context": Suite(models.long_context, models.LONG, "attnfuse", None, 6),
     "cold-compile": Suite(lambda name: partial(models.cold_compile, name), ["sdpa", "eager"], "attnfuse", "Inductor"),
 }

@@ -8,7 +8,7 @@ import torch
 from attnfuse.cost_model import profiles, stored
 from attnfuse.testing import assert_fused
 from attnfuse.tools.calibration import pool
-from benchmarks import cases, page, retime, runs, sweep, workers
+from benchmarks import cases, fast_code, page, retime, runs, sweep, workers
 from benchmarks.suites import SUITES
 
 
@@ -71,3 +71,9 @@ def test_a_whole_run_is_checked_and_timed(monkeypatch, run, door):
     monkeypatch.setattr(runs, "_NEW_TOKENS", 2)
     config = runs.LLAMA_1B | {"hidden_size": 256, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 128}
     assert {"attnfuse", "sdpa"} < run(runs.Job(door, 2, 16, True), config, "cpu")().keys()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", fast_code.CALLS[:3])
+def test_a_call_of_flex_is_a_site(name):
+    assert_fused(fast_code.function(name, 256, 2, "cpu"), *torch.randn(3, 256, 2, 16), kernel="reference", then="eager")
