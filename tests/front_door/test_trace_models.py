@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +7,7 @@ import attnfuse
 from attnfuse.tools import traces
 from attnfuse.tools.cli import main
 from attnfuse.tools.traces import registry
+from tests.rewriter.flash_attn import three
 from tests.traces import FLASH, flash, operator, record, text
 
 ROOT = Path(__file__).parents[2]
@@ -23,21 +23,17 @@ def empty_registry(monkeypatch):
 
 def test_the_example(tmp_path, capsys):
     """Profiles a stand-in with the schema that the manual shows, so it needs neither flash-attn nor a GPU."""
-    schema = " ".join(re.search(r"flash_attn_3::(_flash_attn_forward\(.*?\))", MANUAL, re.DOTALL)[1].split())
-    q, k = torch.zeros(2, 6, 4, 64).half(), torch.zeros(2, 10, 2, 64).half()
-    offsets, pages = torch.tensor([0, 2, 6]), torch.zeros(2, 1)
+    with torch.device("meta"):
+        q, k = torch.zeros(2, 6, 4, 64).half(), torch.zeros(2, 10, 2, 64).half()
+        offsets, pages = torch.tensor([0, 2, 6]), torch.zeros(2, 1)
 
     def run():
-        attend = torch.ops.flash_attn_3._flash_attn_forward
+        attend = three._flash_attn_forward
         attend(q, k, k, causal=True)
         attend(q, k, k, window_size_left=2, window_size_right=1, softcap=30.0)
         attend(q[0], k, k, cu_seqlens_q=offsets, max_seqlen_q=4, max_seqlen_k=7, page_table=pages)
 
-    with torch.library._scoped_library("flash_attn_3", "FRAGMENT") as library:
-        library.define(f"{schema} -> ()")
-        library.impl("_flash_attn_forward", lambda *args: None, "CPU")
-        path = record(tmp_path / "trace.json", run)
-
+    path = record(tmp_path / "trace.json", run)
     per_pair = 4 * 4 * 64  # two products, of a multiply and an add, for 4 heads of 64
     assert [(row["shape"], row["variant"], row["flops"]) for row in traces.table(path, None, [EXAMPLE]).rows] == [
         ("2x4/2x6/10x64", "causal", per_pair * 2 * (5 + 6 + 7 + 8 + 9 + 10)),

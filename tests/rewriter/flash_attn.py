@@ -1,7 +1,9 @@
 """Stands in for flash-attn: operators with the schemas of versions 2.8 and 3, computed by hand, and a Function."""
 
 import math
+import re
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 
@@ -11,7 +13,8 @@ _OFFSETS = "Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymIn
 _SAVED = "Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor softmax_lse"
 _GRADS = "Tensor(a!)? dq, Tensor(b!)? dk, Tensor(c!)? dv"
 _FOUR = "(Tensor, Tensor, Tensor, Tensor)"
-_UNUSED_3 = ("k_new", "v_new", "qv", "out_", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "page_table", "q_descale")
+_MANUAL = (Path(__file__).parents[2] / "docs" / "performance-models.md").read_text()
+_FORWARD_3 = " ".join(re.search(r"flash_attn_3::_flash_attn_forward(\(.*?\))", _MANUAL, re.DOTALL)[1].split())
 SCHEMAS = {
     "flash_attn::_flash_attn_forward": f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}, bool return_softmax) -> {_FOUR}",
     "flash_attn::_flash_attn_varlen_forward": (
@@ -24,12 +27,7 @@ SCHEMAS = {
     "flash_attn::_flash_attn_varlen_backward": (
         f"({_SAVED}, {_GRADS}, {_OFFSETS}, {_SETTINGS}, bool deterministic, Tensor? rng_state=None) -> Tensor"
     ),
-    "flash_attn_3::_flash_attn_forward": (
-        f"(Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}=None' for name in _UNUSED_3)}, "
-        "SymInt? max_seqlen_q=None, SymInt? max_seqlen_k=None, float? softmax_scale=None, bool causal=False, "
-        "SymInt window_size_left=-1, SymInt window_size_right=-1, SymInt attention_chunk=0, float softcap=0.0, "
-        f"bool rotary_interleaved=True, SymInt num_splits=1, SymInt sm_margin=0) -> {_FOUR}"
-    ),
+    "flash_attn_3::_flash_attn_forward": f"{_FORWARD_3} -> {_FOUR}",
 }
 
 
