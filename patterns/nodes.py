@@ -3,7 +3,7 @@
 import inspect
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -61,6 +61,11 @@ def hint(number: Any) -> int:
     return 1024 if known is None else int(known)
 
 
+def dim_order(value: torch.Tensor) -> list[int]:
+    """Its dimensions in memory, outermost first."""
+    return sorted(range(value.ndim), key=lambda dim: -hint(value.stride(dim)))
+
+
 def measure(size: sympy.Expr, hints: Hints) -> int:
     return int(size.xreplace(hints))
 
@@ -83,12 +88,15 @@ def aten_name(node: fx.Node) -> str:
     return found.strip("_").removeprefix("i") if found.startswith("__") else found.removesuffix("_")
 
 
+def by_name(schema: torch.FunctionSchema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | dict(kwargs)
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema.arguments}
+
+
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An ATen node's arguments by name, with defaults filled in."""
     assert isinstance(node.target, OpOverload)
-    schema = node.target._schema.arguments
-    given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
-    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+    return by_name(node.target._schema, node.args, node.kwargs)
 
 
 def is_flex(node: fx.Node) -> bool:

@@ -13,7 +13,7 @@ from attnfuse.patterns.axes import Axis, Index, Run, extent, leaves, position
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.lift import Lifter
 from attnfuse.patterns.lookups import GATHERS
-from attnfuse.patterns.nodes import Hints, Stop, aten_name, example, hint, measure, shape
+from attnfuse.patterns.nodes import Hints, Stop, aten_name, dim_order, example, hint, measure, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.origins import Step, trail
 from attnfuse.patterns.roles import Roles
@@ -61,7 +61,7 @@ def pack(options: Sequence[Shared], roles: Roles, channel: Run, keyed: Run, hint
     dims = [*batch, roles.query, channel], [*heads, roles.key, channel], [*heads, roles.key, roles.value_channel]
     for buffer, indices in options:
         value, sizes = example(buffer), shape(buffer)
-        order = sorted(range(value.ndim), key=lambda dim: -hint(value.stride(dim)))
+        order = dim_order(value)
         strides = [sympy.Mul(*(sizes[inner] for inner in order[order.index(dim) + 1 :])) for dim in range(value.ndim)]
         if all(size == 1 or measure(strides[dim], hints) == hint(value.stride(dim)) for dim, size in enumerate(sizes)):
             with suppress(Stop):

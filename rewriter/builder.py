@@ -15,7 +15,7 @@ from torch.utils._sympy.functions import FloorDiv
 
 from attnfuse.ir.plan import LINE
 from attnfuse.patterns.memory import local
-from attnfuse.patterns.nodes import example, hint, shape, symbolic, with_example
+from attnfuse.patterns.nodes import dim_order, example, hint, shape, symbolic, with_example
 
 aten = torch.ops.aten
 _IDLE_IF_NOTHING_CHANGES = (aten.to.dtype, aten.reshape.default, aten.expand.default, aten.narrow.default)
@@ -91,6 +91,14 @@ class Builder:
             return node
         moved = self(aten.clone.default, self(aten.movedim.int, node, dim, -1), memory_format=torch.contiguous_format)
         return self(aten.movedim.int, moved, -1, dim)
+
+    def laid_out(self, node: fx.Node, like: torch.Tensor, anew: bool = False) -> fx.Node:
+        """With its dimensions in the order of `like`'s in memory. It is a copy if it has to be, or if made `anew`."""
+        moved = self(aten.permute.default, node, order := dim_order(like))
+        if example(moved).is_contiguous() and not anew:
+            return node
+        moved = self(aten.clone.default, moved, memory_format=torch.contiguous_format)
+        return self(aten.permute.default, moved, [order.index(dim) for dim in range(like.ndim)])
 
     def in_lines(self, node: fx.Node, dim: int) -> fx.Node:
         """A copy in which `dim` is innermost, and padded to whole lines. What is broadcast stays so."""

@@ -23,7 +23,7 @@ from attnfuse.cost_model.problem import Problem
 from attnfuse.ir import conventions, operands
 from attnfuse.ir.call import Call
 from attnfuse.ir.conventions import Captured, Conventions
-from attnfuse.patterns.nodes import Stop, example, hint, shape, symbolic
+from attnfuse.patterns.nodes import Stop, by_name, example, hint, measure, shape, symbolic
 from attnfuse.rewriter import described
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.choose import in_gluon
@@ -61,14 +61,12 @@ def is_one(node: fx.Node) -> bool:
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
-    arguments = _schema(node).arguments
-    given = dict(zip((x.name for x in arguments), node.args, strict=False)) | dict(node.kwargs)
-    found = {_SAME.get(x.name, x.name): given.get(x.name, x.default_value) for x in arguments}
-    for x in arguments:
-        name, value = _SAME.get(x.name, x.name), given.get(x.name, x.default_value)
+    given = by_name(schema := _schema(node), node.args, node.kwargs)
+    for x in schema.arguments:
+        name, value = _SAME.get(x.name, x.name), given[x.name]
         if name not in _READ | _HINTS and value != (x.default_value if x.has_default_value() else value and None):
             raise Stop(f"it is given `{x.name}`")
-    return found
+    return {_SAME.get(name, name): value for name, value in given.items()}
 
 
 class _Read(NamedTuple):
@@ -127,18 +125,13 @@ def _read(node: fx.Node) -> _Read:
 
 
 def _problem(read: _Read) -> Problem:
-    def at_hand(size: Any) -> int:
-        size = symbolic(size)
-        return int(size) if size.is_Integer else int(size.xreplace(hints))
-
     values = [example(x) for x in (*read.tensors, *read.sizes)]
     numbers = (n for x in values for n in (x.shape if isinstance(x, Tensor) else [x]) if isinstance(n, torch.SymInt))
     hints = {symbolic(n): hint(n) for n in numbers}
     q, _, v = operands.shapes(read.call, values[:3], ())
     *scores, d, dv = map(hint, (*operands.scores(read.call, q, v, ()), q.shape[-1], v.shape[-1]))
-    return describe(
-        read.call.attention, scores, read.call.group, (d, dv), q.dtype.itemsize, [*map(at_hand, read.sizes)]
-    )
+    sizes = [measure(symbolic(size), hints) for size in read.sizes]
+    return describe(read.call.attention, scores, read.call.group, (d, dv), q.dtype.itemsize, sizes)
 
 
 def _kernel(node: fx.Node, problem: Problem, device: Device) -> str:
@@ -167,15 +160,6 @@ def _contest(node: fx.Node, read: _Read, device: Device, options: Options) -> tu
     return contest, Choice(contest.winner, contest.prices, mine)
 
 
-def _laid_out(add: Builder, node: fx.Node, like: Tensor) -> fx.Node:
-    """Later views rely on the strides."""
-    order = sorted(range(like.ndim), key=lambda dim: -hint(like.stride(dim)))
-    moved = add(aten.permute.default, node, order)
-    if example(moved).is_contiguous():
-        return node
-    return add(aten.permute.default, add(aten.contiguous.default, moved), [order.index(d) for d in range(like.ndim)])
-
-
 def _replace(node: fx.Node, read: _Read) -> None:
     add, given, results = Builder(node.graph), read.given, _results(node)
     with add.before(node, like=given["q"]):
@@ -193,7 +177,7 @@ def _replace(node: fx.Node, read: _Read) -> None:
         for user in results:
             value = example(user)
             if user.args[1] == 0:
-                made[user] = _laid_out(add, add(operator.getitem, ours, 0), value)
+                made[user] = add.laid_out(add(operator.getitem, ours, 0), value)  # later views rely on the strides
             elif user.args[1] == 1:
                 made[user] = add(aten.detach.default, add(operator.getitem, ours, 1))
                 if not _schema(node).name.startswith("flash_attn_3"):  # FlashAttention-2's, for a row with no key

@@ -19,7 +19,7 @@ from attnfuse.patterns import sites
 from attnfuse.patterns.axes import Run, extent, leaves, used
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import Memory, storages
-from attnfuse.patterns.nodes import example, hint, name, shape
+from attnfuse.patterns.nodes import dim_order, example, hint, name, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Pages
@@ -96,13 +96,8 @@ class Replacer:
     def _log_sum_exp(self, match: Match, lse: LogSumExp, out: fx.Node) -> fx.Node:
         """`out` is the first result of the operator."""
         rows, node = [*((axis,) for axis in match.roles.batch), match.roles.query], self.add(getitem, out.args[0], 1)
-        return self._like(self._arrange(node, rows, lse.dims, [True] * len(lse.dims)), example(lse.node))
-
-    def _like(self, node: fx.Node, wanted: torch.Tensor) -> fx.Node:
-        order = sorted(range(wanted.ndim), key=lambda dim: -hint(wanted.stride(dim)))
-        node = self.add(aten.permute.default, self.add(aten.to.dtype, node, wanted.dtype), order)
-        node = self.add(aten.clone.default, node, memory_format=torch.contiguous_format)
-        return self.add(aten.permute.default, node, [order.index(dim) for dim in range(wanted.ndim)])
+        node, wanted = self._arrange(node, rows, lse.dims, [True] * len(lse.dims)), example(lse.node)
+        return self.add.laid_out(self.add(aten.to.dtype, node, wanted.dtype), wanted, anew=True)
 
     def clean_up(self, checks: Checks | None) -> None:
         """Removes what the replaced sites no longer need."""
@@ -285,7 +280,7 @@ class Replacer:
             dims = [*dims[:-1], side.channel]
             out = self.add(aten.add.Tensor, out, self._bias(match, side, dims)) if side.biases else out
             out = self._scaled(out, side.scale)
-        order = sorted(range(wanted.ndim), key=lambda dim: -hint(wanted.stride(dim)))
+        order = dim_order(wanted)
         out = self.add(aten.to.dtype, out, wanted.dtype)
         out = self._arrange(out, dims, [match.result_dims[dim] for dim in order], [True] * wanted.ndim)
         if not example(out).is_contiguous():

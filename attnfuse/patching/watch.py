@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from attnfuse.patching.stake import UNKNOWN, Stake, by_hand, of_sdpa
 from attnfuse.patterns.core import SOFTMAXES
+from attnfuse.patterns.nodes import by_name
 from attnfuse.patterns.products import PRODUCTS, SDPA
 from attnfuse.rewriter.owners import running
 
@@ -131,8 +132,7 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         if not self._blind and isinstance(func, torch._ops.OpOverload):
             name, outputs = func.overloadpacket.__name__.removesuffix("_"), list(tensors(result))
             if name in _WHOLE:
-                given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | (kwargs or {})
-                stake = of_sdpa(given) if name in SDPA else UNKNOWN
+                stake = of_sdpa(by_name(func._schema, args, kwargs or {})) if name in SDPA else UNKNOWN
                 self._whole(stake, outputs[1:] if name == "_native_multi_head_attention" else [])
             else:
                 inputs = list(tensors((args, kwargs)))
