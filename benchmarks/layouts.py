@@ -105,7 +105,7 @@ def splits(name: str) -> Measure:
     counts = [count for count in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64) if count * len(batch.keys) <= 1024]
 
     def pinned(count: int, clock: Callable[[Run], float]) -> float:
-        bind.table.cache_clear()
+        bind.forget()
         choose._planned.cache_clear()
         with mock.patch.object(ours, "cheapest", lambda *args: cheapest(*args[:3], replace(args[3], splits=count))):
             check(name, run(), want)

@@ -66,7 +66,7 @@ class Problem:
     def rounded(self) -> "Problem":
         """With lengths of four bits, so that a new one mostly finds its plan cached."""
         queries, keys = _coarse(self.queries), _coarse(self.keys)
-        if self.uneven or (queries, keys) == (self.queries, self.keys):
+        if self.varlen or (queries, keys) == (self.queries, self.keys):  # `varlen_lengths` has rounded those
             return self
         summary = self.summary * keys // self.keys
         summary = summary * queries // self.queries if self.summary >= self.queries * self.keys else summary

@@ -48,7 +48,11 @@ class Mask:
 
     def count(self, op: str) -> int:
         """How many captured tensors ("load") or sizes ("size") it reads. They are the first of a description's."""
-        return len({node.value for part in self.parts for node in part.find(op)})
+        return self._counts[op]
+
+    @cached_property
+    def _counts(self) -> dict[str, int]:
+        return {op: len({node.value for part in self.parts for node in part.find(op)}) for op in ("load", "size")}
 
     @cached_property
     def addends(self) -> frozenset[int]:

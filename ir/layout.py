@@ -7,6 +7,7 @@ that they are in range. The exception is a cache with no `source`, whose pages t
 import math
 from dataclasses import dataclass
 
+from attnfuse.ir import symbols
 from attnfuse.ir.expr import KEY, Expr, const, index, make, transform
 from attnfuse.ir.view import View
 
@@ -63,7 +64,7 @@ def copy_engine_steps(x: View) -> tuple[int, int, list[int], int] | None:
     """
     *batch, step, channel = x.broadcast_strides
     line = 16 // x.dtype.itemsize
-    unit, step = math.gcd(*batch) or line, step if x.shape[-2] > 1 else line
+    unit, step = symbols.call(math.gcd, *batch) or line, step if x.shape[-2] > 1 else line
     steps = [stride // unit for stride in batch]
     extent = 1 + sum([(size - 1) * stride for size, stride in zip(x.shape, steps, strict=False)])
     whole = not (x.misalignment or unit % line or step % line or x.shape[-1] % line)

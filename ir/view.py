@@ -22,7 +22,7 @@ class View:
     past a multiple of 16.
     """
 
-    __slots__ = "dtype", "offset", "root", "shape", "skew", "strides"
+    __slots__ = "shape", "strides", "dtype", "root", "offset", "skew"  # noqa: RUF023 (in the order of its arguments)
 
     def __init__(
         self, shape: tuple, strides: tuple, dtype: torch.dtype, root: int = -1, offset: Any = 0, skew: int = 0

@@ -9,6 +9,7 @@ import numpy as np
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from attnfuse.ir import symbols
 from attnfuse.ir.layout import copy_engine_steps
 from attnfuse.ir.plan import padded
 from attnfuse.ir.view import View
@@ -55,6 +56,12 @@ class Launch:
         else:
             (self._interpret if INTERPRETED else self._compile)(*tensors)
 
+    def resized(self, grid: tuple, tensors: tuple, fixed: tuple) -> "Launch":
+        """The same compiled kernel, for arguments that Triton would specialise it on alike."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), grid=grid, tensors=tensors, fixed=fixed)
+        return other
+
     def direct(self) -> tuple[Callable[..., None], dict[int, direct.Map]] | None:
         """After the first call: see `direct.bind`."""
         blanks = {at: x.tiling.over(None) for at, x in enumerate(self.tensors) if isinstance(x, Tiled)}
@@ -81,7 +88,8 @@ class Launch:
 
 def stride_unit(*views: View) -> int:
     """The elements, up to 16 bytes of them, that divide every stride but the channels'."""
-    return math.gcd(16 // views[0].dtype.itemsize, *[step for x in views for step in x.broadcast_strides[:-1]])
+    steps = [step for x in views for step in x.broadcast_strides[:-1]]
+    return int(symbols.call(math.gcd, 16 // views[0].dtype.itemsize, *steps))
 
 
 class Tiling(NamedTuple):
@@ -119,7 +127,7 @@ class Tiling(NamedTuple):
 class Tiled:
     """An argument that a kernel gets as a descriptor."""
 
-    __slots__ = "tiling", "view"
+    __slots__ = "view", "tiling"  # noqa: RUF023 (in the order of its arguments)
 
     def __init__(self, view: View, tiling: Tiling) -> None:
         self.view, self.tiling = view, tiling

@@ -1,8 +1,7 @@
 """The steps of a backward pass: a family's kernel for dk and dv, and the portable ones around it."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -177,9 +176,8 @@ class BackwardPass(Attending):
             raise RuntimeError("attnfuse: a score program's tensors get no gradient in a varlen batch")
         second = (self.dq[1], self.dk[1]) if attention.second else ()
         like, totals = [given[at] for at in wanted], tuple(map(self.of_load, loads))
-        shapes = {at: given[at].shape for at in wanted}
-        scattered = partial(_scattered, self.call, self.shape, self.given.sizes, loads, shapes)
-        return self.steps.work(scattered, self.captured, totals, second, *self.scratch[:2], like=like)
+        known = self.call, self.shape, self.given.sizes, loads, [(at, given[at].shape) for at in wanted]
+        return self.steps.work(_scattered, *known, self.captured, totals, second, *self.scratch[:2], like=like)
 
 
 def _scattered(
@@ -187,16 +185,16 @@ def _scattered(
     shape: Sequence[int],
     sizes: Sequence[int],
     loads: Sequence[Expr],
-    wanted: Mapping[int, Sequence[int]],
+    shapes: Sequence[tuple[int, Sequence[int]]],
     tensors: Sequence[Tensor],
     totals: Sequence[Tensor],
     second: Sequence[Tensor],
     stats: Tensor,
     delta: Tensor,
 ) -> list[Tensor]:
-    """The gradients of the captured tensors, which are `wanted` by position in these shapes."""
+    """The gradients of the captured tensors, which are wanted at these positions and in these `shapes`."""
     attention, evaluate = call.attention, Evaluator(shape, tensors, sizes, stats.device)
-    found, grads = list(zip(loads, totals, strict=True)), []
+    found, grads, wanted = list(zip(loads, totals, strict=True)), [], dict(shapes)
     if attention.sink:
         dsink = -stats.view(4, *shape[:-1], 1)[3] * delta[1]
         found += [

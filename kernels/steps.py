@@ -19,21 +19,17 @@ class TorchStep(NamedTuple):
 
 
 class Steps:
-    """For arguments laid out as the examples are. A view lies in an argument, a buffer or a `TorchStep`'s result."""
+    """For tensors laid out as the `arguments` are. A view lies in an argument, a buffer or a `TorchStep`'s result."""
 
-    def __init__(self, examples: Sequence[Tensor], device: torch.device) -> None:
-        self.device = device
-        self.arguments = [View.of(x, at, x.data_ptr() % 16) for at, x in enumerate(examples)]
-        self.roots = list(self.arguments)
+    def __init__(self, arguments: list[View], device: torch.device) -> None:
+        self.device, self.arguments, self.roots = device, arguments, list(arguments)
         self.buffers: list[View] = []
         self.steps: list[Launch | TorchStep] = []
         self.results: list[View] = []
 
     def anew(self) -> "Steps":
         """Others for the same arguments."""
-        other = Steps((), self.device)
-        other.arguments, other.roots = self.arguments, list(self.arguments)
-        return other
+        return Steps(self.arguments, self.device)
 
     def _root(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> View:
         self.roots.append(View(tuple(shape), dense_strides(shape, order), dtype, len(self.roots)))
@@ -63,14 +59,8 @@ class Steps:
     def allocate(self, view: View) -> Tensor:
         return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
 
-    def on_its_device(self, function: Callable[..., Any], *args: Any) -> Any:
-        if self.device.type == "cuda" and self.device.index != torch._C._cuda_getDevice():
-            with torch.cuda.device(self.device):
-                return function(*args)
-        return function(*args)
-
     def run(self, *tensors: Tensor) -> list[Tensor]:
-        return self.on_its_device(self._run, tensors)
+        return on(self.device, self._run, tensors)
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         held = dict(enumerate(tensors)) | {view.root: self.allocate(view) for view in self.buffers}
@@ -94,6 +84,13 @@ class Steps:
                 x = getattr(type(x), "_make", tuple)(self._real(x, held, as_pointers))
             found.append(x)
         return found
+
+
+def on(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
+    if device.type == "cuda" and device.index != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return function(*args)
+    return function(*args)
 
 
 def viewed(root: Tensor, view: View) -> Tensor:

@@ -1,8 +1,8 @@
 """Writes `Steps` that have run once as one straight-line function, which only allocates and launches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,16 @@ from attnfuse.kernels import direct
 from attnfuse.kernels.launch import Launch, Tiled
 from attnfuse.kernels.steps import Steps, TorchStep, viewed
 
+Run = Callable[..., list[Tensor]]
 _ALIGNMENT = 512  # of a buffer in the one allocation that the kernels' own buffers share, as of any of PyTorch's
-_compiled = lru_cache(maxsize=256)(compile)
+
+
+class Straight(NamedTuple):
+    """The source serves all sizes, which are among the constants."""
+
+    source: str
+    constants: list[Any]
+    launches: list[Launch]
 
 
 def _views(args: Any) -> Iterator[View]:
@@ -25,33 +33,31 @@ def _views(args: Any) -> Iterator[View]:
 
 
 class _Writer:
-    """Root n is the tensor `tn`, at the address `pn`. Constants get names, so that the source serves all sizes."""
+    """Root n is the tensor `tn`, at the address `pn`. Launch n starts with `sn`, and has the descriptors `mn`."""
 
     def __init__(self, steps: Steps) -> None:
-        self.steps = steps
-        self.names: dict[str, Any] = {"empty": torch.empty_strided, "device": steps.device, "viewed": viewed}
-        self.names |= {"encoded": direct.encoded, "hooked": direct.hooked, "bytes": torch.uint8, "slow": steps.run}
+        self.steps, self.constants, self.launches = steps, list[Any](), list[Launch]()
         self.lines = ["if hooked(): return slow(*given)"]
         self._addressed: set[int] = set()
 
     def name(self, value: Any) -> str:
-        self.names[name := f"c{len(self.names)}"] = value
-        return name
+        self.constants.append(value)
+        return f"c{len(self.constants) - 1}"
 
     def allocate(self) -> None:
-        steps, shared, size = self.steps, [], 0
+        steps, shared, size, device = self.steps, [], 0, self.name(self.steps.device)
         tensors = [steps.results, *(step.args for step in steps.steps if isinstance(step, TorchStep))]
         seen = {view.root for view in _views(tensors)}
         for view in steps.buffers:
             if view.root in seen:
                 made = f"empty({self.name(view.shape)}, {self.name(view.strides)}, dtype={self.name(view.dtype)}"
-                self.lines.append(f"t{view.root} = {made}, device=device)")
+                self.lines.append(f"t{view.root} = {made}, device={device})")
             else:
                 shared.append(f"p{view.root} = start + {self.name(size)}")
                 self._addressed.add(view.root)
                 size += -(-view.numel() * view.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         if shared:
-            self.lines += [f"scratch = empty({self.name((size,))}, (1,), dtype=bytes, device=device)"]
+            self.lines += [f"scratch = empty({self.name((size,))}, (1,), dtype=bytes, device={device})"]
             self.lines += ["start = scratch.data_ptr()", *shared]
 
     def address(self, x: Any) -> str:
@@ -71,29 +77,47 @@ class _Writer:
         targets = "".join(f"t{x.root}, " for x in step.results)
         self.lines.append(f"{targets or '_'} = {self.name(step.function)}{self.tensor(step.args)}")
 
-    def launch(self, step: Launch, start: Callable[..., None], maps: dict[int, direct.Map]) -> None:
+    def launch(self, step: Launch) -> None:
+        n = len(self.launches)
         args = [
-            f"*encoded({self.name(maps[at])}, {self.address(x.view)})" if isinstance(x, Tiled) else self.address(x)
+            f"*encoded(m{n}[{at}], {self.address(x.view)})" if isinstance(x, Tiled) else self.address(x)
             for at, x in enumerate(step.tensors)
         ]
-        self.lines.append(f"{self.name(start)}({', '.join(args)})")
+        self.launches.append(step)
+        self.lines.append(f"s{n}({', '.join(args)})")
 
 
-def write(steps: Steps) -> Callable[..., list[Tensor]]:
-    """A function that does what `steps.run` does. It is that one if a kernel cannot be started directly."""
+def write(steps: Steps) -> Straight:
     writer = _Writer(steps)
     if steps.device.type == "cuda":
-        writer.names |= {"current": torch._C._cuda_getDevice, "on": torch.cuda.device}
-        writer.lines += [f"if current() != {steps.device.index}:", "    with on(device): return run(*given)"]
+        index = steps.device.index
+        writer.lines += [f"if current() != {index}:", f"    with on({index}): return run(*given)"]
     writer.lines.append(f"[{', '.join(f't{at}' for at in range(len(steps.arguments)))}] = given")
     writer.allocate()
     for step in steps.steps:
-        if isinstance(step, TorchStep):
-            writer.work(step)
-        elif found := step.direct():
-            writer.launch(step, *found)
-        else:
-            return steps.run
+        writer.work(step) if isinstance(step, TorchStep) else writer.launch(step)
     writer.lines.append(f"return [{', '.join(f't{x.root}' for x in steps.results)}]")
-    exec(_compiled("\n    ".join(["def run(*given):", *writer.lines]), "<attnfuse steps>", "exec"), writer.names)
-    return writer.names["run"]  # type: ignore[no-any-return]
+    names = [f"c{n}" for n in range(len(writer.constants))] + [f"s{n}, m{n}" for n in range(len(writer.launches))]
+    body = "\n        ".join(["def run(*given):", *writer.lines])
+    return Straight(
+        f"def make(slow, {', '.join(names)}):\n    {body}\n    return run", writer.constants, writer.launches
+    )
+
+
+@lru_cache(maxsize=256)
+def _maker(source: str) -> Callable[..., Run]:
+    scope: dict[str, Any] = {"empty": torch.empty_strided, "bytes": torch.uint8, "viewed": viewed}
+    scope |= {"encoded": direct.encoded, "hooked": direct.hooked, "on": torch.cuda.device}
+    scope["current"] = getattr(torch._C, "_cuda_getDevice", None)
+    exec(compile(source, "<attnfuse steps>", "exec"), scope)
+    return scope["make"]  # type: ignore[no-any-return]
+
+
+def function(source: str, constants: Sequence[Any], launches: Sequence[Launch], slow: Run) -> Run | None:
+    """It does what `slow` does, which it calls while a tool listens. None if a kernel cannot be started directly."""
+    starts: list[Any] = []
+    for launch in launches:
+        if (found := launch.direct()) is None:
+            return None
+        starts += found
+    return _maker(source)(slow, *constants, *starts)

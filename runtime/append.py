@@ -43,13 +43,13 @@ def _write(bound: bind.Bound, *tensors: Tensor) -> None:
 def _launch(tensors: Sequence[Tensor | None], interleaved: bool, advances: bool) -> None:
     given, present = [x for x in tensors if x is not None], tuple([x is not None for x in tensors])
 
-    def write(steps: Any) -> None:
+    def write(steps: Any, _: Any) -> None:
         from attnfuse.kernels import append
 
         views = iter(steps.arguments)
         append.append(steps, [next(views) if held else None for held in present], interleaved, advances)
 
-    bound = bind.unplanned(("append", interleaved, advances, present), write, given, given[0].device)
+    bound = bind.unplanned(("append", interleaved, advances, present), write, given, (), given[0].device)
     eager.step(partial(_write, bound), *given)
 
 

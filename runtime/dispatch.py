@@ -12,7 +12,6 @@ from torch import Tensor
 
 from attnfuse.cost_model import profiles
 from attnfuse.cost_model.choose import Choice, Circumstances, Entries, Offer, Posed, enter, pose
-from attnfuse.cost_model.contest import Factors
 from attnfuse.cost_model.cost import FREE
 from attnfuse.cost_model.describe import describe
 from attnfuse.cost_model.devices import Device
@@ -76,8 +75,13 @@ def priced(
     learns = call.gradients and any(x.requires_grad and x.shape[3] != 1 for x in captured)
     source = Circumstances(traced, sum(copied[:masks]), sum(copied[masks:]), learns, only_ours)
     key = call, pose(call, shape, (d, dv), q.dtype, sizes), source, device
-    entries, rivals, decided = _priced(*key)
-    if not (rivals and device.asks and trials.is_allowed(tensors[0].device, call.pins.deterministic)):
+    entries, decided, settled = _priced(*key)
+    if not (device.asks and trials.is_allowed(tensors[0].device, call.pins.deterministic)):
+        return decided
+    if settled:
+        return settled[0]
+    if entries.usage.by_hand or not (rivals := entries.contest.rivals()):
+        settled.append(decided)
         return decided
     lined = [None] * call.leading + [3 if size else None for size in copied]
     blanks = [
@@ -87,7 +91,9 @@ def priced(
     subject = stand_ins.Subject(_ours(call, entries.mine), blanks, sizes)
     problem = describe(call.attention, shape, call.group, (d, dv), q.dtype.itemsize, sizes)
     question = trials.Question(entries.contest, subject, problem, {"sdpa": entries.usage}, tensors[0].device)
-    return _priced(*key, trials.settle(question, rivals))[2]
+    if factors := trials.settle(question, rivals):
+        settled.append(decided := _decided(call, entries.choice(factors)))
+    return decided
 
 
 @lru_cache(maxsize=256)
@@ -102,17 +108,15 @@ def _ours(call: Call, offer: Offer | None) -> Call:
     return _planned(call, offer.kernel, tuple(offer.plans.items())) if offer else call.pinning(kernel="sdpa")
 
 
+def _decided(call: Call, choice: Choice) -> Decided:
+    return Decided(_ours(call, choice.offer), choice)
+
+
 @lru_cache(maxsize=2048)
-def _priced(
-    call: Call, posed: Posed, source: Circumstances, device: Device, factors: Factors = ()
-) -> tuple[Entries, tuple[str, ...], Decided]:
+def _priced(call: Call, posed: Posed, source: Circumstances, device: Device) -> tuple[Entries, Decided, list[Decided]]:
+    """With the choice by its prices, and a place for the choice once any trial has been made."""
     entries = enter(call, posed, source, device)
-    choice = entries.choice(factors)
-    return (
-        entries,
-        () if entries.usage.by_hand else entries.contest.rivals(),
-        Decided(_ours(call, choice.offer), choice),
-    )
+    return entries, _decided(call, entries.choice()), []
 
 
 def decide(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool) -> Decided:

@@ -24,12 +24,15 @@ class _Tape:
     """Tensors are numbered as they come: the arguments, then the results of each step."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.held, self.steps, self.repeatable = list(tensors), list[tuple](), True
+        self.held, self.repeatable = list(tensors), True
+        self.steps: list[tuple] = []
 
     def places(self, tensors: Sequence[Tensor]) -> list[int]:
-        ids = list(map(id, self.held))
-        self.repeatable &= all(id(x) in ids for x in tensors)
-        return [ids.index(id(x)) for x in tensors] if self.repeatable else []
+        try:
+            return list(map(list(map(id, self.held)).index, map(id, tensors)))
+        except ValueError:
+            self.repeatable = False
+            return []
 
     def add(self, function: Callable[..., Any], tensors: Sequence[Tensor], result: Any) -> None:
         self.steps.append((function, self.places(tensors), isinstance(result, Tensor)))

@@ -91,12 +91,14 @@ def _no_derivative(*_: Any) -> None:
 
 
 def _summary(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Tensor:
-    def write(steps: Any) -> None:
+    rank = len(shape)
+
+    def write(steps: Any, numbers: list[int]) -> None:
         from attnfuse.kernels.prepare_summary import summarise
 
-        steps.results.append(summarise(steps, text.loads(described), shape, steps.arguments, sizes))
+        steps.results.append(summarise(steps, text.loads(described), numbers[:rank], steps.arguments, numbers[rank:]))
 
-    return bind.unplanned((described, *sizes, *shape), write, tensors, device).run(*tensors)[0]
+    return bind.unplanned((described, rank), write, tensors, shape + sizes, device).run(*tensors)[0]
 
 
 def _summary_fake(tensors: Any, sizes: Any, described: str, shape: list[int], device: torch.device) -> Tensor:

@@ -25,24 +25,20 @@ _weighted: WeakKeyDictionary[torch.nn.Module, Routes] = WeakKeyDictionary()  # t
 
 def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """With one dtype and one batch size."""
-    if (
-        not q.ndim == k.ndim == v.ndim == 4
-        or q.shape[1] % k.shape[1]
-        or k.shape[1:3] != v.shape[1:3]
-        or q.shape[3] != k.shape[3]
-    ):
+    a, b, c = q.shape, k.shape, v.shape
+    if not len(a) == len(b) == len(c) == 4 or a[1] % b[1] or b[1] != c[1] or b[2] != c[2] or a[3] != b[3]:
         raise ValueError(
             "attnfuse: query, key and value must be [batch, heads, length, size], with key's heads dividing query's; "
-            f"got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+            f"got {tuple(a)}, {tuple(b)} and {tuple(c)}"
         )
-    device = q.device.type
+    device = "cuda" if q.is_cuda else q.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and q.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     elif not q.dtype == k.dtype == v.dtype:
         q, k = q.to(v.dtype), k.to(v.dtype)
-    if not q.shape[0] == k.shape[0] == v.shape[0]:
-        batch = max(q.shape[0], k.shape[0], v.shape[0])
+    if not a[0] == b[0] == c[0]:
+        batch = max(a[0], b[0], c[0])
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     return q, k, v
 
@@ -116,7 +112,7 @@ def _across_ranks(layer: Layer, asks_more: bool) -> Tensor:
 
 
 def _is_collecting() -> bool:
-    return any(name.endswith("attentions") for name in _active_collector.get() or ())
+    return bool(names := _active_collector.get()) and any(name.endswith("attentions") for name in names)
 
 
 def _wants_weights(asked: bool | None, layer: torch.nn.Module) -> bool:

@@ -2,11 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from attnfuse.runtime.checkpoints import in_backward
 from attnfuse.runtime.modes import Shared, once
@@ -18,9 +18,10 @@ class _ForwardPass(NamedTuple):
     state: tuple
     layers: set[int]
     shared: Shared
+    tensor: weakref.ref[Tensor]  # takes the pass out of the table when it is freed
 
 
-_passes = WeakIdKeyDictionary()
+_passes: dict[int, _ForwardPass] = {}  # by id. A `WeakIdKeyDictionary` would add a tenth to a layer's time
 
 
 def of(tensor: Tensor, layer: Any) -> Shared:
@@ -36,9 +37,9 @@ def of(tensor: Tensor, layer: Any) -> Shared:
         id(getattr(layer, "config", None)),
         torch.is_inference_mode_enabled(),
     )
-    found = _passes.get(tensor)
+    found = _passes.get(key := id(tensor))
     if found is None or found.state != state or (id(layer) in found.layers and not in_backward()):
-        found = _passes[tensor] = _ForwardPass(state, set(), {})
+        found = _passes[key] = _ForwardPass(state, set(), {}, weakref.ref(tensor, partial(_passes.pop, key)))
     found.layers.add(id(layer))
     return found.shared
 

@@ -41,6 +41,6 @@ for capability, cases in CASES.items():
     rate = matmul_estimate(capability, 100)
     facts = Facts("absent", capability, 100, SHARED_MEMORY[capability], 40 << 20, "flash", 1.0, rate)
     pretend(capability, Device.of(facts), lambda capability=capability: capability, optimised=lambda _: False)
-    bind.table.cache_clear()
+    bind.forget()
     for case, *args in cases:
         case(*args)

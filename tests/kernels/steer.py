@@ -12,7 +12,7 @@ from attnfuse.runtime import bind, dispatch
 
 def forget(patch):
     """No plan or launch of another test is used, and none of this one's is kept."""
-    for module, name in ((choose, "_planned"), (dispatch, "_priced"), (bind, "table")):
+    for module, name in ((choose, "_planned"), (dispatch, "_priced"), (bind, "table"), (bind, "_kin")):
         patch(module, name, lru_cache(None)(getattr(module, name).__wrapped__))
 
 
