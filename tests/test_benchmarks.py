@@ -1,10 +1,13 @@
 """What the benchmarks do without a GPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import flex_attention
 
+import attnfuse
 from attnfuse.cost_model import profiles, stored
 from attnfuse.testing import assert_fused
 from attnfuse.tools.calibration import pool
@@ -77,3 +80,10 @@ def test_a_whole_run_is_checked_and_timed(monkeypatch, run, door):
 @pytest.mark.parametrize("name", fast_code.CALLS[:3])
 def test_a_call_of_flex_is_a_site(name):
     assert_fused(fast_code.function(name, 256, 2, "cpu"), *torch.randn(3, 256, 2, 16), kernel="reference", then="eager")
+
+
+def test_the_llama_block_is_the_same_through_flex_and_by_hand(monkeypatch):
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    steps = fast_code.llama(128, 4, 16, "cpu", torch.float32)
+    fused = partial(torch.compile, backend=attnfuse.backend(kernel="reference", then="eager", strict=True))
+    torch.testing.assert_close(steps["attnfuse"](fused)(), steps["by hand"](lambda fn: fn)(), rtol=1e-3, atol=1e-3)
