@@ -14,7 +14,7 @@ from torch import Tensor
 
 from attnfuse.cost_model.contest import LEAVE
 from attnfuse.rewriter.backend import Backend
-from attnfuse.rewriter.report import Report
+from attnfuse.rewriter.report import Report, Site
 from attnfuse.runtime.clock import gpu_time
 from attnfuse.tools.calibration import pool
 from benchmarks import page
@@ -23,12 +23,14 @@ from benchmarks.layouts import Batch
 from benchmarks.timing import Run, check, wall_clock
 
 _FLOOR = 0.97
+_sites: dict[Case, Site] = {}
 
 
 class Result(NamedTuple):
     case: Case
     captured: dict[str, float]  # µs of the GPU, by candidate
     clock: dict[str, float]
+    site: Site | None = None
 
 
 def _ragged(case: Case) -> dict[str, Callable[..., Tensor]]:
@@ -52,7 +54,7 @@ def compiled(case: Case, args: list[Tensor]) -> dict[str, Callable[..., Tensor]]
         return report, function
 
     report, auto = build()
-    site = report.sites[0]
+    site = _sites[case] = report.sites[0]
     others = [name for name in site.candidates if name not in (site.kernel, LEAVE) and not case.dropout]
     theirs = torch.compile(case.function(), dynamic=False)
     return {"auto": auto, LEAVE: theirs} | {name: build(kernel=name)[1] for name in others}
@@ -84,7 +86,8 @@ def measure(case: Case) -> Result:
     runs = _runs(case)
     rounds = [{name: gpu_time(run) for name, run in runs.items()} for _ in range(3)]
     captured = {name: statistics.median(times[name] for times in rounds) for name in runs}
-    return Result(case, captured, wall_clock(runs, 7, max(min(int(2e3 / captured[LEAVE]), 20), 1)))
+    clock = wall_clock(runs, 7, max(min(int(2e3 / captured[LEAVE]), 20), 1))
+    return Result(case, captured, clock, _sites.get(case))
 
 
 def _figures(times: list[dict[str, float]]) -> list[str]:

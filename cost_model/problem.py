@@ -65,7 +65,7 @@ class Problem:
 
     def rounded(self) -> "Problem":
         """With lengths of four bits, so that a new one mostly finds its plan cached."""
-        queries, keys = _coarse(self.queries), _coarse(self.keys)
+        queries, keys = coarse(self.queries), coarse(self.keys)
         if self.varlen or (queries, keys) == (self.queries, self.keys):  # `varlen_lengths` has rounded those
             return self
         summary = self.summary * keys // self.keys
@@ -101,7 +101,7 @@ class Problem:
         return [part for part in found if part.items]
 
 
-def _coarse(size: float) -> int:
+def coarse(size: float) -> int:
     """Rounded up to four bits, and to at least 1."""
     whole = max(math.ceil(size), 1)
     step = 1 << max(whole.bit_length() - 4, 0)
@@ -116,7 +116,7 @@ def varlen_lengths(
     The batch is taken to hold longest sequences and single tokens, as a step of a server does.
     """
     tokens, key_tokens = totals
-    queries = _coarse(min(max(longest[0], tokens / sequences), tokens))
-    keys = _coarse(min(max(longest[1], 0 if cached else key_tokens / sequences), key_tokens))
-    singles = 1 - min(_coarse(max(tokens - sequences, 0) / max(queries - 1, 1)) / sequences, 1)
-    return queries, keys, min(_coarse(key_tokens / sequences) / keys, 1), singles
+    queries = coarse(min(max(longest[0], tokens / sequences), tokens))
+    keys = coarse(min(max(longest[1], 0 if cached else key_tokens / sequences), key_tokens))
+    singles = 1 - min(coarse(max(tokens - sequences, 0) / max(queries - 1, 1)) / sequences, 1)
+    return queries, keys, min(coarse(key_tokens / sequences) / keys, 1), singles

@@ -44,8 +44,10 @@ class Attend(torch.autograd.Function):
         found, ctx.recipe = recipe.forward(*tensors), recipe
         kept = (None, None) if recipe.call.backward_in_pytorch else (results.to_save(ctx, found[0]), found[-1])
         ctx.save_for_backward(*tensors, *kept)
-        ctx.mark_non_differentiable(found[-1])
         ctx.set_materialize_grads(False)
+        if type(recipe.forward) is bind.Bound:  # only the operator returns what it has kept
+            return tuple(found[:-1])
+        ctx.mark_non_differentiable(found[-1])
         return tuple(found)
 
     @staticmethod
@@ -64,6 +66,9 @@ class Attend(torch.autograd.Function):
         else:
             grads = _pull(recipe, tensors, wanted, out, stats, grad, grad_lse)
         return None, *_placed(call, tensors, wanted, grads)
+
+
+attend = super(torch.autograd.Function, Attend).apply  # type: ignore[misc]  # less what serves `torch.func`
 
 
 class AfterSdpa(torch.autograd.Function):
@@ -86,6 +91,8 @@ class AfterSdpa(torch.autograd.Function):
 
 
 def _placed(call: Call, tensors: Sequence[Tensor], wanted: list[int], grads: Sequence[Tensor]) -> list[Tensor | None]:
+    if call.layout and not wanted:
+        return [*grads, *[None] * (len(tensors) - len(grads))]
     found: list[Tensor | None] = [None] * len(tensors)
     for at, each in zip([*range(call.leading), *[call.leading + at for at in wanted]], grads, strict=True):
         found[at] = each if call.layout else each.sum_to_size(tensors[at].shape)

@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _python_dispatch as dispatch
 
+_task = torch._C._current_graph_task_id
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
+
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _hooks() -> tuple[object, object] | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    return _task() != -1
 
 
 def saves_through_hooks() -> bool:
     """True in a non-reentrant checkpoint, and in its recomputation."""
-    return _hooks() is not None
+    return _top_hooks(False) is not None
 
 
 def in_function() -> bool:
@@ -31,7 +30,7 @@ def in_function() -> bool:
 
 def may_be_checkpointed() -> bool:
     """In the first run of a checkpoint of either kind, or in its second."""
-    return in_function() or in_backward() or saves_through_hooks()
+    return _task() != -1 or _top_hooks(False) is not None or (not torch._C._is_fwd_grad_enabled() and in_function())
 
 
 def global_hooks() -> list[dict[int, Any]]:
@@ -66,7 +65,7 @@ def unobserved() -> Iterator[None]:
 
 def _region() -> object:
     """Equal for two calls in the first run of one checkpoint, and None outside of any."""
-    if (hooks := _hooks()) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+    if (hooks := _top_hooks(False)) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
         return weakref.ref(hooks[0])
     return torch.autograd._get_sequence_nr() if in_function() else None
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,10 +15,12 @@ from attnfuse.cost_model.choose import Choice, Circumstances, Entries, Offer, Po
 from attnfuse.cost_model.cost import FREE
 from attnfuse.cost_model.describe import describe
 from attnfuse.cost_model.devices import Device
+from attnfuse.cost_model.problem import coarse
 from attnfuse.ir import operands, reference
 from attnfuse.ir.call import Call
 from attnfuse.ir.plan import LINE
 from attnfuse.runtime import (
+    bind,
     draws,
     eager,
     emit,
@@ -130,7 +132,14 @@ def decide(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: 
     device, only_ours = profile(tensors[0].device)
     if device is None or not tensors[0].numel() or not tensors[2].numel():
         return Decided(call.pinning(kernel="sdpa"), Choice("sdpa", repeats=True))
-    return priced(call, tensors, sizes, traced, device, only_ours)
+    q, _, v = tensors[:3]
+    if traced or call.pins.lengths != "growing" or q.shape[2] != 1:
+        return priced(call, tensors, sizes, traced, device, only_ours)
+    # A decode step is bound by the host. It has the price of the last one, unless its rounded length is another.
+    learned = [x.requires_grad for x in tensors[3:]]
+    known = bind.table((call.text, q.shape, *v.shape[1::2], coarse(v.shape[2]), device, only_ours, *sizes, *learned))
+    known.run = known.run or priced(call, tensors, sizes, traced, device, only_ours)
+    return known.run
 
 
 def is_opaque(call: Call, first: Tensor, traced: bool) -> bool:
@@ -146,6 +155,38 @@ def _compact(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else eager.step(Tensor.contiguous, x)
 
 
+@dataclass(slots=True)
+class Launcher:
+    """The route through our operator, with the masks as it takes them."""
+
+    call: Call
+    sizes: Sequence[int]
+    masks: list[Tensor]
+    summaries: list[Tensor]
+
+    def __call__(self, given: Sequence[Tensor], /) -> Sequence[Tensor]:
+        call, masks = self.call, self.masks
+        factors, rest, by_heads = given[: call.leading], given[call.leading + len(masks) :], call.layout == "heads"
+        # Without a cache each element is read many times, so strided channels cost more than a copy.
+        if not (call.in_pytorch or call.attention.cache):
+            factors, rest = list(map(_compact, factors)), list(map(emit.in_lines, rest)) if by_heads else rest
+        seed = [draws.seed(given[0])] if by_heads and call.attention.dropout else []
+        return launch(call, [*factors, *masks, *rest, *seed, *self.summaries], self.sizes)[: 1 + call.lse]
+
+
+def repeater(route: Route, tensors: Sequence[Tensor]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """For a call of q, k, v and masks alone, with no gradient and no dropout, that nothing observes.
+
+    It gives the output for another q, k and v that are laid out as these are.
+    """
+    if type(route) is not Launcher or route.call.in_pytorch or any(x.stride(-1) != 1 for x in tensors[:3]):
+        masks = tensors[3:]
+        return lambda *qkv: route([*qkv, *masks])[0]
+    rest = *route.masks, *route.summaries
+    bound = bind.forward(route.call, [*tensors[:3], *rest], route.sizes)
+    return lambda q, k, v: bound.run(q, k, v, *rest)[0]
+
+
 def prepare(decided: Decided, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool) -> Route:
     """What runs the call. It serves other tensors that are laid out as these are, and have the same masks."""
     (call, choice), lead = decided, decided.call.leading
@@ -154,7 +195,7 @@ def prepare(decided: Decided, tensors: Sequence[Tensor], sizes: Sequence[int], t
         if traced or not call.gradients or call.lse or call.attention.dropout or call.pins.kernel != "sdpa":
             return route
         return lambda given: [AfterSdpa.apply(call, sizes, *route(given), *given)]
-    end, by_heads, count = lead + call.attention.mask.count("load"), call.layout == "heads", 1 + call.lse
+    end, by_heads = lead + call.attention.mask.count("load"), call.layout == "heads"
     masks, summaries = list(tensors[lead:end]), []
     if by_heads and not call.in_pytorch:
         masks = list(map(emit.in_lines, masks))
@@ -167,17 +208,7 @@ def prepare(decided: Decided, tensors: Sequence[Tensor], sizes: Sequence[int], t
         summaries = emit.summaries(call, read, sizes, operands.scores(call, q, v, sizes), tensors[0].device)
     if by_heads and call.attention.dropout and not call.seeded:
         call = replace(call, seeded=True)
-    # Without a cache each element is read many times, so strided channels cost more than a copy.
-    compacts, draws_seed = not (call.in_pytorch or call.attention.cache), by_heads and call.attention.dropout
-
-    def run(given: Sequence[Tensor]) -> Sequence[Tensor]:
-        factors, rest = map(_compact, given[:lead]) if compacts else given[:lead], given[end:]
-        if by_heads and compacts and rest:
-            rest = list(map(emit.in_lines, rest))
-        seed = [draws.seed(given[0])] if draws_seed else []
-        return launch(call, [*factors, *masks, *rest, *seed, *summaries], sizes)[:count]
-
-    return run
+    return Launcher(call, sizes, masks, summaries)
 
 
 def weights(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:

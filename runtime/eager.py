@@ -15,7 +15,7 @@ from torch import Tensor
 from attnfuse.runtime import bind, modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_SCALARS = {type(None), bool, int, float}
+SCALARS = {type(None), bool, int, float}
 _KINDS = "cuda", "cpu"  # of device
 _C = torch._C
 
@@ -24,7 +24,7 @@ class _Tape:
     """Tensors are numbered as they come: the arguments, then the results of each step."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.held, self.repeatable = list(tensors), True
+        self.held, self.given, self.repeatable = list(tensors), len(tensors), True
         self.steps: list[tuple] = []
 
     def places(self, tensors: Sequence[Tensor]) -> list[int]:
@@ -48,6 +48,9 @@ class _Tape:
                 held += (made,) if one else made or ()
             return held[returned[0]] if single else tuple([held[at] for at in returned])
 
+        if single and [step[1:] for step in steps] == [([*range(self.given)], False)] and returned == [self.given]:
+            only = steps[0][0]
+            return lambda held: only(*held)[0]
         return repeat if self.repeatable else None
 
 
@@ -69,12 +72,19 @@ def spoil() -> None:
         tape.repeatable = False
 
 
+def casts() -> Sequence[tuple]:
+    """The state of autocast."""
+    if not _C._is_any_autocast_enabled():
+        return ()
+    return [(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _KINDS]
+
+
 def _describe(values: tuple, key: list[Any]) -> list[Tensor] | None:
     """Adds to `key` all that checks and plans read of the arguments. Gives their tensors, or None if it cannot tell."""
     tensors = []
     for x in values:
         kind = type(x)
-        if kind in _SCALARS:
+        if kind in SCALARS:
             key += kind, x
         elif kind in modes.PLAIN:
             try:
@@ -87,8 +97,8 @@ def _describe(values: tuple, key: list[Any]) -> list[Tensor] | None:
             key += kind, *x
         else:
             return None
-    ids = list(map(id, tensors))
-    key += map(ids.index, ids)  # which of them are one
+    if len(set(ids := list(map(id, tensors)))) < len(ids):
+        key += map(ids.index, ids)  # which of them are one
     return tensors
 
 
@@ -103,10 +113,7 @@ def replayed(fn: Function) -> Function:
             return fn(*args, **kwargs)
         if type(args[lengths] if lengths < len(args) else kwargs.get("cache_seqlens")) is int:  # new at every step
             return fn(*args, **kwargs)
-        casts = _C._is_any_autocast_enabled() and [
-            (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _KINDS
-        ]
-        parts = [fn, torch.is_grad_enabled(), _C._get_deterministic_algorithms(), *(casts or ()), *kwargs]
+        parts = [fn, torch.is_grad_enabled(), _C._get_deterministic_algorithms(), *casts(), *kwargs]
         if not (tensors := _describe((*args, *kwargs.values()), parts)):
             return fn(*args, **kwargs)
         if (known := bind.table(tuple(parts))).run:

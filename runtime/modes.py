@@ -40,7 +40,8 @@ def is_observed() -> bool:
         or _C._is_torch_function_mode_enabled()
         or _C._is_tracing()
         or is_profiling()
-        or is_transformed()
+        or forward_ad._current_level >= 0
+        or _C._are_functorch_transforms_active()
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from attnfuse.ir import operands, text
 from attnfuse.ir.call import Call
 from attnfuse.runtime import bind, eager, modes, pytorch
-from attnfuse.runtime.autograd import Attend, Recipe, operator_of
+from attnfuse.runtime.autograd import Attend, Recipe, attend, operator_of
 from attnfuse.runtime.flops import count_flops
 from attnfuse.runtime.label import label
 from attnfuse.runtime.library import CALL, define, differentiable, library, ops
@@ -19,12 +19,12 @@ from attnfuse.runtime.names import FORWARDS
 
 
 def launch(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
-    """What the call's operator gives. Where nothing could tell, the dispatcher is left out."""
+    """The call's results, perhaps with more after them. Where nothing could tell, the dispatcher is left out."""
     if call.in_pytorch or not modes.is_direct(tensors):
         eager.spoil()
         return operator_of(call)(tensors, sizes, call.text)
     bound = bind.forward(call, tensors, sizes)
-    return eager.step(partial(Attend.apply, Recipe(call, sizes, bound)) if call.gradients else bound, *tensors)
+    return eager.step(partial(attend, Recipe(call, sizes, bound)) if call.gradients else bound, *tensors)
 
 
 def _forward(tensors: list[Tensor], sizes: list[int], described: str) -> list[Tensor]:

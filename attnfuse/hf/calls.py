@@ -1,5 +1,6 @@
 """A layer's attention as a `Call`."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from attnfuse.ir.call import Call
 from attnfuse.ir.describe import GROUP, Leaves
 from attnfuse.ir.expr import KEY, QUERY, Expr, const, index
 from attnfuse.ir.plan import Pins
-from attnfuse.runtime.dispatch import uses_kernels
+from attnfuse.runtime.dispatch import repeater, uses_kernels
 from attnfuse.runtime.modes import Shared, constant, once
 
 Held = tuple | None  # a tensor's type, and whether it varies along each axis
@@ -68,8 +69,11 @@ def _band(layer: Layer) -> tuple[tuple, list[int]]:
     return sides, [x for x, listed in zip(layer.visible[:2], sides, strict=True) if listed]  # type: ignore[misc]
 
 
-def attend(layer: Layer, shared: Shared) -> Tensor:
-    """The result as [batch, queries, heads, channels]. `shared` belongs to the layer's mask."""
+def attend(layer: Layer, shared: Shared, note: Callable[[Any], None] | None = None) -> Tensor:
+    """The result as [batch, queries, heads, channels]. `shared` belongs to the layer's mask.
+
+    `note` gets what repeats the call for another q, k and v.
+    """
     q, k, v, visible, bias, sink, numbers = layer
     captured = *visible.tensors, bias, sink
     tensors = [q, k, v, *[x for x in captured if x is not None]]
@@ -86,4 +90,8 @@ def attend(layer: Layer, shared: Shared) -> Tensor:
         )
 
     added = [None if x is None else (x.shape, x.dtype, x.requires_grad) for x in (bias, sink)]
-    return once(shared, (q.shape, v.shape, q.dtype, numbers, layer.trains, *added), prepare)(tensors)[0]
+    route = once(shared, (q.shape, v.shape, q.dtype, numbers, layer.trains, *added), prepare)
+    if note is None or bias is not None or sink is not None or numbers.dropout:
+        return route(tensors)[0]
+    note(repeat := repeater(route, tensors))
+    return repeat(q, k, v)

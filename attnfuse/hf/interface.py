@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from attnfuse.hf import calls, compilers, keywords, models, packing, plain, sharing
+from attnfuse.hf import calls, compilers, keywords, models, packing, plain, repeats, sharing
 from attnfuse.hf.layer import Layer, Numbers, Shape
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
 from attnfuse.hf.notes import Notes, altered, notes_of
@@ -136,7 +136,27 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None = None,
+    attention_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`_attention` has the other arguments."""
+    like = None
+    if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
+        like, repeat = repeats.find(module, query, key, value, attention_mask, args, kwargs)
+        if repeat:
+            return repeat(query, key, value), None
+    return _attention(like, module, query, key, value, attention_mask, *args, **kwargs)
+
+
+def _attention(
+    like: tuple | None,
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    /,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
@@ -206,4 +226,7 @@ def attention(
         return plain.written_out(layer)
     if dropout == 1:
         return plain.written_out(layer)[0], None
-    return plain.attend(layer) if compilers.wants_pytorch() else calls.attend(layer, shared), None
+    if compilers.wants_pytorch():
+        return plain.attend(layer), None
+    as_given = like and q is query and k is key and v is value and mask is attention_mask and indices is None
+    return calls.attend(layer, shared, repeats.noter(like, mask) if as_given else None), None

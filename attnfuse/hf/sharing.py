@@ -1,7 +1,7 @@
 """Lets the layers of one forward pass share what they work out from a tensor that each of them is given."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,6 +42,20 @@ def of(tensor: Tensor, layer: Any) -> Shared:
         found = _passes[key] = _ForwardPass(state, set(), {}, weakref.ref(tensor, partial(_passes.pop, key)))
     found.layers.add(id(layer))
     return found.shared
+
+
+def latest(tensor: Tensor) -> Shared:
+    """After `of`."""
+    return _passes[id(tensor)].shared
+
+
+def joining(tensor: Tensor, layer: Any, key: Hashable) -> Any:
+    """What the pass that is under way holds under this key, if the layer is new to it. Then it joins."""
+    found = _passes.get(id(tensor))
+    if (held := (found.shared if found else {}).get(key)) is None or found is None or id(layer) in found.layers:
+        return None
+    found.layers.add(id(layer))
+    return held
 
 
 def once_for(shared: Shared, tensors: Sequence[Tensor | None], make: Callable[[], T]) -> T:

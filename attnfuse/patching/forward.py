@@ -24,7 +24,7 @@ from attnfuse import _restore
 from attnfuse.patching.compiled import Compiled
 from attnfuse.patching.frames import Settings, call_original, clone, join
 from attnfuse.patching.payoff import Size, size_of
-from attnfuse.patching.watch import Sighting, Watcher
+from attnfuse.patching.watch import ModuleCall, Sighting, Watcher
 from attnfuse.runtime.checkpoints import Routes, in_backward, unobserved
 
 if TYPE_CHECKING:
@@ -216,11 +216,14 @@ class Forward:
             return self.__wrapped__(*args, **kwargs)
         watcher = getattr(_thread, "watcher", None)
         if self.stage is Stage.COMPILED:
+            payoff = self.compiled and self.compiled.payoff
+            if payoff and not watcher and payoff.skips((*args, *kwargs.values())):
+                return self.__wrapped__(*args, **kwargs)
             return watcher.ignore(partial(self._run, args, kwargs)) if watcher else self._run(args, kwargs)
         original = partial(self.__wrapped__, *args, **kwargs)
         size = size_of((*args, *kwargs.values()))
         if watcher and not torch._C._are_functorch_transforms_active():
-            return watcher.call(self, size, original)
+            return watcher.call(ModuleCall(self, size), original)
         return original() if in_backward() or _is_observed() else self._watch(size, original)
 
     def _is_shared_with(self, other: Any) -> bool:
@@ -233,7 +236,7 @@ class Forward:
         self.compiled = Compiled(self.module, self.path, self.settings)
         calls = [call for each in sightings for call in each.calls if call.owner is self]
         if self.compiled.payoff:
-            self.compiled.payoff.judge(calls[-1].size, [each for each in sightings if calls[-1] in each.calls])
+            self.compiled.payoff.judge(calls[-1], [each for each in sightings if calls[-1] in each.calls])
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.compiled is None:
@@ -250,7 +253,7 @@ class Forward:
         _thread.watcher = watcher
         try:
             with watcher:
-                result = watcher.call(self, size, original)
+                result = watcher.call(ModuleCall(self, size), original)
         finally:
             _thread.watcher = None
         escaped = _settle(watcher)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, fx
 
 from attnfuse.cost_model.contest import LEAVE
-from attnfuse.patching.watch import Sighting, Watcher
+from attnfuse.patching.watch import ModuleCall, Sighting, Watcher
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.report import Site
 from attnfuse.runtime.checkpoints import may_be_checkpointed
 
 _ENTRY = 120.0  # µs for the guards and wrappers: 100 to 115 for a ViT's and a Llama's attention, on one CPU core
-_PATIENCE = 64  # calls until the next look, as a cache in an argument or in the module may be growing
-_MOST_PATIENCE = 1024  # it doubles up to this, since a look takes a millisecond
+_PATIENCE = 256  # calls until the next look, as a cache in an argument or in the module may be growing
+_MOST_PATIENCE = 2048  # it doubles up to this, since a look takes 3 ms
 _SCORES = 1 << 24  # a call that may have more is compiled unseen, as it might not fit otherwise
 _thread = threading.local()
 
@@ -48,10 +48,13 @@ def metered(compiled: Callable[..., Any], graph: fx.GraphModule, sites: Sequence
     return run
 
 
+def _kind(values: Sequence[Any]) -> Hashable:
+    given = [(x.numel().bit_length(), x.dtype, x.is_cuda) for x in values if isinstance(x, Tensor)]
+    return torch.is_grad_enabled(), *given
+
+
 def size_of(values: Sequence[Any]) -> Size:
-    given = [x for x in values if isinstance(x, Tensor)]
-    kind = torch.is_grad_enabled(), *[(x.numel().bit_length(), x.dtype, x.device) for x in given]
-    return Size(kind, max([x.numel() for x in given], default=0))
+    return Size(_kind(values), max([x.numel() for x in values if isinstance(x, Tensor)], default=0))
 
 
 class Payoff:
@@ -69,20 +72,29 @@ class Payoff:
     def declines_some(self) -> bool:
         return any(self._skips.values())
 
-    def judge(self, size: Size, sightings: Sequence[Sighting]) -> None:
-        """After an eager call that was watched."""
-        self._seen = sum(x.stake.scores for x in sightings), size.largest
-        self._note(size.kind, sum(x.stake.time for x in sightings))
+    def judge(self, call: ModuleCall, sightings: Sequence[Sighting]) -> None:
+        """After an eager call that was watched. Where the GPU waits for the host, faster kernels gain nothing."""
+        self._seen = sum(x.stake.scores for x in sightings), call.size.largest
+        stake = sum(x.stake.time for x in sightings)
+        waits = call.idle > 0 and not torch.is_grad_enabled() and stake < math.inf
+        self._note(call.size.kind, 0.0 if waits else stake)
+
+    def skips(self, values: Sequence[Any]) -> bool:
+        """Whether a verdict against compiling holds for a call with these arguments, which it counts."""
+        if (left := self._skips.get(kind := _kind(values), 0)) < 2 or may_be_checkpointed():
+            return False
+        self._skips[kind] = left - 1
+        return True
 
     def run(self, values: Sequence[Any], compiled: Callable[[], Any], eager: Callable[[], Any]) -> Any:
+        """For a call that it does not skip."""
         if may_be_checkpointed():
             return compiled()  # its two runs must be alike
-        size = size_of(values)
-        if (skips := self._skips.get(size.kind)) != 0 and self._fits_eagerly(size):
-            return self._skip(size.kind, eager) if skips and skips > 1 else self._look(size, eager)
+        if self._skips.get(kind := _kind(values)) != 0 and self._fits_eagerly(size := size_of(values)):
+            return self._look(size, eager)
         _thread.gain = 0.0
         result = compiled()
-        self._note(size.kind, _thread.gain)
+        self._note(kind, _thread.gain)
         return result
 
     def _fits_eagerly(self, size: Size) -> bool:
@@ -91,14 +103,10 @@ class Payoff:
             return True
         return self._seen is not None and self._seen[0] * size.largest**2 <= _SCORES * self._seen[1] ** 2
 
-    def _skip(self, kind: Hashable, eager: Callable[[], Any]) -> Any:
-        self._skips[kind] -= 1
-        return eager()
-
     def _look(self, size: Size, eager: Callable[[], Any]) -> Any:
         with Watcher[None](False) as watcher:
-            result = watcher.call(None, size, eager)
-        self.judge(size, watcher.attentions())
+            result = watcher.call(call := ModuleCall(None, size), eager)
+        self.judge(call, watcher.attentions())
         return result
 
     def _note(self, kind: Hashable, gain: float) -> None:

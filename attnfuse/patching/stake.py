@@ -1,6 +1,7 @@
 """The most that fusing could gain on an attention, from the operators of an eager call and with no trace."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from attnfuse.cost_model import profiles, pytorch
 from attnfuse.cost_model.choose import offer
+from attnfuse.cost_model.devices import Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.ir.plan import Pins
 
@@ -25,6 +27,16 @@ UNKNOWN = Stake(math.inf, 0)
 
 def _is_ordinary(x: Tensor) -> bool:
     return not x.is_nested and x.is_floating_point() and x.itemsize > 1 and x.numel() > 0
+
+
+def idleness(operands: Sequence[Tensor], is_view: bool, flops: int) -> float:
+    """µs by which the host takes longer over one eager operator than the GPU does. 0 where there is no GPU."""
+    dense = [x for x in operands if x.layout == torch.strided and not x.is_nested]
+    if not dense or (device := profiles.of(dense[0].device)) is None or not device.is_gpu:
+        return 0.0
+    moved = 0 if is_view else sum(x.nbytes for x in dense)
+    rate = pytorch.matmul_rate(2 if dense[0].itemsize <= 2 else 4, device)
+    return Host.POINTWISE * device.host - max(moved / device.bandwidth, flops / rate) / 1e6
 
 
 def by_hand(scores: Tensor, channels: int) -> Stake:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from attnfuse.patching.stake import UNKNOWN, Stake, by_hand, of_sdpa
+from attnfuse.patching.stake import UNKNOWN, Stake, by_hand, idleness, of_sdpa
 from attnfuse.patterns.core import SOFTMAXES
 from attnfuse.patterns.nodes import by_name
 from attnfuse.patterns.products import PRODUCTS, SDPA
@@ -31,6 +31,7 @@ class ModuleCall(Generic[Owner]):
     owner: Owner
     size: Any  # whatever its owner notes of its arguments
     returned: set["Sighting"] = field(default_factory=set)  # those whose probabilities are in its result
+    idle: float = 0.0  # µs that the GPU is predicted to wait for the host in it; negative if the host waits
 
 
 @dataclass(eq=False)
@@ -110,9 +111,9 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
     def attentions(self) -> list[Sighting]:
         return [attention for attention in self._found if attention.complete]
 
-    def call(self, owner: Owner, size: Any, run: Callable[[], Any]) -> Any:
-        call, outer = ModuleCall(owner, size), self._calls
-        self._calls, self.ran[owner] = (*outer, call), None
+    def call(self, call: ModuleCall[Owner], run: Callable[[], Any]) -> Any:
+        outer = self._calls
+        self._calls, self.ran[call.owner] = (*outer, call), None
         try:
             result = run()
         finally:
@@ -131,12 +132,18 @@ class Watcher(TorchDispatchMode, Generic[Owner]):
         result = func(*args, **(kwargs or {}))
         if not self._blind and isinstance(func, torch._ops.OpOverload):
             name, outputs = func.overloadpacket.__name__.removesuffix("_"), list(tensors(result))
+            inputs, flops = list(tensors((args, kwargs))), 0
             if name in _WHOLE:
                 stake = of_sdpa(by_name(func._schema, args, kwargs or {})) if name in SDPA else UNKNOWN
                 self._whole(stake, outputs[1:] if name == "_native_multi_head_attention" else [])
+                flops = stake.scores and 4 * stake.scores * inputs[0].shape[-1]
             else:
-                inputs = list(tensors((args, kwargs)))
                 self._mark(outputs, self._step(name, [self._role(tensor) for tensor in inputs], inputs))
+                if name in PRODUCTS and inputs[-1].ndim > 1 and not inputs[-1].is_nested:
+                    flops = 2 * outputs[0].numel() * inputs[-1].shape[-2]
+            idle = idleness(inputs + outputs, func.is_view or name == "_unsafe_view", flops)
+            for call in self._calls:
+                call.idle += idle
         return result
 
     def _caller(self) -> nn.Module | None:

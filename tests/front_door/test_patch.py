@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnfuse
 from attnfuse.cost_model import profiles
-from attnfuse.patching import frames, payoff, stake
+from attnfuse.patching import frames, payoff, stake, watch
 from tests.front_door.patch_support import QUICK, Attention, Block, Router, fused, ready, sample, stack
 from tests.support import DEVICE, GPU, Spy, needs_gpu
 
@@ -692,6 +692,22 @@ def test_what_is_at_stake_on_an_h100(batch, queries, masked, gains, monkeypatch)
         {"query": q, "key": k, "value": k, "attn_mask": mask, "is_causal": queries > 1 and not masked}
     )
     assert (found.time > payoff._ENTRY) == gains
+
+
+@pytest.mark.parametrize(("batch", "tokens", "waits"), [(16, 1, True), (256, 1, False), (4, 2048, False)])
+def test_whether_an_h100_waits_for_the_host(batch, tokens, waits, monkeypatch):
+    def layer(x, weight, cache):
+        q = (x @ weight).view(batch, tokens, 32, 64).transpose(1, 2)
+        for _ in range(16):  # as many steps as a rotary embedding and a cache take
+            q = q * 2
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, cache.clone(), cache)
+
+    monkeypatch.setattr(profiles, "of", lambda _: profiles.target("h100"))
+    shapes = (batch, tokens, 2048), (2048, 2048), (batch, 32, 2048 if tokens > 1 else 1024, 64)
+    args = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    with watch.Watcher(False) as watcher:
+        watcher.call(call := watch.ModuleCall(None, None), lambda: layer(*args))
+    assert (call.idle > 0) == waits
 
 
 def test_a_cache_that_grows_out_of_sight_is_noticed(lengths):
