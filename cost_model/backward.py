@@ -1,5 +1,7 @@
 """Plans and prices for our backward: separate passes for dk and dv and for dq, or one fused pass."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,6 +15,11 @@ from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.tiles import Tile
 from attnfuse.ir.plan import Pins, Plan, Plans
 
+_SHARES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
+_ROUNDS = 6  # of programs that share key tiles, at most. So their memory is bounded
+_SUMMING = 1.5  # launches that the sum of the shares takes, beyond its traffic
+_SHARED_DOUBT = 0.3  # of a price, times the share of the time that sharing is predicted to save
+
 
 class PricedBackward(NamedTuple):
     pace: float
@@ -25,15 +32,35 @@ def _keys_pass(problem: Problem, tile: Tile, device: Device, products: float) ->
     flipped = replace(
         problem, group=1, queries=problem.keys, keys=problem.queries, low=-problem.high, high=-problem.low
     )
-    plan = replace(tile.plan, block_q=tile.plan.block_kv, block_kv=tile.plan.block_q)
+    plan, shares = (
+        replace(tile.plan, block_q=tile.plan.block_kv, block_kv=tile.plan.block_q, splits=1),
+        tile.plan.splits,
+    )
     overhead = tile.overhead / problem.group if plan.family == "sm90" else tile.overhead  # it copies on ahead
+    flipped, overhead = replace(flipped, items=problem.items * shares), overhead * shares
     once = tiles.time(flipped, tile._replace(plan=plan, overhead=overhead), 1, device, products) - device.launch
-    return device.launch + problem.group * once
+    written = shares * formulas.total(formulas.KV_BYTES, problem) / device.bandwidth / 1e6
+    return device.launch + problem.group * once / shares + (shares > 1) * (_SUMMING * device.launch + 2 * written)
+
+
+def _shared(offered: list[Tile], problem: Problem, device: Device, pins: Pins) -> list[Tile]:
+    """With the counts of programs that might share a key tile. A deterministic plan must not depend on the batch."""
+
+    def counts(plan: Plan) -> Iterable[int]:
+        programs = problem.items * math.ceil(problem.fill * problem.keys / plan.block_kv)
+        steps = problem.group * math.ceil(problem.queries / plan.block_q)
+        most = 1 if pins.deterministic else min(_ROUNDS * device.multiprocessors / programs, steps / 2)
+        return (pins.shares,) if pins.shares else (count for count in _SHARES if count <= max(most, 1))
+
+    return [tile._replace(plan=replace(tile.plan, splits=count)) for tile in offered for count in counts(tile.plan)]
 
 
 def _best(family: str, problem: Problem, device: Device, pins: Pins) -> tuple[float, float, Plans] | None:
     """The GPU's time, the host's, and the plans."""
-    basis, by_keys = problem.basis(pins), families.FAMILIES[family].by_keys
+    basis = problem.basis(pins)
+
+    def by_keys(fused: bool) -> list[Tile]:
+        return _shared(families.FAMILIES[family].by_keys(basis, device, pins, fused), basis, device, pins)
 
     def best(offered: list[Tile], part: str, products: float) -> tuple[float, float, Plan] | None:
         def times(sizes: Problem, tile: Tile) -> tuple[float, float]:
@@ -41,7 +68,7 @@ def _best(family: str, problem: Problem, device: Device, pins: Pins) -> tuple[fl
                 gpu = tiles.time(sizes, tile, 1, device, products)
             else:
                 gpu = _keys_pass(sizes, tile, device, products)
-            return gpu, Host.LAUNCH + 1.5 * tile.plan.tma * Host.TMA
+            return gpu, (1 + (tile.plan.splits > 1)) * Host.LAUNCH + 1.5 * tile.plan.tma * Host.TMA
 
         tile = min(offered, key=lambda tile: device.pace(*times(basis, tile), pins), default=None)
         return tile and (*times(problem, tile), tiles.in_sections(tile.plan, problem, device, part))
@@ -50,11 +77,11 @@ def _best(family: str, problem: Problem, device: Device, pins: Pins) -> tuple[fl
     sweep = device.launch + rows / device.bandwidth / 1e6  # over q and the result, as the delta kernel's is
     gpu, host = sweep + 2 * problem.repair * device.launch, Host.OPERATOR + (2 + 2 * problem.repair) * Host.LAUNCH
     options = []
-    keys = best(by_keys(basis, device, pins, False), "dkv", 2)
+    keys = best(by_keys(False), "dkv", 2)
     if keys and (queries := best(portable.by_rows(basis, device, pins), "dq", 1.5)):
         options.append((gpu + keys[0] + queries[0], host + keys[1] + queries[1], {"dkv": keys[2], "dq": queries[2]}))
     may_fuse = pins.backward != "two passes" and not pins.deterministic and not any(pins.blocks.of("dq"))
-    if may_fuse and (fused := best(by_keys(basis, device, pins, True), "dkv", 2.5)):
+    if may_fuse and (fused := best(by_keys(True), "dkv", 2.5)):
         gpu, host = gpu + 2.5 * sweep, host + 2 * Host.POINTWISE  # dq is cleared in fp32, and then converted
         options = [*options * (pins.backward != "fused"), (gpu + fused[0], host + fused[1], {"dkv": fused[2]})]
     return min(options, key=lambda option: device.pace(option[0], option[1], pins), default=None)
@@ -77,5 +104,9 @@ def _price(family: str, problem: Problem, device: Device, pins: Pins) -> PricedB
     gpu, host, plans = found
     if any(plan.fma for plan in plans.values()):  # all passes must round a score alike
         plans = {part: replace(plan, fma=True) for part, plan in plans.items()}
-    cost = corrected(_formula, families.filed_as("backward", family), problem, 0, Estimate(gpu, plans["dkv"]), device)
+    # Profiles hold the times of plans with no shares.
+    whole = _best(family, problem, device, replace(pins, shares=1)) if plans["dkv"].splits > 1 else found
+    estimate = Estimate(whole[0], whole[2]["dkv"]) if whole else Estimate(gpu, plans["dkv"])
+    cost = corrected(_formula, families.filed_as("backward", family), problem, 0, estimate, device)
+    cost = cost * (gpu / estimate.time) + Cost(doubt=_SHARED_DOUBT * (estimate.time - gpu) * gpu / estimate.time)
     return PricedBackward(device.pace(cost.time, host, pins), cost + Cost(host=host), plans)

@@ -9,7 +9,7 @@ from attnfuse.ir.plan import Pins
 
 # The H100 on which the rates in `tiles.py` and `pytorch.py` and the host's times below were measured.
 MULTIPROCESSORS, _MATMUL, _HOST = 132, 800.0, 15.5
-ON_THE_GPU = Pins(cuda_graphs=True)  # plans that leave out the host
+ON_THE_GPU = Pins(cuda_graphs=True, shares=1)  # the plans whose times profiles hold. They leave out the host
 
 
 class Facts(NamedTuple):

@@ -59,7 +59,8 @@ def in_sections(plan: Plan, problem: Problem, device: Device, part: str = "forwa
     # A section of fewer jobs would end long after its quick ones.
     if plan.family == "sm90" and part == "dkv":
         unequal = counts_tickets(plan, problem) and problem.low <= 1 - problem.queries
-        items = _KEY_ROUNDS * device.multiprocessors / math.ceil(problem.keys / plan.block_kv) if unequal else 1
+        jobs = plan.splits * math.ceil(problem.keys / plan.block_kv)
+        items = _KEY_ROUNDS * device.multiprocessors / jobs if unequal else 1
     elif counts_tickets(plan, problem):
         jobs = problem.group * math.ceil(problem.queries / plan.block_q)
         items = max(items, _ROW_ROUNDS * device.multiprocessors * plan.resident / jobs)

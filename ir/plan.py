@@ -46,6 +46,7 @@ class Pins:
     family: str = ""  # "portable", or "sm90" wherever that serves
     blocks: BlockSizes = BlockSizes()
     splits: int = 0  # of the keys
+    shares: int = 0  # of the rows, in the backward's pass over keys
     backward: Literal["", "two passes", "fused"] = ""  # the last, wherever a family has it
     deterministic: bool = False
     cuda_graphs: bool = False  # known to be replayed, so that the host's time does not count
@@ -58,7 +59,7 @@ class Plan:
     block_kv: int  # keys of a tile
     warps: int = 4
     stages: int = 2
-    splits: int = 1  # programs that share the keys of one row tile
+    splits: int = 1  # programs that share the keys of one row tile; in a pass over keys, the rows of one key tile
     tma: bool = False  # load tiles with the copy engine, where it can address them
     section: int = 1  # batch items whose tiles run together, longest first
     family: str = "portable"  # or "sm90", whose kernels are warp-specialised: `warps` are those of the consumers

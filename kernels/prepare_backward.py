@@ -15,7 +15,7 @@ from attnfuse.ir.derive import by_score, derivative
 from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.ir.operands import Operands
-from attnfuse.ir.plan import Plan, Plans
+from attnfuse.ir.plan import SMALLEST_TILE, Plan, Plans
 from attnfuse.ir.view import View, dense_strides
 from attnfuse.kernels import common
 from attnfuse.kernels.arguments import BackwardScratch, Strides
@@ -26,11 +26,13 @@ from attnfuse.kernels.launch import Launch, addressed, stride_unit
 from attnfuse.kernels.portable.backward import attnfuse_backward_dq
 from attnfuse.kernels.portable.captured import attnfuse_backward_captured
 from attnfuse.kernels.portable.large import attnfuse_backward_large
+from attnfuse.kernels.shares import attnfuse_sum_shares
 from attnfuse.kernels.static import Static
 from attnfuse.kernels.stats import stats_of
 from attnfuse.kernels.steps import Steps
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
+_CAPTURED_PROGRAMS = 2048  # that share the gradient of a small table, so that the last of them end soon
 BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the names of `BackwardPass.by_keys`
 _BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
 
@@ -97,11 +99,33 @@ class BackwardPass(Attending):
             static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
         return static, self.program({"slope": slope, "constant_slope": constant_part(slope), **shared, **parts})
 
-    def over_keys(self, plan: Plan) -> tuple[tuple[int, int, int], int]:
-        """The schedule of a pass over keys, (items of k, section, group), and its count of tiles."""
-        shared = self.items // self.group
-        tiles = shared * self.tile_count(self.shape[-1], plan.block_kv)
-        return (shared, min(cdiv(plan.section, self.group), shared), self.group), tiles
+    def over_keys(self, plan: Plan) -> tuple[tuple[int, int, int, int], int]:
+        """The schedule of a pass over keys, (shares of k's items, section, group, shares), and its tiles."""
+        shared, shares = self.items // self.group, plan.splits
+        tiles = shared * shares * self.tile_count(self.shape[-1], plan.block_kv)
+        return (shared * shares, min(cdiv(plan.section, self.group), shared) * shares, self.group, shares), tiles
+
+    def written(self, plan: Plan) -> tuple[View, ...]:
+        """What a pass over keys writes: dk, dv and any second dk, or their shares."""
+        whole = self.dk[0], self.dv, *self.dk[1:]
+        if plan.splits == 1:
+            return whole
+
+        def shares(x: View) -> View:
+            *batch, keys, channels = x.shape
+            return self.steps.buffer((*batch, plan.splits, keys, cdiv(channels, 8) * 8), x.dtype).narrow(
+                -1, 0, channels
+            )
+
+        return tuple(map(shares, whole))
+
+    def sum_shares(self, plan: Plan, written: tuple[View, ...]) -> None:
+        if plan.splits > 1:
+            whole, static = self.written(SMALL), self.static(Plan(SMALLEST_TILE, SMALLEST_TILE))[0]
+            strides = (tuple([x.broadcast_strides for x in views]) for views in (written, whole))
+            fixed = *strides, self.extent, self.group, plan.splits, static.having(split=True)
+            programs = self.items // self.group * cdiv(self.shape[-1], SMALLEST_TILE)
+            self.steps.launch(Launch(attnfuse_sum_shares, programs, (written, whole), fixed))
 
     def scratch_for(self, part: str, plan: Plan, todo: View | None) -> tuple[BackwardScratch, tuple[int, ...]]:
         """With the strides of its summary. A pass over the rows that are `todo` has none."""
@@ -137,7 +161,7 @@ class BackwardPass(Attending):
         self.steps.launch(Launch(attnfuse_backward_large, programs, (*tensors, self.captured), fixed))
 
     def of_load(self, load: Expr) -> View:
-        """The gradient of a load at full rank. Only one that varies with query and key has both dimensions."""
+        """The shares of a load's gradient, at full rank. Only one that varies with query and key has both of those."""
         (*batch, queries, keys), attention, side = self.shape, self.attention, self.small.block_q
         sums = "keys" if KEY not in load.axes else "rows" if QUERY not in load.axes else ""
         whole = [*batch, cdiv(queries, side), cdiv(keys, side)]
@@ -148,10 +172,12 @@ class BackwardPass(Attending):
         static = static.having(overhangs=True, zero_sum=zero_sum, muted=attention.muted is not None)
         read = *self.inputs, *self.second
         strides = common.by_operand(("q", "k", "v", "grad", "q2", "k2"), [x.broadcast_strides for x in read])
-        total = self.steps.buffer([n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)], torch.float32)
+        shares = 1 if sums else min(cdiv(_CAPTURED_PROGRAMS, math.prod(own)), math.prod(summed))
+        sizes = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
+        total = self.steps.buffer([shares, *sizes], torch.float32)
         tensors = *(*read, None, None)[:6], total, self.scratch, self.captured
-        fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
-        self.steps.launch(Launch(attnfuse_backward_captured, math.prod(own), tensors, fixed, 4, 2))
+        fixed = self.numbers, strides, self.extent, own, summed, shares, code, sums, static
+        self.steps.launch(Launch(attnfuse_backward_captured, shares * math.prod(own), tensors, fixed, 4, 2))
         return total
 
     def run(self, plans: Plans) -> None:
@@ -194,6 +220,7 @@ def _scattered(
 ) -> list[Tensor]:
     """The gradients of the captured tensors, which are wanted at these positions and in these `shapes`."""
     attention, evaluate = call.attention, Evaluator(shape, tensors, sizes, stats.device)
+    totals = [x[0] if len(x) == 1 else x.sum(0) for x in totals]
     found, grads, wanted = list(zip(loads, totals, strict=True)), [], dict(shapes)
     if attention.sink:
         dsink = -stats.view(4, *shape[:-1], 1)[3] * delta[1]

@@ -77,7 +77,7 @@ class PassStatic(_Constants):
     any_size: bool = False  # it is in base 2, and rows of large logits are not redone
     sink: bool = False
     dropout: bool = False
-    split: bool = False
+    split: bool = False  # programs share the keys of a row tile, or in a pass over keys the rows of a key tile
     checks: bool = False  # the grid ends in the programs of `checks.py`
     exact: bool = False  # a backward launch that serves only the repaired rows
     large: bool = False  # or only those of large logits

@@ -5,6 +5,7 @@ One int32 record for each item and row tile:
     count of tiles, place in the list of the longest run of full ones, its length, its first tile, the list
 
 An entry of the list is twice a tile's number, plus 1 if the mask of data is known to be clear in all of that tile.
+In a list by keys, that also says that the band does not cut it.
 """
 
 from typing import NamedTuple

@@ -62,5 +62,7 @@ def attnfuse_summary_of_survey(
     for chunk in range(0, listed, _CHUNK):
         tile = chunk + tl.arange(0, _CHUNK)
         kinds = tl.load(Kinds + tile.to(tl.int64) * (key_tiles if BY_KEYS else 1), tile < listed, HIDDEN)
-        listing = extend_list(Summary, listing, tile, kinds != HIDDEN, kinds >= CLEAR, kinds == FULL)
+        listing = extend_list(
+            Summary, listing, tile, kinds != HIDDEN, kinds >= (FULL if BY_KEYS else CLEAR), kinds == FULL
+        )
     end_list(Summary, listing)

@@ -68,4 +68,6 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], settings: Mappi
     patches = dict(settings)
     for key, hiding in (("joint_custom_pre_pass", True), ("joint_custom_post_pass", False)):
         patches[key] = _Chain(settings.get(key, getattr(config, key)), hiding)
-    return compile_fx(module, list(inputs), config_patches=patches)
+    # As from torch 2.14 on. Else the gradient of a result that lies token by token is first copied to lie head by head.
+    with torch._functorch.config.patch(guess_tangent_strides_as_outputs=True):
+        return compile_fx(module, list(inputs), config_patches=patches)

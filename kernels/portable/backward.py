@@ -25,6 +25,7 @@ from attnfuse.kernels.gradient import (
 from attnfuse.kernels.memory import Source, corner, load_tile, source_of, store_tile, tile_pointers
 from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.sequences import item_in, row_id_of, sequence_of, tile_count
+from attnfuse.kernels.shares import share_of, target_of
 from attnfuse.kernels.summary import read_record, step_of, walk_keys
 from attnfuse.kernels.tiles import Bounds, band_tiles, hide, key_bounds, locate, row_bounds, schedule
 
@@ -150,7 +151,7 @@ def any_marked(Todo: tl.tensor, count: tl.tensor, STEP: tl.constexpr = 1024) -> 
     return tl.max(found) != 0
 
 
-@triton.jit(do_not_specialize=["items", "section"])
+@triton.jit(do_not_specialize=["items", "section", "shares"])
 def attnfuse_backward_dkv(
     Q: tl.tensor,
     K: tl.tensor,
@@ -171,13 +172,16 @@ def attnfuse_backward_dkv(
     items: tl.tensor,
     section: tl.tensor,
     group: tl.tensor,
+    shares: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`items` counts those of k and v. Each has `group` items of q, whose gradients are summed here."""
+    """`items` counts the shares of those of k and v. Each has `group` items of q, whose gradients are summed here."""
     shape, tokens, plane = extent.shape, extent.queries, extent.plane
     ticket = scratch.ticket if C.pass_.large else tl.program_id(0)
     shared, key_tile = schedule(ticket, items, tile_count(extent.keys, layout, C.tile.block_kv, C), section)
+    share = shared % shares if C.pass_.split else 0
+    shared = shared // shares if C.pass_.split else shared
     sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C)
     queries, keys = sequence.queries, sequence.keys
     env = Env(tensors, numbers, keys, queries)
@@ -230,30 +234,35 @@ def attnfuse_backward_dkv(
             elif scratch.summary is None:
                 bounds = key_bounds(at, first_key + tl.arange(0, C.tile.block_kv)[:, None], env, PROGRAM, C)
                 band = band_tiles(bounds, queries, C.tile.block_q, C.mask.upper, C.mask.lower)
-                for tile in range(band.first, band.last):
+                mine = share_of(band.first, band.last, (share + member) % shares, shares, C)
+                for tile in range(mine.start, mine.stop):
                     edge = first_key + C.tile.block_kv > keys if C.mask.overhangs else False
                     edge = edge | (tile < band.first_full) if C.mask.upper else edge
                     edge = edge | (tile >= band.last_full) if C.mask.lower else edge
                     sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
             else:
                 walk = read_record(scratch.summary, at, key_tile, strides.summary, C)
+                turn = (share + member) % shares  # so that the longer shares go round
                 if C.mask.one_loop:
-                    for place in range(0, walk.length):
-                        tile, edge, _clear = step_of(walk, place, True)
-                        sums = row_tile_step(sums, tile, edge, work, "shown", PROGRAM, C)
+                    mine = share_of(0, walk.length, turn, shares, C)
+                    for place in range(mine.start, mine.stop):
+                        tile, edge, clear = step_of(walk, place, True)
+                        sums = row_tile_step(sums, tile, edge & (clear == 0), work, "shown", PROGRAM, C)
                 else:
-                    for tile in range(walk.first_full, walk.first_full + walk.full):
+                    mine = share_of(walk.first_full, walk.first_full + walk.full, turn, shares, C)
+                    for tile in range(mine.start, mine.stop):
                         sums = row_tile_step(sums, tile, False, work, "plain", PROGRAM, C)
-                    for step in range(0, walk.length - walk.full):
+                    edges = share_of(0, walk.length - walk.full, shares - 1 - turn, shares, C)
+                    for step in range(edges.start, edges.stop):
                         tile = step_of(walk, tl.where(step < walk.before, step, step + walk.full), True).tile
                         sums = row_tile_step(sums, tile, True, work, "shown", PROGRAM, C)
         slope, kept_scale = uniform("constant_slope", env, PROGRAM), uniform("kept_scale", env, PROGRAM)
-        dk_target = source_of(DK, origin, strides.dk, sequence.first_key, C)
-        dv_target = source_of(DV, origin, strides.dv, sequence.first_key, C)
+        dk_target = target_of(DK, origin, strides.dk, sequence.first_key, share, C)
+        dv_target = target_of(DV, origin, strides.dv, sequence.first_key, share, C)
         store_tile(dk_target, first_key, keys, sums.dk * slope, k.dtype, C.tile.channels, C)
         store_tile(dv_target, first_key, keys, sums.dv * kept_scale, k.dtype, C.tile.value_channels, C)
         if C.tile.second:
-            dk2_target = source_of(DK2, origin, strides.dk2, sequence.first_key, C)
+            dk2_target = target_of(DK2, origin, strides.dk2, sequence.first_key, share, C)
             store_tile(dk2_target, first_key, keys, sums.dk2 * slope, k.dtype, C.tile.second, C)
 
 

@@ -9,7 +9,7 @@ from attnfuse.kernels.memory import load_tile, source_of
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["shares"])
 def attnfuse_backward_captured(
     Q: tl.tensor,
     K: tl.tensor,
@@ -25,6 +25,7 @@ def attnfuse_backward_captured(
     extent: Extent,
     own: tl.tuple,
     summed: tl.tuple,
+    shares: tl.tensor,
     PROGRAM: tl.constexpr,
     SUMS: tl.constexpr,
     C: tl.constexpr,
@@ -32,7 +33,8 @@ def attnfuse_backward_captured(
     """The gradient of one load, by its own indices. No two programs write one element, so it is reproducible.
 
     Both `own` and `summed` are extents over (*batch, row tiles, key tiles): a program has a point of the first, and
-    loops over the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is contiguous.
+    loops over one of the `shares` of the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is
+    contiguous, with the shares first.
     """
     shape, queries, keys = extent.shape, extent.queries, extent.keys
     env = Env(tensors, numbers, keys, queries)
@@ -40,11 +42,12 @@ def attnfuse_backward_captured(
     steps = 1
     for axis in tl.static_range(len(summed)):
         steps *= summed[axis]
+    share = tl.program_id(0) // (tl.num_programs(0) // shares)
     total = tl.zeros([C.tile.block_q, C.tile.block_kv], tl.float32)
     # A row's gradients add up to 0. What they do add up to is delta's rounding, which is taken out again.
     excess = tl.zeros([C.tile.block_q], tl.float32)
     mean = tl.zeros([C.tile.block_q], tl.float32)
-    for step in range(0, steps):
+    for step in range(share, steps, shares):
         item, first_row, first_key = point(tl.program_id(0), step, own, summed, C)
         row = first_row + tl.arange(0, C.tile.block_q)[:, None]
         column = tl.arange(0, C.tile.block_kv)[None, :]

@@ -48,7 +48,7 @@ def attnfuse_backward_large(
             own = BackwardScratch(scratch.stats, scratch.delta, todo=scratch.todo, ticket=tl.cast(ticket, tl.int32))
             attnfuse_backward_dkv(
                 Q, K, V, Grad, DQ, DK, DV, Q2, K2, DK2, own,
-                tensors, numbers, dkv_strides, extent, layout, shared, 1, group, PROGRAM, C,
+                tensors, numbers, dkv_strides, extent, layout, shared, 1, group, 1, PROGRAM, C,
             )
         for ticket in range(first, items * tile_count(extent.queries, layout, C.tile.block_q, C), step):
             own = BackwardScratch(scratch.stats, scratch.delta, todo=scratch.todo, ticket=tl.cast(ticket, tl.int32))

@@ -45,12 +45,18 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool, todo: View | None = None
     rows, keys, dq = plan.block_q, plan.block_kv, one.dq[0]
     order = sorted(range(dq.ndim), key=lambda dim: (dim == dq.ndim - 1, -dq.strides[dim]))
     total = one.steps.buffer(dq.shape, torch.float32, order, zeros=True) if fused else dq
-    main = addressed(one.by_keys, (rows, keys, keys, rows, keys, keys, rows, keys, keys), plan.tma, one.varlen)
+    written = one.written(plan)
+    operands = *one.inputs, *written[:2], *one.second, *written[2:]
+    main = addressed(operands, (rows, keys, keys, rows, keys, keys, rows, keys, keys), plan.tma, one.varlen)
     sums = addressed([total], [rows], main.tma and not INTERPRETED, one.varlen)
     strides = common.by_operand(BY_KEYS, main.strides, dq=sums.strides[0], summary=records)
-    static, (schedule, programs) = static.having(tma=main.tma, fused=fused, tma_add=sums.tma), one.over_keys(plan)
+    static, (schedule, programs) = (
+        static.having(tma=main.tma, fused=fused, tma_add=sums.tma, split=plan.splits > 1),
+        one.over_keys(plan),
+    )
     tensors = *main.args[:4], sums.args[0] if fused else total, *main.args[4:], scratch, one.captured
     fixed, part = (one.numbers, strides, one.extent, one.layout, *schedule, code, static), "rest" if todo else "dkv"
     one.steps.launch(Launch(attnfuse_backward_dkv, programs, tensors, fixed, plan.warps, plan.stages, part=part))
+    one.sum_shares(plan, written)
     if fused:
         one.steps.work(_scaled, total, constant_part(by_score(one.attention.shown)), one.captured, one.given.sizes, dq)

@@ -21,6 +21,7 @@ from attnfuse.kernels.gradient import KeySums, Planes, RowTerms, ScorePlace, pul
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.sequences import FAN, Sequence, item_in, row_id_of, sequence_of, tile_count
+from attnfuse.kernels.shares import share_of, target_of
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     Trio,
@@ -90,6 +91,7 @@ class BackwardGiven(NamedTuple):
     section: tl.tensor
     group: tl.tensor
     alike: tl.tensor
+    shares: tl.tensor
 
 
 class KeyWork(NamedTuple):
@@ -152,6 +154,7 @@ def produce(
     jobs, held, streamed = pipes.jobs, pipes.held, pipes.streamed
     scratch, tensors, strides, extent, layout = given.scratch, given.tensors, given.strides, given.extent, given.layout
     items, section, group, alike = given.items, given.section, given.group, given.alike
+    shares = given.shares if C.pass_.split else 1
     shape, key_tiles = extent.shape, tile_count(extent.keys, layout, C.tile.block_kv, C)
     planes = Planes(scratch.stats, scratch.delta, tl.cast(extent.plane, tl.int64))
     ticket = tl.program_id(0)
@@ -166,34 +169,35 @@ def produce(
         if needed:
             env = Env(tensors, numbers, sequence.keys, sequence.queries)
             column = gl.arange(0, C.tile.block_kv, line_layout(1))
-            steps = 0
-            for leader in range(item * group, (item + 1) * group, alike):
+            steps, eldest = 0, item // shares * group
+            for leader in range(eldest, eldest + group, alike):
                 at = origin_of(leader, sequence, shape, C)
                 count = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C).length
-                steps += tl.maximum(count, 0) * alike
+                mine = share_of(0, tl.maximum(count, 0) * alike, item % shares, shares, C)
+                steps += mine.stop - mine.start
             announce(jobs, jobs_done, TileJob(steps, item, key_tile, sequence), C)
-            origin = origin_of(item * group, sequence, shape, C)
+            origin = origin_of(eldest, sequence, shape, C)
             buffer, first_key = claim(held.ring, jobs_done), key_tile * C.tile.block_kv
             fill_lane(held, buffer, keyed, strides.held, origin, sequence.first_key, sequence.keys, first_key, C)
-            for leader in range(item * group, (item + 1) * group, alike):
+            for leader in range(eldest, eldest + group, alike):
                 at = origin_of(leader, sequence, shape, C)
                 walk = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C)
-                for place in range(walk.length):
-                    tile, edge, _clear = step_of(walk, walk.length - 1 - place, scratch.summary is not None)
+                mine = share_of(0, tl.maximum(walk.length, 0) * alike, item % shares, shares, C)
+                for step in range(mine.start, mine.stop):
+                    tile, edge, clear = step_of(walk, walk.length - 1 - step // alike, scratch.summary is not None)
                     row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))
-                    for index in range(leader, leader + alike):
-                        member = tl.cast(index, tl.int32)
-                        row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
-                        terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
-                        slot = claim(streamed.ring, steps_done)
-                        own = origin_of(member, sequence, shape, C)
-                        start, first = sequence.first_query, tile * C.tile.block_q
-                        fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
-                        write_note(pipes.notes, slot, (member, 2 * tile + edge))
-                        pipes.terms.index(2 * slot).store(terms.row_max)
-                        pipes.terms.index(2 * slot + 1).store(terms.delta)
-                        publish(streamed.ring, slot)
-                        steps_done += 1
+                    member = tl.cast(leader + step % alike, tl.int32)
+                    row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
+                    terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
+                    slot = claim(streamed.ring, steps_done)
+                    own = origin_of(member, sequence, shape, C)
+                    start, first = sequence.first_query, tile * C.tile.block_q
+                    fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
+                    write_note(pipes.notes, slot, (member, 2 * tile + (edge & (clear == 0))))
+                    pipes.terms.index(2 * slot).store(terms.row_max)
+                    pipes.terms.index(2 * slot + 1).store(terms.delta)
+                    publish(streamed.ring, slot)
+                    steps_done += 1
             jobs_done += 1
         ticket = next_ticket(scratch.counter, ticket, items * key_tiles)
     dismiss(jobs, jobs_done, C)
@@ -287,7 +291,7 @@ def start_sums(
 
 
 @triton.jit
-def share_of(PART: tl.constexpr, held: Trio, slot: tl.tensor) -> Trio:
+def half_of(PART: tl.constexpr, held: Trio, slot: tl.tensor) -> Trio:
     """A consumer's k, v and second k."""
     k, v = held.first.index(slot).slice(64 * PART, 64), held.value.index(slot).slice(64 * PART, 64)
     return Trio(k, v, held.second.index(slot).slice(64 * PART, 64))
@@ -341,7 +345,7 @@ def consume(
             moving = buffer + (steps_done >> 31)
             slot = take(streamed.ring, steps_done)
             mine = swapped.index(steps_done & 1).slice(64 * PART, 64) if C.pass_.fused else 0
-            own = share_of(PART, held.tiles, moving)
+            own = half_of(PART, held.tiles, moving)
             running = start_sums(KeySums(dk, dv, dk2), own, pipes, slot, mine, work, PROGRAM, C)
             if C.pass_.fused:
                 member, note = read_note(pipes.notes, slot, 2)
@@ -368,12 +372,13 @@ def consume(
         release_earlier(held.ring, jobs_done, job.steps == 0, C)
 
         meetings = write_back(
-            KeySums(dk, dv, dk2), share_of(PART, held.tiles, buffer), pipes.meeting, meetings, env, PROGRAM, C
+            KeySums(dk, dv, dk2), half_of(PART, held.tiles, buffer), pipes.meeting, meetings, env, PROGRAM, C
         )
-        origin = origin_of(job.item * given.group, sequence, extent.shape, C)
+        shares = given.shares if C.pass_.split else 1
+        origin, share = origin_of(job.item // shares * given.group, sequence, extent.shape, C), job.item % shares
         for part in tl.static_range(PART, 3 if C.tile.second else 2, 2):
             if C.pass_.to_values if part == 1 else C.pass_.to_keys:
-                target = source_of(targets[part], origin, given.strides.written[part], sequence.first_key, C)
+                target = target_of(targets[part], origin, given.strides.written[part], sequence.first_key, share, C)
                 send(held.tiles[part].index(buffer), target, first_key, sequence.keys, C)
         if C.tile.buffers == 1:
             release_sent(held.ring, jobs_done)
@@ -382,7 +387,7 @@ def consume(
     hopper.tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["items", "section"])
+@gluon.jit(do_not_specialize=["items", "section", "shares"])
 def attnfuse_backward_gluon(
     K: tl.tensor,
     V: tl.tensor,
@@ -403,11 +408,12 @@ def attnfuse_backward_gluon(
     items: tl.tensor,
     section: tl.tensor,
     group: tl.tensor,
+    shares: tl.tensor,
     alike: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`items` counts those of k. Each has `group` items of q, which are visited `alike` at a time."""
+    """`items` counts the shares of those of k. Each has `group` items of q, which are visited `alike` at a time."""
     held = new_lane(C.tile.buffers, C.tile.block_kv, 1, K.dtype, C)
     streamed = new_lane(C.tile.stages, C.tile.block_q, 2, K.dtype, C)
     notes = new_numbers(2 * C.tile.stages, 1, tl.int32)
@@ -421,7 +427,7 @@ def attnfuse_backward_gluon(
     pipes = BackwardPipes(new_jobs(2, C), held, streamed, notes, terms, swapped, new_barriers(1, 2), staging)
     keyed, queried, targets = Trio(K, V, K2), Trio(Q, Grad, Q2), Trio(DK, DV, DK2)
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
-    given = BackwardGiven(scratch, tensors, strides, extent, layout, items, section, group, alike)
+    given = BackwardGiven(scratch, tensors, strides, extent, layout, items, section, group, alike, shares)
     gl.warp_specialize(
         [
             (consume, (0, targets, Sums, pipes, given, numbers, PROGRAM, C)),

@@ -116,7 +116,7 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     """A `fused` pass also gives dq, which it sums in the blocks of `sums.py`."""
     (static, code), (scratch, records) = one.static(plan), one.scratch_for("dkv", plan, None)
     rows, keys, attention, (q, k, v, grad) = plan.block_q, plan.block_kv, one.attention, one.inputs
-    written = one.dk[0], one.dv, *one.dk[1:]
+    written = one.written(plan)
     threes = ((k, v, *one.second[1:]), keys), ((q, grad, *one.second[:1]), rows), (written, keys)
     lanes = [_tiled(views, [block] * 3, one.varlen) for views, block in threes]
     (schedule, tickets), strides = one.over_keys(plan), LaneStrides(*[lane.strides for lane in lanes], records)  # type: ignore[call-arg]
@@ -125,7 +125,7 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     fixed: tuple = one.numbers, strides, one.extent, one.layout, *schedule, alike, code
     summed = sum(padded(x.shape[-1]) for x in written)  # two of these channels take a register
     busy = attention.dropout or not by_score(attention.shown).is_uniform
-    static = static.having(fused=fused, slab=64 if summed <= (128 if busy else 256) else 32)
+    static = static.having(fused=fused, split=plan.splits > 1, slab=64 if summed <= (128 if busy else 256) else 32)
     row_tiles, programs = one.items * one.tile_count(one.shape[-2], rows), _programs(one, tickets, plan)
     size = row_tiles * rows * sum(padded(x.shape[-1]) for x in one.dq)
     total = one.steps.buffer([size], torch.float32, zeros=True) if fused else None
@@ -134,6 +134,7 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
         counted = scratch._replace(counter=_counter(one, tickets > programs))
         tensors = *[x for lane in lanes for x in lane.args], sums, counted, one.captured
         one.steps.launch(_persistent(attnfuse_backward_gluon, programs, tensors, fixed, sweep, plan))
+    one.sum_shares(plan, written)
     if fused:
         of_dq = common.by_operand(("dq", "dq2"), [x.broadcast_strides for x in one.dq])
         tensors = total, *(*one.dq, None)[:2], one.captured

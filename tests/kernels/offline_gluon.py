@@ -31,6 +31,7 @@ table = torch.zeros(7)
 looked_up = attention(lambda s: torch.tanh(s) + table[(grid(s)[0] - grid(s)[1]) % 7].to(s.dtype))
 train(looked_up, *operands(64), deterministic=True)
 
+steer.pin(setattr, shares=2)
 label, offsets = "varlen", torch.zeros(3, dtype=torch.int32)
 varlen = [x[0].transpose(0, 1) for x in qkv(1, 16, 8192, 8192, 64, dtype=torch.bfloat16)]
 gradients(lambda *x: attnfuse.functional.mla_varlen_attention(*x, offsets, offsets, 4096, 4096, causal=True), varlen)

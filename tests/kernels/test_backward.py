@@ -40,6 +40,15 @@ def test_wide_heads(dtype, d):
     check(causal, *qkv(1, 1, 40, 40, d, dtype=dtype))
 
 
+@pytest.mark.parametrize("name", ["window", "left padding", "blocks from a tensor"])
+@pytest.mark.crossed
+def test_programs_that_share_a_key_tile(form, name, monkeypatch):
+    steer.pin(monkeypatch.setattr, shares=3)
+    plans, (predicate, *extras) = steer.plans(monkeypatch.setattr), MASKS[name]
+    check(masked(predicate, "min"), *qkv(2, 2, N, N, 24, dv=13, kv_heads=1, dtype=HALF), *extras, block_sizes=SMALL)
+    assert plans[-1]["dkv"].splits == 3
+
+
 def test_no_mask_and_whole_tiles(form):
     check(attention(), *qkv(2, 2, 128, 128, 32, dtype=HALF))
 

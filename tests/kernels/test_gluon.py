@@ -99,6 +99,17 @@ def test_masks(ran, name):
     trains(ran, masked(predicate, "min"), *args, *extras)
 
 
+@pytest.mark.parametrize(
+    ("name", "d", "shares"), [("window", 128, 3), ("for each head", 64, 2), ("left padding", 192, 16)]
+)
+@pytest.mark.crossed
+def test_programs_that_share_a_key_tile(ran, fused, name, d, shares, monkeypatch):
+    steer.pin(monkeypatch.setattr, shares=shares)
+    predicate, *extras = MASKS[name]
+    trains(ran, masked(predicate, "min"), *qkv(2, 2, N, N, d, dv=min(d, 128), kv_heads=1, dtype=HALF), *extras)
+    assert "attnfuse_sum_shares" in ran
+
+
 PROGRAMS = test_forward.PROGRAMS | {
     "soft cap": (test_forward.PROGRAMS["soft cap"][0], LEFT_PADDED[1:, ..., 160:]),
     "bias": (test_forward.PROGRAMS["bias"][0], fixed(2, 140, 140)),
@@ -183,6 +194,7 @@ def test_one_buffer(ran):
 
 @pytest.mark.parametrize("d", [64, pytest.param(128, marks=pytest.mark.repeat)])
 def test_varlen_batches(ran, d, monkeypatch):
+    steer.pin(monkeypatch.setattr, shares=1 + (d == 64))
     monkeypatch.setattr(ours, "KERNELS", ("flash",))
     options = {"causal": True} if d == 64 else {"window_size": (130, 2), "softcap": 2.0, "alibi_slopes": (5, 2)}
     test_varlen.test_varlen(loops.HALF, [140, 0, 1, 3, 129], [140, 5, 200, 0, 127], (2, 1, d), options)
