@@ -61,4 +61,4 @@ def call(name: str) -> Measure:
     check(name, got, want, 2e-2)
     if "captured" in name:
         return lambda: {label: replayed(run) for label, run in runs.items()}
-    return partial(wall_clock, runs, 7, 5)
+    return partial(wall_clock, runs, 7, 20)

@@ -56,6 +56,10 @@ def _once(run: Run) -> float:
     return (time.perf_counter() - start) / _CALLS * 1e6
 
 
+def _medians(times: list[dict[str, float]]) -> dict[str, float]:
+    return {label: statistics.median(one[label] for one in times) for label in times[0]}
+
+
 def _new_lengths(q: Tensor, k: Tensor, v: Tensor) -> Measure:
     """SDPA is held to its flash kernel, since cuDNN plans each new length for 0.1 s."""
 
@@ -70,8 +74,9 @@ def _new_lengths(q: Tensor, k: Tensor, v: Tensor) -> Measure:
         ours = each(partial(functional.flash_attn_func, causal=True), lengths, False)
         return {"attnfuse": ours, "SDPA": each(partial(F.scaled_dot_product_attention, is_causal=True), lengths, True)}
 
-    measure(1000)  # compiles the kernels
-    return partial(measure, 1002)
+    for start in (1000, 1001):  # the kernels, and the plans for each eighth of an octave
+        measure(start)
+    return lambda: _medians([measure(start) for start in range(1002, 1007)])
 
 
 def host(name: str) -> Measure:
@@ -94,7 +99,6 @@ def host(name: str) -> Measure:
 
     def measure() -> dict[str, float]:
         with torch.set_grad_enabled(q.requires_grad):
-            times = [{label: _once(run) for label, run in runs.items()} for _ in range(25)]
-        return {label: statistics.median(one[label] for one in times) for label in runs}
+            return _medians([{label: _once(run) for label, run in runs.items()} for _ in range(25)])
 
     return measure

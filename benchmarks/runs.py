@@ -65,7 +65,7 @@ def _first(runs: dict[str, Callable[[], Tensor]]) -> tuple[dict[str, float], lis
 
 
 def _by_the_clock(runs: dict[str, Callable[[], Tensor]], seconds: dict[str, float]) -> Measure:
-    return lambda: {label: time / 1e3 for label, time in wall_clock(runs, 5, 1).items()} | seconds
+    return lambda: {label: time / 1e3 for label, time in wall_clock(runs, 7, 1).items()} | seconds
 
 
 def generate(job: Job, config: dict[str, Any] = LLAMA_1B, device: str = "cuda") -> Measure:

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
 from attnfuse.cost_model.contest import LEAVE
+from attnfuse.patching.frames import clone
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.report import Report, Site
 from attnfuse.runtime.clock import gpu_time
@@ -35,7 +37,7 @@ class Result(NamedTuple):
 
 def _ragged(case: Case) -> dict[str, Callable[..., Tensor]]:
     batch = _batch(case)
-    return {"auto": batch.varlen, LEAVE: batch.fa2}
+    return {"auto": batch.varlen, LEAVE: lambda *qkv: varlen_attn(*qkv, *batch.layout, window_size=(-1, 0))}
 
 
 def _batch(case: Case) -> Batch:
@@ -45,18 +47,20 @@ def _batch(case: Case) -> Batch:
 
 
 def compiled(case: Case, args: list[Tensor]) -> dict[str, Callable[..., Tensor]]:
-    """Each candidate's graph. PyTorch's own call is compiled too, by Inductor."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    """Each candidate's graph. PyTorch's own call is compiled too, by Inductor.
+
+    Each has code of its own, or Dynamo would search the others' graphs at its calls.
+    """
 
     def build(**options: str) -> tuple[Report, Callable[..., Tensor]]:
-        function = torch.compile(case.function(), backend=Backend(options, report := Report()), dynamic=False)
+        function = torch.compile(clone(case.function()), backend=Backend(options, report := Report()), dynamic=False)
         case.step(function, args)()
         return report, function
 
     report, auto = build()
     site = _sites[case] = report.sites[0]
     others = [name for name in site.candidates if name not in (site.kernel, LEAVE) and not case.dropout]
-    theirs = torch.compile(case.function(), dynamic=False)
+    theirs = torch.compile(clone(case.function()), dynamic=False)
     return {"auto": auto, LEAVE: theirs} | {name: build(kernel=name)[1] for name in others}
 
 

@@ -76,7 +76,7 @@ def wall_clock(runs: dict[str, Run], rounds: int = 15, calls: int = 20) -> dict[
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls * 1e6
 
-    times = [{name: once(run) for name, run in runs.items()} for _ in range(rounds)]
+    times = [{name: once(runs[name]) for name in list(runs)[:: -1 if turn % 2 else 1]} for turn in range(rounds)]
     return {name: statistics.median(one[name] for one in times) for name in runs}
 
 

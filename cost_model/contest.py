@@ -11,8 +11,10 @@ LEAVE = "unchanged"  # the candidate that leaves the source alone
 PACKED, MLA = "packed_qkv", "mla"
 OURS = (PACKED, MLA, *ours.KERNELS)  # the earlier one wins a tie
 _PYTORCH = LEAVE, "sdpa"
-_SDPA_MARGIN, _MEASURED_MARGIN = 1.03, 1.01  # as `Device.margin`
-_SLACK = 0.7  # µs by which a predicted price of ours may be off, however small the call
+_SDPA_MARGIN, _MEASURED_MARGIN = 1.03, 1.015  # as `Device.margin`
+_SLACK = 0.7  # µs by which a predicted price may be off, however small the call
+_HOST_SLACK = 4.0  # likewise, for the host's time
+_HOST_WEIGHT = 4  # µs of the GPU that are worth one of the host
 
 Factors = tuple[tuple[str, float], ...]  # for each candidate that was timed, its kernels' time over the predicted one
 
@@ -22,7 +24,7 @@ class Contest:
     """A price is the device's time, since a user may capture any call in a CUDA graph.
 
     Or the host may set the pace. So unless the call is `replayed`, no candidate takes the place of one that the host
-    would be through with sooner.
+    would be through with sooner, unless it saves the GPU several times as much.
     """
 
     costs: Mapping[str, Cost]
@@ -48,9 +50,9 @@ class Contest:
         return tuple(name for name, _ in self.factors)
 
     def _with_margin(self, name: str, time: float, timed: bool) -> float:
-        if name == LEAVE or timed:
-            return time * (1.0 if name == LEAVE else _MEASURED_MARGIN)
-        return time * _SDPA_MARGIN if name == "sdpa" else time * self.device.margin + _SLACK
+        if name in _PYTORCH:
+            return time if name == LEAVE else time * _SDPA_MARGIN + _SLACK * (LEAVE in self.allowed)
+        return time * _MEASURED_MARGIN if timed else time * self.device.margin + _SLACK
 
     def merits(self) -> dict[str, float]:
         """The least wins. Each of PyTorch's candidates, and then each of ours, challenges PyTorch's best so far."""
@@ -58,7 +60,8 @@ class Contest:
         for name in (name for name in (*_PYTORCH, *OURS) if name in found and name in self.costs):
             cost, timed = self._cost(name)
             found[name], host = self._with_margin(name, cost.time, timed), cost.host * self.device.host
-            if holder and host > clock and not self.replayed:
+            saved = found[holder] - found[name] if holder else 0.0
+            if holder and host - clock > max(_HOST_SLACK, saved / _HOST_WEIGHT) and not self.replayed:
                 found[name] = max(found[name], found[holder] + host - clock)
             if name in _PYTORCH and (holder is None or found[name] < found[holder]):
                 holder, clock = name, max(cost.time, host)

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from attnfuse.ir import text
 from attnfuse.ir.attention import Attention, Mask
-from attnfuse.ir.plan import SUMMARY_HEADER, Pins, Plan
+from attnfuse.ir.expr import KEY, QUERY
+from attnfuse.ir.plan import BITS_REACH, SUMMARY_HEADER, Pins, Plan
 
 
 @text.record
@@ -23,6 +24,7 @@ class Summary:
     block_q: int
     block_kv: int
     by_keys: bool
+    bits: bool = False  # whether it also has the mask itself, in edge tiles
 
     def covers(self, shape: Sequence[Any]) -> list[Any]:
         """The scores' `shape`, with 1 for the batch axes that it need not tell apart."""
@@ -36,7 +38,13 @@ class Summary:
             rows, batch[axis] = rows * batch[axis], 1
         tiles = [(n + block - 1) // block for n, block in ((rows, self.block_q), (keys, self.block_kv))]
         records, listed = tiles[::-1] if self.by_keys else tiles
-        return [*batch, records, SUMMARY_HEADER + listed]
+        return [*batch, records, SUMMARY_HEADER + listed + self.words]
+
+    @property
+    def words(self) -> int:
+        """Of a record's bits."""
+        held, streamed = (self.block_kv, self.block_q) if self.by_keys else (self.block_q, self.block_kv)
+        return self.bits * BITS_REACH // streamed * 4 * held
 
     @cached_property
     def text(self) -> str:
@@ -97,4 +105,9 @@ class Call:
         """The one that a pass needs under this plan."""
         mask, by_keys = self.attention.mask, part == "dkv"
         row_axes = self.group if (part, kernel) == ("forward", "split_kv") else ()
-        return Summary(mask, row_axes, plan.block_q, plan.block_kv, by_keys) if mask.needs_summary(by_keys) else None
+        if not mask.needs_summary(by_keys):
+            return None
+        # Bits pay where the heads share a mask that differs in every element.
+        shared = mask.axes - {QUERY, KEY} <= ({0} if self.attention.rank > 1 else set()) and not row_axes
+        bits = plan.family == "sm90" and plan.tma and shared and bool(mask.keep and {QUERY, KEY} <= mask.keep.axes)
+        return Summary(mask, row_axes, plan.block_q, plan.block_kv, by_keys, bits)

@@ -82,7 +82,7 @@ class Attending:
         return _constants(self.attention, self.q.dtype, channels, self.row_axes, *tile, plan.fma)
 
     def program(self, parts: Parts) -> object:
-        return program.write(parts, self.captured, self.shape[-1])
+        return program.write(parts, self.captured, self.shape)
 
     def small_tile(self, budget: int, most: Plan) -> int:
         """The side of the tiles of a kernel that seldom runs: at most `budget` bytes of an operand."""

@@ -152,14 +152,20 @@ def pull_back(
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
+    kept: tl.tensor = None,
 ) -> tl.tuple:
-    """All that lies between the products of a pass over keys: the factors of dv, and of dk and dq."""
+    """All that lies between the products of a pass over keys: the factors of dv, and of dk and dq.
+
+    `kept` is the mask of an edge, if that is known.
+    """
     at, first_key, column, env = where.at, where.first_key, where.column, where.env
     logits = PROGRAM(PART, score, at, first_key + column, env, C.mask.overhangs).to(tl.float32)
     weights = weights_of(logits, terms, env, PART, PROGRAM, C)
     if C.pass_.singular and C.mask.overhangs_rows:
         weights = tl.where(where.row < env.queries, weights, 0.0)
-    if edge:
+    if kept is not None:
+        weights = tl.where(kept, weights, 0.0)
+    elif edge:
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
     used, dlogits = through_softmax(
         weights, edge, dp, terms.delta, at, where.row_id, first_key + column, env, PROGRAM, C

@@ -35,10 +35,12 @@ class ForwardPass(Attending):
         self.kernel, self.plan, self.out = kernel, plan, out
         self.operands = self.q, self.k, self.v, out, *self.second
         static, parts = self.constants(plan)
-        self.static = static.having(split=plan.splits > 1, unit=stride_unit(*self.operands))
+        wanted = call.summary("forward", plan, kernel)
+        bits, unit = bool(wanted and wanted.bits), stride_unit(*self.operands)
+        self.static = static.having(split=plan.splits > 1, unit=unit, bits=bits)
         redone = attention.logits if attention.repair == "redo" else None
         self.code = self.program({**parts, "logits": redone, "sink": attention.sink})
-        summary, self._records = self.summary(call.summary("forward", plan, kernel))
+        summary, self._records = self.summary(wanted)
         unfit = steps.buffer([plane], torch.int8) if attention.repair else None
         states = plane * plan.splits * (padded(self.v.shape[-1]) + 4)
         partial = steps.buffer([states], torch.float32) if plan.splits > 1 else None

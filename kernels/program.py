@@ -17,6 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnfuse.ir import distances
 from attnfuse.ir.blocks import is_blocked
 from attnfuse.ir.expr import KEY, QUERY, Expr, index, number
 from attnfuse.ir.plan import LINE
@@ -154,17 +155,19 @@ def numbers(tensors: Sequence[View], sizes: Sequence[int], leaves: Sequence[Expr
     return *[stride for tensor in tensors for stride in tensor.broadcast_strides], *given
 
 
-def write(parts: Mapping[str, Expr | None], tensors: Sequence[View], keys: int) -> Any:
-    """The program for these named expressions of the captured `tensors`, over at most `keys` keys."""
-    whole = keys + -keys % LINE
-    return _write(tuple(parts.items()), tuple([tuple([n >= whole > keys for n in x.shape]) for x in tensors]))
+def write(parts: Mapping[str, Expr | None], tensors: Sequence[View], shape: Sequence[int]) -> Any:
+    """The program for these named expressions of the captured `tensors`, over scores of at most this shape."""
+    keys, whole = shape[-1], shape[-1] + -shape[-1] % LINE
+    lined = tuple([tuple([n >= whole > keys for n in x.shape]) for x in tensors])
+    return _write(tuple(parts.items()), lined, keys < distances.LIMIT and shape[-2] < distances.LIMIT)
 
 
 @lru_cache(maxsize=1024)
-def _write(parts: tuple[tuple[str, Expr | None], ...], shapes: Lined) -> Any:
+def _write(parts: tuple[tuple[str, Expr | None], ...], shapes: Lined, is_short: bool) -> Any:
     lines = ["tensors = env.tensors", "numbers = env.numbers", "keys = env.keys"]
     for name, expr in parts:
         if expr is not None:
+            expr = distances.in_floats(expr) if is_short else expr
             lines += [
                 f'if PART == "{name}":',
                 *(f"    {line}" for line in _statements(expr, shapes, name)),

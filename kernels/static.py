@@ -43,6 +43,7 @@ class MaskStatic(_Constants):
     lower: bool = False  # which parts of the mask exist
     upper: bool = False
     keep: bool = False
+    bits: bool = False  # the summary has those of `bits.py`
     overhangs: bool = True  # whether the last key tile may run past the keys
     overhangs_rows: bool = True  # and the last row tile past the queries
     one_loop: bool = False  # over full and edge tiles alike, with a branch

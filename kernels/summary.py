@@ -2,7 +2,7 @@
 
 One int32 record for each item and row tile:
 
-    count of tiles, place in the list of the longest run of full ones, its length, its first tile, the list
+    count of tiles, place in the list of the longest run of full ones, its length, its first tile, the list, any bits
 
 An entry of the list is twice a tile's number, plus 1 if the mask of data is known to be clear in all of that tile.
 In a list by keys, that also says that the band does not cut it.
@@ -47,8 +47,13 @@ class Listing(NamedTuple):
 
 
 @triton.jit
+def record_of(Summary: tl.tensor, at: tl.tuple, tile: tl.tensor, strides: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    return Summary + item_offset(at, strides, C) + tile.to(tl.int64) * strides[len(at) - 1]
+
+
+@triton.jit
 def read_record(Summary: tl.tensor, at: tl.tuple, tile: tl.tensor, strides: tl.tuple, C: tl.constexpr) -> Walk:
-    record = Summary + item_offset(at, strides, C) + tile.to(tl.int64) * strides[len(at) - 1]
+    record = record_of(Summary, at, tile, strides, C)
     return Walk(record, tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3))
 
 

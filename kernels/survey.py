@@ -52,11 +52,17 @@ def attnfuse_survey(
 
 @triton.jit(do_not_specialize=["row_tiles", "key_tiles"])
 def attnfuse_summary_of_survey(
-    Summary: tl.tensor, Kinds: tl.tensor, row_tiles: tl.tensor, key_tiles: tl.tensor, BY_KEYS: tl.constexpr
+    Summary: tl.tensor,
+    Kinds: tl.tensor,
+    row_tiles: tl.tensor,
+    key_tiles: tl.tensor,
+    BY_KEYS: tl.constexpr,
+    WORDS: tl.constexpr,
 ) -> None:
+    """It leaves room for so many `WORDS` of bits in each record."""
     records, listed = (key_tiles, row_tiles) if BY_KEYS else (row_tiles, key_tiles)
     item, record = (tl.program_id(0) // records).to(tl.int64), (tl.program_id(0) % records).to(tl.int64)
-    Summary += tl.program_id(0).to(tl.int64) * (HEADER + listed)
+    Summary += tl.program_id(0).to(tl.int64) * (HEADER + listed + WORDS)
     Kinds += item * row_tiles * key_tiles + record * (1 if BY_KEYS else key_tiles)
     listing = begin_list(0)
     for chunk in range(0, listed, _CHUNK):

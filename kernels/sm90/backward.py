@@ -17,6 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, LaneStrides, Layout
+from attnfuse.kernels.bits import load_words, slot_of
 from attnfuse.kernels.gradient import KeySums, Planes, RowTerms, ScorePlace, pull_back, row_terms
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.scalar import uniform
@@ -51,6 +52,7 @@ from attnfuse.kernels.sm90.pipes import (
     tile_layout,
     write_note,
 )
+from attnfuse.kernels.sm90.rows import narrow_columns, narrow_rows, unpacked
 from attnfuse.kernels.sm90.sums import first_block, in_register_order
 from attnfuse.kernels.sm90.tickets import (
     JobQueue,
@@ -184,7 +186,8 @@ def produce(
                 walk = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C)
                 mine = share_of(0, tl.maximum(walk.length, 0) * alike, item % shares, shares, C)
                 for step in range(mine.start, mine.stop):
-                    tile, edge, clear = step_of(walk, walk.length - 1 - step // alike, scratch.summary is not None)
+                    place = walk.length - 1 - step // alike
+                    tile, edge, clear = step_of(walk, place, scratch.summary is not None)
                     row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))
                     member = tl.cast(leader + step % alike, tl.int32)
                     row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
@@ -193,7 +196,12 @@ def produce(
                     own = origin_of(member, sequence, shape, C)
                     start, first = sequence.first_query, tile * C.tile.block_q
                     fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
-                    write_note(pipes.notes, slot, (member, 2 * tile + (edge & (clear == 0))))
+                    edge &= clear == 0
+                    if C.mask.bits:
+                        bits = tl.where(edge, slot_of(walk, place, C.tile.block_q), -1)
+                        write_note(pipes.notes, slot, (member, 2 * tile + edge, bits))
+                    else:
+                        write_note(pipes.notes, slot, (member, 2 * tile + edge))
                     pipes.terms.index(2 * slot).store(terms.row_max)
                     pipes.terms.index(2 * slot + 1).store(terms.delta)
                     publish(streamed.ring, slot)
@@ -239,6 +247,8 @@ def start_sums(
     slot: tl.tensor,
     swapped: tl.tensor,
     work: KeyWork,
+    given: BackwardGiven,
+    PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
@@ -248,8 +258,14 @@ def start_sums(
     """
     streamed, sequence, extent = pipes.streamed.tiles, work.sequence, work.extent
     SCORES: tl.constexpr = product_layout(C.tile.slab)
-    member, note = read_note(pipes.notes, slot, 2)
+    notes = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)
+    member, note = notes[:2]
     item, queries = item_in(member, sequence, extent.shape, C), sequence.queries
+    if C.mask.bits:  # they arrive while the scores are computed
+        origin, tile = origin_of(member, sequence, extent.shape, C), work.first_key // C.tile.block_kv
+        summary, strides, listed = given.scratch.summary, given.strides.summary, tl.cdiv(queries, C.tile.block_q)
+        held = 64 * PART + narrow_rows()
+        words = load_words(summary, origin, tile, strides, listed, notes[2], held, narrow_columns(), C.tile.block_kv, C)
     # Triton 3.6 crashes on a load in a dead branch.
     MASKED: tl.constexpr = C.mask.lower or C.mask.upper or (C.mask.keep or C.mask.overhangs)
     dk, dv, dk2 = sums
@@ -269,7 +285,12 @@ def start_sums(
         score, dp = hopper.warpgroup_mma_wait(0, deps=(scoring, dp_product) + factors)[:2]  # noqa: RUF005
         row_max = pipes.terms.index(2 * slot).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
         delta = pipes.terms.index(2 * slot + 1).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-        if MASKED and (note & 1) != 0:
+        if C.mask.bits and notes[len(notes) - 1] >= 0:
+            kept = unpacked(words, slab, C.tile.slab)
+            used, dscore = pull_back(
+                score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C, kept
+            )
+        elif MASKED and (note & 1) != 0:
             used, dscore = pull_back(
                 score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C
             )
@@ -346,9 +367,9 @@ def consume(
             slot = take(streamed.ring, steps_done)
             mine = swapped.index(steps_done & 1).slice(64 * PART, 64) if C.pass_.fused else 0
             own = half_of(PART, held.tiles, moving)
-            running = start_sums(KeySums(dk, dv, dk2), own, pipes, slot, mine, work, PROGRAM, C)
+            running = start_sums(KeySums(dk, dv, dk2), own, pipes, slot, mine, work, given, PART, PROGRAM, C)
             if C.pass_.fused:
-                member, note = read_note(pipes.notes, slot, 2)
+                member, note = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)[:2]
                 meetings = meet(pipes.meeting, meetings)
                 both, all_k = swapped.index(steps_done & 1), held.tiles.first.index(moving)
                 left = (both.slice(64 * PART, 64, 1) if C.tile.block_q == 128 else both).permute((1, 0))
@@ -416,7 +437,7 @@ def attnfuse_backward_gluon(
     """`items` counts the shares of those of k. Each has `group` items of q, which are visited `alike` at a time."""
     held = new_lane(C.tile.buffers, C.tile.block_kv, 1, K.dtype, C)
     streamed = new_lane(C.tile.stages, C.tile.block_q, 2, K.dtype, C)
-    notes = new_numbers(2 * C.tile.stages, 1, tl.int32)
+    notes = new_numbers((4 if C.mask.bits else 2) * C.tile.stages, 1, tl.int32)
     terms = new_numbers(2 * C.tile.stages, C.tile.block_q, tl.float32)
     swapped = (
         gl.allocate_shared_memory(K.dtype, [2, C.tile.block_kv, C.tile.block_q], tile_layout(C.tile.slab))

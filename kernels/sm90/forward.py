@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
+from attnfuse.kernels.bits import load_words, slot_of
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.sequences import FAN, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.sm90.pipes import (
@@ -38,7 +39,7 @@ from attnfuse.kernels.sm90.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.sm90.rows import RowWork, begin_rows, narrow_rows, narrowed, note_on, soften
+from attnfuse.kernels.sm90.rows import RowWork, begin_rows, narrow_columns, narrow_rows, narrowed, note_on, soften
 from attnfuse.kernels.sm90.tickets import (
     JobQueue,
     TileJob,
@@ -50,8 +51,8 @@ from attnfuse.kernels.sm90.tickets import (
     sequence_in,
 )
 from attnfuse.kernels.softmax import SoftmaxState, finish, leave_marks
-from attnfuse.kernels.summary import walk_keys
-from attnfuse.kernels.tiles import band_tiles, locate, row_bounds, schedule
+from attnfuse.kernels.summary import Walk, walk_keys
+from attnfuse.kernels.tiles import Band, band_tiles, locate, row_bounds, schedule
 
 
 class Descriptors(NamedTuple):
@@ -116,14 +117,20 @@ def fill_lane(lane: Lane, slot: tl.tensor, sources: Pair, first: tl.tensor, leng
 def fetch_keys(
     pipes: ForwardPipes,
     turn: tl.tensor,
-    note: tl.tensor,
+    walk: Walk,
+    place: tl.tensor,
+    band: Band,
     sources: Pair,
     keys: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
     """Gives the tile's first key."""
+    note = note_on(walk, place, band, C)
     slot = claim(pipes.k_lane.ring, turn)
-    write_note(pipes.notes, slot, (note,))
+    if C.mask.bits:
+        write_note(pipes.notes, slot, (note, tl.where((note & 1) != 0, slot_of(walk, place, C.tile.block_kv), -1)))
+    else:
+        write_note(pipes.notes, slot, (note,))
     fill_lane(pipes.k_lane, slot, sources, (note >> 2) * C.tile.block_kv, keys, C)
     return (note >> 2) * C.tile.block_kv
 
@@ -169,14 +176,14 @@ def produce(
             )
             first = 0
             if count > 0:
-                first = fetch_keys(pipes, steps_done, note_on(walk, 0, band, C), k_sources, keys, C)
+                first = fetch_keys(pipes, steps_done, walk, 0, band, k_sources, keys, C)
             for part in tl.static_range(len(q_lanes)):
                 slot = claim(q_lanes[part].ring, jobs_done)
                 fill_lane(q_lanes[part], slot, q_sources, tile * C.tile.block_q + 64 * part, queries, C)
             for place in range(count):  # k runs one tile ahead of v, as it is consumed
                 following = first
                 if place + 1 < count:
-                    following = fetch_keys(pipes, steps_done + 1, note_on(walk, place + 1, band, C), k_sources, keys, C)
+                    following = fetch_keys(pipes, steps_done + 1, walk, place + 1, band, k_sources, keys, C)
                 slot = claim(v_lane.ring, steps_done)
                 promise(v_lane.ring, slot, C.tile.block_kv * C.tile.value_width)
                 fetch(v_lane.ring, slot, v_lane.tiles, v_source, first, keys, C)
@@ -185,6 +192,31 @@ def produce(
             jobs_done += 1
         ticket = next_ticket(given.scratch.counter, ticket, items * row_tiles)
     dismiss(jobs, jobs_done, C)
+
+
+@triton.jit
+def read_keys(
+    pipes: ForwardPipes,
+    slot: tl.tensor,
+    tile: tl.tensor,
+    work: RowWork,
+    given: ForwardGiven,
+    PART: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """The note on a key tile, and the slot and the words of its bits. Those arrive while the scores are computed."""
+    if C.mask.bits:
+        note, edge = read_note(pipes.notes, slot, 2)
+        listed, held, streamed = tl.cdiv(work.env.keys, C.tile.block_kv), 64 * PART + narrow_rows(), narrow_columns()
+        summary, strides = given.scratch.summary, given.strides.summary
+        result = (
+            note,
+            edge,
+            load_words(summary, work.at, tile, strides, listed, edge, held, streamed, C.tile.block_q, C),
+        )
+    else:
+        result = read_note(pipes.notes, slot, 1)[0], -1, 0
+    return result
 
 
 @triton.jit
@@ -228,22 +260,24 @@ def consume(
         q = Pair(q_lane.tiles.first.index(held), q_lane.tiles.second.index(held))
         if job.steps > 0:
             k_slot = take(k_lane.ring, steps_done)
-            (note,) = read_note(pipes.notes, k_slot, 1)
+            note, slot, words = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
             score = start_scores(q, k_lane, k_slot, C)
             release_earlier(q_lane.ring, jobs_done, True, C)
             score = hopper.warpgroup_mma_wait(0, deps=[score])
             release(k_lane.ring, k_slot)
-            weights, rescale, row_max, row_sum = soften(score, note, row_max, row_sum, work, PROGRAM, C)
+            weights, rescale, row_max, row_sum = soften(score, note, row_max, row_sum, work, PROGRAM, C, slot, words)
             factor = gl.convert_layout(weights.to(Out.dtype), factor_layout(C.tile.value_width))
             v_slot = take(v_lane.ring, steps_done)
             for _step in range(1, job.steps):
                 k_slot = take(k_lane.ring, steps_done + 1)
-                (note,) = read_note(pipes.notes, k_slot, 1)
+                note, slot, words = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
                 scoring = start_scores(q, k_lane, k_slot, C)
                 summing = hopper.warpgroup_mma(factor, v_lane.tiles.index(v_slot), acc, is_async=True)
                 score = hopper.warpgroup_mma_wait(1, deps=[scoring])
                 release(k_lane.ring, k_slot)
-                weights, rescale, row_max, row_sum = soften(score, note, row_max, row_sum, work, PROGRAM, C)
+                weights, rescale, row_max, row_sum = soften(
+                    score, note, row_max, row_sum, work, PROGRAM, C, slot, words
+                )
                 # This wait is a loop, across which ptxas does not hoist the next one above the softmax.
                 following = take(v_lane.ring, steps_done + 1)
                 acc, factor = hopper.warpgroup_mma_wait(0, deps=[summing, factor])
@@ -306,7 +340,8 @@ def attnfuse_flash_gluon(
     v_lane = Lane(
         new_ring(C.tile.stages, 1, PARTS), new_tiles(C.tile.stages, C.tile.block_kv, C.tile.value_width, Q.dtype)
     )
-    pipes = ForwardPipes(new_jobs(PARTS, C), q_lanes, k_lane, v_lane, new_numbers(C.tile.stages, 1, tl.int32), results)
+    notes = new_numbers(C.tile.stages * (2 if C.mask.bits else 1), 1, tl.int32)
+    pipes = ForwardPipes(new_jobs(PARTS, C), q_lanes, k_lane, v_lane, notes, results)
     operands = Descriptors(Q, K, V, Out, Q2, K2)
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
     given = ForwardGiven(scratch, tensors, strides, extent, layout, items, section)

@@ -125,7 +125,10 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     fixed: tuple = one.numbers, strides, one.extent, one.layout, *schedule, alike, code
     summed = sum(padded(x.shape[-1]) for x in written)  # two of these channels take a register
     busy = attention.dropout or not by_score(attention.shown).is_uniform
-    static = static.having(fused=fused, split=plan.splits > 1, slab=64 if summed <= (128 if busy else 256) else 32)
+    bits = bool((summary := one.call.summary("dkv", plan)) and summary.bits)
+    static = static.having(
+        fused=fused, bits=bits, split=plan.splits > 1, slab=64 if summed <= (128 if busy else 256) else 32
+    )
     row_tiles, programs = one.items * one.tile_count(one.shape[-2], rows), _programs(one, tickets, plan)
     size = row_tiles * rows * sum(padded(x.shape[-1]) for x in one.dq)
     total = one.steps.buffer([size], torch.float32, zeros=True) if fused else None

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from attnfuse.kernels.arguments import Env
+from attnfuse.kernels.bits import bit_of
 from attnfuse.kernels.dropout import dropped
 from attnfuse.kernels.sm90.pipes import across, down, product_layout
 from attnfuse.kernels.softmax import factor_of, lowest_max, weigh
@@ -35,6 +36,11 @@ def narrow_rows() -> tl.tensor:
 
 
 @triton.jit
+def narrow_columns() -> tl.tensor:
+    return across(8, product_layout(8))
+
+
+@triton.jit
 def narrowed(x: tl.tensor) -> tl.tensor:
     return gl.convert_layout(x, gl.SliceLayout(1, product_layout(8)))
 
@@ -53,6 +59,16 @@ def note_on(walk: Walk, place: tl.tensor, band: Band, C: tl.constexpr) -> tl.ten
     tile, edge, clear = step_of(walk, place, C.mask.keep)
     cut = (tile < band.first_full) | (tile >= band.last_full)
     return 4 * tile + 2 * cut.to(tl.int32) + (edge & (clear == 0))
+
+
+@triton.jit
+def unpacked(words: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """So many columns of a mask, from what `load_words` gave."""
+    for doubled in tl.static_range(4):
+        if 8 << doubled < COUNT:
+            words = tl.join(words, words).permute(0, 2, 1).reshape(64, 16 << doubled)
+    words = gl.convert_layout(words, product_layout(COUNT), assert_trivial=True)
+    return words & (1 << bit_of(FIRST + across(COUNT, product_layout(COUNT)))) != 0
 
 
 @triton.jit
@@ -86,15 +102,22 @@ def soften(
     work: RowWork,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
+    slot: tl.tensor = None,
+    words: tl.tensor = None,
 ) -> tl.tuple:
-    """Weights, `rescale`, and the new `row_max` and `row_sum`, for a tile with this `note_on` it."""
+    """Weights, `rescale`, and the new `row_max` and `row_sum`, for a tile with this `note_on` it.
+
+    If its `slot` is not negative, the `words` have its mask.
+    """
     at, env = work.at, work.env
     first = tl.multiple_of((note >> 2) * C.tile.block_kv, C.tile.block_kv)
     column = across(C.tile.block_kv, product_layout(C.tile.block_kv))
     BAND: tl.constexpr = C.mask.lower or C.mask.upper or C.mask.overhangs
     if (BAND or C.mask.keep) and (note & 1) != 0:
         logits = PROGRAM("shown", score, at, first + column, env, C.mask.overhangs).to(tl.float32)
-        if C.mask.keep:
+        if C.mask.bits and slot >= 0:
+            logits = tl.where(unpacked(words, 0, C.tile.block_kv), logits, float("-inf"))
+        elif C.mask.keep:
             logits = tl.where(PROGRAM("keep", 0, at, first + column, env, C.mask.overhangs), logits, float("-inf"))
     else:
         logits = PROGRAM("plain", score, at, first + column, env, False).to(tl.float32)

@@ -4,8 +4,10 @@ import math
 import pytest
 import torch
 
+from attnfuse.ir import distances
 from attnfuse.ir.attention import ONE, Mask, split_scale
 from attnfuse.ir.build import apply, cast, negate, where
+from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import KEY, QUERY, const, index, make, rounded
 from attnfuse.ir.text import dumps, loads
 
@@ -57,3 +59,19 @@ def test_text_cannot_smuggle_source_into_a_kernel():
     nodes[0][2] = "print('hello')"
     with pytest.raises(ValueError, match="numbers only"):
         loads(json.dumps([version, nodes, body]))
+
+
+def test_distances_in_floats_keep_their_values():
+    i, j = index(QUERY), index(KEY)
+    apart = apply("sub", torch.int64, j, i)
+    near = [
+        apart,
+        apply("neg", torch.int64, apart),
+        apply("minimum", torch.int64, apply("abs", torch.int64, apart), const(3)),
+    ]
+    far = [apply("mul", torch.int64, apart, apart), apply("add", torch.int64, apart, const(1 << 24))]
+    evaluate = Evaluator((1, 5, 9), (), (), torch.device("cpu"), corner=(distances.LIMIT - 9,) * 2)
+    for whole in (*near, *far):
+        found = distances.in_floats(expr := cast(whole, torch.float32))
+        assert (found is not expr) == (whole in near)
+        assert torch.equal(evaluate(found).view(torch.int32), evaluate(expr).view(torch.int32))

@@ -8,7 +8,7 @@ from tests.kernels import steer
 from tests.kernels.no_gpu import pretend
 from tests.support import attention, causal, gradients, grid, masked, qkv
 
-pretend(90, profiles.target("h100"), lambda: label, lambda name: name.endswith(("gluon", "sums")))
+pretend(90, profiles.target("h100"), lambda: label, lambda name: name.endswith(("gluon", "sums", "shares", "bits")))
 steer.pin(setattr, family="sm90", backward="fused")
 
 
@@ -25,7 +25,9 @@ for d, dv in ((64, 64), (128, 128), (192, 128), (256, 256)):
     label = f"main {d}"
     train(causal, *operands(d, dv))
 label = "mask of data"
-train(masked(lambda i, j, keep: (j <= i) & keep, "min"), *operands(128, length=1000), torch.ones(2, 1, 1, 1000).bool())
+train(
+    masked(lambda i, j, doc: (j <= i) & (doc[i] == doc[j]), "min"), *operands(128, length=1000), torch.ones(1000).int()
+)
 label = "program in whole tiles"
 table = torch.zeros(7)
 looked_up = attention(lambda s: torch.tanh(s) + table[(grid(s)[0] - grid(s)[1]) % 7].to(s.dtype))

@@ -17,7 +17,7 @@ def compiled(module, *args):
 
 def test_gluon_kernels_compile_and_the_main_ones_do_not_spill():
     rows = compiled("offline_gluon")
-    names = {"flash_gluon", "backward_gluon", "latent_gluon", "dq_from_sums"}
+    names = {"flash_gluon", "backward_gluon", "latent_gluon", "dq_from_sums", "sum_shares", "edge_bits"}
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
     rows = [row for row in rows if row["kernel"].endswith("gluon")]
     assert len(rows) == 16

@@ -110,6 +110,15 @@ def test_programs_that_share_a_key_tile(ran, fused, name, d, shares, monkeypatch
     assert "attnfuse_sum_shares" in ran
 
 
+@pytest.mark.parametrize(("nq", "nk", "d"), [(20, 4400, 64), (4300, 30, 128), (200, 330, 256)])
+def test_a_mask_as_bits_and_beyond_their_reach(ran, nq, nk, d):
+    keep = torch.rand(1 + (d == 256), 1, nq, nk) < 0.5
+    keep[..., 128:256, :], keep[..., 128:256] = True, True  # a run of full tiles, between edges
+    args = qkv(len(keep), 1 + (d == 256), nq, nk, d, dtype=HALF)
+    trains(ran, masked(lambda i, j, keep: keep & (j <= i + nk - 40), "min"), *args, keep)
+    assert "attnfuse_edge_bits" in ran
+
+
 PROGRAMS = test_forward.PROGRAMS | {
     "soft cap": (test_forward.PROGRAMS["soft cap"][0], LEFT_PADDED[1:, ..., 160:]),
     "bias": (test_forward.PROGRAMS["bias"][0], fixed(2, 140, 140)),
