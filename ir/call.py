@@ -49,7 +49,7 @@ class Call:
     """Its tensors travel in one list: q, k and v, the description's captured tensors, then the `summaries`.
 
     Where q, k and v are `packed`, the buffers that hold them take their place. `operands.py` has the layouts.
-    Its results are the output, then any `lse` and `weights`.
+    Its results are the output, then any `lse`, `largest` and `weights`.
     """
 
     attention: Attention
@@ -59,6 +59,7 @@ class Call:
     packed: Literal["", "kv", "qkv", "places"] = ""
     by_heads: tuple[tuple[int, int], ...] = ()  # captured tensors with a dimension of all query heads, and which one
     lse: bool = False
+    largest: bool = False  # beside the `lse` of a dense call with no sink: each row's best logit, with no gradient
     weights: bool = False  # written out, and negative where they are dropped
     gradients: bool = False  # whether a backward may follow
     seeded: bool = True  # under dropout, whether the seed is among the tensors yet

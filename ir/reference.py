@@ -59,6 +59,13 @@ def softmax(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator, wit
     return weights, logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf) if with_lse else None
 
 
+def largest(attention: Attention, given: Operands) -> Tensor:
+    """Each row's best logit, for a dense description."""
+    q, k, _, tensors, sizes, _ = given
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return logits_of(attention, q, k, Evaluator((*q.shape[:-1], k.shape[-2]), tensors, sizes, q.device)).amax(-1)
+
+
 def written_out(
     attention: Attention, qkv: Sequence[Tensor], evaluate: Evaluator, kept: Tensor | None, with_lse: bool
 ) -> Results:

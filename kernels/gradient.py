@@ -205,7 +205,8 @@ def attnfuse_delta(
     tl.store(Delta + row_id, tl.where(unfit, 0.0, net), row < queries)
     tl.store(Delta + plane + row_id, net, row < queries)
     if Todo is not None:
-        tl.store(Todo + tl.program_id(0), tl.max((unfit & (grad != 0)).to(tl.int8)))
+        pulled = (grad != 0) | (net != 0) if GradLse is not None else grad != 0
+        tl.store(Todo + tl.program_id(0), tl.max((unfit & pulled).to(tl.int8)))
     if Large is not None:
         large = tl.load(Stats + 2 * tl.cast(plane, tl.int64) + row_id, unfit, 0.0) != 0
         tl.store(Large + tl.program_id(0) + 0 * row, 1, large)

@@ -17,6 +17,7 @@ from attnfuse.kernels.families import family
 from attnfuse.kernels.launch import Launch, stride_unit
 from attnfuse.kernels.portable.forward import attnfuse_merge
 from attnfuse.kernels.portable.repair import SPAN, attnfuse_repair
+from attnfuse.kernels.stats import write_largest
 from attnfuse.kernels.steps import Steps
 
 _REPAIR_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing when no row is marked
@@ -93,14 +94,16 @@ def results(steps: Steps, call: Call, given: Operands, zeros: bool = False) -> t
     if call.lse or call.gradients:
         lse = steps.buffer(operands.lse_shape(call, given.q), torch.float32)
         stats = steps.buffer([4 * lse.numel()], torch.float32)
-        steps.results += [lse] * call.lse + [stats] * call.gradients
+        steps.results += [lse] * call.lse + [steps.buffer(lse.shape, torch.float32) for _ in range(call.largest)]
+        steps.results += [stats] * call.gradients
     return operands.rows(call, steps.results[0], call.layout and given.k.shape[1]), (stats, lse)
 
 
 def nothing(steps: Steps, call: Call, given: Operands) -> None:
     """For a call with no score to compute."""
     if lse := results(steps, call, given, zeros=True)[1][1]:
-        steps.work(torch.Tensor.fill_, lse, -math.inf)
+        for rows in (lse, *steps.results[2 : 2 + call.largest]):
+            steps.work(torch.Tensor.fill_, rows, -math.inf)
 
 
 def forward(steps: Steps, call: Call, given: Operands, kernel: str, plans: Plans, widest: int) -> None:
@@ -113,3 +116,5 @@ def forward(steps: Steps, call: Call, given: Operands, kernel: str, plans: Plans
             one.merge()
         if call.attention.repair:
             one.repair(plans.get("rest", SMALL))
+    if call.largest:
+        steps.work(write_largest, steps.results[2], *marks)

@@ -1,4 +1,4 @@
-"""The rows' statistics, from log-sum-exps that a caller gives."""
+"""Between the rows' statistics, and the log-sum-exps and largest logits that a caller gives or gets."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,11 @@ from torch import Tensor
 from attnfuse.ir.attention import Attention, split_scale
 from attnfuse.ir.evaluate import scalar
 from attnfuse.kernels.softmax import HUGE, LARGE
+
+
+def write_largest(largest: Tensor, stats: Tensor, lse: Tensor) -> None:
+    """The sum of a row's weights is relative to its best logit, in every kernel and for every kind of row."""
+    torch.sub(lse, stats.view(4, *lse.shape)[1], alpha=math.log(2), out=largest)
 
 
 def stats_of(

@@ -45,8 +45,8 @@ def forward_fake(tensors: list[Tensor], sizes: list[int], described: str, *_: An
     call, like = text.loads(described), tensors[0]
     q, _, v = operands.shapes(call, tensors, sizes)  # type: ignore[assignment]
     rows, results = operands.lse_shape(call, q), [_empty(operands.result_form(call, q, v), like)]
-    if call.lse:
-        results.append(like.new_empty(rows, dtype=torch.promote_types(like.dtype, torch.float32)))
+    wide = torch.promote_types(like.dtype, torch.float32)
+    results += [like.new_empty(rows, dtype=wide) for _ in range(call.lse + call.largest)]
     if call.gradients:
         results.append(like.new_empty(0 if call.in_pytorch else 4 * math.prod(rows), dtype=torch.float32))
     return results

@@ -84,12 +84,10 @@ class Route:
         reads = call.layout == "tokens" and call.pins.kernel == "sdpa" and first.is_cpu and not self.traced
         attention = reference.with_scalars_read(call.attention, given.captured) if reads else call.attention
         out, lse = reference.attend(attention, given, call.lse, call.seeded, dense)
-        out = operands.as_result(call, out)
-        return (
-            [out, lse.reshape(operands.lse_shape(call, given.q)).contiguous()]
-            if call.lse and lse is not None
-            else [out]
-        )
+        rows = [lse] if call.lse and lse is not None else []
+        rows += [reference.largest(attention, given)] if call.largest else []
+        shape = operands.lse_shape(call, given.q)
+        return [operands.as_result(call, out), *(x.reshape(shape).contiguous() for x in rows)]
 
     def _form(self, attention: Attention, q: Tensor) -> SdpaForm | None:
         """Under `sdpa_kernel`, only the math kernel is sure to take a call."""
@@ -215,7 +213,7 @@ def differentiated(
         for at in places:
             x = given[at]
             given[at] = x.view_as(x) if again and x.requires_grad else x.detach().requires_grad_()
-        found = Route(replace(call, lse=grad_lse is not None), sizes)(given)
+        found = Route(replace(call, lse=grad_lse is not None, largest=False), sizes)(given)
     weights, leaves = [grad, grad_lse][: len(found)], [given[at] for at in places]
     with _autograd_on():
         return torch.autograd.grad(found, leaves, weights, create_graph=again, materialize_grads=True)  # type: ignore[arg-type]

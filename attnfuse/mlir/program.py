@@ -53,6 +53,7 @@ def _written_out(op: OpOverload, tensors: list[Tensor], sizes: list[int], descri
     weights = weights if attention.sink is None else weights[..., :-1]
     results = [operands.as_result(call, weights.to(v.dtype) @ v)]  # later views count on the operator's layout
     results += [logits.logsumexp(-1).reshape(operands.lse_shape(call, q))] if call.lse else []
+    results += [logits.amax(-1).reshape(operands.lse_shape(call, q))] if call.largest else []
     results += [weights.to(v.dtype).flatten(1, 2)] if call.weights else []
     return results + [q.new_empty(0)] * (op._overloadname == "train")  # which only a backward would read
 

@@ -40,8 +40,10 @@ def mean_value(
 
 
 @triton.jit
-def keep_stats(Stats: tl.tensor, row_id: tl.tensor, wanted: tl.tensor, stats: RowStats, plane: tl.tensor) -> None:
-    if Stats is not None:
+def keep_stats(scratch: Scratch, row_id: tl.tensor, wanted: tl.tensor, stats: RowStats, plane: tl.tensor) -> None:
+    if scratch.stats is not None:
+        Stats = scratch.stats
+        tl.store(scratch.lse + row_id, stats.row_max + tl.log(stats.row_sum), wanted)
         tl.store(Stats + tl.cast(plane, tl.int64) + row_id, tl.log2(stats.row_sum), wanted & (stats.row_sum != 0))
         tl.store(Stats + 2 * tl.cast(plane, tl.int64) + row_id, stats.row_max, wanted)
         tl.store(Stats + 3 * tl.cast(plane, tl.int64) + row_id, stats.sink_weight, wanted)
@@ -89,7 +91,7 @@ def attnfuse_repair(
             if C.mask.repair == "mean":
                 store_rows(target, at, channel, mean, unfit != 0, C)
                 keep_stats(
-                    scratch.stats, row_id, unfit != 0, RowStats(0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane
+                    scratch, row_id, unfit != 0, RowStats(0.0, tl.zeros(row.shape, tl.float32) + keys, 0.0), plane
                 )
             elif tl.max(unfit) != 0:
                 q = load_rows(source_of(Q, at, strides.q, 0, C), at, C.tile.channels, C.tile.width, C)
@@ -104,4 +106,4 @@ def attnfuse_repair(
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)
                 out, _unfit, stats = finish(state, at, env, PROGRAM, C)
                 store_rows(target, at, channel, out, unfit != 0, C)
-                keep_stats(scratch.stats, row_id, unfit != 0, stats, plane)
+                keep_stats(scratch, row_id, unfit != 0, stats, plane)
