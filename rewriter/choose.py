@@ -134,7 +134,7 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
     """The reason why the kernel that was asked for is no candidate."""
     mla = match.mla or _NOT_MLA
     if options.kernel == "sdpa":
-        return "SDPA cannot express its score program, its sink, its log-sum-exp or its rows with no visible key"
+        return "SDPA cannot express its score program, sink, log-sum-exp, largest logit or rows with no visible key"
     if options.kernel == MLA and not mla.expanded:
         return f"it has no shared second key, and nothing to absorb: {mla.reason or forms.NO_GAIN}"
     if options.kernel == PACKED and not match.packed and not no_triton:
@@ -231,4 +231,5 @@ def call_of(match: Match, decision: Decision) -> Call:
     if kernel in ("plain", "reference") and match.differentiable and attention.empty_rows != "none":
         attention = replace(attention, empty_rows="redo")  # an empty row's gradient depends on how it was emptied
     packed: Any = "places" if match.packed else ""
-    return Call(attention, match.group, pins, packed=packed, lse=bool(match.lse), gradients=match.differentiable)
+    call = Call(attention, match.group, pins, packed=packed, gradients=match.differentiable)
+    return replace(call, lse=True, largest=match.reductions.largest) if match.reductions else call

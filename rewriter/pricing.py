@@ -117,7 +117,7 @@ class Pricer:
 
     def _sdpa_serves(self, call: sdpa.SdpaForm) -> bool:
         match, sinks_rows = self.match, self.match.attention.empty_rows in ("mean", "redo")
-        if match.lse or (match.is_flex and call.bias is not None):  # FlexAttention never writes out a mask
+        if match.reductions or (match.is_flex and call.bias is not None):  # FlexAttention never writes out a mask
             return False
         if call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
             return False  # scaling q would add a rounding that the source does not have

@@ -25,7 +25,7 @@ from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Pages
 from attnfuse.patterns.parts import Part
 from attnfuse.patterns.projections import Projection
-from attnfuse.patterns.sides import Factor, LogSumExp
+from attnfuse.patterns.sides import Factor, Reduction
 from attnfuse.rewriter import sharding
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.checks import Checks
@@ -50,13 +50,15 @@ class Replacer:
         self.add = Builder(self.graph)
         self._versions: dict[fx.Node, int] = {}
         self._spines: list[fx.Node] = []
+        self._reached = 0  # the position of the last site's result
         self._copies: Copies  # of the site at hand
 
     def replace(self, match: Match, decision: Decision, copies: Copies) -> None:
         self._copies = copies
         match = decision.form or replace(match, packed=match.packed if decision.kernel == PACKED else None, paged=None)
         sources = [*_operand_nodes(match), *match.tensors, *(match.factor.tensors if match.factor else ())]
-        for node in (*sources, match.result, *([match.lse.node] if match.lse else [])):
+        reductions, early = match.reductions or ((), None)
+        for node in (*sources, match.result, *(x.node for x in reductions), *([early] if early else [])):
             self.shadow.real(node)
         lists = [x for node in match.tensors if node.target is ops.blocks.default for x in node.all_input_nodes]
         for node in (*sources, *lists):
@@ -67,7 +69,11 @@ class Replacer:
         old = self.shadow.real(match.result)
         shards, spine = sharding.split(match), sharding.expendable(match, self.shadow)
         spared = match.absorption.spared if match.absorption else ()
-        with self.add.before(old):
+        place = self.shadow.real(early or match.result)
+        if self.memory.position[early or match.result] < self._reached:  # what earlier sites have added comes too late
+            self.add.forget()
+        self._reached = self.memory.position[match.result]
+        with self.add.before(old), self.graph.inserting_before(place):
             if shards:
                 match, decision = shards.enter(decision, self.add, self.shadow, partial(self._source, match=match))
             operands, more = (
@@ -79,25 +85,33 @@ class Replacer:
             fx.map_arg(operands, copies.note)
             call = partial(call_sdpa, self.add) if decision.kernel == "sdpa" else self._operator
             out = call(match, decision, operands, list(tensors))
-            lse = match.lse and self._log_sum_exp(match, match.lse, out)
-            new = self._as_source(match, decision, self._times(match, match.factor, out) if match.factor else out)
-            new = copies.result(self.add, new, _is_saved(new))
-            new = shards.leave(new, self.add, self.shadow) if shards else new
+            sides = [self._reduction(match, x, out) for x in reductions]
+            with self.graph.inserting_before(old):
+                out = self._times(match, match.factor, out) if match.factor else out
+                new = self._as_source(match, decision, out)
+                new = copies.result(self.add, new, _is_saved(new))
+                new = shards.leave(new, self.add, self.shadow) if shards else new
         self._spines += [*spine, *map(self.shadow.carrier, sorted(spared))]
         self.shadow.replace(old, new)
-        if match.lse and lse:
-            self.shadow.replace(self.shadow.real(match.lse.node), lse)
+        for reduction, side in zip(reductions, sides, strict=True):
+            self.shadow.replace(self.shadow.real(reduction.node), side)
 
     def _times(self, match: Match, factor: Factor, out: fx.Node) -> fx.Node:
         tensors = [self._saved(self._source(node, match)) for node in factor.tensors]
         evaluate = Evaluator(match.shape, tensors, factor.sizes, example(out).device, self.add)
         return self.add(aten.mul.Tensor, out, evaluate(factor.expr))
 
-    def _log_sum_exp(self, match: Match, lse: LogSumExp, out: fx.Node) -> fx.Node:
+    def _reduction(self, match: Match, reduction: Reduction, out: fx.Node) -> fx.Node:
         """`out` is the first result of the operator."""
-        rows, node = [*((axis,) for axis in match.roles.batch), match.roles.query], self.add(getitem, out.args[0], 1)
-        node, wanted = self._arrange(node, rows, lse.dims, [True] * len(lse.dims)), example(lse.node)
-        return self.add.laid_out(self.add(aten.to.dtype, node, wanted.dtype), wanted, anew=True)
+        add, dims, wanted = self.add, reduction.dims, example(reduction.node)
+        node = add(getitem, out.args[0], 1 + reduction.largest)
+        node = add(aten.detach.default, node) if reduction.largest or reduction.detached else node
+        rows = [*((axis,) for axis in match.roles.batch), match.roles.query]
+        node = self._arrange(node, rows, dims, [True] * len(dims))
+        if further := [dim for dim in reduction.over if dims[dim]]:
+            node = add(aten.amax.default if reduction.largest else aten.logsumexp.default, node, further)
+        node = add(aten.to.dtype, add(aten.reshape.default, node, list(shape(reduction.node))), wanted.dtype)
+        return add.laid_out(add.unshared(aten.alias.default, node), wanted, anew=True)
 
     def clean_up(self, checks: Checks | None) -> None:
         """Removes what the replaced sites no longer need."""

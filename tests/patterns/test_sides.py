@@ -1,4 +1,4 @@
-"""Attention with a little more: a factor of its weights, its log-sum-exp, and other spellings of both."""
+"""Attention with a little more: a factor of its weights, its log-sum-exp, its largest logit, and their spellings."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import attnfuse
 from attnfuse.testing import assert_fused, assert_not_fused
-from tests.support import DEVICE, INF, Spy, assert_trains, grid, qkv
+from tests.support import DEVICE, DTYPES, INF, Spy, assert_trains, grid, qkv
 
 
 def scores(q, k):
@@ -33,6 +33,17 @@ def lse_first(q, k, v, _):
     return out * lse.T.contiguous().view(5, 6, 1).transpose(0, 1)
 
 
+def shifted_by_its_lse(q, k, v, _):
+    s = scores(q, k)
+    lse = s.logsumexp(-1, keepdim=True)
+    return (s - lse).exp() @ v + lse.sin()
+
+
+def beside_a_bias(q, k, v, m):
+    s = scores(q, k) + m[:, None, None] * k[:, :, None, :, 0]
+    return s.softmax(-1) @ v + s.logsumexp((0, 3))[..., None]
+
+
 FUSED = {
     "a mask of heads": lambda q, k, v, m: (scores(q, k).softmax(-1) * m[:, None, None]) @ v,
     "two factors": lambda q, k, v, m: (0.5 * F.dropout(scores(q, k).softmax(-1) * q[..., :1].sigmoid(), 0.0)) @ v,
@@ -42,6 +53,9 @@ FUSED = {
     "exp2": base_two,
     "its log-sum-exp": with_lse,
     "that of other axes": lse_first,
+    "one that shifts the scores": shifted_by_its_lse,
+    "one beside a bias": beside_a_bias,
+    "its largest logit": lambda *x: with_lse(*x, after=lambda s: s.detach().amax((0, 2, 3))[:, None, None]),
 }
 
 
@@ -50,7 +64,7 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_values_and_gradients(name, kernel):
     spy = assert_trains(FUSED[name], *qkv(device=DEVICE), torch.randn(3, device=DEVICE), kernel=kernel)
-    assert not spy.nodes("logsumexp") and not spy.nodes("exp2")
+    assert not spy.nodes("exp2") and not spy.nodes("matmul")
 
 
 def test_a_factor_after_sdpa_and_under_dropout():
@@ -77,9 +91,73 @@ def test_the_log_sum_exp_of_a_row_with_no_key():
     assert_fused(fn, *qkv(device=DEVICE), kernel="flash")
 
 
-def filled(q, k, v, _):
-    s = (q @ k.mT).masked_fill(q[..., :1] > 0, -1e9)
-    return s.softmax(-1) @ v, s.logsumexp(-1)
+@pytest.mark.crossed
+@pytest.mark.parametrize("kernel", ["reference", "flash", "split_kv"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("hiding", ["-inf", "filled", "added", "large"])
+def test_both_in_rows_of_every_kind(hiding, dtype, kernel):
+    def fn(q, k, v, keep):
+        s = q.float() @ k.float().mT * (3e3 if hiding == "large" else 0.3)
+        s = s + ~keep * -2e4 if hiding == "added" else s.masked_fill(~keep, -1e30 if hiding == "filled" else -INF)
+        return s.logsumexp(-1), s.max(-1).values, s.softmax(-1).to(v.dtype) @ v
+
+    keep = (torch.rand(5, 300) < 0.5) & (torch.arange(5) != 2)[:, None]
+    args, spy = (*qkv(1, 1, nk=300, d=16, dtype=dtype, device=DEVICE), keep.to(DEVICE)), Spy()
+    compiled = torch.compile(fn, backend=attnfuse.backend(kernel=kernel, then=spy, strict=True))
+    torch.testing.assert_close(compiled(*args)[:2], fn(*args)[:2], rtol=1e-5, atol=1e-5)
+    assert not spy.nodes("softmax")
+
+
+def test_the_gradient_of_a_log_sum_exp_alone_reaches_a_repaired_row():
+    def fn(q, k, v, bias):
+        s = q @ k.mT + bias
+        return (s.softmax(-1) @ v)[..., 1:, :].sum() + s.logsumexp(-1)[..., 0].sum() / 100
+
+    assert_trains(fn, *qkv(1, 1, device=DEVICE), torch.randn(5, 7, device=DEVICE) - 6e3, kernel="flash")
+
+
+def logged(q, k, v, peak):
+    s = scores(q, k)
+    with torch.no_grad():
+        peak.copy_(torch.maximum(peak, s.transpose(0, 1).reshape(3, -1).max(1)[0]))
+    return s.softmax(-1) @ v
+
+
+def shifted_by_hand(q, k, v, _):
+    s = scores(q, k)
+    weights = (s - (top := s.amax(-1, keepdim=True).detach())).exp()
+    return weights @ v / weights.sum(-1, keepdim=True), top
+
+
+def with_both(q, k, v, _):
+    s = scores(q, k)
+    top = s.max().detach() * 2
+    return s.softmax(-1) @ v * top, s.double().mT.logsumexp(-2), s.detach().amax(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("fn", [logged, shifted_by_hand, with_both])
+def test_a_largest_logit_that_is_read_before_the_softmax(fn):
+    with torch.enable_grad():
+        assert_fused(fn, *(x.requires_grad_() for x in qkv()), torch.zeros(3), kernel="reference", then="aot_eager")
+
+
+def test_a_largest_logit_with_a_gradient_is_left_alone():
+    with torch.enable_grad():
+        args = [x.requires_grad_() for x in qkv()]
+        report = assert_not_fused(lambda *x: with_lse(*x, None, lambda s: s.max()), *args, kernel="reference")
+    assert "may need a gradient" in report.sites[0].reason
+
+
+def before_the_mask(q, k, v, _):
+    s = q @ k.mT
+    seen = s.detach()
+    top = seen.amax(-1)
+    return s.masked_fill_(k[:, :, None, :, 0] > 1, -INF).softmax(-1) @ v, top
+
+
+def beside_a_sink(q, k, v, _):
+    s = q @ k.mT
+    return F.pad(s, (0, 1), value=3.0).softmax(-1)[..., :-1] @ v, s.amax(-1)
 
 
 def used_early(q, k, v, _):
@@ -93,7 +171,11 @@ NEAR_MISSES = {
     "a factor from the scores": lambda q, k, v, m: ((s := scores(q, k)).softmax(-1) * s.amax(-1, keepdim=True)) @ v,
     "a log-sum-exp over the queries": lambda *x: with_lse(*x, after=lambda s: s.logsumexp(-2)[..., :5, None]),
     "that of other logits": lambda *x: with_lse(*x, after=lambda s: (2 * s).logsumexp(-1, keepdim=True)),
-    "that of rows that are filled": filled,
+    "the largest over the queries": lambda *x: with_lse(*x, after=lambda s: s.amax(-2)[..., :5, None]),
+    "that of some keys": lambda *x: with_lse(*x, after=lambda s: s.view(2, 3, 7, 5).amax(-1)[..., :5, None]),
+    "where it lies": lambda *x: with_lse(*x, after=lambda s: s.max(-1, keepdim=True).indices),
+    "that before the mask": before_the_mask,
+    "that beside a sink": beside_a_sink,
     "one that v needs": used_early,
 }
 

@@ -117,6 +117,19 @@ def test_the_log_sum_exp_and_a_learned_tensor(kernel):
     assert_same(fn, (*operands(1, 2), SLOPES[:2] + 1), kernel=kernel)
 
 
+@pytest.mark.parametrize("kernel", ["reference", "flash"])
+def test_both_results_beside_a_bias(kernel, monkeypatch):
+    given, settle = mask_of("empty rows"), flex._apply_kernel_options
+    if not GPU:  # where it refuses to give the largest logits
+        monkeypatch.setattr(flex, "_apply_kernel_options", lambda *x: settle(*x[:-1], AuxRequest(lse=True)))
+
+    def fn(*x):
+        out, aux = flex_attention(*x, MODS["alibi"], given, return_aux=AuxRequest(lse=True, max_scores=True))
+        return torch.cat([out, aux.lse.sigmoid()[..., None], aux.max_scores.detach().sigmoid()[..., None]], -1)
+
+    assert_same(fn, operands(1, 1), kernel=kernel)
+
+
 def test_a_learned_table():
     given = mask_of("prefix")
 
@@ -158,7 +171,6 @@ def test_a_look_up_need_be_in_range_only_where_it_is_visible():
 
 
 NEAR_MISSES = {
-    "added bias": lambda *x: flex_attention(*x, MODS["alibi"], return_aux=AuxRequest(lse=True)),
     "do not read": lambda *x: flex_attention(*x, lambda s, b, h, i, j: s + TABLE[h].sum()),
     "that we do not": lambda *x: flex_attention(*x, lambda s, b, h, i, j: s + j.cumsum(-1)),
     "`sin`": lambda *x: flex_attention(*x, lambda s, b, h, i, j: s + TABLE[0][j].sin()),
