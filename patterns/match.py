@@ -25,7 +25,7 @@ from attnfuse.patterns.packing import Packed
 from attnfuse.patterns.paging import Paged, Pages
 from attnfuse.patterns.products import SDPA
 from attnfuse.patterns.roles import Roles, assign
-from attnfuse.patterns.sides import Factor, LogSumExp, log_sum_exp
+from attnfuse.patterns.sides import Factor, Reductions, reduced
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Match:
     apart: bool = False  # whether a second term goes to the kernel as it is; else terms are joined along their channels
     mla: "Mla | None" = None
     factor: Factor | None = None
-    lse: LogSumExp | None = None
+    reductions: Reductions | None = None
+    unserved: str = ""  # why the kernels cannot give what `escapes` take, if those are reductions
 
     @property
     def is_flex(self) -> bool:
@@ -193,8 +194,8 @@ class Matcher:
         match = as_match(source)
         if softmax.factor or match.escapes:
             match = self._with_sides(match, lifter, softmax)
-        if match.factor or match.lse:
-            return replace(match, packed=None if match.lse else match.packed, paged=None)
+        if match.factor or match.reductions:
+            return replace(match, packed=None if match.reductions else match.packed, paged=None)
         expanded, absorbed = (as_match(form) if form else None for form in (found.expanded, found.absorbed))
         if expanded and len(expanded.terms) == 1 and not expanded.group:  # k is v, but no heads share it
             expanded = None
@@ -204,19 +205,22 @@ class Matcher:
         return replace(match, mla=Mla(expanded, absorbed, reason, found.joins))
 
     def _with_sides(self, match: Match, lifter: Lifter, softmax: Softmax) -> Match:
-        """The kernels give no log-sum-exp for a row that they repair."""
         if softmax.factor:
             tensors: list[fx.Node] = []
             sizes: list[sympy.Expr] = []
             expr = _numbered(match.roles.resolve(softmax.factor), tensors, sizes)
             match = replace(match, factor=Factor(expr, tuple(tensors), tuple(sizes)))
-        plain = not (softmax.sink or softmax.muted or match.attention.repair) and softmax.floor == -math.inf
-        found = (log_sum_exp(lifter, reader, softmax.logits, self.live) for reader in match.escapes if plain)
-        rows = {*match.roles.batch, *leaves(match.roles.query)}
-        if lse := next((x for x in found if x and set(used(x.dims)) == rows), None):
-            escapes = tuple(node for node in match.escapes if node is not lse.node)
-            match = replace(match, lse=lse, escapes=escapes, spine=match.spine | {lse.node})
-        return match
+        sources = [match.v.node, *(x.node for term in match.terms for x in (term.q, term.k)), *match.tensors]
+        rows = (*match.roles.batch, *leaves(match.roles.query))
+        try:
+            found = reduced(lifter, softmax, rows, sources, self.live, self.differentiable)
+        except Stop as stop:
+            return replace(match, unserved=str(stop))
+        if not (found and match.escapes) or match.v.node in found[1] or lifter.consumer in match.escapes:
+            return match
+        attention = match.attention  # the mean of v needs no logits, and so leaves none
+        attention = replace(attention, empty_rows="redo") if attention.empty_rows == "mean" else attention
+        return replace(match, attention=attention, reductions=found[0], spine=frozenset(found[1]), escapes=())
 
     def _softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
         while True:

@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns import origins, projections, sites
+from attnfuse.patterns import origins, projections, sides, sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
 from attnfuse.patterns.lookups import GATHERS
@@ -36,7 +36,6 @@ from attnfuse.patterns.nodes import (
     is_flex,
     is_known,
     must_run,
-    name,
     symbolic,
     with_example,
     written,
@@ -192,8 +191,8 @@ class Shadow:
                 continue
             self._visited.add((node, role))
             fused, product = aten_name(node) in SDPA, aten_name(node) in PRODUCTS
-            if role == "scores":
-                work += [(user, "side") for user in node.users if name(user) == "logsumexp"]
+            if role in ("scores", "side"):
+                work += [(user, "side") for user in node.users if sides.may_be_reduced(user)]
             if role in ("scores", "operand"):
                 work += [(writer, role) for storage in storages(node) for writer in self._writers.get(storage, ())]
                 if role == "scores" and (fused or product):

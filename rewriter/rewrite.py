@@ -187,8 +187,7 @@ class Pass:
             return _site(anchor, True, None, "its module is ruled out by include or exclude")
         if match.escapes:
             reason = "its scores or weights are used elsewhere too, as with output_attentions=True"
-            reason = "its largest logits are used, or its log-sum-exp beside an added bias" if match.is_flex else reason
-            reason += breaks.remark(self._whole, anchor)
+            reason = (match.unserved or reason) + breaks.remark(self._whole, anchor)
             return replace(
                 _site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes)
             )

@@ -147,8 +147,8 @@ def split(match: Match) -> Shards | None:
         raise Stop("its tensors lie on different device meshes")
     for label, x in operands:
         _sharded_axes(match, label, x.node, x.dims)
-    if match.factor or match.lse:
-        raise Stop("on DTensors, no factor of the weights and no log-sum-exp is taken over")
+    if match.factor or match.reductions:
+        raise Stop("on DTensors, no factor of the weights, log-sum-exp or largest logit is taken over")
     if match.attention.dropout:
         raise Stop("its dropout draws from DTensor's generator; call to_local() on q, k and v to have it fused")
     cuts = _cuts(match)

@@ -74,8 +74,8 @@ class _Pass(Pass):
 
     @staticmethod
     def choose(match: Match, options: Options, hints: Hints, context: Context) -> Decision:
-        if match.lse:
-            return Decision(None, "its log-sum-exp is used too")
+        if match.reductions:
+            return Decision(None, "its log-sum-exp or largest logit is used too")
         if not all(extent(term.channel).is_Integer for term in match.terms):
             return Decision(None, "its head size is dynamic")
         try:
