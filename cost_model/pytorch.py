@@ -175,10 +175,20 @@ def _by_hand(problem: Problem, usage: Usage, device: Device) -> Cost:
     return cost + Cost(-copies, copies, step * host * device.is_gpu)
 
 
+def _as_foreign(kernel: str, problem: Problem) -> tuple[str, float, list[Problem]]:
+    """The kernel whose formula prices it, its share of that time, and the even problems."""
+    own, share = ("cudnn", _FLASH_3) if kernel == "flash 3" else (kernel, 1.0)
+    return own, share, [replace(part, summary=0, repair=False, program_tiles=0) for part in problem.parts()]
+
+
+def foreign_backward(kernel: str, problem: Problem, device: Device) -> Cost:
+    own, share, parts = _as_foreign(kernel, problem)
+    return Cost(share * sum(_backward(own, part, 0, device) for part in parts), host=2 * Host.SDPA * (_TRAINING - 1))
+
+
 def foreign(kernel: str, problem: Problem, training: bool, device: Device) -> Cost:
     """A fused operator that takes the band as it is: "flash" 2, "flash 3", "cudnn", or "flex" under Inductor."""
-    own, share = ("cudnn", _FLASH_3) if kernel == "flash 3" else (kernel, 1.0)
-    parts = (replace(part, summary=0, repair=False, program_tiles=0) for part in problem.parts())
+    own, share, parts = _as_foreign(kernel, problem)
     time = sum(_formula(family(own, training), part, 0, device).time for part in parts)
     return Cost(share * time, host=(2 if kernel != "flex" else 1) * Host.SDPA * (_TRAINING if training else 1))
 
