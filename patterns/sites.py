@@ -63,6 +63,12 @@ def readers(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if not reads_only_the_shape(user, node)]
 
 
+def is_jagged(node: fx.Node) -> bool:
+    """Whether a node is SDPA on jagged nested tensors, which is a fused operator and needs no matching."""
+    is_sdpa = node.op == "call_function" and name(node) == "scaled_dot_product_attention"
+    return is_sdpa and getattr(example(node), "layout", None) == torch.jagged
+
+
 def may_hold_an_anchor(node: fx.Node) -> bool:
     """Judged by names alone, so that it serves before lowering."""
     called = name(node)
@@ -74,7 +80,7 @@ def may_hold_an_anchor(node: fx.Node) -> bool:
         unread = called.endswith("_") and not node.users  # its readers name the tensor that it wrote to
         return node.op.startswith("call") and (any(sums) or any(logs) or unread)
     named = called in core.SOFTMAXES or called in SDPA or called in _COMPOSITES
-    return is_flex(node) or (node.op.startswith("call") and named)
+    return is_flex(node) or (node.op.startswith("call") and named and not is_jagged(node))
 
 
 def is_anchor(node: fx.Node) -> bool:

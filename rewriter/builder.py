@@ -73,7 +73,8 @@ class Builder:
     def unshared(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         assert self._like is not None
         values, named = fx.node.map_aggregate((args, kwargs), self._value)  # type: ignore[misc]
-        with torch.no_grad(), local(example(self._like)).fake_mode, enable_python_dispatcher():
+        like = local(example(self._like))
+        with torch.no_grad(), (like._values if like.is_nested else like).fake_mode, enable_python_dispatcher():
             value = target(*values, **named)
         if target in _IDLE_IF_NOTHING_CHANGES or target is aten.permute.default:
             same = value.dtype == values[0].dtype and tuple(map(symbolic, value.shape)) == shape(args[0])

@@ -112,15 +112,12 @@ class Pass:
         """
         if self.takes_over and foreign.is_one(node):
             try:
-                operator, site = (
-                    getattr(node.target, "default", node.target),
-                    foreign.take_over(node, self.options, self.context),
-                )
+                operator, site = foreign.operator_of(node), foreign.take_over(node, self.options, self.context)
                 taken.update([operator] * bool(site.kernel))
                 return [site]
             except Exception as error:
                 return [_site(node, False, None, _failed(error, self.options))]
-        if sites.is_foreign(node):
+        if sites.is_foreign(node) or sites.is_jagged(node):
             return [_site(node, False, None, "it is a fused operator already")]
         found = []
         for body in _bodies(module, node) if name(node) == "autograd_function_apply" else ():
