@@ -1,8 +1,9 @@
 """Prices a matched site's candidates and picks one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import sympy
@@ -20,6 +21,7 @@ from attnfuse.ir.sdpa import SdpaForm
 from attnfuse.patterns.match import Match, Mla
 from attnfuse.patterns.nodes import Hints, example
 from attnfuse.rewriter import close_calls, forms, regimes
+from attnfuse.rewriter.fused import Fused
 from attnfuse.rewriter.options import BLOCKS, OptionError, Options
 from attnfuse.rewriter.pricing import Context, Pricer
 from attnfuse.runtime import switches
@@ -43,7 +45,7 @@ class Decision:
     plain: bool = False  # whether PyTorch's operators compute `mla`
 
 
-def _why_no_triton(match: Match, options: Options, device: Device) -> str | None:
+def _why_no_triton(dtypes: Iterable[torch.dtype], options: Options, device: Device) -> str | None:
     if device.is_gpu:
         return None
     if options.kernel not in ("triton", *OURS):
@@ -52,10 +54,13 @@ def _why_no_triton(match: Match, options: Options, device: Device) -> str | None
 
     if not INTERPRETED:
         return "the Triton kernels need CUDA tensors, or TRITON_INTERPRET=1"
-    dtypes = {match.dtype, *(node.dtype for expr in match.attention.expressions() for node in expr.walk())}
     if torch.bfloat16 in dtypes:
         raise OptionError(f"attnfuse: kernel={options.kernel!r} cannot run bf16 on a CPU, where Triton gets it wrong")
     return None
+
+
+def _why_unfit(problem: Problem) -> str:
+    return ours.unfit(problem) or "its heads need more shared memory than this GPU has"
 
 
 def _impossible_sizes(pricer: Pricer, problem: Problem) -> OptionError | None:
@@ -84,13 +89,14 @@ class _Candidates:
     ) -> None:
         self.source, self.mla = make(match), match.mla or _NOT_MLA
         self.absorbed, expanded = (make(form) if form else None for form in (absorbed, self.mla.expanded))
-        self.no_triton = _why_no_triton(match, options, self.source.device)
+        dtypes = (node.dtype for expr in match.attention.expressions() for node in expr.walk())
+        self.no_triton = _why_no_triton(chain([match.dtype], dtypes), options, self.source.device)
         self.kernels = {} if self.no_triton else self._triton(expanded, hints)
         if not self.kernels and not self.no_triton:
             problem = self.source.problem(hints)
             if not ours.unfit(problem) and (error := _impossible_sizes(self.source, problem)):
                 raise error
-            self.no_triton = ours.unfit(problem) or "its heads need more shared memory than this GPU has"
+            self.no_triton = _why_unfit(problem)
 
         self.steady = options.deterministic and not self.no_triton
         self.only_triton = not self.no_triton and (self.steady or self.source.reproducible)
@@ -142,9 +148,62 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
     return no_triton or "its tiles do not fit"
 
 
+def _device(where: torch.device, options: Options, context: Context) -> Device | None:
+    return options.target or switches.live(where, context.sdpa)
+
+
+def _for_kernels(device: Device) -> Device:
+    return device if device.is_gpu else profiles.interpreted()
+
+
+def _no_kernels(where: torch.device) -> Decision:
+    return Decision(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
+
+
+def _allowed(prices: Mapping[str, float], options: Options, only_ours: bool) -> tuple[str, ...]:
+    wanted = {"auto": OURS if only_ours else tuple(prices), "triton": OURS}.get(options.kernel, (options.kernel,))
+    return tuple(name for name in wanted if name in prices)
+
+
+def _reason(best: str, contest: Contest, options: Options, trains: bool) -> str:
+    known = "measured" if best in contest.measured else "predicted"
+    if best == LEAVE:
+        return f"no rewrite is {known} to be faster"
+    why = f"{known} to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
+    return why + ", with its backward" * trains
+
+
+def _host_remark(best: str, contest: Contest) -> str:
+    quicker = replace(contest, replayed=True).winner
+    if quicker != best and best not in OURS and contest.winner == best:
+        return f"; {quicker} would save the GPU's time, but costs the host more unless CUDA graphs replay it"
+    return ""
+
+
+def choose_fused(fused: Fused, options: Options, context: Context) -> Decision:
+    """Only our kernels take the place of somebody else's operator."""
+    if (device := _device(fused.device, options, context)) is None:
+        return _no_kernels(fused.device)
+    if options.kernel not in ("auto", "triton", *ours.KERNELS):
+        return Decision(None, f"kernel={options.kernel!r} does not take over a fused operator")
+    if no_triton := _why_no_triton([fused.views[0].dtype], options, device):
+        return Decision(None, f"it is a fused operator already, and {no_triton}")
+    costs, offer = fused.costs(device := _for_kernels(device))
+    if not offer:
+        return Decision(None, f"it is a fused operator already, and {_why_unfit(fused.problem())}")
+    allowed = _allowed({name: cost.time for name, cost in costs.items()}, options, fused.call.pins.deterministic)
+    contest = Contest(costs, allowed, device, context.cuda_graphs)
+    best, reason = contest.winner, _reason(contest.winner, contest, options, fused.trains)
+    choice = Choice(best, contest.prices, offer)
+    if best == LEAVE:
+        return Decision(None, f"{reason} than this fused operator{_host_remark(best, contest)}", choice)
+    remark = "; it is the backward of a fused operator" if fused.is_backward else in_gluon(choice, fused.trains)
+    return Decision(best, reason + remark, choice)
+
+
 def choose(match: Match, options: Options, hints: Hints, context: Context) -> Decision:
     where, mla = example(match.result).device, match.mla or _NOT_MLA
-    device = options.target or switches.live(where, context.sdpa)
+    device = _device(where, options, context)
     absorbed, within = None, sympy.true
     if mla.absorbed and options.kernel in ("auto", "triton", MLA, "reference"):
         gain = forms.gain(mla.absorbed, bool(device and device.is_gpu))
@@ -155,11 +214,10 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
         reason = "asked for by kernel='reference'" + forms.remark(mla, form, bool(absorbed))
         return Decision("reference", reason, form=form and forms.for_kernel(form, False))
     if device is None:
-        return Decision(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
+        return _no_kernels(where)
     if match.is_flex and not device.is_gpu and options.kernel == "auto":
         return Decision(None, "it is FlexAttention, and the Triton kernels need a GPU")
-    for_kernels = device if device.is_gpu else profiles.interpreted()
-    make = partial(Pricer, options=options, device=device, kernel_device=for_kernels, context=context)
+    make = partial(Pricer, options=options, device=device, kernel_device=_for_kernels(device), context=context)
     candidates = _Candidates(match, absorbed, options, hints, make)
     costs, no_triton = candidates.costs(hints), candidates.no_triton
     prices = {name: cost.time for name, cost in costs.items()}
@@ -170,15 +228,13 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
                 None, "the kernel of SDPA that it needs is switched off, as by sdpa_kernel", Choice(LEAVE, prices)
             )
 
-    wanted = {"auto": tuple(prices), "triton": OURS}.get(options.kernel, (options.kernel,))
-    if options.kernel == "auto" and candidates.only_triton:
-        wanted = OURS  # PyTorch's kernels pick their tiles by the batch, and add to dq in any order
+    # PyTorch's kernels pick their tiles by the batch, and add to dq in any order.
+    allowed = _allowed(prices, options, candidates.only_triton)
     one_way = bool(match.attention.dropout) and options.kernel == "auto"
     if one_way:
         # Our kernels, SDPA and the source each draw their own. A checkpoint's two runs may be graphs that differ in
         # their gradients and in the sizes that they were traced at, so the choice may depend on neither.
-        wanted = OURS if candidates.kernels else (LEAVE,)
-    allowed = tuple(name for name in wanted if name in prices)
+        allowed = _allowed(prices, options, True) if candidates.kernels else (LEAVE,)
     if not allowed:
         return Decision(None, _why_not(match, options, no_triton), Choice(LEAVE, prices))
 
@@ -196,15 +252,13 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
     choice = Choice(best, contest.prices, measured=contest.measured)
     if one_way and best == LEAVE:
         return Decision(None, f"only our kernels take over dropout, and {no_triton}", choice)
-    known, quicker = "measured" if best in contest.measured else "predicted", replace(contest, replayed=True).winner
-    if quicker != best and best not in OURS and contest.winner == best:
-        remark += f"; {quicker} would save the GPU's time, but costs the host more unless CUDA graphs replay it"
+    reason, remark = _reason(best, contest, options, context.needs_gradients), remark + _host_remark(best, contest)
     if best == LEAVE:
-        why = f"no rewrite is {known} to be faster" if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
+        why = reason if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
         return Decision(None, why + remark, choice)
-    reason = f"{known} to be the fastest" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
-    reason = "its dropout must draw alike at all sizes" if one_way else reason
-    reason += ", with its backward" * context.needs_gradients + remark
+    if one_way:
+        reason = "its dropout must draw alike at all sizes" + ", with its backward" * context.needs_gradients
+    reason += remark
     if best == "sdpa":
         choice = replace(choice, repeats=pricer.usages(hints)[best].repeats)
         return Decision(best, reason, choice, pricer.pins, pricer.sdpa, pricer.checked, pricer.bounded)
