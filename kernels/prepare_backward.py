@@ -30,6 +30,7 @@ from attnfuse.kernels.static import Static
 from attnfuse.kernels.stats import stats_of
 from attnfuse.kernels.steps import Steps
 
+_CAPTURED_PROGRAMS, _CAPTURED_STEPS = 1024, 8  # those that fill a GPU, and the fewest tiles that are worth one
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
 BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the names of `BackwardPass.by_keys`
 _BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
@@ -137,18 +138,22 @@ class BackwardPass(Attending):
         self.steps.launch(Launch(attnfuse_backward_large, programs, (*tensors, self.captured), fixed))
 
     def of_load(self, load: Expr) -> View:
-        """The gradient of a load at full rank. Only one that varies with query and key has both dimensions."""
+        """The gradient of a load at full rank. Only one that varies with query and key has both dimensions.
+
+        Along a batch axis that the load lacks, it may hold several parts of the sum.
+        """
         (*batch, queries, keys), attention, side = self.shape, self.attention, self.small.block_q
         sums = "keys" if KEY not in load.axes else "rows" if QUERY not in load.axes else ""
         whole = [*batch, cdiv(queries, side), cdiv(keys, side)]
         kept = [*(bool(sums) or axis in load.axes for axis in range(len(batch))), sums != "rows", sums != "keys"]
-        own, summed = (tuple(n if keep == x else 1 for n, keep in zip(whole, kept, strict=True)) for x in (True, False))
+        own = _among_programs(whole, kept)
+        summed = tuple(n // count for n, count in zip(whole, own, strict=True))
         static, code = self.static(self.small, logits=attention.logits, load_slope=derivative(attention.logits, load))
         zero_sum = attention.sink is None and self.saved.grad_lse is None
         static = static.having(overhangs=True, zero_sum=zero_sum, muted=attention.muted is not None)
         read = *self.inputs, *self.second
         strides = common.by_operand(("q", "k", "v", "grad", "q2", "k2"), [x.broadcast_strides for x in read])
-        total = self.steps.buffer([n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)], torch.float32)
+        total = self.steps.buffer([*own[:-2], queries if kept[-2] else 1, keys if kept[-1] else 1], torch.float32)
         tensors = *(*read, None, None)[:6], total, self.scratch, self.captured
         fixed = self.numbers, strides, self.extent, own, summed, code, sums, static
         self.steps.launch(Launch(attnfuse_backward_captured, math.prod(own), tensors, fixed, 4, 2))
@@ -178,6 +183,21 @@ class BackwardPass(Attending):
         like, totals = [given[at] for at in wanted], tuple(map(self.of_load, loads))
         known = self.call, self.shape, self.given.sizes, loads, [(at, given[at].shape) for at in wanted]
         return self.steps.work(_scattered, *known, self.captured, totals, second, *self.scratch[:2], like=like)
+
+
+def _among_programs(whole: Sequence[int], kept: Sequence[bool]) -> tuple[int, ...]:
+    """How many programs share each extent of (*batch, row tiles, key tiles).
+
+    A bias that all windows share has only a few tiles, so the batch is cut up too, until the programs fill a GPU.
+    """
+    own = [n if keep else 1 for n, keep in zip(whole, kept, strict=True)]
+    for axis in (axis for axis in range(len(own) - 2) if not kept[axis]):
+        programs = math.prod(own)
+        wanted = min(_CAPTURED_PROGRAMS // programs, math.prod(whole) // programs // _CAPTURED_STEPS, whole[axis])
+        if wanted > 1:  # a divisor of the extent, and rather too many programs than too few
+            counts = (*range(wanted, min(whole[axis], 8 * wanted) + 1), *range(wanted - 1, 0, -1))
+            own[axis] = next(count for count in counts if whole[axis] % count == 0)
+    return tuple(own)
 
 
 def _scattered(

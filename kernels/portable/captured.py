@@ -108,12 +108,12 @@ def attnfuse_backward_captured(
 
 @triton.jit
 def point(program: tl.tensor, step: tl.tensor, own: tl.tuple, summed: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """The item, first row and first key of one step. Along each axis, `own` or `summed` has extent 1."""
+    """The item, first row and first key of one step. Each axis is cut into `own` runs of `summed` places."""
     step = tl.cast(step, tl.int32)
     item = tl.cast(0, tl.int32)
     weight = 1
     for axis in tl.static_range(len(own) - 1, -1, -1):
-        here = program % own[axis] + step % summed[axis]
+        here = program % own[axis] * summed[axis] + step % summed[axis]
         program = program // own[axis]
         step = step // summed[axis]
         if axis == len(own) - 1:
