@@ -21,6 +21,7 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
+from attnfuse.ir.attention import HIDDEN
 from attnfuse.ir.build import cast
 from attnfuse.ir.expr import Expr, const, make
 from attnfuse.ir.ops import OPS
@@ -40,13 +41,14 @@ from attnfuse.patterns.axes import (
 )
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.memory import Memory, is_reshape_of, local, overwritten, storages
-from attnfuse.patterns.nodes import FLEX, Stop, aten_name, example, is_assignment, name, shape, symbolic, written
+from attnfuse.patterns.nodes import FLEX, Stop, aten_name, example, hint, is_assignment, name, shape, symbolic, written
 
 SPINE = ("product", "attend")  # an expression with one of these depends on the scores
 MAX_NODES = 256  # of one expression
 _MAX_DEPTH = 100
 _MAX_BIAS_COST = 24  # a bias that costs more for each score is computed once, in the graph
 _LOAD_COST, _GATHER_COST = 6, 25
+_MAX_TEST_NODES, _SHARERS = 32, 16
 
 
 class Read(NamedTuple):
@@ -258,7 +260,19 @@ class Lifter:
                 return True  # as in `table[index.view(-1)].view(n, n, -1)`
         if read.node.meta.get(FLEX):  # it would be written out for every score
             return False
+        if self._is_a_shared_bias(read, expr):
+            return True
         return len(expr.nodes) > MAX_NODES // 2 or (expr.dtype.is_floating_point and self._cost(expr) > _MAX_BIAS_COST)
+
+    def _is_a_shared_bias(self, read: Read, expr: Expr) -> bool:
+        """Whether many items would each work out a bias that is squashed, or chosen by long tests that hide no key."""
+        scores, fills = example(self.anchor), [x.value for x in expr.args[1:] if x.is_const]
+        squashed = expr.op in ("sigmoid", "tanh") and expr.has("load")
+        chosen = expr.op == "where" and len(expr.nodes) > _MAX_TEST_NODES and HIDDEN < min(fills, default=0) < -1
+        if not (isinstance(scores, torch.Tensor) and expr.dtype.is_floating_point and (squashed or chosen)):
+            return False
+        shared = _SHARERS * hint(example(read.node).numel()) <= hint(scores.numel())
+        return shared and not set(used([expr])).isdisjoint(leaves(self.key))
 
     def _gathers(self, at: Sequence[Index]) -> bool:
         """Whether an index mixes the keys with another axis."""
