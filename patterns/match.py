@@ -49,6 +49,7 @@ class Match:
     apart: bool = False  # whether a second term goes to the kernel as it is; else terms are joined along their channels
     mla: "Mla | None" = None
     factor: Factor | None = None
+    query_factor: Factor | None = None  # in the form that `rewriter/scales.py` makes
     reductions: Reductions | None = None
     unserved: str = ""  # why the kernels cannot give what `escapes` take, if those are reductions
 
