@@ -22,7 +22,7 @@ _ON_THE_WAY |= {"permute", "transpose", "movedim", "swapaxes", "mT", "getattr"}
 
 
 class Factor(NamedTuple):
-    """The graph multiplies the kernel's result by it."""
+    """The graph multiplies the rows of the kernel's result by it, or those of q."""
 
     expr: Expr
     tensors: tuple[fx.Node, ...]

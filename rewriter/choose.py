@@ -20,7 +20,7 @@ from attnfuse.ir.plan import BlockSizes, Pins
 from attnfuse.ir.sdpa import SdpaForm
 from attnfuse.patterns.match import Match, Mla
 from attnfuse.patterns.nodes import Hints, example
-from attnfuse.rewriter import close_calls, forms, regimes
+from attnfuse.rewriter import close_calls, forms, regimes, scales
 from attnfuse.rewriter.fused import Fused
 from attnfuse.rewriter.options import BLOCKS, OptionError, Options
 from attnfuse.rewriter.pricing import Context, Pricer
@@ -91,7 +91,9 @@ class _Candidates:
         self.absorbed, expanded = (make(form) if form else None for form in (absorbed, self.mla.expanded))
         dtypes = (node.dtype for expr in match.attention.expressions() for node in expr.walk())
         self.no_triton = _why_no_triton(chain([match.dtype], dtypes), options, self.source.device)
-        self.kernels = {} if self.no_triton else self._triton(expanded, hints)
+        scaled = scales.on_queries(match, hints) if self.source.training else match
+        own = self.source if scaled is match else make(scaled)
+        self.kernels = {} if self.no_triton else self._triton(own, expanded, hints)
         if not self.kernels and not self.no_triton:
             problem = self.source.problem(hints)
             if not ours.unfit(problem) and (error := _impossible_sizes(self.source, problem)):
@@ -109,10 +111,10 @@ class _Candidates:
             self.kernels[MLA] = make(form, plain=True)
             self.absorbed = self.kernels[MLA] if absorbed else None
 
-    def _triton(self, expanded: Pricer | None, hints: Hints) -> dict[str, Pricer]:
+    def _triton(self, own: Pricer, expanded: Pricer | None, hints: Hints) -> dict[str, Pricer]:
         """Those of the first form that the kernels can take."""
-        packed = (PACKED,) if self.source.match.packed else ()
-        offers = (self.absorbed, (MLA,)), (expanded, (MLA, *ours.KERNELS)), (self.source, (*packed, *ours.KERNELS))
+        packed = (PACKED,) if own.match.packed else ()
+        offers = (self.absorbed, (MLA,)), (expanded, (MLA, *ours.KERNELS)), (own, (*packed, *ours.KERNELS))
         for pricer, names in offers:
             if pricer and (fit := [name for name in names if pricer.offer(name, pricer.problem(hints), pricer.pins)]):
                 return dict.fromkeys(fit, pricer)
@@ -131,6 +133,7 @@ class _Candidates:
             if offer := pricer.offer(name, problem, pricer.pins):
                 cost = offer.cost + (pricer.projections(hints, True) if pricer.match.absorption else expansion)
                 cost += (FREE if name == PACKED else pricer.join(problem)) + pricer.joined(problem)
+                cost += pricer.learning(problem)
                 found[name] = cost + pricer.realign(hints) + (FREE if pricer.match.apart else building)
         copying = source.copying(hints)
         return {name: cost + copying * (name != LEAVE) for name, cost in found.items()}
@@ -265,9 +268,8 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
     reason += "; its pages are read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
     choice, form = replace(choice, offer=pricer.offer(best, pricer.problem(hints), pricer.pins)), pricer.match
     reason += in_gluon(choice, context.needs_gradients)
-    return Decision(
-        best, reason, choice, pricer.pins, form=form if pricer.paged or form.apart else None, plain=pricer.plain
-    )
+    differs = pricer.paged or form.apart or form.query_factor
+    return Decision(best, reason, choice, pricer.pins, form=form if differs else None, plain=pricer.plain)
 
 
 def in_gluon(choice: Choice, trains: bool) -> str:

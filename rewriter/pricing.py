@@ -22,6 +22,7 @@ from attnfuse.patterns.axes import Run, extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, arguments, example, hint, measure, symbolic
 from attnfuse.patterns.operands import Operand
+from attnfuse.rewriter import scales
 from attnfuse.rewriter.forms import for_kernel, realigned
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.regimes import Guard
@@ -30,6 +31,7 @@ from attnfuse.runtime import switches
 # Under symbolic sizes, the share of calls that bring a new length. A model has about 25 layers; decoding over a
 # dynamic cache brings one with every step, and a prompt's length is taken to come 20 times.
 _NEW_STEPS, _NEW_PROMPTS = 1 / 25, 1 / 500
+_LEARNING = 1.5  # forwards. An estimate: it has as many products, smaller tiles, and more to do for each score
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,18 @@ class Pricer:
         """This site's share of the copies that our kernels need of its masks and biases."""
         size = sum(x.itemsize * measure(symbolic(x.numel()), hints) for x in self._realigned)
         return copies.realign(size, self.kernel_device) * (1 / self.sharers)
+
+    def learning(self, problem: Problem) -> Cost:
+        """Our kernels' pass for each learned tensor in the score program, which skips no tile.
+
+        FlexAttention's own price leaves out the atomic addition that it makes for each score, so there none counts.
+        """
+        passes = len(scales.learned(self.match, self.match.attention.logits)) if self.training else 0
+        if not passes or self.plain or self.match.is_flex:
+            return FREE
+        dense = replace(problem, low=1 - problem.queries, high=problem.keys - 1, summary=0, repair=False)
+        forward = ours.price("flash", dense, self.kernel_device, Pins(family="portable"))
+        return forward.cost.aside() * (_LEARNING * passes) if forward else FREE
 
     def copying(self, hints: Hints) -> Cost:
         """What every rewrite pays to keep later writes from its backward."""

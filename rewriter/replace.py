@@ -56,7 +56,8 @@ class Replacer:
     def replace(self, match: Match, decision: Decision, copies: Copies) -> None:
         self._copies = copies
         match = decision.form or replace(match, packed=match.packed if decision.kernel == PACKED else None, paged=None)
-        sources = [*_operand_nodes(match), *match.tensors, *(match.factor.tensors if match.factor else ())]
+        factors = filter(None, (match.factor, match.query_factor))
+        sources = [*_operand_nodes(match), *match.tensors, *(x for each in factors for x in each.tensors)]
         reductions, early = match.reductions or ((), None)
         for node in (*sources, match.result, *(x.node for x in reductions), *([early] if early else [])):
             self.shadow.real(node)
@@ -97,7 +98,8 @@ class Replacer:
             self.shadow.replace(self.shadow.real(reduction.node), side)
 
     def _times(self, match: Match, factor: Factor, out: fx.Node) -> fx.Node:
-        tensors = [self._saved(self._source(node, match)) for node in factor.tensors]
+        read = {load.value: factor.tensors[load.value] for load in factor.expr.find("load")}
+        tensors = {at: self._saved(self._source(node, match)) for at, node in read.items()}
         evaluate = Evaluator(match.shape, tensors, factor.sizes, example(out).device, self.add)
         return self.add(aten.mul.Tensor, out, evaluate(factor.expr))
 
@@ -225,6 +227,9 @@ class Replacer:
             side = match.absorption.k if match.absorption and term is match.terms[0] else None
             dims = [*rows, side.channel if side else term.channel]
             q = self._scaled(self._read(match, term.q, dims, full), term.weight)
+            if match.query_factor:
+                q = self._times(match, match.query_factor, self.add(aten.to.dtype, self._saved(q), torch.float32))
+                q = self.add(aten.to.dtype, q, match.dtype)
             if side and side.biases:
                 wide = torch.promote_types(match.dtype, torch.float32)
                 factors = self.add(aten.to.dtype, q, wide), self._bias(match, side, dims)
