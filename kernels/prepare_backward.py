@@ -32,7 +32,7 @@ from attnfuse.kernels.stats import stats_of
 from attnfuse.kernels.steps import Steps
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
-_CAPTURED_PROGRAMS = 2048  # that share the gradient of a small table, so that the last of them end soon
+_CAPTURED_PROGRAMS, _CAPTURED_STEPS = 2048, 8  # that share the gradient of a small table, and the tiles that pay for one
 BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the names of `BackwardPass.by_keys`
 _BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
 
@@ -172,7 +172,7 @@ class BackwardPass(Attending):
         static = static.having(overhangs=True, zero_sum=zero_sum, muted=attention.muted is not None)
         read = *self.inputs, *self.second
         strides = common.by_operand(("q", "k", "v", "grad", "q2", "k2"), [x.broadcast_strides for x in read])
-        shares = 1 if sums else min(cdiv(_CAPTURED_PROGRAMS, math.prod(own)), math.prod(summed))
+        shares = 1 if sums else min(cdiv(_CAPTURED_PROGRAMS, math.prod(own)), cdiv(math.prod(summed), _CAPTURED_STEPS))
         sizes = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
         total = self.steps.buffer([shares, *sizes], torch.float32)
         tensors = *(*read, None, None)[:6], total, self.scratch, self.captured

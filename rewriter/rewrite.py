@@ -112,15 +112,12 @@ class Pass:
         """
         if self.takes_over and foreign.is_one(node):
             try:
-                operator, site = (
-                    getattr(node.target, "default", node.target),
-                    foreign.take_over(node, self.options, self.context),
-                )
+                operator, site = foreign.operator_of(node), foreign.take_over(node, self.options, self.context)
                 taken.update([operator] * bool(site.kernel))
                 return [site]
             except Exception as error:
                 return [_site(node, False, None, _failed(error, self.options))]
-        if sites.is_foreign(node):
+        if sites.is_foreign(node) or sites.is_jagged(node):
             return [_site(node, False, None, "it is a fused operator already")]
         found = []
         for body in _bodies(module, node) if name(node) == "autograd_function_apply" else ():
@@ -187,8 +184,7 @@ class Pass:
             return _site(anchor, True, None, "its module is ruled out by include or exclude")
         if match.escapes:
             reason = "its scores or weights are used elsewhere too, as with output_attentions=True"
-            reason = "its largest logits are used, or its log-sum-exp beside an added bias" if match.is_flex else reason
-            reason += breaks.remark(self._whole, anchor)
+            reason = (match.unserved or reason) + breaks.remark(self._whole, anchor)
             return replace(
                 _site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes)
             )

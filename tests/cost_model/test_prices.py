@@ -223,7 +223,7 @@ def test_a_static_cache_goes_to_the_kernels_that_skip_its_empty_part(batch, kv_h
 
 
 def test_a_small_site_stays_with_pytorch_unless_cuda_graphs_hide_the_host():
-    fn = sdpa_with(lambda i, j: (i - j).abs() < 32)
+    fn = sdpa_with(lambda i, j: (i - j).abs() % 128 < 32)  # which takes a summary
     assert choice(fn, 1, 12, 12, 512, 512, 64) is None
     assert choice(fn, 1, 12, 12, 512, 512, 64, cuda_graphs=True) in ours.KERNELS
 
