@@ -52,7 +52,7 @@ def function(name: str, tokens: int, heads: int, device: str) -> Callable[..., T
     mod = documents if "documents" in name else tiles if "tiles" in name else prefix
     options = alibi if mod is prefix else None, create_block_mask(mod, None, None, tokens, tokens, device)
     attend = partial(flex_attention, enable_gqa=True)
-    return lambda *x: attend(*(each.transpose(0, 1)[None] for each in x), *options)[0].transpose(0, 1)
+    return lambda *x: attend(*(each.transpose(0, 1)[None] for each in x), *options).squeeze(0).transpose(0, 1)
 
 
 class Block(nn.Module):
@@ -129,4 +129,4 @@ def fast_code(name: str) -> Measure:
     results = {label: run()[0] for label, run in runs.items()}
     for label in results.keys() - {"Inductor"}:
         check(f"{name}, {label}", results[label], results["Inductor"], allowed=5e-2 if name in SWINS else 2e-2)
-    return partial(wall_clock, runs, 7, 3)
+    return partial(wall_clock, runs, 7, 3 if name == LLAMA else 10)

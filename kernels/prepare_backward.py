@@ -32,7 +32,10 @@ from attnfuse.kernels.stats import stats_of
 from attnfuse.kernels.steps import Steps
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
-_CAPTURED_PROGRAMS, _CAPTURED_STEPS = 2048, 8  # that share the gradient of a small table, and the tiles that pay for one
+_CAPTURED_PROGRAMS, _CAPTURED_STEPS = (
+    2048,
+    8,
+)  # that share the gradient of a small table, and the tiles that pay for one
 BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the names of `BackwardPass.by_keys`
 _BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
 

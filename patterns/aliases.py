@@ -78,7 +78,7 @@ class Aliases:
     """Of a whole graph with the regions inside it, before any site is replaced."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self._clock = 0
+        self._graph, self._clock = graph, 0
         self._times: dict[fx.Node, int] = {}
         self._checkpoints: set[fx.Graph] = set()
         self._writes: dict[Hashable, int] = {}  # the time of the last
@@ -92,6 +92,9 @@ class Aliases:
 
     def __contains__(self, node: fx.Node) -> bool:
         return node in self._times
+
+    def is_whole(self, graph: fx.Graph) -> bool:
+        return graph is self._graph
 
     @property
     def exposed(self) -> list[Hashable]:

@@ -74,11 +74,13 @@ class Backend:
         except RuntimeError as error:
             raise OptionError(f"attnfuse: {error}") from None
         graphs = bool(settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
-        rewrite = Pass(given, Context(graphs or given.then == "cudagraphs", _guard, untraced=self.untraced))
+        rewrite = Pass(
+            given, Context(graphs or given.then == "cudagraphs", _guard, wrapped=True, untraced=self.untraced)
+        )
         sites = rewrite.run(module)
         if any(site.kernel == "sdpa" for site in sites):
             switches.guard()
-        saved = copies.saved_inputs(module.graph)
+        saved = copies.saved_inputs(module.graph), copies.saved_outputs(module.graph)
         if given.then == "inductor":
             from attnfuse.rewriter.inductor import compile_graph
 
@@ -91,7 +93,7 @@ class Backend:
             compiled = torch._dynamo.lookup_backend(given.then)(module, list(inputs), **extras)
         if self.report is not None:  # only now: the next backend may have had Dynamo start the frame again
             self.report.sites += sites
-        compiled = copies.with_own_inputs(compiled, saved)
+        compiled = copies.guarded(compiled, *saved)
         return reruns.in_step(compiled, rewrite.source) if rewrite.source else compiled
 
     def reset(self) -> None:

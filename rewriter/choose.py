@@ -43,6 +43,7 @@ class Decision:
     bounded: bool = False  # whether the logits must be shown to be small enough for SDPA
     form: Match | None = None  # the site as the kernel takes it, if that is not as it was matched
     plain: bool = False  # whether PyTorch's operators compute `mla`
+    alone: bool = False  # no other site could share its summaries, so its operator makes them
 
 
 def _why_no_triton(dtypes: Iterable[torch.dtype], options: Options, device: Device) -> str | None:
@@ -269,7 +270,9 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
     choice, form = replace(choice, offer=pricer.offer(best, pricer.problem(hints), pricer.pins)), pricer.match
     reason += in_gluon(choice, context.needs_gradients)
     differs = pricer.paged or form.apart or form.query_factor
-    return Decision(best, reason, choice, pricer.pins, form=form if differs else None, plain=pricer.plain)
+    return Decision(
+        best, reason, choice, pricer.pins, form=form if differs else None, plain=pricer.plain, alone=context.sites == 1
+    )
 
 
 def in_gluon(choice: Choice, trains: bool) -> str:

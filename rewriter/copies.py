@@ -8,7 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import sympy
@@ -24,8 +24,10 @@ from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import storages
 from attnfuse.patterns.nodes import example, hint, name, shape, symbolic, with_example
 from attnfuse.rewriter.builder import Builder
+from attnfuse.runtime.checkpoints import saves_through_hooks
 from attnfuse.runtime.guards import copy
 from attnfuse.runtime.library import ops
+from attnfuse.runtime.results import counter_of
 
 _SAVED = "attnfuse_saved"
 _DOORS = "attnfuse_doors"
@@ -41,6 +43,7 @@ class Copies:
     end: fx.Node
     trains: bool  # in this trace
     open_ended: bool  # whether the graph may be differentiated even if not
+    wrapped: bool  # whether the graph is called through `guarded`
 
     @cached_property
     def _sources(self) -> list[fx.Node]:
@@ -50,6 +53,16 @@ class Copies:
     @cached_property
     def _refused(self) -> set[Hashable]:
         return saved_by_eager(self.end, [*self._sources, *self.match.tensors])
+
+    @cached_property
+    def _saved_output(self) -> int | None:
+        """The one output of the whole graph that is the site's result, if the source saves that as we do."""
+        graph, result = self.end.graph, self.match.result
+        if not (self.wrapped and self.trains and self.aliases.is_whole(graph)):
+            return None
+        given = enumerate(graph.output_node().args[0])  # type: ignore[arg-type]
+        places = [at for at, x in given if isinstance(x, fx.Node) and storages(x) & storages(result)]
+        return places[0] if len(places) == 1 and not self.aliases.writer(result, self.end, self._refused) else None
 
     def writer(self, operand: fx.Node) -> Writer | None:
         saves = self.match.differentiable and (self.trains or self.open_ended)
@@ -64,7 +77,9 @@ class Copies:
     def result(self, add: Builder, node: fx.Node, saved: bool) -> fx.Node:
         """`node` takes the place of the site's result. `saved` says whether a backward would read its memory."""
         writer = self.aliases.writer(self.match.result, self.end)
-        if saved and (self.trains or self.open_ended):
+        if saved and writer and self._saved_output is not None:
+            self.end.graph.output_node().meta.setdefault(_SAVED, []).append(self._saved_output)
+        elif saved and (self.trains or self.open_ended):
             node = self._copy(add, node, writer)
         if not (writer and "example_value" in self.end.meta):
             return node
@@ -95,7 +110,7 @@ class Copies:
 
         if not self.trains:
             return sympy.S.Zero
-        escapes = self.aliases.writer(self.match.result, self.end) is Writer.CALLER
+        escapes = self.aliases.writer(self.match.result, self.end) is Writer.CALLER and self._saved_output is None
         held = [node for node in self._sources if example(node).dtype == self.match.dtype]
         return size(held) + size(self.match.tensors) / sharers + int(escapes) * _bytes(self.match.result)
 
@@ -193,17 +208,45 @@ def close_new_doors(graph: fx.Graph) -> None:
         graph.output_node().args = tree_unflatten(leaves, layout)
 
 
-def with_own_inputs(compiled: Callable[..., Any], places: Sequence[int]) -> Callable[..., Any]:
-    """`compiled` gets views of the inputs at `places`, which a later `x.data = y` leaves as they are."""
+def _refuse_a_write(counter: Tensor, version: int, _: object) -> None:
+    if counter._version != version:
+        raise RuntimeError(
+            "attnfuse: the result of an attention, which is needed for gradient computation, has been modified by an "
+            "inplace operation. The original attention saves its result too; write to a clone of it"
+        )
+
+
+def _watched(result: Tensor) -> Tensor:
+    """Inductor's views do not count writes with their base. Under hooks, such as a checkpoint's, eager counts none."""
+    if (node := (result if result._base is None else result._base).grad_fn) is None:
+        return result
+    if saves_through_hooks() or type(result) is not Tensor:
+        with torch.enable_grad():
+            return result.clone()
+    node.register_prehook(partial(_refuse_a_write, counter_of(result), result._version))
+    return result
+
+
+def guarded(compiled: Callable[..., Any], inputs: Sequence[int], outputs: Sequence[int]) -> Callable[..., Any]:
+    """`compiled` gets views of these `inputs`, which a later `x.data = y` leaves as they are.
+
+    Its backward refuses a write to these `outputs`, as the source's does.
+    """
 
     def run(*args: Any) -> Any:
         given = list(args)
-        with torch.enable_grad():  # which the graph may do itself
-            for at in places:
-                given[at] = given[at][...]
-        return compiled(*given)
+        if inputs:
+            with torch.enable_grad():  # which the graph may do itself
+                for at in inputs:
+                    given[at] = given[at][...]
+        results = compiled(*given)
+        return tuple([_watched(x) if at in outputs else x for at, x in enumerate(results)]) if outputs else results
 
-    return run if places else compiled
+    return run if inputs or outputs else compiled
+
+
+def saved_outputs(graph: fx.Graph) -> list[int]:
+    return graph.output_node().meta.get(_SAVED, [])  # type: ignore[no-any-return]
 
 
 def saved_inputs(graph: fx.Graph) -> list[int]:

@@ -280,7 +280,7 @@ class Replacer:
     def _operator(self, match: Match, decision: Decision, operands: Sequence[Any], tensors: list[fx.Node]) -> fx.Node:
         call, add = call_of(match, decision), self.add
         operands, sizes = (operands[0], [*match.sizes, *operands[1]]) if match.packed else (operands, list(match.sizes))
-        if decision.choice.offer and not decision.plain:
+        if decision.choice.offer and not (decision.plain or decision.alone):
             call = emit.planned(call, call.pins.kernel, decision.choice.offer)
         summaries = emit.summaries(call, tensors, match.sizes, match.shape, example(match.result).device, add)
         seed = [add.unshared(ops.seed.default, operands[0])] if match.attention.dropout else []

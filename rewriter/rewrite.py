@@ -196,8 +196,8 @@ class Pass:
         if match.is_flex and (reason := flex.objection(match, trains) or ""):
             return _site(anchor, True, None, reason)
         end = shadow.origin[match.result]
-        later = _needs_gradients(shadow, match.result), self.context.open_ended
-        copies = Copies(aliases, match, end, *(self.saves and each for each in later))
+        now, later = (self.saves and x for x in (_needs_gradients(shadow, match.result), self.context.open_ended))
+        copies = Copies(aliases, match, end, now, later, self.context.wrapped)
         context = replace(self.context, needs_gradients=trains, sites=count)
         context = context if shards else replace(context, copied=copies.size(count))
         priced = shards.priced() if shards else match

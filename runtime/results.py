@@ -9,14 +9,19 @@ from torch import Tensor
 from attnfuse.runtime.checkpoints import saves_through_hooks
 
 
+def counter_of(x: Tensor) -> Tensor:
+    """It counts the writes to `x` in its version, and holds no memory."""
+    counter = x.detach()
+    with torch._C._DisableTorchDispatch():
+        counter.data = x.new_empty(0)
+    return counter
+
+
 def to_save(ctx: Any, out: Tensor) -> Tensor | None:
     """What to save for the backward in place of `out`. Only hooks, such as a checkpoint's, need to see it."""
-    ctx.watched, ctx.version = out.detach(), out._version
-    if type(out) is not Tensor or not saves_through_hooks():  # in a trace the compiler decides what is kept
-        return None
-    with torch._C._DisableTorchDispatch():
-        ctx.watched.data = out.new_empty(0)  # it goes on counting the writes, and holds no memory
-    return out.data  # on which autograd counts none
+    hooked = type(out) is Tensor and saves_through_hooks()  # in a trace the compiler decides what is kept
+    ctx.watched, ctx.version = counter_of(out) if hooked else out.detach(), out._version
+    return out.data if hooked else None  # autograd counts no writes on that
 
 
 def restored(ctx: Any, saved: Tensor | None, again: Callable[[], Tensor]) -> Tensor:

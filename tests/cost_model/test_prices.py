@@ -125,8 +125,9 @@ def test_a_site_is_charged_for_the_summaries_that_its_graph_makes(monkeypatch, t
         return lambda *_: [args[0]]
 
     backend = attnfuse.backend(kernel="flash", then=then, strict=True, block_sizes=blocks)
+    sdpa = F.scaled_dot_product_attention
     with torch.set_grad_enabled(trains):
-        fused = torch.compile(lambda *given: F.scaled_dot_product_attention(*given), backend=backend)
+        fused = torch.compile(lambda q, *rest: sdpa(sdpa(q, *rest), *rest), backend=backend)
         fused(*args, torch.empty(4, 1, 4096, 4096, dtype=torch.bool))
     assert charged == {len(made)} == {count}
 

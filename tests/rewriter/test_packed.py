@@ -149,7 +149,6 @@ def test_a_summary_and_a_learned_bias():
     keep = torch.tensor([[1, 0, 1, 1, 0], [0, 1, 1, 1, 1]], device=DEVICE).bool()
     spy = assert_trains(fn, projection(), keep, torch.randn(H, S, S, device=DEVICE), kernel="packed_qkv")
     assert spy.nodes("packed_qkv.train")
-    assert spy.nodes("attnfuse.summary")
 
 
 def test_both_passes_drop_the_same():

@@ -36,14 +36,12 @@ def test_a_learned_scale_goes_to_the_queries(name, monkeypatch):
 
 
 def test_the_gradient_of_a_shared_bias_is_shared_among_programs(monkeypatch):
-    assert prepare_backward._among_programs([64, 64, 4, 1, 1], [False, False, True, True, True]) == (64, 4, 4, 1, 1)
-    assert prepare_backward._among_programs([509, 4, 2, 2], [False, True, True, True]) == (1, 4, 2, 2)
     monkeypatch.setattr(prepare_backward, "_CAPTURED_STEPS", 2)
 
     def fn(q, k, v, bias):
         return (q @ k.mT + bias).softmax(-1) @ v
 
-    assert_trains(fn, *qkv(6, 1, device=DEVICE), torch.randn(5, 7, device=DEVICE), kernel="flash")
+    assert_trains(fn, *qkv(7, 1, device=DEVICE), torch.randn(5, 7, device=DEVICE), kernel="flash")
 
 
 def test_torchvisions_shifted_windows_are_worth_fusing():

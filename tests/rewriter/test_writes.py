@@ -367,3 +367,20 @@ def test_a_write_after_a_checkpoint_to_what_only_we_save_in_it():
     fused = torch.compile(fn, backend=attnfuse.backend(kernel="triton", then="aot_eager", strict=True), fullgraph=True)
     args = operands()
     torch.testing.assert_close(outcome(fused, args), outcome(partial(fn, run=lambda f, *x: f(*x)), args))
+
+
+@pytest.mark.parametrize("then", ["aot_eager", "inductor"])
+def test_a_result_that_sdpa_saves_too_is_not_copied_and_refuses_a_write(then):
+    def fn(q, k, v):
+        return sdpa(q, k, v).transpose(1, 2)
+
+    args = operands()[:3]
+    spy = assert_like_eager(fn, args, then=then)
+    assert not spy.nodes("attnfuse.copy")
+    fused = torch.compile(fn, backend=attnfuse.backend(kernel="triton", then=then))
+    for each in (fn, fused):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            outcome(each, args, WRITES["a part of the result"])
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.clone(), lambda x: x):  # under which eager allows it
+        found = [outcome(each, args, WRITES["a part of the result"]) for each in (fn, fused)]
+    torch.testing.assert_close(*found, rtol=0, atol=2e-4)
