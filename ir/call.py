@@ -108,7 +108,8 @@ class Call:
         row_axes = self.group if (part, kernel) == ("forward", "split_kv") else ()
         if not mask.needs_summary(by_keys):
             return None
-        # Bits pay where the heads share a mask that differs in every element.
+        # Bits pay where the heads share a mask that differs in every element, and that the logits do not read anyway.
         shared = mask.axes - {QUERY, KEY} <= ({0} if self.attention.rank > 1 else set()) and not row_axes
-        bits = plan.family == "sm90" and plan.tma and shared and bool(mask.keep and {QUERY, KEY} <= mask.keep.axes)
+        fine = mask.keep is not None and {QUERY, KEY} <= mask.keep.axes and not mask.addends
+        bits = plan.family == "sm90" and plan.tma and shared and fine
         return Summary(mask, row_axes, plan.block_q, plan.block_kv, by_keys, bits)

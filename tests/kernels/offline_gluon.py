@@ -9,7 +9,7 @@ from tests.kernels.no_gpu import pretend
 from tests.support import attention, causal, gradients, grid, masked, qkv
 
 pretend(90, profiles.target("h100"), lambda: label, lambda name: name.endswith(("gluon", "sums", "shares", "bits")))
-steer.pin(setattr, family="sm90", backward="fused")
+steer.pin(setattr, family="sm90", backward="fused", shares=1)
 
 
 def train(fn, *args, **options):
