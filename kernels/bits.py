@@ -14,7 +14,7 @@ from attnfuse.kernels.summary import HEADER, Walk, record_of, step_of
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
 REACH = tl.constexpr(BITS_REACH)
-_SLAB = tl.constexpr(32)  # of the positions that are held
+_SLAB = tl.constexpr(64)  # of the positions that are held
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def load_words(
 ) -> tl.tensor:
     """For some `held` positions of a tile, and the first 8 of the other side. `listed` counts that side's tiles."""
     first = record_of(Summary, at, tile, strides, C) + (HEADER + listed + slot * (4 * HELD))
-    return tl.load(first + (4 * held + (streamed >> 1)), slot >= 0, 0)
+    return tl.load(first + (4 * held + (streamed >> 1)))
 
 
 @triton.jit
@@ -70,14 +70,16 @@ def attnfuse_edge_bits(
     if slot < walk.length - walk.full:
         tile, _edge, clear = step_of(walk, tl.where(slot < walk.before, slot, slot + walk.full), True)
         if clear == 0:
-            own, streamed = record % records, tl.arange(0, STREAMED)[None, :]
+            own, place = record % records, tl.arange(0, STREAMED)[None, :]
+            bit = place % (STREAMED // 4)  # a word's positions lie side by side here, so that a warp adds them up
+            streamed = (bit >> 1) * 8 + place // (STREAMED // 4) * 2 + (bit & 1)
             for slab in range(0, HELD, _SLAB):
                 held = slab + tl.arange(0, _SLAB)[:, None]
                 row = tile * STREAMED + streamed if BY_KEYS else own * HELD + held
                 first = tl.multiple_of((own if BY_KEYS else tile) * C.tile.block_kv, C.tile.block_kv)
                 at = locate(record // records, tl.minimum(row, queries - 1), shape, queries, C)
-                ones = tl.broadcast_to(1 << bit_of(streamed), (_SLAB, STREAMED))
+                ones = tl.broadcast_to(1 << bit, (_SLAB, STREAMED))
                 bounds = row_bounds(at, env, PROGRAM, C)
                 kept = hide(ones, 0, at, first, held if BY_KEYS else streamed, bounds, env, PROGRAM, C)
-                words = tl.sum(tl.sum(kept.reshape(_SLAB, STREAMED // 8, 4, 2), 3), 1)
+                words = tl.sum(kept.reshape(_SLAB, 4, STREAMED // 4), 2)
                 tl.store(Summary + HEADER + listed + (slot * HELD + held) * 4 + tl.arange(0, 4)[None, :], words)

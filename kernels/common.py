@@ -107,7 +107,8 @@ def mask_parts(mask: Mask) -> Parts:
 
 @lru_cache(maxsize=1024)
 def mask_static(mask: Mask, overhangs: bool, row_axes: tuple[int, ...], block_q: int, block_kv: int) -> Static:
-    masked = MaskStatic(mask.lower is not None, mask.upper is not None, mask.keep is not None, overhangs)
+    lower, upper, keep = (part is not None for part in (mask.lower, mask.upper, mask.keep))
+    masked = MaskStatic(lower=lower, upper=upper, keep=keep, overhangs=overhangs)
     return Static(TileStatic(block_q, block_kv), masked, LayoutStatic(sum(1 << axis for axis in row_axes)))
 
 

@@ -21,8 +21,8 @@ from attnfuse.kernels.steps import Steps
 from attnfuse.kernels.summary import attnfuse_summary, attnfuse_summary_by_keys
 from attnfuse.kernels.survey import attnfuse_summary_of_survey, attnfuse_survey
 
-_SURVEYORS = 2048  # programs that fill a GPU
-_SLAB = 4096  # elements that one of them reads at once
+_SURVEYORS = 16384  # warps that fill a GPU
+_SLAB = 4096  # elements that a program reads at once
 
 
 def _on_a_grid(summary: Summary, coarse: Mask, shape: Sequence[int]) -> tuple[Summary, list[int]]:
@@ -48,7 +48,7 @@ def summarise(
         *records, length = replace(summary, bits=False).records(shape)
         slots = min(length - SUMMARY_HEADER, BITS_REACH // (summary.block_q if summary.by_keys else summary.block_kv))
         given = (out, tuple(tensors)), (*fixed, summary.by_keys, static)
-        steps.launch(Launch(attnfuse_edge_bits, math.prod(records) * slots, *given))
+        steps.launch(Launch(attnfuse_edge_bits, math.prod(records) * slots, *given, 8))
     return out
 
 
@@ -78,11 +78,12 @@ def _list(
     row_tiles, key_tiles = cdiv(extent.rows, summary.block_q), cdiv(shape[-1], summary.block_kv)
     records = items * (key_tiles if by_keys else row_tiles)
     if words or any(part and not part.axes.isdisjoint((QUERY, *row_axes)) for part in (mask.keep, mask.clear)):
-        shares = min(key_tiles, cdiv(_SURVEYORS, items * row_tiles))
+        warps = 8 if summary.block_q * summary.block_kv > SMALLEST_TILE**2 else 1
+        shares = min(key_tiles, cdiv(_SURVEYORS // warps, items * row_tiles))
         slab = max(1, min(summary.block_q, _SLAB // summary.block_kv))
         kinds = steps.buffer([items * row_tiles * key_tiles], torch.int8)
         fixed = *fixed, shares, slab, static
-        steps.launch(Launch(attnfuse_survey, items * row_tiles * shares, (kinds, tuple(tensors)), fixed, 8))
+        steps.launch(Launch(attnfuse_survey, items * row_tiles * shares, (kinds, tuple(tensors)), fixed, warps))
         steps.launch(Launch(attnfuse_summary_of_survey, records, (out, kinds), (row_tiles, key_tiles, by_keys, words)))
     else:
         kernel, tiles = (attnfuse_summary_by_keys, 16) if by_keys else (attnfuse_summary, 32)

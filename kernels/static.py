@@ -36,7 +36,7 @@ class TileStatic(_Constants):
     slab: int = 0  # the rows of a tile whose scores its backward holds at once
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MaskStatic(_Constants):
     """Which keys a row sees, and what becomes of a row that sees none."""
 

@@ -79,7 +79,8 @@ class Copies:
         writer = self.aliases.writer(self.match.result, self.end)
         if saved and writer and self._saved_output is not None:
             self.end.graph.output_node().meta.setdefault(_SAVED, []).append(self._saved_output)
-        elif saved and (self.trains or self.open_ended):
+            return node
+        if saved and (self.trains or self.open_ended):
             node = self._copy(add, node, writer)
         if not (writer and "example_value" in self.end.meta):
             return node

@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, LaneStrides, Layout
-from attnfuse.kernels.bits import load_words, slot_of
+from attnfuse.kernels.bits import bit_of, load_words, slot_of
 from attnfuse.kernels.gradient import KeySums, Planes, RowTerms, ScorePlace, pull_back, row_terms
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.scalar import uniform
@@ -52,7 +52,7 @@ from attnfuse.kernels.sm90.pipes import (
     tile_layout,
     write_note,
 )
-from attnfuse.kernels.sm90.rows import narrow_columns, narrow_rows, unpacked
+from attnfuse.kernels.sm90.rows import narrow_columns, narrow_rows, no_words, unpacked
 from attnfuse.kernels.sm90.sums import first_block, in_register_order
 from attnfuse.kernels.sm90.tickets import (
     JobQueue,
@@ -65,7 +65,7 @@ from attnfuse.kernels.sm90.tickets import (
     sequence_in,
 )
 from attnfuse.kernels.summary import step_of, walk_rows
-from attnfuse.kernels.tiles import locate, schedule
+from attnfuse.kernels.tiles import hide, locate, row_bounds, schedule
 
 
 class BackwardPipes(NamedTuple):
@@ -240,6 +240,36 @@ def add_block(Sums: tl.tensor, block: tl.tensor, product: tl.tensor, staging: tl
 
 
 @triton.jit
+def edge_words(
+    member: tl.tensor,
+    note: tl.tensor,
+    slot: tl.tensor,
+    work: KeyWork,
+    given: BackwardGiven,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """The bits of an edge. Those that the summary lacks are worked out before the scores take the registers."""
+    ROWS: tl.constexpr = C.tile.block_q
+    words = no_words()
+    if (note & 1) != 0:
+        shape, queries, env = work.extent.shape, work.sequence.queries, work.env
+        if slot >= 0:
+            origin, tile = origin_of(member, work.sequence, shape, C), work.first_key // C.tile.block_kv
+            summary, strides, listed = given.scratch.summary, given.strides.summary, tl.cdiv(queries, ROWS)
+            held, streamed = 64 * PART + narrow_rows(), narrow_columns()
+            words = load_words(summary, origin, tile, strides, listed, slot, held, streamed, C.tile.block_kv, C)
+        else:
+            for first in tl.static_range(0, ROWS, 8):
+                row = tl.minimum((note >> 1) * ROWS + first + narrow_columns(), queries - 1)
+                at, column = locate(member, row, shape, queries, C), 64 * PART + narrow_rows()
+                ones = no_words() + (1 << bit_of(first + narrow_columns()))
+                words |= hide(ones, 0, at, work.first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+    return words
+
+
+@triton.jit
 def start_sums(
     sums: KeySums,
     own: Trio,
@@ -261,11 +291,7 @@ def start_sums(
     notes = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)
     member, note = notes[:2]
     item, queries = item_in(member, sequence, extent.shape, C), sequence.queries
-    if C.mask.bits:  # they arrive while the scores are computed
-        origin, tile = origin_of(member, sequence, extent.shape, C), work.first_key // C.tile.block_kv
-        summary, strides, listed = given.scratch.summary, given.strides.summary, tl.cdiv(queries, C.tile.block_q)
-        held = 64 * PART + narrow_rows()
-        words = load_words(summary, origin, tile, strides, listed, notes[2], held, narrow_columns(), C.tile.block_kv, C)
+    words = edge_words(member, note, notes[len(notes) - 1], work, given, PART, PROGRAM, C) if C.mask.bits else 0
     # Triton 3.6 crashes on a load in a dead branch.
     MASKED: tl.constexpr = C.mask.lower or C.mask.upper or (C.mask.keep or C.mask.overhangs)
     dk, dv, dk2 = sums
@@ -285,14 +311,10 @@ def start_sums(
         score, dp = hopper.warpgroup_mma_wait(0, deps=(scoring, dp_product) + factors)[:2]  # noqa: RUF005
         row_max = pipes.terms.index(2 * slot).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
         delta = pipes.terms.index(2 * slot + 1).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-        if C.mask.bits and notes[len(notes) - 1] >= 0:
-            kept = unpacked(words, slab, C.tile.slab)
+        if MASKED and (note & 1) != 0:
+            kept = unpacked(words, slab, C.tile.slab) if C.mask.bits else None
             used, dscore = pull_back(
                 score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C, kept
-            )
-        elif MASKED and (note & 1) != 0:
-            used, dscore = pull_back(
-                score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C
             )
         else:
             used, dscore = pull_back(

@@ -39,7 +39,16 @@ from attnfuse.kernels.sm90.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.sm90.rows import RowWork, begin_rows, narrow_columns, narrow_rows, narrowed, note_on, soften
+from attnfuse.kernels.sm90.rows import (
+    RowWork,
+    begin_rows,
+    narrow_columns,
+    narrow_rows,
+    narrowed,
+    no_words,
+    note_on,
+    soften,
+)
 from attnfuse.kernels.sm90.tickets import (
     JobQueue,
     TileJob,
@@ -207,13 +216,16 @@ def read_keys(
     """The note on a key tile, and the slot and the words of its bits. Those arrive while the scores are computed."""
     if C.mask.bits:
         note, edge = read_note(pipes.notes, slot, 2)
-        listed, held, streamed = tl.cdiv(work.env.keys, C.tile.block_kv), 64 * PART + narrow_rows(), narrow_columns()
-        summary, strides = given.scratch.summary, given.strides.summary
-        result = (
-            note,
-            edge,
-            load_words(summary, work.at, tile, strides, listed, edge, held, streamed, C.tile.block_q, C),
-        )
+        words = no_words()
+        if edge >= 0:
+            summary, strides, listed = (
+                given.scratch.summary,
+                given.strides.summary,
+                tl.cdiv(work.env.keys, C.tile.block_kv),
+            )
+            held, streamed = 64 * PART + narrow_rows(), narrow_columns()
+            words = load_words(summary, work.at, tile, strides, listed, edge, held, streamed, C.tile.block_q, C)
+        result = note, edge, words
     else:
         result = read_note(pipes.notes, slot, 1)[0], -1, 0
     return result

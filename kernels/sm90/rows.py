@@ -62,6 +62,11 @@ def note_on(walk: Walk, place: tl.tensor, band: Band, C: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def no_words() -> tl.tensor:
+    return gl.zeros([64, 8], tl.int32, product_layout(8))
+
+
+@triton.jit
 def unpacked(words: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
     """So many columns of a mask, from what `load_words` gave."""
     for doubled in tl.static_range(4):

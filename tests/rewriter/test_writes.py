@@ -369,15 +369,17 @@ def test_a_write_after_a_checkpoint_to_what_only_we_save_in_it():
     torch.testing.assert_close(outcome(fused, args), outcome(partial(fn, run=lambda f, *x: f(*x)), args))
 
 
-@pytest.mark.parametrize("then", ["aot_eager", "inductor"])
-def test_a_result_that_sdpa_saves_too_is_not_copied_and_refuses_a_write(then):
+@pytest.mark.parametrize(("then", "viewed"), [("aot_eager", True), ("aot_eager", False), ("inductor", False)])
+def test_a_result_that_sdpa_saves_too_is_not_copied_and_refuses_a_write(then, viewed):
     def fn(q, k, v):
-        return sdpa(q, k, v).transpose(1, 2)
+        return sdpa(q, k, v).transpose(1, 2) if viewed else sdpa(q, k, v)
 
     args = operands()[:3]
     spy = assert_like_eager(fn, args, then=then)
-    assert not spy.nodes("attnfuse.copy")
+    assert not spy.nodes("attnfuse.copy") and not spy.nodes("clone")
     fused = torch.compile(fn, backend=attnfuse.backend(kernel="triton", then=then))
+    with torch.enable_grad():  # with no backward, a write does no harm
+        torch.testing.assert_close(*(f(*(x.detach().requires_grad_() for x in args)).mul_(2) for f in (fn, fused)))
     for each in (fn, fused):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             outcome(each, args, WRITES["a part of the result"])
