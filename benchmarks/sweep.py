@@ -17,7 +17,7 @@ from attnfuse.cost_model.contest import LEAVE
 from attnfuse.patching.frames import clone
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.report import Report, Site
-from attnfuse.runtime.clock import gpu_time
+from attnfuse.runtime.clock import gpu_time, host_time
 from attnfuse.tools.calibration import pool
 from benchmarks import page
 from benchmarks.cases import ORDINARY, Case, draw
@@ -25,6 +25,7 @@ from benchmarks.layouts import Batch
 from benchmarks.timing import Run, check, wall_clock
 
 _FLOOR = 0.97
+_SPAN = 3e3  # µs of calls between two waits for the GPU
 _sites: dict[Case, Site] = {}
 
 
@@ -90,19 +91,21 @@ def measure(case: Case) -> Result:
     runs = _runs(case)
     rounds = [{name: gpu_time(run) for name, run in runs.items()} for _ in range(3)]
     captured = {name: statistics.median(times[name] for times in rounds) for name in runs}
-    clock = wall_clock(runs, 7, max(min(int(2e3 / captured[LEAVE]), 20), 1))
+    calls = _SPAN / max(captured[LEAVE], host_time(runs[LEAVE], 3))
+    clock = wall_clock(runs, 11, round(min(max(calls, 2), 30)))
     return Result(case, captured, clock, _sites.get(case))
 
 
 def _figures(times: list[dict[str, float]]) -> list[str]:
     gains = [one[LEAVE] / one["auto"] for one in times]
     regret = statistics.mean(one["auto"] / min(one.values()) - 1 for one in times)
-    return [f"{statistics.geometric_mean(gains):.2f}x", f"{min(gains):.2f}x", f"{regret:.1%}"]
+    slower = sum(gain < _FLOOR for gain in gains)
+    return [f"{statistics.geometric_mean(gains):.2f}x", f"{min(gains):.2f}x", str(slower), f"{regret:.1%}"]
 
 
 def table(results: list[Result]) -> str:
-    rows = [["", "calls", "by the clock, mean", "worst", "regret", "on the GPU, mean", "worst", "regret"]]
-    rows.append(["-", *["-:"] * 7])
+    others = "worst", f"under {_FLOOR}x", "regret"
+    rows = [["", "calls", "by the clock, mean", *others, "on the GPU, mean", *others], ["-", *["-:"] * 9]]
     for kind in (*ORDINARY, "all"):
         if found := [result for result in results if kind in (result.case.kind, "all")]:
             figures = _figures([x.clock for x in found]) + _figures([x.captured for x in found])

@@ -17,6 +17,7 @@ if not torch.cuda.is_available():
 os.environ["ATTNFUSE_PROFILES"] = os.devnull  # not the calibration of whoever runs the tests
 os.environ["ATTNFUSE_TRIALS"] = "0"  # so that choices are the same in every run
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the workers fill the cores already
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # trust the CPU's flags, with no trial compilations
 torch.set_num_threads(1)
 gc.set_threshold(100_000, 10, 10)  # tracing makes objects so fast that collecting takes a tenth of the time
 _scenarios = Counter()  # of the random ones, by door and outcome

@@ -45,6 +45,50 @@ def launch_by_address():
     Launch.direct, direct.nvidia.make_tensordesc_arg = bind, lambda descriptor, *_: [descriptor]
 
 
+def _remember_types(tl):
+    """Each operation checks and names its result's type again, and wraps each number of its shape."""
+    from triton.language.semantic import TritonSemantic
+
+    def remembering(kind, key, own):
+        real, known = kind.__init__, {}
+
+        def init(self, *args, **options):
+            if options or (found := key(*args)) is None:
+                return real(self, *args, **options)
+            if found not in known:
+                real(self, *args)
+                known[found] = dict(vars(self))
+            vars(self).update(known[found])
+            if own:
+                self.handle, self.type = args
+
+        kind.__init__ = init
+
+    def is_plain(kind):
+        return type(kind) is tl.dtype or (type(kind) is tl.block_type and type(kind.element_ty) is tl.dtype)
+
+    def shaped(element, shape=None):
+        if type(element) is not tl.dtype or type(shape) not in (tuple, list, tl.tuple):
+            return None
+        return element.name, *[getattr(size, "value", size) for size in getattr(shape, "values", shape)]
+
+    remembering(tl.block_type, shaped, False)
+    remembering(tl.tensor, lambda handle, kind=None: kind.name if is_plain(kind) else None, True)
+
+    # Two tensors of one type need no cast and no broadcast.
+    check = TritonSemantic.binary_op_type_checking_impl
+
+    def checked(self, lhs, rhs, *args, **options):
+        alike = type(lhs) is type(rhs) is tl.tensor and lhs.type.name == rhs.type.name and is_plain(lhs.type)
+        return (
+            (lhs, rhs)
+            if alike and lhs.dtype.name in ("int32", "int64", "fp32")
+            else check(self, lhs, rhs, *args, **options)
+        )
+
+    TritonSemantic.binary_op_type_checking_impl = checked
+
+
 def speed_up():
     """Spares it work that changes no result, and that takes over half of its time."""
     import triton.language as tl
@@ -64,6 +108,8 @@ def speed_up():
         return known[name]
 
     interpreter._get_np_dtype = np_dtype
+
+    _remember_types(tl)
 
     # It patches the language again at each call of a device function. Once in a launch is enough.
     original, patched = interpreter._patch_lang, set()

@@ -9,7 +9,7 @@ import pytest
 
 def compiled(module, *args):
     command = [sys.executable, "-W", "error:attnfuse:UserWarning", "-m", f"tests.kernels.{module}", *map(str, args)]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "TRITON_DISABLE_LINE_INFO": "1"}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return list(map(json.loads, done.stdout.splitlines()))
