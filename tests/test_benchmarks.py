@@ -65,7 +65,7 @@ def test_a_call_of_the_sweep_is_attention(kind):
 
 def test_the_sweeps_table():
     case, times = cases.draw(0, 1, ["cross"])[0], {"auto": 10.0, "unchanged": 20.0, "sdpa": 8.0}
-    assert "| all | 1 | 2.00x | 2.00x | 25.0% | 2.00x" in sweep.table([sweep.Result(case, times, times)])
+    assert "| all | 1 | 2.00x | 2.00x | 0 | 25.0% | 2.00x" in sweep.table([sweep.Result(case, times, times)])
 
 
 @pytest.mark.parametrize(("run", "door"), [(runs.generate, "interface"), (runs.train, "patch")])
