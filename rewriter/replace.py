@@ -80,6 +80,7 @@ class Replacer:
             call = partial(call_sdpa, self.add) if decision.kernel == "sdpa" else self._operator
             out = call(match, decision, operands, list(tensors))
             lse = match.lse and self._log_sum_exp(match, match.lse, out)
+            out = self._scrubbed(match, out) if match.scrubs else out
             new = self._as_source(match, decision, self._times(match, match.factor, out) if match.factor else out)
             new = copies.result(self.add, new, _is_saved(new))
             new = shards.leave(new, self.add, self.shadow) if shards else new
@@ -98,6 +99,13 @@ class Replacer:
         rows, node = [*((axis,) for axis in match.roles.batch), match.roles.query], self.add(getitem, out.args[0], 1)
         node, wanted = self._arrange(node, rows, lse.dims, [True] * len(lse.dims)), example(lse.node)
         return self.add.laid_out(self.add(aten.to.dtype, node, wanted.dtype), wanted, anew=True)
+
+    def _scrubbed(self, match: Match, out: fx.Node) -> fx.Node:
+        """Weights of 0 give zeros, but for the channels in which v is not finite."""
+        add, dims = self.add, [*((axis,) for axis in match.roles.batch), match.roles.key, match.roles.value_channel]
+        v = self._read(match, match.v, dims, [False] * len(dims))
+        finite = add(aten.all.dim, add(aten.isfinite.default, v), -2, True)
+        return add(aten.masked_fill.Scalar, out, add(aten.logical_and.default, add(aten.isnan.default, out), finite), 0)
 
     def clean_up(self, checks: Checks | None) -> None:
         """Removes what the replaced sites no longer need."""
