@@ -1,7 +1,8 @@
 """Rules for what makes attention: the two products, the normalisation between them, and SDPA, which is all three."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import sympy
 import torch
@@ -12,7 +13,7 @@ from attnfuse.ir.expr import Expr, const, make
 from attnfuse.patterns.axes import Index, Run, divide, extent, leaves, position, size_expr, used
 from attnfuse.patterns.lift import SPINE, Lifter, Product, Read, rule, rule_name
 from attnfuse.patterns.nodes import AUTOCAST, Stop, arguments, aten_name, example, shape, symbolic
-from attnfuse.patterns.products import PRODUCTS, SDPA, factors, labels
+from attnfuse.patterns.products import PRODUCTS, SDPA, factors, labels, summands
 
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax"}
 _REDUCTIONS = {
@@ -38,9 +39,48 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 @rule(*PRODUCTS)
 def _product(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    dtype, given, steps = example(node).dtype, arguments(node), summands(node)
+    reads, summed, own = product_reads(lifter, node, at, partial(lifter.summed, node))
+    if node is lifter.consumer:
+        side = int(factors(node)[0] is not lifter.weights)
+        expr = _attend(lifter, reads[side], reads[1 - side], summed, own[side], own[1 - side], dtype)
+        lifter.spine.update(
+            x
+            for step in steps[-1:]
+            for x in step.all_input_nodes
+            if x not in factors(node) and x.args[0] is lifter.weights
+        )
+    else:
+        keyed = [len(set(used(read.at)) & set(leaves(lifter.key))) for read in reads]
+        if sorted(keyed) != [0, len(leaves(lifter.key))]:
+            raise Stop("the softmax does not run along the keys of this product")
+        q, k = reads if keyed[0] == 0 else reads[::-1]
+        plain = "beta" not in given and given.get("bias") is None and len(steps) < 2
+        whole = Read(node, tuple(at), lifter.memory.position[node] + 1) if plain else None
+        expr = make("product", (), _wide(dtype), Product(q, k, summed, dtype, whole))
+    lifter.spine.update(steps)
+    for step in reversed(steps[:-1]):
+        expr = apply(aten_name(step), expr.dtype, expr, lifter.operand(step, step.args[1], (), _wide(dtype)))
+    if given.get("bias") is not None:
+        expr = apply("add", dtype, expr, lifter.operand(node, given["bias"], at, dtype))
+    if "beta" in given:
+        alpha, beta = (lifter.operand(node, given[factor], at, _wide(dtype)) for factor in ("alpha", "beta"))
+        expr = apply("mul", _wide(dtype), expr, alpha)
+        if not (beta.is_const and beta.value == 0):  # then even NaN in the addend is ignored
+            addend = apply("mul", _wide(dtype), lifter.operand(node, given["self"], at, dtype), beta)
+            expr = apply("add", dtype, expr, addend)
+    return expr
+
+
+def product_reads(
+    lifter: Lifter, node: fx.Node, at: Sequence[Index], axis: Callable[[Hashable, sympy.Expr], Run]
+) -> tuple[list[Read], Run, list[list[Run]]]:
+    """Where a product reads its factors, what it sums over, and the dimensions of its result that only one has.
+
+    `axis` gives what it sums over, for a label and its size.
+    """
     *sides, result = labels(node)
-    dtype, given = example(node).dtype, arguments(node)
-    if not dtype.is_floating_point:
+    if not example(node).is_floating_point():
         raise Stop("it multiplies integers")
     places = dict(zip(result, _runs(at), strict=True))
     sizes = [dict(zip(side, shape(factor), strict=True)) for side, factor in zip(sides, factors(node), strict=True)]
@@ -49,30 +89,18 @@ def _product(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
         size, other = (side.get(label, sympy.S.One) for side in sizes)
         if (size == 1) != (other == 1):
             raise Stop("it sums over a dimension of only one factor")
-        places[label] = lifter.summed(node, label, size)
+        places[label] = axis(label, size)
         summed += places[label]
+    steps = summands(node)
+    between = [*steps, *(x for step in steps[-1:] for x in step.all_input_nodes if x not in factors(node))]
+    changed = (lifter.memory.last_write(x, lifter.memory.position[node]) > lifter.memory.position[x] for x in steps)
+    if any(changed) or any(map(lifter.cuts_gradient, between)):
+        raise Stop("what it sums is overwritten, or passes no gradient")
     reads = [
-        lifter.read(node, f, [places[label] for label in side]) for f, side in zip(factors(node), sides, strict=True)
+        lifter.read(steps[-1] if steps else node, f, [places[label] for label in side])
+        for f, side in zip(factors(node), sides, strict=True)
     ]
-
-    if node is lifter.consumer:
-        side = int(factors(node)[0] is not lifter.weights)
-        only = [[places[n] for n in result if n in sides[s] and n not in sides[1 - s]] for s in (side, 1 - side)]
-        expr = _attend(lifter, reads[side], reads[1 - side], summed, only[0], only[1], dtype)
-    else:
-        keyed = [len(set(used(read.at)) & set(leaves(lifter.key))) for read in reads]
-        if sorted(keyed) != [0, len(leaves(lifter.key))]:
-            raise Stop("the softmax does not run along the keys of this product")
-        q, k = reads if keyed[0] == 0 else reads[::-1]
-        whole = None if "beta" in given else Read(node, tuple(at), lifter.memory.position[node] + 1)
-        expr = make("product", (), _wide(dtype), Product(q, k, summed, dtype, whole))
-    if "beta" in given:
-        alpha, beta = (lifter.operand(node, given[factor], at, _wide(dtype)) for factor in ("alpha", "beta"))
-        expr = apply("mul", _wide(dtype), expr, alpha)
-        if not (beta.is_const and beta.value == 0):  # then even NaN in the addend is ignored
-            addend = apply("mul", _wide(dtype), lifter.operand(node, given["self"], at, dtype), beta)
-            expr = apply("add", dtype, expr, addend)
-    return expr
+    return reads, summed, [[places[n] for n in result if n in a and n not in b] for a, b in (sides, sides[::-1])]
 
 
 def _attend(

@@ -40,7 +40,18 @@ from attnfuse.patterns.axes import (
 )
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.memory import Memory, is_reshape_of, local, overwritten, storages
-from attnfuse.patterns.nodes import FLEX, Stop, aten_name, example, is_assignment, name, shape, symbolic, written
+from attnfuse.patterns.nodes import (
+    DISGUISED,
+    FLEX,
+    Stop,
+    aten_name,
+    example,
+    is_assignment,
+    name,
+    shape,
+    symbolic,
+    written,
+)
 
 SPINE = ("product", "attend")  # an expression with one of these depends on the scores
 MAX_NODES = 256  # of one expression
@@ -82,7 +93,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 def rule_name(node: fx.Node) -> str:
     if name(node) == "getitem" and node.args[1] == 0 and isinstance(node.args[0], fx.Node):
         return aten_name(node.args[0]) + "[0]"
-    return aten_name(node)
+    return "einsum" if node.meta.get(DISGUISED) else aten_name(node)
 
 
 class Lifter:

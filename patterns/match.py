@@ -18,7 +18,7 @@ from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.latent import Absorption, Form
 from attnfuse.patterns.lift import MAX_NODES, Lifter, Product, Read
 from attnfuse.patterns.memory import Memory
-from attnfuse.patterns.nodes import FLEX, SYMBOLIC, Stop, aten_name, example, hint, shape
+from attnfuse.patterns.nodes import DISGUISED, FLEX, SYMBOLIC, Stop, aten_name, example, hint, shape
 from attnfuse.patterns.normalisation import Softmax, recognise
 from attnfuse.patterns.operands import Operand, Term
 from attnfuse.patterns.packing import Packed
@@ -47,6 +47,7 @@ class Match:
     paged: Paged | None  # the caches that k and v are gathered from
     absorption: Absorption | None = None  # in that form, k and v are the latent, and q is yet to be projected
     apart: bool = False  # whether a second term goes to the kernel as it is; else terms are joined along their channels
+    scrubs: bool = False  # whether a row of weights that is NaN becomes zeros
     mla: "Mla | None" = None
     factor: Factor | None = None
     lse: LogSumExp | None = None
@@ -54,6 +55,11 @@ class Match:
     @property
     def is_flex(self) -> bool:
         return bool(self.anchor.meta.get(FLEX))
+
+    @property
+    def is_disguised(self) -> bool:
+        """Whether a product is spelled as something else."""
+        return any(DISGUISED in node.meta for node in self.spine)
 
     @property
     def is_sdpa(self) -> bool:
@@ -122,7 +128,7 @@ class Matcher:
             except Stop as stop:
                 failure = stop
         assert failure is not None
-        return Miss(str(failure), failure.nodes or (anchor, consumer), sites.looks_like_attention(anchor))
+        return Miss(str(failure), failure.nodes or (anchor, consumer), sites.looks_like_attention(anchor, True))
 
     def _lift(self, lifter: Lifter, end: fx.Node) -> Match:
         if any(0 in shape(node) for node in (end, *lifter.consumer.all_input_nodes) if hasattr(example(node), "shape")):
@@ -191,10 +197,15 @@ class Matcher:
             )
 
         match = as_match(source)
+        if softmax.scrubs:
+            _check_scrubbed(lifter, v)
+            match = replace(match, scrubs=True, packed=None, paged=None)
         if softmax.factor or match.escapes:
             match = self._with_sides(match, lifter, softmax)
         if match.factor or match.lse:
             return replace(match, packed=None if match.lse else match.packed, paged=None)
+        if match.scrubs:
+            return match
         expanded, absorbed = (as_match(form) if form else None for form in (found.expanded, found.absorbed))
         if expanded and len(expanded.terms) == 1 and not expanded.group:  # k is v, but no heads share it
             expanded = None
@@ -261,6 +272,14 @@ def _check_roundings(lifter: Lifter, dtypes: list[torch.dtype]) -> None:
         value = example(node)
         if isinstance(value, torch.Tensor) and value.is_floating_point() and torch.finfo(value.dtype).eps > coarsest:
             raise Stop("it rounds the scores or weights to a narrower type than either product has", node)
+
+
+def _check_scrubbed(lifter: Lifter, v: Operand) -> None:
+    """A NaN among the scores spoils their gradient as in the source, but here that of v too."""
+    before = (node for node in lifter.spine if node < lifter.consumer)
+    weighs = any(getattr(example(node), "requires_grad", False) for node in before)
+    if lifter.differentiable and example(v.node).requires_grad and not weighs:
+        raise Stop("only v needs a gradient, and the kernels would not keep a NaN in the scores out of it")
 
 
 def _sum_of_products(expr: Expr) -> dict[Expr, float] | None:

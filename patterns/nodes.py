@@ -15,6 +15,7 @@ VALUE = "attnfuse_value"  # where values go that we propagated ourselves
 _VALUES = (VALUE, "example_value", "val")
 AUTOCAST = "attnfuse_autocast"  # whether a node runs under autocast
 FLEX = "attnfuse_flex"  # whether a node is a part of FlexAttention, written out
+DISGUISED = "attnfuse_disguised"  # whether a node counts as a product, though it is not named as one
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Hints = Mapping[sympy.Symbol, sympy.Integer]  # a value for each size symbol
 

@@ -21,6 +21,7 @@ class Softmax(NamedTuple):
     floor: float = -math.inf  # logits this low give a weight of exactly 0, even in a row with none higher
     muted: Expr | None = None  # the keys under a finite fill, if their weights are set to 0 afterwards
     factor: Expr | None = None  # of the weights, such as a mask of heads. It is the same for all keys of a row
+    scrubs: bool = False  # whether weights that are NaN become 0. In a softmax, all of a row's are if one is
 
 
 def bare(expr: Expr) -> Expr:
@@ -139,9 +140,23 @@ def recognise(result: Expr, by_rows: Callable[[Expr], bool]) -> Softmax:
     return _weights(bare(product.args[0]), late, by_rows)
 
 
+def _without_nan(weights: Expr) -> Expr | None:
+    """x, if `weights` is x with 0 in the place of NaN."""
+    if weights.op != "where":
+        return None
+    test, a, b = weights.args
+    test, kept, zero = (negate(test), b, a) if a.is_const else (test, a, b)
+    tested = test.op == "eq" and bare(test.args[0]) is bare(test.args[1]) is bare(kept)
+    return bare(kept) if tested and zero.is_const and zero.value == 0 else None
+
+
 def _weights(weights: Expr, late: tuple[Expr, Expr] | None, by_rows: Callable[[Expr], bool]) -> Softmax:
     if weights.op == "dropout" and not (found := _weights(bare(weights.args[0]), late, by_rows)).dropout:
         return found._replace(dropout=weights)
+    if not late and (inner := _without_nan(weights)):
+        if (found := _weights(inner, late, by_rows)).factor or found.floor > -math.inf:
+            raise Stop("its NaN is set to 0 after a factor or an unshifted `exp`, so not by whole rows")
+        return found._replace(zero_if_empty=True, scrubs=True)
     try:
         return _normalised(weights, late)
     except Stop:

@@ -103,12 +103,45 @@ def _compare(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     dtype = torch.result_type(example(given["self"]), other)
     dtype = torch.int32 if dtype == torch.bool else dtype
     a, b = (lifter.operand(node, given[side], at, dtype) for side in ("self", "other"))
-    if (a.has(*SPINE) or b.has(*SPINE)) and b is not const(-math.inf, dtype):
+    if (a.has(*SPINE) or b.has(*SPINE)) and b is not const(-math.inf, dtype) and not (a is b and op in ("eq", "ne")):
         raise Stop("it compares the scores, which rounding could decide either way")
     if op in ("gt", "ge"):
         op, a, b = {"gt": "lt", "ge": "le"}[op], b, a
     test = lifter.integers.decide(apply("eq" if op == "ne" else op, torch.bool, a, b))
     return negate(test) if op == "ne" else test
+
+
+def _scores_or_weights(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    if not (x := lifter.input(node, node.all_input_nodes[0], at)).has("product") or x.has("attend"):
+        raise Stop("it looks for NaN in something other than the scores or the weights")
+    return x
+
+
+@rule("isnan")
+def _is_nan(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    x = _scores_or_weights(lifter, node, at)
+    return negate(apply("eq", torch.bool, x, x))
+
+
+@rule("nan_to_num")
+def _nan_to_num(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
+    x, given, dtype = _scores_or_weights(lifter, node, at), arguments(node), example(node).dtype
+    most = torch.finfo(dtype).max
+    nan, high, low = (
+        lifter.operand(node, usual if given[n] is None else given[n], at, dtype)
+        for n, usual in (("nan", 0.0), ("posinf", most), ("neginf", -most))
+    )
+    if x.has("softmax", "rowsum", "rowlse"):  # only a softmax is taken for weights, and that is never infinite
+        return where(apply("eq", torch.bool, x, x), x, nan)
+
+    def finite(x: Expr) -> Expr:
+        if x.op == "where":  # so that a mask stays one
+            return where(x.args[0], *map(finite, x.args[1:]))
+        other = where(apply("lt", torch.bool, x, const(0, dtype)), low, high)
+        within = apply("le", torch.bool, apply("abs", dtype, x), const(most, dtype))
+        return where(within, x, where(apply("eq", torch.bool, x, x), other, nan))
+
+    return finite(x)
 
 
 @rule("and", "or", "xor", *(f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor", "not")))

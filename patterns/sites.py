@@ -10,8 +10,8 @@ from attnfuse.patterns import core, lookups, pointwise  # noqa: F401 (importing 
 from attnfuse.patterns.axes import RESHAPES, is_view
 from attnfuse.patterns.lift import RULES, rule_name
 from attnfuse.patterns.memory import Memory, overwritten, storages
-from attnfuse.patterns.nodes import Stop, aten_name, example, is_assignment, is_flex, name, shape, written
-from attnfuse.patterns.products import PRODUCTS, SDPA, factors
+from attnfuse.patterns.nodes import DISGUISED, Stop, aten_name, example, is_assignment, is_flex, name, shape, written
+from attnfuse.patterns.products import PRODUCTS, SDPA, factors, summands
 
 EXPONENTIALS = {"exp", "exp2"}
 _LOGARITHMS = {"logsumexp", "log_softmax", "_log_softmax"}
@@ -32,7 +32,7 @@ def is_followed(node: fx.Node) -> bool:
 
 
 def is_product(node: fx.Node) -> bool:
-    return node.op.startswith("call") and name(node).removesuffix("_") in PRODUCTS
+    return node.op.startswith("call") and (name(node).removesuffix("_") in PRODUCTS or DISGUISED in node.meta)
 
 
 def reads_only_the_shape(user: fx.Node, node: fx.Node) -> bool:
@@ -92,10 +92,11 @@ def follows_a_product(node: fx.Node) -> bool:
     return any(search(node, lambda near: near.all_input_nodes))
 
 
-def looks_like_attention(anchor: fx.Node) -> bool:
-    if aten_name(anchor) in SDPA:
-        return True
-    return any(search(anchor, readers)) and follows_a_product(anchor)
+def looks_like_attention(anchor: fx.Node, plainly: bool = False) -> bool:
+    """With `plainly`, a product that is spelled as something else does not count."""
+    sides = search(anchor, readers), search(anchor, lambda near: near.all_input_nodes)
+    found = (any(not (plainly and DISGUISED in path[-1].meta) for path in paths) for paths in sides)
+    return aten_name(anchor) in SDPA or all(found)
 
 
 def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node, fx.Node | None, list[fx.Node]]:
@@ -119,9 +120,7 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
         consumer, weights = anchor if isinstance(example(anchor), torch.Tensor) else next(iter(firsts), None), None
     else:
         paths = list(search(anchor, lambda node: [user for user in readers(node) if user in live]))
-        *_, weights, consumer = next(
-            (path for path in paths if aten_name(path[-1]) and path[-2] in factors(path[-1])), [None, None]
-        )
+        weights, consumer = next(filter(None, map(_taken, paths)), (None, None))
         unknown = [node for path in paths for node in path if not is_followed(node)]
         if consumer is None and unknown:
             raise Stop(f"`{name(unknown[0])}` is not a step that attention is known to take", unknown[0])
@@ -147,6 +146,13 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
             previous, node = node, only_reader(node)
         ends += dict.fromkeys([end, base])
     return consumer, weights, ends
+
+
+def _taken(path: list[fx.Node]) -> tuple[fx.Node, fx.Node] | None:
+    """The factor by which a path enters its product, and that product."""
+    *steps, product = path
+    entries = reversed(steps) if summands(product) else steps[-1:]
+    return next(((node, product) for node in entries if aten_name(product) and node in factors(product)), None)
 
 
 def _keeps_every_element(node: fx.Node, source: fx.Node) -> bool:

@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns import origins, projections, sites
+from attnfuse.patterns import disguises, origins, projections, sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
 from attnfuse.patterns.lookups import GATHERS
@@ -137,6 +137,9 @@ class Shadow:
             self._lower(node)
         for node in list(filter(sites.may_hold_an_anchor, self.graph.nodes)):
             self._spread(node)
+            if products := disguises.unmask(node):
+                self._visited -= {(product, role) for product in products for role in ("scores", "weights")}
+                self._spread(*products)
 
     def real(self, node: fx.Node) -> fx.Node:
         """The graph's node for a shadow node. If that is a part of a larger node, the parts replace the whole."""
@@ -182,16 +185,16 @@ class Shadow:
         """Whether the parts of a graph's node show it to have no side effect, whatever its name suggests."""
         return node in self.parts and not any(must_run(part) for part in self.parts[node] if aten_name(part))
 
-    def _spread(self, anchor: fx.Node) -> None:
+    def _spread(self, *starts: fx.Node) -> None:
         """Lowers what matching may look through: back over the scores and operands, on over the weights and result."""
-        work = [(anchor, "scores"), (anchor, "weights")]
+        work = [(node, role) for node in starts for role in ("scores", "weights")]
         while work:
             node, role = work.pop()
             node = self._lower(node)
             if (node, role) in self._visited:
                 continue
             self._visited.add((node, role))
-            fused, product = aten_name(node) in SDPA, aten_name(node) in PRODUCTS
+            fused, product = aten_name(node) in SDPA, rule_name(node) in PRODUCTS
             if role == "scores":
                 work += [(user, "side") for user in node.users if name(user) == "logsumexp"]
             if role in ("scores", "operand"):

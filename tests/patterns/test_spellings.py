@@ -408,9 +408,9 @@ def weights_as_their_own_values(q, k, v):
     return weights @ weights
 
 
-@misses("`nan_to_num` is not a step")
+@misses("`sin` is not a step")
 def unknown_step_after_the_softmax(q, k, v):
-    return (q @ k.mT).softmax(-1).nan_to_num() @ v
+    return (q @ k.mT).softmax(-1).sin() @ v
 
 
 @misses("another axis", **SQUARE)

@@ -1,0 +1,58 @@
+"""Finds a site's products where they are spelled as something else: `linear`, `tensordot`, or multiply-and-sum.
+
+These mostly mean a projection or a reduction. So one counts only on a side of a softmax that has no other product.
+"""
+
+from collections.abc import Callable
+
+from torch import fx
+
+from attnfuse.patterns import sites
+from attnfuse.patterns.nodes import DISGUISED, aten_name, shape
+from attnfuse.patterns.products import OTHER_PRODUCTS, SDPA, factors, summands
+
+
+def _spreads(factor: fx.Node, over: fx.Node) -> bool:
+    """Whether `factor` is broadcast along a dimension of `over`."""
+    return sum(size != 1 for size in shape(factor)) < sum(size != 1 for size in shape(over))
+
+
+def _could_be_one(node: fx.Node) -> bool:
+    if aten_name(node) in OTHER_PRODUCTS:
+        return True
+    return bool(steps := summands(node)) and any(_spreads(x, steps[-1]) for x in factors(node))
+
+
+def _frontier(start: fx.Node, near: Callable[[fx.Node], list[fx.Node]], ends: Callable[..., bool]) -> list[fx.Node]:
+    """The products, and the nodes that are `ends`, to which known steps lead from `start`."""
+    work, seen, found = [start], {start}, []
+    for node in work:
+        for other in (other for other in near(node) if other not in seen):
+            seen.add(other)
+            if sites.is_product(other) or ends(other, seen):
+                found.append(other)
+            elif sites.is_followed(other) and aten_name(other) not in SDPA:
+                work.append(other)
+    return found
+
+
+def _takes_weights(node: fx.Node, weights: set[fx.Node]) -> bool:
+    """A sum of masked weights is no product with values: those have channels, which the weights lack."""
+    if not _could_be_one(node):
+        return False
+    steps = summands(node)
+    return any(x in weights and (not steps or _spreads(x, steps[-1])) for x in factors(node))
+
+
+def unmask(anchor: fx.Node) -> list[fx.Node]:
+    """Marks the nodes that are to count as products for this softmax, and returns them."""
+    if aten_name(anchor) in SDPA or not aten_name(anchor):
+        return []
+    before = _frontier(anchor, lambda node: node.all_input_nodes, lambda node, _: _could_be_one(node))
+    after = _frontier(anchor, sites.readers, _takes_weights)
+    if not (before and after):
+        return []
+    found = [node for side in (before, after) if not any(map(sites.is_product, side)) for node in side]
+    for node in found:
+        node.meta[DISGUISED] = True
+    return found
