@@ -44,12 +44,7 @@ def _product(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
     if node is lifter.consumer:
         side = int(factors(node)[0] is not lifter.weights)
         expr = _attend(lifter, reads[side], reads[1 - side], summed, own[side], own[1 - side], dtype)
-        lifter.spine.update(
-            x
-            for step in steps[-1:]
-            for x in step.all_input_nodes
-            if x not in factors(node) and x.args[0] is lifter.weights
-        )
+        lifter.spine.update(step.args[side] for step in steps[-1:])  # type: ignore[misc]
     else:
         keyed = [len(set(used(read.at)) & set(leaves(lifter.key))) for read in reads]
         if sorted(keyed) != [0, len(leaves(lifter.key))]:

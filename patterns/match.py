@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -87,6 +88,16 @@ class Mla:
     joins: bool  # whether the source joins k from two pieces, for this site alone
 
 
+class Core(NamedTuple):
+    """A site before its axes have roles."""
+
+    softmax: Softmax
+    logits: Expr  # of the score
+    terms: tuple[Term, ...]
+    v: Operand
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class Miss:
     reason: str
@@ -101,6 +112,7 @@ class Matcher:
         self.differentiable = differentiable  # asked of a site's last node
         self.memory = Memory(graph)
         self.live = self.memory.live()
+        self._found: dict[tuple, Match | Miss] = {}
 
     @cached_property
     def anchors(self) -> list[fx.Node]:
@@ -114,54 +126,45 @@ class Matcher:
         symbols = (n for n in numbers if isinstance(n, SYMBOLIC) and n.node.expr.is_Symbol)
         return {n.node.expr: sympy.Integer(hint(n)) for n in symbols if isinstance(n, torch.SymInt)}
 
-    def match(self, anchor: fx.Node, differentiable: bool = False) -> Match | Miss:
-        """With `differentiable`, as if gradients were needed."""
+    def match(self, anchor: fx.Node, differentiable: bool = False, consumer: fx.Node | None = None) -> Match | Miss:
+        """With `differentiable`, as if gradients were needed. `consumer` picks one of several products with values."""
+        if (key := (anchor, differentiable, consumer)) not in self._found:
+            self._found[key] = self._match(*key)
+        return self._found[key]
+
+    def stands_alone(self, anchor: fx.Node) -> bool:
+        """Whether it is a site that could be replaced by itself."""
+        return isinstance(found := self.match(anchor), Match) and not found.escapes
+
+    def _match(self, anchor: fx.Node, differentiable: bool, wanted: fx.Node | None) -> Match | Miss:
         try:
-            consumer, weights, ends = sites.ending(anchor, self.memory, self.live)
+            consumer, weights, ends = sites.ending(anchor, self.memory, self.live, wanted)
         except Stop as stop:
             return Miss(str(stop), stop.nodes, False)
         failure = None
         for end in ends:
             try:
                 trains = differentiable or self.differentiable(end)
-                return self._lift(Lifter(self.memory, anchor, consumer, weights, end, trains), end)
+                return self.lift(Lifter(self.memory, anchor, consumer, weights, end, trains), end)
             except Stop as stop:
                 failure = stop
         assert failure is not None
         return Miss(str(failure), failure.nodes or (anchor, consumer), sites.looks_like_attention(anchor, True))
 
-    def _lift(self, lifter: Lifter, end: fx.Node) -> Match:
+    def lift(self, lifter: Lifter, end: fx.Node) -> Match:
         if any(0 in shape(node) for node in (end, *lifter.consumer.all_input_nodes) if hasattr(example(node), "shape")):
             raise Stop("it has no elements", end)
         dims = tuple(map(fresh, shape(end)))
-        softmax = self._softmax(lifter, end, dims)
-        logits, products, weights = _choose_products(lifter, softmax.logits)
-        if softmax.sink is not None and softmax.sink.has("product", "rowmax"):
-            raise Stop("the column that is dropped after the softmax depends on the scores")
-        if softmax.sink is not None and not set(used([softmax.sink])).isdisjoint(leaves(lifter.key)):
-            raise Stop("what is added to the sum of the weights varies from key to key")
-
+        softmax = self.softmax(lifter, end, dims)
+        _, logits, terms, v, dtype = core_of(lifter, softmax)
         assert lifter.v is not None
-        v = operands.follow(lifter, lifter.v, example(lifter.consumer).dtype, False)
-        terms = [
-            _term(lifter, product, weight, len(products) == 1)
-            for product, weight in zip(products, weights, strict=True)
-        ]
-        dtypes = [example(lifter.consumer).dtype, *(side.dtype for term in terms for side in (term.q, term.k))]
-        dtype = reduce(torch.promote_types, dtypes)
-        _check_roundings(lifter, [example(lifter.consumer).dtype, *(product.dtype for product in products)])
-        score = make("score", (), torch.promote_types(dtype, torch.float32))
-        for op, scale in (*terms[0].q.scales, *terms[0].k.scales):
-            score = apply(op, score.dtype, score, scale)
-        logits = transform(logits, lambda node, args: score if node.op == "product" else rebuild(node, args))
-
         users = (user for node in lifter.spine - {end} for user in sites.readers(node))
         escapes = tuple(user for user in dict.fromkeys(users) if user in self.live and user not in lifter.spine)
         escapes += (lifter.consumer,) if lifter.v.node in lifter.spine or v.node in lifter.spine else ()
         spine = frozenset(lifter.spine)
 
         # These may split axes, so they come before the roles.
-        source = Form(tuple(terms), v, lifter.value_channel)
+        source = Form(terms, v, lifter.value_channel)
         whole = len(terms) == 1 and all(_is_held_as(x, dtype) for x in (terms[0].q, terms[0].k, v))
         buffers = packing.shared(lifter, (terms[0].q, terms[0].k, v)) if whole else []
         found = latent.forms(lifter, source, dtype, self.live)
@@ -198,7 +201,7 @@ class Matcher:
 
         match = as_match(source)
         if softmax.scrubs:
-            _check_scrubbed(lifter, v)
+            _check_scrubbed(lifter, softmax, v)
             match = replace(match, scrubs=True, packed=None, paged=None)
         if softmax.factor or match.escapes:
             match = self._with_sides(match, lifter, softmax)
@@ -229,7 +232,23 @@ class Matcher:
             match = replace(match, lse=lse, escapes=escapes, spine=match.spine | {lse.node})
         return match
 
-    def _softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
+    def joined(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...], core: Core) -> Match:
+        """The site of a core that is put together from several. `lifter` has its axes and its spine."""
+        keyed = used(dim for x in (core.v, *(term.k for term in core.terms)) for dim in x.dims)
+        roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, keyed, core.logits, self.hints)
+        if len(core.logits.nodes) > MAX_NODES:
+            raise Stop(f"its score program has more than {MAX_NODES} steps")
+        attention, tensors, sizes = _number(_describe(core.softmax, core.logits, roles, _order(end, dims, roles)))
+        described = attention, roles, core.terms, core.v, core.dtype, tensors, sizes
+        match = Match(
+            lifter.anchor, end, dims, *described, frozenset(lifter.spine), lifter.differentiable, (), None, None
+        )
+        if core.softmax.scrubs:
+            _check_scrubbed(lifter, core.softmax, core.v)
+        match = replace(match, scrubs=core.softmax.scrubs, mla=Mla(None, None, "it is joined from chunks", False))
+        return self._with_sides(match, lifter, core.softmax) if core.softmax.factor else match
+
+    def softmax(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...]) -> Softmax:
         while True:
             before = {*used(dims), *lifter.inner_axes()}
             keys_known = lifter.v is not None or aten_name(lifter.anchor) not in sites.EXPONENTIALS
@@ -255,6 +274,29 @@ class Matcher:
         return softmax
 
 
+def core_of(lifter: Lifter, softmax: Softmax) -> Core:
+    """Picks the products among the logits, and follows the operands back."""
+    logits, products, weights = _choose_products(lifter, softmax.logits)
+    if softmax.sink is not None and softmax.sink.has("product", "rowmax"):
+        raise Stop("the column that is dropped after the softmax depends on the scores")
+    if softmax.sink is not None and not set(used([softmax.sink])).isdisjoint(leaves(lifter.key)):
+        raise Stop("what is added to the sum of the weights varies from key to key")
+
+    assert lifter.v is not None
+    v = operands.follow(lifter, lifter.v, example(lifter.consumer).dtype, False)
+    terms = [
+        _term(lifter, product, weight, len(products) == 1) for product, weight in zip(products, weights, strict=True)
+    ]
+    dtypes = [example(lifter.consumer).dtype, *(side.dtype for term in terms for side in (term.q, term.k))]
+    dtype = reduce(torch.promote_types, dtypes)
+    _check_roundings(lifter, [example(lifter.consumer).dtype, *(product.dtype for product in products)])
+    score = make("score", (), torch.promote_types(dtype, torch.float32))
+    for op, scale in (*terms[0].q.scales, *terms[0].k.scales):
+        score = apply(op, score.dtype, score, scale)
+    logits = transform(logits, lambda node, args: score if node.op == "product" else rebuild(node, args))
+    return Core(softmax, logits, tuple(terms), v, dtype)
+
+
 def _cause(lifter: Lifter) -> Stop:
     """The stop that cut the way to the scores: the first at a node that lies after a product."""
 
@@ -274,11 +316,14 @@ def _check_roundings(lifter: Lifter, dtypes: list[torch.dtype]) -> None:
             raise Stop("it rounds the scores or weights to a narrower type than either product has", node)
 
 
-def _check_scrubbed(lifter: Lifter, v: Operand) -> None:
-    """A NaN among the scores spoils their gradient as in the source, but here that of v too."""
+def _check_scrubbed(lifter: Lifter, softmax: Softmax, v: Operand) -> None:
+    """A NaN among the scores spoils their gradient as in the source, but here that of v too.
+
+    Under dropout, the two runs of a checkpoint must decide alike, and only the second has gradients.
+    """
     before = (node for node in lifter.spine if node < lifter.consumer)
     weighs = any(getattr(example(node), "requires_grad", False) for node in before)
-    if lifter.differentiable and example(v.node).requires_grad and not weighs:
+    if lifter.differentiable and example(v.node).requires_grad and not (weighs or softmax.dropout):
         raise Stop("only v needs a gradient, and the kernels would not keep a NaN in the scores out of it")
 
 

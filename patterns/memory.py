@@ -53,6 +53,11 @@ def _layout(node: fx.Node) -> tuple:
     return value.dtype, shape(node), strides, symbolic(local(value).storage_offset())
 
 
+def is_exp_in_place(node: fx.Node) -> bool:
+    """As `torch.exp(x, out=x)`."""
+    return node.target is torch.exp and node.args == (node.kwargs.get("out"),)
+
+
 def overwritten(node: fx.Node) -> fx.Node | None:
     """The tensor that an in-place operator both writes to and returns."""
     if not is_known(node) or not node.args or written(node) != [node.args[0]] or name(node) in _RESHAPE_IN_PLACE:
@@ -61,7 +66,8 @@ def overwritten(node: fx.Node) -> fx.Node | None:
     values = (local(example(tensor)) for tensor in (node, target))
     if not all(type(value) is FakeTensor and value.layout == torch.strided for value in values):
         return None
-    returned = _IN_PLACE.fullmatch(name(node)) and not example(node).is_nested and storages(node) == storages(target)
+    in_place = _IN_PLACE.fullmatch(name(node)) or is_exp_in_place(node)
+    returned = in_place and not example(node).is_nested and storages(node) == storages(target)
     return target if returned and _layout(node) == _layout(target) else None
 
 
@@ -108,6 +114,12 @@ class Memory:
         write = self.nodes[at]
         whole = aten_name(write) and written(write) == [write.args[0]] and _layout(written(write)[0]) == _layout(node)
         return write if whole else None
+
+    def adopt(self, node: fx.Node, place: fx.Node) -> None:
+        """Takes in a node that was added in front of `place`, and writes nothing that `place` does not."""
+        self.position[node] = self.position[place]
+        if place in self.without_grad:
+            self.without_grad.add(node)
 
     def is_legible(self, node: fx.Node) -> bool:
         return self._reshaped.isdisjoint(storages(node))

@@ -9,7 +9,7 @@ from torch import fx
 from attnfuse.patterns import core, lookups, pointwise  # noqa: F401 (importing them registers their rules)
 from attnfuse.patterns.axes import RESHAPES, is_view
 from attnfuse.patterns.lift import RULES, rule_name
-from attnfuse.patterns.memory import Memory, overwritten, storages
+from attnfuse.patterns.memory import Memory, is_exp_in_place, overwritten, storages
 from attnfuse.patterns.nodes import DISGUISED, Stop, aten_name, example, is_assignment, is_flex, name, shape, written
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors, summands
 
@@ -71,7 +71,8 @@ def may_hold_an_anchor(node: fx.Node) -> bool:
     if called.removesuffix("_") in EXPONENTIALS:
         sums = (name(user) == "sum" for near in (node, *node.users) for user in near.users)
         logs = (name(n) in _LOGARITHMS for near in node.all_input_nodes for n in (near, *near.all_input_nodes))
-        unread = called.endswith("_") and not node.users  # its readers name the tensor that it wrote to
+        in_place = called.endswith("_") or is_exp_in_place(node)
+        unread = in_place and not node.users  # its readers name the tensor that it wrote to
         return node.op.startswith("call") and (any(sums) or any(logs) or unread)
     named = called in core.SOFTMAXES or called in SDPA or called in _COMPOSITES
     return is_flex(node) or (node.op.startswith("call") and named)
@@ -99,8 +100,13 @@ def looks_like_attention(anchor: fx.Node, plainly: bool = False) -> bool:
     return aten_name(anchor) in SDPA or all(found)
 
 
-def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node, fx.Node | None, list[fx.Node]]:
-    """The product with the values, its factor that holds the weights, and nodes that could be the site's last."""
+def ending(
+    anchor: fx.Node, memory: Memory, live: set[fx.Node], wanted: fx.Node | None = None
+) -> tuple[fx.Node, fx.Node | None, list[fx.Node]]:
+    """The product with the values, its factor that holds the weights, and nodes that could be the site's last.
+
+    That product is the nearest, unless another is `wanted`.
+    """
 
     def only_reader(node: fx.Node) -> fx.Node | None:
         found = [user for user in readers(node) if user in live]
@@ -120,7 +126,8 @@ def ending(anchor: fx.Node, memory: Memory, live: set[fx.Node]) -> tuple[fx.Node
         consumer, weights = anchor if isinstance(example(anchor), torch.Tensor) else next(iter(firsts), None), None
     else:
         paths = list(search(anchor, lambda node: [user for user in readers(node) if user in live]))
-        weights, consumer = next(filter(None, map(_taken, paths)), (None, None))
+        taken = (_taken(path) for path in paths if wanted in (None, path[-1]))
+        weights, consumer = next(filter(None, taken), (None, None))
         unknown = [node for path in paths for node in path if not is_followed(node)]
         if consumer is None and unknown:
             raise Stop(f"`{name(unknown[0])}` is not a step that attention is known to take", unknown[0])

@@ -20,11 +20,11 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns import disguises, origins, projections, sites
+from attnfuse.patterns import disguises, flow, origins, projections, sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
 from attnfuse.patterns.lookups import GATHERS
-from attnfuse.patterns.memory import is_dtensor, local, overwritten, storages
+from attnfuse.patterns.memory import is_dtensor, is_exp_in_place, local, overwritten, storages
 from attnfuse.patterns.nodes import (
     AUTOCAST,
     FLEX,
@@ -122,6 +122,7 @@ class Shadow:
         self._writers: dict[Hashable, list[fx.Node]] = defaultdict(list)
         self._names: dict[fx.Node, list[fx.Node]] = {}  # the nodes that stand for one tensor, as it is written to
         self._visited: set[tuple[fx.Node, str]] = set()
+        self._sketched: dict[fx.Node, fx.Node] = {}  # each with the node in front of which it was added
         copies: dict[fx.Node, fx.Node] = {}
         for node, regions in autocast_regions(module.graph):
             copy = copies[node] = self.graph.node_copy(node, copies.__getitem__)
@@ -140,9 +141,15 @@ class Shadow:
             if products := disguises.unmask(node):
                 self._visited -= {(product, role) for product in products for role in ("scores", "weights")}
                 self._spread(*products)
+        self._spread_over_merges()
 
     def real(self, node: fx.Node) -> fx.Node:
         """The graph's node for a shadow node. If that is a part of a larger node, the parts replace the whole."""
+        if node not in self._real and node in self._sketched:
+            for source in node.all_input_nodes:
+                self.real(source)
+            with self.module.graph.inserting_before(self.real(self._sketched[node])):
+                self._real[node] = self.module.graph.node_copy(node, self.real)
         if node not in self._real:
             whole = self.origin[node]
             with self.module.graph.inserting_before(whole):
@@ -156,6 +163,10 @@ class Shadow:
             self.parts.pop(whole)
             self.module.graph.erase_node(whole)
         return self._real[node]
+
+    def sketch(self, node: fx.Node, place: fx.Node, like: fx.Node) -> None:
+        """Takes in a node that was added to the shadow in front of `place`. The graph gets it only from `real`."""
+        self._sketched[node], self.origin[node] = place, self.origin[like]
 
     def carrier(self, node: fx.Node) -> fx.Node:
         """The graph's node that has a shadow node's value, or else the one that it is a part of."""
@@ -216,13 +227,32 @@ class Shadow:
             elif role == "weights" and (fused or product):
                 work += [(node, "scores"), (node, "result")]
             elif role == "weights" and sites.is_followed(node):
-                work += [(node, "scores"), *((user, role) for user in node.users)]
+                work += [(node, "scores"), *((user, role) for user in _takers(node))]
+            elif role == "weights" and flow.is_step(node):
+                work += [(user, role) for user in _takers(node)]
+            elif role == "after" and aten_name(node) == "copy":
+                work.append((node.all_input_nodes[0], "operand"))
             elif role == "result":
                 work += [(user, "after") for user in node.users]
             elif role == "after" and (
                 is_view(node) or rule_name(node).endswith("[0]") or aten_name(node) in ("div", "mul")
             ):
                 work.append((node, "result"))
+
+    def _spread_over_merges(self) -> None:
+        """Lowers what may merge chunks of keys: all that follows an `exp` or a log-sum-exp, and what that reads."""
+        starts = {"logsumexp", *sites.EXPONENTIALS}
+        lowered = {node for node, _ in self._visited}
+        work = [(node, True) for node in self.graph.nodes if node in lowered and aten_name(node) in starts]
+        seen = set()
+        while work:
+            node, onward = work.pop()
+            if ((node := self._lower(node)), onward) not in seen:
+                seen.add((node, onward))
+                if flow.is_step(node):
+                    work += [(source, False) for source in node.all_input_nodes]
+                if onward and (flow.is_step(node) or (node, "result") in self._visited):
+                    work += [(user, True) for user in _takers(node)]
 
     def _lower(self, node: fx.Node) -> fx.Node:
         """The shadow node that stands for `node` from now on."""
@@ -316,6 +346,8 @@ class Shadow:
                 )
             if node.target is torch.tensor and isinstance(args[0], (int, float, *SYMBOLIC)):
                 return torch.full((), args[0], dtype=example(node).dtype, device=example(node).device)
+            if is_exp_in_place(node):
+                return args[0].exp_()
             assert callable(node.target)
             if is_flex(node):
                 return flex.written_out(*args, **kwargs)
@@ -366,6 +398,11 @@ def _outputs(node: fx.Node, results: Any) -> list[tuple[fx.Node, fx.Node | None]
     if isinstance(results, fx.Node):
         return [(node, results)]
     return [(user, results[user.args[1]]) for user in node.users]
+
+
+def _takers(node: fx.Node) -> list[fx.Node]:
+    """The readers of a node. For one that cuts it, those are the pieces."""
+    return [x for user in node.users for x in (user.users if name(user) in origins.CUTS else [user])]
 
 
 def _scales(node: fx.Node) -> bool:

@@ -17,8 +17,11 @@ from attnfuse.patterns.nodes import Stop, example, name
 from attnfuse.rewriter import breaks, described, flex, foreign, reruns, sharding
 from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.checks import Checks
-from attnfuse.rewriter.choose import Decision, choose
+from attnfuse.rewriter.choose import choose
 from attnfuse.rewriter.copies import Copies
+from attnfuse.rewriter.drafts import gains
+from attnfuse.rewriter.drafts.sketch import Draft
+from attnfuse.rewriter.drafts.trials import Chosen, Outcome, try_all
 from attnfuse.rewriter.lowering import Shadow, autocast_regions
 from attnfuse.rewriter.options import OptionError, Options
 from attnfuse.rewriter.pricing import Context, Pricer
@@ -131,56 +134,78 @@ class Pass:
 
     def _rewrite(self, shadow: Shadow, matcher: Matcher, aliases: Aliases) -> list[tuple[fx.Node, Site]]:
         found: dict[fx.Node, Site] = {}
-        chosen: list[tuple[Match, Decision, Copies]] = []
+        chosen: Chosen = []
         transformed = any(name(node) in _TRANSFORMS for node in matcher.memory.nodes if node.op == "call_function")
         count = sum(self.context.stands_for(module_of(anchor)) for anchor in matcher.anchors)
-        for anchor in matcher.anchors:
+        judge = partial(self._judge, shadow=shadow, matcher=matcher, aliases=aliases)
+        drafts = Outcome() if transformed else self._drafts(shadow, matcher, judge, count)
+        for anchor in (anchor for anchor in matcher.anchors if anchor not in drafts.settled):
             try:
-                found[anchor] = self._look(anchor, shadow, matcher, aliases, transformed, count, chosen)
+                match = self._match(anchor, shadow, matcher, transformed)
+                if isinstance(match, Miss):
+                    found[anchor] = self._missed(anchor, match, shadow, drafts.remarks.get(anchor, ""))
+                else:
+                    found[anchor] = judge(match, count, chosen, remark=drafts.remarks.get(anchor, ""))
             except NotUnderstood:
                 raise
             except Exception as error:
                 found[anchor] = replace(_site(anchor, False, None, _failed(error, self.options)), _suspicious=True)
+        reported = {**{anchor: [site] for anchor, site in found.items()}, **drafts.settled}
+        chosen += drafts.chosen
         if chosen and not self.options.target:
+            for draft in drafts.kept:
+                draft.commit(shadow)
             replacer = self.replacer(shadow, matcher.memory)
             for match, decision, copies in sorted(chosen, key=lambda site: matcher.memory.position[site[0].result]):
                 try:
                     replacer.replace(match, decision, copies)
                 except Exception as error:
-                    found[match.anchor] = replace(found[match.anchor], kernel=None, reason=_failed(error, self.options))
+                    reason = _failed(error, self.options)
+                    reported[match.anchor] = [replace(x, kernel=None, reason=reason) for x in reported[match.anchor]]
             replacer.clean_up(Checks(shadow, matcher, self.context.guard) if self.asserts else None)
             spellings = {match.is_sdpa for match, *_ in chosen if not match.is_flex}
             fused = {shadow.origin[match.anchor].target for match, *_ in chosen if match.is_flex}
             extend_policy(shadow.module, True in spellings, False in spellings, fused)
             shadow.module.graph.lint()
             shadow.module.recompile()
-        return [(shadow.origin[anchor], site) for anchor, site in found.items()]
+        return [(shadow.origin[anchor], site) for anchor, each in reported.items() for site in each]
 
-    def _look(
+    def _drafts(self, shadow: Shadow, matcher: Matcher, judge: Callable[..., Site], count: int) -> Outcome:
+        try:
+            return try_all(shadow, matcher, judge, count, self.options.allows)
+        except Exception as error:
+            return Outcome(remarks=dict.fromkeys(matcher.anchors, _failed(error, self.options)))
+
+    def _match(self, anchor: fx.Node, shadow: Shadow, matcher: Matcher, transformed: bool) -> Match | Miss:
+        match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
+        if isinstance(match, Match) and self._may_run_again(shadow, match) and not match.differentiable:
+            return matcher.match(anchor, differentiable=True)  # as its recomputation will be
+        return match
+
+    def _missed(self, anchor: fx.Node, miss: Miss, shadow: Shadow, remark: str) -> Site:
+        nodes = tuple(dict.fromkeys(_show(shadow.origin[node]) for node in miss.nodes))
+        where = "" if miss.nodes[0] is anchor else f"stopped at {shadow.origin[miss.nodes[0]].name}: "
+        reason = where + _remarked(miss.reason, remark) + breaks.remark(self._whole, anchor)
+        site = replace(_site(anchor, False, None, reason), _stopped_at=nodes, _suspicious=miss.suspicious)
+        if self.options.strict and miss.suspicious and self.options.allows(module_of(anchor)):
+            raise NotUnderstood(
+                f"attnfuse does not understand the attention at {site.source or anchor.name}: {site.reason}"
+            )
+        return site
+
+    def _judge(
         self,
-        anchor: fx.Node,
+        match: Match,
+        count: int,
+        chosen: Chosen,
         shadow: Shadow,
         matcher: Matcher,
         aliases: Aliases,
-        transformed: bool,
-        count: int,
-        chosen: list[tuple[Match, Decision, Copies]],
+        draft: Draft | None = None,
+        remark: str = "",
     ) -> Site:
-        match = Miss("it lies under a torch.func transform", (anchor,), False) if transformed else matcher.match(anchor)
-        again = isinstance(match, Match) and self._may_run_again(shadow, match)
-        if again and isinstance(match, Match) and not match.differentiable:
-            match = matcher.match(anchor, differentiable=True)  # as its recomputation will be
+        anchor, again = match.anchor, self._may_run_again(shadow, match)
         allowed = self.options.allows(module_of(anchor))
-        if isinstance(match, Miss):
-            nodes = tuple(dict.fromkeys(_show(shadow.origin[node]) for node in match.nodes))
-            where = "" if match.nodes[0] is anchor else f"stopped at {shadow.origin[match.nodes[0]].name}: "
-            reason = where + match.reason + breaks.remark(self._whole, anchor)
-            site = replace(_site(anchor, False, None, reason), _stopped_at=nodes, _suspicious=match.suspicious)
-            if self.options.strict and match.suspicious and allowed:
-                raise NotUnderstood(
-                    f"attnfuse does not understand the attention at {site.source or anchor.name}: {site.reason}"
-                )
-            return site
         if match.attention.dropout and not self.options.target:
             self.source = self.source or reruns.duplicate(self._whole)
         if not allowed:
@@ -190,7 +215,8 @@ class Pass:
             reason = "its largest logits are used, or its log-sum-exp beside an added bias" if match.is_flex else reason
             reason += breaks.remark(self._whole, anchor)
             return replace(
-                _site(anchor, True, None, reason), _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes)
+                _site(anchor, True, None, _remarked(reason, remark)),
+                _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes),
             )
         try:
             shards = sharding.split(match)
@@ -203,9 +229,12 @@ class Pass:
         later = _needs_gradients(shadow, match.result), self.context.open_ended
         copies = Copies(aliases, match, end, *(self.saves and each for each in later))
         context = replace(self.context, needs_gradients=trains, sites=count)
-        context = context if shards else replace(context, copied=copies.size(count))
+        context = context if shards else replace(context, copied=copies.size(count) + (draft.copied if draft else 0))
         priced = shards.priced() if shards else match
         decision = self.choose(priced, self.options, matcher.hints, context)
+        if self.options.kernel == "auto":
+            decision = gains.reviewed(decision, match, draft, matcher.hints)
+        decision = replace(decision, reason=_remarked(decision.reason, draft.remark if draft else remark))
         if decision.kernel is not None:
             chosen.append((match, decision, copies))
         site = _site(anchor, True, decision.kernel, decision.reason)
@@ -222,6 +251,10 @@ class Pass:
 
 def _needs_gradients(shadow: Shadow, result: fx.Node) -> bool:
     return any(getattr(value, "requires_grad", False) for value in tree_leaves(example(shadow.origin[result])))
+
+
+def _remarked(reason: str, remark: str) -> str:
+    return reason if remark in reason else f"{reason}; {remark}"
 
 
 def _site(node: fx.Node, matched: bool, kernel: str | None, reason: str) -> Site:

@@ -1,0 +1,40 @@
+"""Takes back a choice where the source costs less than the attention that it is priced as."""
+
+from attnfuse.cost_model.contest import LEAVE
+from attnfuse.ir.expr import KEY, QUERY
+from attnfuse.patterns.axes import extent
+from attnfuse.patterns.match import Match
+from attnfuse.patterns.nodes import Hints, measure
+from attnfuse.rewriter.choose import Decision
+from attnfuse.rewriter.drafts.sketch import Draft
+
+_FEW_ROWS = 16  # under this, a product is bound by reading its keys, and a compiler's loops read them once too
+_WORTH_A_COPY = 2048  # rows for each key, at which a copy of k and v adds little to the products
+
+
+def _rows_of_a_key(match: Match, hints: Hints) -> int:
+    return measure(extent([*match.roles.query, *(match.roles.batch[at] for at in match.group)]), hints)
+
+
+def _writes_a_mask(decision: Decision) -> bool:
+    """Whether SDPA would be given a mask for every score that the source does not hold."""
+    bias = decision.sdpa and decision.sdpa.bias
+    held = bias and any({QUERY, KEY} <= load.axes for load in bias.find("load"))
+    return bool(bias and {QUERY, KEY} <= bias.axes and not held)
+
+
+def reviewed(decision: Decision, match: Match, draft: Draft | None, hints: Hints) -> Decision:
+    """Under dropout, the choice must not depend on the sizes."""
+    prices, reason = decision.choice.prices, None
+    if decision.kernel not in prices or LEAVE not in prices or match.attention.dropout:
+        return decision
+    assert decision.kernel is not None
+    if match.is_disguised and _rows_of_a_key(match, hints) < _FEW_ROWS:
+        reason = "it has no matrix product, and too few queries for each key to gain from one"
+    elif draft and draft.share < 1 and prices[decision.kernel] >= draft.share * prices[LEAVE]:
+        reason = "no rewrite is predicted to be faster"
+    elif draft and draft.rivalled and _rows_of_a_key(match, hints) < _WORTH_A_COPY:
+        reason = "it has too few queries for a copy of its keys to pay"
+    elif draft and draft.saves_memory and _writes_a_mask(decision):
+        reason = "SDPA would need the whole mask, which its chunks avoid"
+    return decision if reason is None else Decision(None, reason, decision.choice)
