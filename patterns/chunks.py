@@ -24,7 +24,7 @@ from attnfuse.patterns.match import Core
 from attnfuse.patterns.nodes import Hints, Stop, aten_name, example, measure, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.origins import Step, source_of
-from attnfuse.patterns.parts import as_part
+from attnfuse.patterns.parts import Part, as_part
 
 Place = tuple[fx.Node, tuple[Index, ...]]
 Meanings = Mapping[Axis, Expr]
@@ -252,12 +252,18 @@ class Joint:
             raise Stop("the masks, biases or scales of its chunks are not parts of one program")
         return None
 
+    def _part(self, size: sympy.Expr, at: Expr, axes: Run) -> Part | None:
+        """As `as_part`, for an index in its normal form."""
+        run = tuple(axis for axis in axes if axis in used([at]))
+        start = (self.integers.read(at) - self.integers.read(self._normal(position(run)))).expand()
+        return None if self.integers.parts(start) else Part(size, start, run)
+
     def _operand(self, side: int) -> Operand:
         model, x = self.model, self.model.operands[side]
         for node, at in self._common(side):
             whole = [self._normal(position(i), self._in_whole(model)) for i in at[model]]
             runs = [self._renamed(model, i if isinstance(i, tuple) else x.axes) for i in at[model]]
-            found = [as_part(self.integers, *each) for each in zip(shape(node), whole, runs, strict=True)]
+            found = [self._part(*each) for each in zip(shape(node), whole, runs, strict=True)]
             parts = tuple(part for part in found if part)
             fit = (self._fits(i, b, position(own)) for b in at for i, own in zip(whole, at[b], strict=True))
             if len(parts) == len(found) and all(fit):

@@ -55,12 +55,19 @@ def _after(node: fx.Node, given: list[Flow]) -> Flow:
     return Flow(holds, sources)
 
 
+def _weighs_chunks(factors: list[Flow]) -> bool:
+    """Whether a product multiplies the parts of chunks by their shares."""
+    return len(factors) == 2 and Flow(Holds.ROWS) in factors and all(x.holds == Holds.ROWS for x in factors)
+
+
 def flows(nodes: Iterable[fx.Node]) -> dict[fx.Node, Flow]:
     """`nodes` are in the graph's order."""
     found: dict[fx.Node, Flow] = {}
     for node in nodes:
         given = [found[x] for x in node.all_input_nodes if x in found and not sites.reads_only_the_shape(node, x)]
-        if sites.is_product(node) and aten_name(node):
+        if sites.is_product(node) and aten_name(node) and _weighs_chunks(given):
+            found[node] = Flow(Holds.ROWS, given[0].sources | given[1].sources)
+        elif sites.is_product(node) and aten_name(node):
             attends = any(x.holds == Holds.WEIGHTS for x in given)
             found[node] = Flow(Holds.ROWS, frozenset([node])) if attends else Flow(Holds.SCORES)
         elif given and is_step(node):

@@ -127,11 +127,14 @@ class Memory:
     def live(self, removable: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:
         """The nodes that the graph's outputs and side effects depend on."""
         live: set[fx.Node] = set()
-        read = set().union(*(storages(node) for node in self.nodes if node.op in ("placeholder", "get_attr")))
+        given = set().union(*(storages(node) for node in self.nodes if node.op in ("placeholder", "get_attr")))
+        read = set(given)
         for node in reversed(self.nodes):
             targets = [storages(target) for target in written(node)]
             writes = any(not target or not read.isdisjoint(target) for target in targets)
             if writes or not live.isdisjoint(node.users) or (must_run(node) and not removable(node)):
                 live.add(node)
+                if is_known(node):  # a site's result keeps the name of the memory that its source has written to
+                    read -= storages(node) - given
                 read.update(*map(storages, node.all_input_nodes))
         return live

@@ -33,10 +33,16 @@ from attnfuse.patterns.products import factors, summands
 from attnfuse.patterns.sites import is_product
 
 _PRIME = 2**127 - 1
-_MAX_CASES = 256  # in which one value vanishes
+_MAX_DEPTH = 30
+_MAX_CHUNKS = 1024  # in one stack
+_MAX_CASES = 4096  # in which one value vanishes
 _SAME = {"multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div", "negative": "neg"}
 _SAME |= {"max": "maximum", "clip": "clamp", "clamp_min": "clamp", "masked_fill": "where", "bitwise_not": "logical_not"}
 _NOT_ONE_SOFTMAX = "its chunks of keys are not merged into exactly one softmax"
+
+
+class _TooDeep(Exception):
+    """It holds the arguments of a `value` that must come first."""
 
 
 class Keys(NamedTuple):
@@ -109,6 +115,10 @@ def _in_both(a: Cases, b: Cases) -> Cases:
     return _least(x | y for x in a for y in b)
 
 
+def _is_few(size: sympy.Expr) -> bool:
+    return bool(size.is_Integer and size <= _MAX_CHUNKS)
+
+
 def _is_finite(x: Any) -> bool:
     return isinstance(x, float) and math.isfinite(x)
 
@@ -132,6 +142,7 @@ class _Proof:
         self._met: list[Keys] = []  # those of which a row may see none
         self._random = random.Random(0)
         self._done: dict[tuple, Any] = {}
+        self._depth = 0
 
     def atom(self, *label: Hashable) -> int:
         return self._atoms.setdefault(label, self._random.randrange(2, _PRIME))
@@ -140,12 +151,25 @@ class _Proof:
         """A `_Value`, an `_Empty`, a float, or an expression that has nothing to do with the scores."""
         memo = read.node, read.at, self.lifter.memory.last_write(read.node, read.time)
         if memo not in self._done:
+            if self._depth > _MAX_DEPTH:
+                raise _TooDeep(read, key)
+            self._depth += 1
             try:
                 self._done[memo] = self._value(read, key)
-            except Stop as stop:
-                stop.nodes = stop.nodes or (read.node,)
-                raise
+            finally:
+                self._depth -= 1
         return self._done[memo]
+
+    def result(self, read: Read) -> Any:
+        """As `value`. A long loop is taken in stretches, which Python's stack can hold."""
+        work: list[tuple] = [(read, ())]
+        while work:
+            try:
+                self.value(*work[-1])
+                work.pop()
+            except _TooDeep as deeper:
+                work.append(deeper.args)
+        return self.value(read)
 
     def _value(self, read: Read, key: Run) -> Any:
         lifter = self.lifter
@@ -164,7 +188,8 @@ class _Proof:
                 raise Stop(_NOT_ONE_SOFTMAX)
             found = self.value(lifter.read(node, source, at)._replace(time=time), key)
         elif is_product(node):
-            found = self._attend(node, read.at)
+            rows = all(x in self.flows and self.flows[x].holds == Holds.ROWS for x in factors(node))
+            found = self._weighted_sum(node, read.at) if rows else self._attend(node, read.at)
         elif aten_name(node) in ("stack", *CATS):
             found = self._piece(node, read.at, key)
         elif rule_name(node) in ("sum", "amax", "max[0]", "logsumexp", "log_softmax", *SOFTMAXES):
@@ -206,6 +231,18 @@ class _Proof:
         alpha, beta, addend = (self._operand(node, given[n], at, ()) for n in ("alpha", "beta", "self"))
         return self._add(self._mul(found, alpha), self._mul(addend, beta) if beta != 0 else 0.0)
 
+    def _weighted_sum(self, node: fx.Node, at: Sequence[Index]) -> _Value:
+        """A product that sums over the chunks."""
+        reads, summed, _ = product_reads(self.lifter, node, at, lambda _, size: fresh(size))
+        if aten_name(node) not in ("einsum", "matmul", "bmm") or len(summed) != 1 or not _is_few(summed[0].size):
+            raise Stop(_NOT_ONE_SOFTMAX)
+
+        def term(place: int) -> Any:
+            pair = (x._replace(at=tuple(const(place) if i == summed else i for i in x.at)) for x in reads)
+            return self._mul(*map(self.value, pair))
+
+        return self._number(reduce(self._add, map(term, range(summed[0].size))))
+
     def _piece(self, node: fx.Node, at: Sequence[Index], key: Run) -> Any:
         pieces, dim = arguments(node).values()
         dim, stacked = dim % len(at), aten_name(node) == "stack"
@@ -233,7 +270,7 @@ class _Proof:
         if self.flows[source].holds != Holds.ROWS:
             axis = self._axis([*before, *after], size)
             terms = [term(axis, axis)]
-        elif size.is_Integer and size <= _MAX_CASES:
+        elif _is_few(size):
             terms = [term(const(place), ()) for place in range(int(size))]
         else:
             raise Stop(_NOT_ONE_SOFTMAX)
@@ -350,7 +387,8 @@ class _Proof:
         if op == "logical_not" and isinstance(a, _Empty):
             return a._replace(holds=not a.holds)
         if isinstance(a, _Value) and not a.keys:
-            if op in ("eq", "ne", "gt") and x["other"] == (0 if a.unit is None else -math.inf):
+            tests = ("eq", "ne") if self.spoiled else ("eq", "ne", "gt")  # which would also replace a NaN
+            if op in tests and x["other"] == (0 if a.unit is None else -math.inf):
                 return _Empty(a, op == "eq")
             if op in ("isinf", "isneginf", "isfinite") and a.unit is not None:
                 return _Empty(a, op != "isfinite")
@@ -492,6 +530,6 @@ def prove(lifter: Lifter, flows: dict[fx.Node, Flow], read: Read) -> Merged:
         before, proof = splits(), _Proof(lifter, flows, keys)
         lifter.done.clear()
         at = tuple(i if isinstance(i, Expr) else leaves(i) for i in read.at)
-        result = proof.value(read._replace(at=at))
+        result = proof.result(read._replace(at=at))
         if splits() == before:
             return proof.conclusion(result)

@@ -249,9 +249,9 @@ class Shadow:
             node, onward = work.pop()
             if ((node := self._lower(node)), onward) not in seen:
                 seen.add((node, onward))
-                if flow.is_step(node):
+                if flow.is_step(node) or (onward and sites.is_product(node)):
                     work += [(source, False) for source in node.all_input_nodes]
-                if onward and (flow.is_step(node) or (node, "result") in self._visited):
+                if onward and (flow.is_step(node) or sites.is_product(node)):
                     work += [(user, True) for user in _takers(node)]
 
     def _lower(self, node: fx.Node) -> fx.Node:

@@ -29,6 +29,7 @@ from attnfuse.rewriter.drafts.spoiled import spoiled_rows
 
 aten = torch.ops.aten
 _ENDS = {"div", "divide", "true_divide", "mul", "multiply", "add", "sub", "sum", "lerp", "addcmul"}
+_ENDS |= {"einsum", "matmul", "bmm"}
 _MERGING = {"amax", "max", "logsumexp"}
 _MOST_TRIES = 6  # nodes that hold all chunks of keys, before one holds their merged result
 _CHUNKS_ESCAPE = "what its chunks compute on the way is used elsewhere too"
@@ -54,14 +55,15 @@ class Loops:
     def __init__(self, sketcher: Sketcher) -> None:
         self.sketcher, self.matcher, self.memory = sketcher, sketcher.matcher, sketcher.memory
         self.flows, self.anchors = sketcher.flows, set(self.matcher.anchors)
-        matches = (self.matcher.match(anchor) for anchor in self.matcher.anchors)
-        whole = (match for match in matches if isinstance(match, Match) and not match.is_flex)
-        self._sources = {match.result: _Source(match.result, {match.anchor}, False) for match in whole}
+        self._sources: dict[fx.Node, _Source] = {}
 
     def attempts(self) -> Iterator[Attempt]:
         """Those with the most chunks come first."""
         yield from self._find_merges()
-        live = self.matcher.live
+        live, merged = self.matcher.live, set().union(*(source.anchors for source in self._sources.values()))
+        matches = (self.matcher.match(anchor) for anchor in self.matcher.anchors if anchor not in merged)
+        whole = (match for match in matches if isinstance(match, Match) and not match.is_flex)
+        self._sources |= {match.result: _Source(match.result, {match.anchor}, False) for match in whole}
         for node in reversed(self.memory.nodes) if len(self._sources) > 1 else ():
             if aten_name(node) in CATS and node in live and 0 not in shape(node):
                 found, cats = outputs.pieces(node, live)
@@ -90,7 +92,7 @@ class Loops:
         """
         ends: dict[frozenset[fx.Node], list[fx.Node]] = {}
         for node, flow in self.flows.items():
-            if flow.holds == Holds.ROWS and flow.sources and aten_name(node) in _ENDS:
+            if flow.holds == Holds.ROWS and flow.sources - {node} and aten_name(node) in _ENDS:
                 ends.setdefault(flow.sources, []).append(node)
         proved, failed = set[fx.Node](), set[fx.Node]()
         for products in sorted(ends, key=len, reverse=True):
@@ -126,7 +128,10 @@ class Loops:
         found, work = {end}, [end]
         for node in work:
             inputs = (x for x in node.all_input_nodes if x in self.flows and x not in found)
-            new = [x for x in inputs if not sites.is_product(node) or self.sketcher.holds_weights(x)]
+            ends = (
+                sites.is_product(node) and self.flows[node].sources <= {node} and self.flows[node] != Flow(Holds.ROWS)
+            )
+            new = [x for x in inputs if not ends or self.sketcher.holds_weights(x)]
             found.update(new)
             work += new
         return found

@@ -48,7 +48,7 @@ def try_all(
         try:
             draft = attempt()
         except Stop as stop:
-            outcome.remarks |= dict.fromkeys(anchors if str(stop) else (), str(stop))
+            outcome.remarks = dict.fromkeys(anchors if str(stop) else (), str(stop)) | outcome.remarks
             continue
         chosen: Chosen = []
         found: dict[fx.Node, list[Site]] = {anchor: [] for anchor in anchors}
