@@ -229,12 +229,16 @@ class Pass:
         later = _needs_gradients(shadow, match.result), self.context.open_ended
         copies = Copies(aliases, match, end, *(self.saves and each for each in later))
         context = replace(self.context, needs_gradients=trains, sites=count)
-        context = context if shards else replace(context, copied=copies.size(count) + (draft.copied if draft else 0))
+        context = context if shards else replace(context, copied=copies.size(count) + gains.extra_bytes(match, draft))
         priced = shards.priced() if shards else match
         decision = self.choose(priced, self.options, matcher.hints, context)
+        if self.options.kernel == "auto" and gains.wants_one_sdpa(decision, match, draft, context):
+            decision = self.choose(priced, replace(self.options, kernel="sdpa"), matcher.hints, context)
+            decision = replace(decision, reason="one call of SDPA is no slower than several")
         if self.options.kernel == "auto":
             decision = gains.reviewed(decision, match, draft, matcher.hints)
-        decision = replace(decision, reason=_remarked(decision.reason, draft.remark if draft else remark))
+        remark = draft.remark if draft and decision.kernel else remark
+        decision = replace(decision, reason=_remarked(decision.reason, remark))
         if decision.kernel is not None:
             chosen.append((match, decision, copies))
         site = _site(anchor, True, decision.kernel, decision.reason)

@@ -1,12 +1,18 @@
-"""Takes back a choice where the source costs less than the attention that it is priced as."""
+"""Corrects the prices of a site whose source is not the plain attention that it is priced as."""
+
+import math
+
+import sympy
 
 from attnfuse.cost_model.contest import LEAVE
 from attnfuse.ir.expr import KEY, QUERY
 from attnfuse.patterns.axes import extent
 from attnfuse.patterns.match import Match
-from attnfuse.patterns.nodes import Hints, measure
+from attnfuse.patterns.nodes import Hints, example, measure
 from attnfuse.rewriter.choose import Decision
-from attnfuse.rewriter.drafts.sketch import Draft
+from attnfuse.rewriter.drafts.sketch import Draft, size_in_bytes
+from attnfuse.rewriter.pricing import Context
+from attnfuse.runtime import switches
 
 _FEW_ROWS = 16  # under this, a product is bound by reading its keys, and a compiler's loops read them once too
 _WORTH_A_COPY = 2048  # rows for each key, at which a copy of k and v adds little to the products
@@ -21,6 +27,25 @@ def _writes_a_mask(decision: Decision) -> bool:
     bias = decision.sdpa and decision.sdpa.bias
     held = bias and any({QUERY, KEY} <= load.axes for load in bias.find("load"))
     return bool(bias and {QUERY, KEY} <= bias.axes and not held)
+
+
+def extra_bytes(match: Match, draft: Draft | None) -> sympy.Expr:
+    """The size of a copy that costs as much as what any rewrite of the site adds around its kernel."""
+    scrubbed = size_in_bytes(match.v.node) // 2 + size_in_bytes(match.result) if match.scrubs else sympy.S.Zero
+    return scrubbed + (draft.copied if draft else 0)
+
+
+def wants_one_sdpa(decision: Decision, match: Match, draft: Draft | None, context: Context) -> bool:
+    """Calls of SDPA on chunks are priced as one call, which so never beats them.
+
+    That call must be sure of a fused kernel: any other would write out all the scores.
+    """
+    prices, size = decision.choice.prices, extent(match.roles.value_channel)
+    if not (draft and match.is_sdpa) or decision.kernel or prices.get("sdpa", math.inf) > prices.get(LEAVE, 0):
+        return False
+    learned = match.differentiable and any(getattr(example(node), "requires_grad", False) for node in match.tensors)
+    usual = size.is_Integer and size == extent(match.terms[0].channel) and size % 8 == 0 and size <= 256
+    return bool(usual and match.dtype.itemsize < 8 and not learned and context.sdpa == switches.ALL)
 
 
 def reviewed(decision: Decision, match: Match, draft: Draft | None, hints: Hints) -> Decision:

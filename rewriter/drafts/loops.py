@@ -128,9 +128,8 @@ class Loops:
         found, work = {end}, [end]
         for node in work:
             inputs = (x for x in node.all_input_nodes if x in self.flows and x not in found)
-            ends = (
-                sites.is_product(node) and self.flows[node].sources <= {node} and self.flows[node] != Flow(Holds.ROWS)
-            )
+            flow = self.flows[node]
+            ends = sites.is_product(node) and (flow.holds == Holds.SCORES or node in flow.sources)
             new = [x for x in inputs if not ends or self.sketcher.holds_weights(x)]
             found.update(new)
             work += new
@@ -210,7 +209,6 @@ class Loops:
             end = add(aten.cat.default, list(pieces), dim)
             apart = add(aten.unflatten.int, end, dim, [len(pieces), shape(pieces[0])[dim]])
             draft.swaps[stack] = add.laid_out(add(aten.movedim.int, apart, dim, place), example(stack), anew=True)
-        draft.copied = size_in_bytes(end)
         return self._joined(draft, end, pieces, set())
 
     def _assigned(self, slots: Sequence[Slot]) -> Draft:
@@ -221,7 +219,6 @@ class Loops:
         with self.sketcher.before(draft, last.write, last.piece) as add:
             end = add(aten.cat.default, pieces, dim)
             add(aten.copy_.default, add(aten.narrow.default, target, dim, start, shape(end)[dim]), end)
-        draft.copied = size_in_bytes(end)
         return self._joined(draft, end, pieces, set())
 
     def _whole(

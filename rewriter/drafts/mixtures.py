@@ -15,12 +15,13 @@ from attnfuse.patterns.axes import Axis, Index, Run, broadcast, extent, fresh, i
 from attnfuse.patterns.core import product_reads
 from attnfuse.patterns.lift import Read
 from attnfuse.patterns.lookups import GATHERS
-from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape
+from attnfuse.patterns.match import Match
+from attnfuse.patterns.nodes import Hints, Stop, arguments, aten_name, example, measure, shape
 from attnfuse.patterns.origins import Step, source_of
 from attnfuse.patterns.products import factors
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.drafts.groups import SUMS, Group, Times, finished, in_place_of, matched, side_of, steps_of, times
-from attnfuse.rewriter.drafts.sketch import Draft, Sketcher, detached, framed
+from attnfuse.rewriter.drafts.sketch import Draft, Sketcher, detached, framed, size_in_bytes
 
 aten = torch.ops.aten
 _SCALES = {"mul", "multiply", "div", "divide", "true_divide", "neg", "negative"}
@@ -37,8 +38,16 @@ def apart(sketcher: Sketcher, group: Group) -> Draft:
         else:
             anchor = min(sketcher.flows[factors(product)[side_of(sketcher, product)]].sources)
             draft.matches.append(matched(sketcher, group, anchor, product))
-    draft.share = len({match.anchor for match in draft.matches}) / len(draft.matches)
+    draft.share = _share(draft.matches, len(group.products), sketcher.matcher.hints)
     return finished(sketcher, draft, spine)
+
+
+def _share(matches: Sequence[Match], products: int, hints: Hints) -> float:
+    """The source takes each softmax once, and each product with values once. The sites repeat one or the other."""
+    keys = sum(measure(extent(term.channel), hints) for match in matches for term in match.terms)
+    values = sum(measure(extent(match.roles.value_channel), hints) for match in matches)
+    softmaxes = len({match.anchor for match in matches}) / len(matches)
+    return softmaxes * (keys + values * products / len(matches)) / (keys + values)
 
 
 class _Mixture:
@@ -71,6 +80,7 @@ class _Mixture:
             sizes = [axis.size if axis in used(self.dims) else 1 for axis in self.frame]
             node = self.add(aten.expand.default, result(), sizes)
             draft.swaps[self.product] = in_place_of(self.add, self.product, node)
+        draft.copied += size_in_bytes(self.product)
         draft.matches += [matched(self.sketcher, self.group, *term) for term in self.terms]
         return self.spine
 
