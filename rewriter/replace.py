@@ -81,6 +81,7 @@ class Replacer:
             out = call(match, decision, operands, list(tensors))
             lse = match.lse and self._log_sum_exp(match, match.lse, out)
             out = self._scrubbed(match, out) if match.scrubs else out
+            out = self._plus(match, match.addend, out) if match.addend else out
             new = self._as_source(match, decision, self._times(match, match.factor, out) if match.factor else out)
             new = copies.result(self.add, new, _is_saved(new))
             new = shards.leave(new, self.add, self.shadow) if shards else new
@@ -106,6 +107,10 @@ class Replacer:
         v = self._read(match, match.v, dims, [False] * len(dims))
         finite = add(aten.all.dim, add(aten.isfinite.default, v), -2, True)
         return add(aten.masked_fill.Scalar, out, add(aten.logical_and.default, add(aten.isnan.default, out), finite), 0)
+
+    def _plus(self, match: Match, addend: Operand, out: fx.Node) -> fx.Node:
+        dims = [*((axis,) for axis in match.roles.batch), match.roles.query, match.roles.value_channel]
+        return self.add(aten.add.Tensor, out, self._read(match, addend, dims, [False] * len(dims)))
 
     def clean_up(self, checks: Checks | None) -> None:
         """Removes what the replaced sites no longer need."""
