@@ -13,15 +13,16 @@ import sympy
 import torch
 from torch import fx
 
-from attnfuse.ir.build import apply, cast, rebuild
+from attnfuse.ir.build import apply, both, cast, rebuild, where
 from attnfuse.ir.expr import FALSE, TRUE, Expr, const, index, make, transform
 from attnfuse.patterns import operands
 from attnfuse.patterns.axes import Axis, Index, Run, combine, extent, fresh, is_view, leaves, position, size_expr, used
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.lift import Lifter, Read
 from attnfuse.patterns.lookups import GATHERS
-from attnfuse.patterns.match import Core
+from attnfuse.patterns.match import Core, core_of
 from attnfuse.patterns.nodes import Hints, Stop, aten_name, example, measure, shape
+from attnfuse.patterns.normalisation import Softmax
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.origins import Step, source_of
 from attnfuse.patterns.parts import Part, as_part
@@ -64,6 +65,20 @@ class Block:
         types = self.core.dtype, example(self.lifter.consumer).dtype, [x is None for x in self.programs]
         channels = [(term.weight, [axis.size for axis in leaves(term.channel)]) for term in terms]
         return types, channels, softmax.zero_if_empty, softmax.floor, softmax.scrubs
+
+
+class Undecided(Integers):
+    """For lifting a block. A test that comes out the same all over it may not do so over the whole."""
+
+    def decide(self, test: Expr) -> Expr:
+        return test
+
+
+def block_of(lifter: Lifter, softmax: Softmax, along: Run, start: sympy.Expr) -> Block:
+    """In a chunk of one key, only the rows tell q from k."""
+    core, rows = core_of(lifter, softmax), set(() if lifter.key else used(lifter.rows))
+    terms = (replace(x, q=x.k, k=x.q) if rows & set(x.k.axes) > rows & set(x.q.axes) else x for x in core.terms)
+    return Block(lifter, core._replace(terms=tuple(terms)), along, start)
 
 
 def _places(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Iterator[Place]:
@@ -154,8 +169,8 @@ class Joint:
         for _, at in (found for side in (0, -1) for found in self._common(side)):
             dims = [dim for dim, i in enumerate(at[self.model]) if used([i]) == self.model.key != ()]
             parts = {b: as_part(self.integers, sympy.S.One, position(at[b][dim]), b.key) for b in at for dim in dims}
-            if parts and all(parts.values()):
-                starts = {block: part.start for block, part in parts.items() if part}
+            starts = {block: part.start for block, part in parts.items() if part}
+            if len({(block.start, start) for block, start in starts.items()}) == len(self.blocks):
                 first = min(starts.values(), key=self._measure)
                 return {block: (start - first).expand() for block, start in starts.items()}
         rows = self.rows.values()
@@ -203,6 +218,11 @@ class Joint:
                 return test if test in (TRUE, FALSE) else apply("le", torch.bool, const(0), integers.write(slack))
             if not node.args or not all(map(integers.covers, node.args)) or node.op == "load":
                 return node
+            if node.op == "floordiv" and node.args[1].is_const and (step := node.args[1].value) > 0:
+                value = integers.read(node.args[0]).expand()
+                rest = value - step * (whole := value.as_coeff_Add()[0] // step)
+                if integers.is_nonnegative(rest) and integers.is_nonnegative(step - 1 - rest):
+                    return const(int(whole), node.dtype)
             if node.op in ("eq", "minimum", "maximum"):
                 lead = integers.read(node.args[0]) - integers.read(node.args[1])
                 if node.op == "eq":
@@ -223,11 +243,11 @@ class Joint:
         def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
             if node.op != "load" or not args:
                 return rebuild(node, args)
-            source, where = node.value, args
+            source, at = node.value, args
             for tensor, place in _places(block.lifter, source, [() if x is const(0) else x for x in args]):
                 if sympy.prod(shape(tensor)) != sympy.prod(shape(source)):
-                    source, where = tensor, tuple(map(position, place))
-            return cast(make("load", where, example(source).dtype, source), node.dtype)
+                    source, at = tensor, tuple(map(position, place))
+            return cast(make("load", at, example(source).dtype, source), node.dtype)
 
         return transform(expr, visit)
 
@@ -241,10 +261,25 @@ class Joint:
 
         return transform(expr, visit)
 
+    def _stairs(self) -> Expr | None:
+        """A guess at the keys that are not skipped: those of each chunk of queries move on by its size."""
+        first, *_, last = self.rows.values() if len(self.rows) > 1 else ([], [])
+        if not first or not (size := extent(first[0].along)).is_Integer:
+            return None
+        low = min((self.key_starts[block] for block in last), key=self._measure) - last[0].start
+        high = max((self.key_starts[block] + extent(block.key) for block in first), key=self._measure)
+        chunk = apply("floordiv", torch.int64, position(self.along), size_expr(size))
+        bounds = [combine(chunk, size, size_expr(edge)) for edge in (low, high)]
+        above = TRUE if low + last[0].start == 0 else apply("le", torch.bool, bounds[0], position(self.key))
+        return both(above, apply("lt", torch.bool, position(self.key), bounds[1]))
+
     def _program(self, which: int) -> Expr | None:
         own = {block: self._uncut(block, x) for block in self.blocks if (x := block.programs[which])}
         gaps = list(self._gaps())
-        for guess in dict.fromkeys(self._normal(x, self._in_whole(block)) for block, x in own.items()):
+        guesses = list(dict.fromkeys(self._normal(x, self._in_whole(block)) for block, x in own.items()))
+        if gaps and not which and (stairs := self._stairs()):
+            guesses += [where(stairs, guess, const(-math.inf, guess.dtype)) for guess in guesses]
+        for guess in guesses:
             skipped = (self._normal(guess, self._in_block(b, fresh(size), start)) for b, start, size in gaps)
             if all(self._fits(guess, *pair) for pair in own.items()) and (which or all(map(_is_hidden, skipped))):
                 return self._bounded(guess) if gaps else guess

@@ -44,6 +44,10 @@ def _takes_weights(node: fx.Node, weights: set[fx.Node]) -> bool:
     return any(x in weights and (not steps or _spreads(x, steps[-1])) for x in factors(node))
 
 
+def _is_plain(node: fx.Node) -> bool:
+    return sites.is_product(node) and DISGUISED not in node.meta
+
+
 def unmask(anchor: fx.Node) -> list[fx.Node]:
     """Marks the nodes that are to count as products for this softmax, and returns them."""
     if aten_name(anchor) in SDPA or not aten_name(anchor):
@@ -52,7 +56,8 @@ def unmask(anchor: fx.Node) -> list[fx.Node]:
     after = _frontier(anchor, sites.readers, _takes_weights)
     if not (before and after):
         return []
-    found = [node for side in (before, after) if not any(map(sites.is_product, side)) for node in side]
+    found = [node for side in (before, after) if not any(map(_is_plain, side)) for node in side]
+    found = [node for node in found if DISGUISED not in node.meta]
     for node in found:
         node.meta[DISGUISED] = True
     return found

@@ -12,7 +12,7 @@ from torch import fx
 from attnfuse.patterns import sites
 from attnfuse.patterns.core import SOFTMAXES
 from attnfuse.patterns.lift import rule_name
-from attnfuse.patterns.nodes import aten_name
+from attnfuse.patterns.nodes import arguments, aten_name
 from attnfuse.patterns.origins import CUTS, source_of
 from attnfuse.patterns.products import SDPA
 
@@ -57,7 +57,7 @@ def _after(node: fx.Node, given: list[Flow]) -> Flow:
 
 def _weighs_chunks(factors: list[Flow]) -> bool:
     """Whether a product multiplies the parts of chunks by their shares."""
-    return len(factors) == 2 and Flow(Holds.ROWS) in factors and all(x.holds == Holds.ROWS for x in factors)
+    return Flow(Holds.ROWS) in factors and all(x.holds == Holds.ROWS for x in factors)
 
 
 def flows(nodes: Iterable[fx.Node]) -> dict[fx.Node, Flow]:
@@ -66,10 +66,11 @@ def flows(nodes: Iterable[fx.Node]) -> dict[fx.Node, Flow]:
     for node in nodes:
         given = [found[x] for x in node.all_input_nodes if x in found and not sites.reads_only_the_shape(node, x)]
         if sites.is_product(node) and aten_name(node) and _weighs_chunks(given):
-            found[node] = Flow(Holds.ROWS, given[0].sources | given[1].sources)
+            found[node] = Flow(Holds.ROWS, frozenset().union(*(x.sources for x in given)))
         elif sites.is_product(node) and aten_name(node):
             attends = any(x.holds == Holds.WEIGHTS for x in given)
-            found[node] = Flow(Holds.ROWS, frozenset([node])) if attends else Flow(Holds.SCORES)
+            earlier = given[0].sources if attends and "beta" in arguments(node) and node.args[0] in found else ()
+            found[node] = Flow(Holds.ROWS, frozenset([node, *earlier])) if attends else Flow(Holds.SCORES)
         elif given and is_step(node):
             found[node] = _after(node, given)
     return found

@@ -48,6 +48,7 @@ class Match:
     paged: Paged | None  # the caches that k and v are gathered from
     absorption: Absorption | None = None  # in that form, k and v are the latent, and q is yet to be projected
     apart: bool = False  # whether a second term goes to the kernel as it is; else terms are joined along their channels
+    addend: Operand | None = None  # of the result
     scrubs: bool = False  # whether a row of weights that is NaN becomes zeros
     mla: "Mla | None" = None
     factor: Factor | None = None

@@ -22,10 +22,11 @@ from torch import fx
 
 from attnfuse.ir.attention import HIDDEN, SUNK
 from attnfuse.ir.build import apply, cast, either, rebuild, where
-from attnfuse.ir.expr import FALSE, Expr, const, transform
-from attnfuse.patterns.axes import Index, Run, broadcast, fresh, is_view, leaves, size_expr, through_view, used
+from attnfuse.ir.expr import FALSE, Expr, const, rounded, transform
+from attnfuse.patterns.axes import Index, Run, broadcast, extent, fresh, is_view, leaves, size_expr, through_view, used
 from attnfuse.patterns.core import SOFTMAXES, product_reads
 from attnfuse.patterns.flow import Flow, Holds
+from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.lift import Lifter, Read, rule_name
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, name, shape
 from attnfuse.patterns.origins import CATS
@@ -188,8 +189,7 @@ class _Proof:
                 raise Stop(_NOT_ONE_SOFTMAX)
             found = self.value(lifter.read(node, source, at)._replace(time=time), key)
         elif is_product(node):
-            rows = all(x in self.flows and self.flows[x].holds == Holds.ROWS for x in factors(node))
-            found = self._weighted_sum(node, read.at) if rows else self._attend(node, read.at)
+            found = (self._attend if node in flow.sources else self._weighted_sum)(node, read.at)
         elif aten_name(node) in ("stack", *CATS):
             found = self._piece(node, read.at, key)
         elif rule_name(node) in ("sum", "amax", "max[0]", "logsumexp", "log_softmax", *SOFTMAXES):
@@ -232,16 +232,16 @@ class _Proof:
         return self._add(self._mul(found, alpha), self._mul(addend, beta) if beta != 0 else 0.0)
 
     def _weighted_sum(self, node: fx.Node, at: Sequence[Index]) -> _Value:
-        """A product that sums over the chunks."""
+        """A product that sums over the chunks, or over nothing."""
         reads, summed, _ = product_reads(self.lifter, node, at, lambda _, size: fresh(size))
-        if aten_name(node) not in ("einsum", "matmul", "bmm") or len(summed) != 1 or not _is_few(summed[0].size):
+        if aten_name(node) not in ("einsum", "matmul", "bmm") or len(summed) > 1 or not _is_few(extent(summed)):
             raise Stop(_NOT_ONE_SOFTMAX)
 
         def term(place: int) -> Any:
-            pair = (x._replace(at=tuple(const(place) if i == summed else i for i in x.at)) for x in reads)
+            pair = (x._replace(at=tuple(const(place) if i == summed != () else i for i in x.at)) for x in reads)
             return self._mul(*map(self.value, pair))
 
-        return self._number(reduce(self._add, map(term, range(summed[0].size))))
+        return self._number(reduce(self._add, map(term, range(extent(summed)))))
 
     def _piece(self, node: fx.Node, at: Sequence[Index], key: Run) -> Any:
         pieces, dim = arguments(node).values()
@@ -292,7 +292,7 @@ class _Proof:
 
     def _empty(self, keys: Keys) -> Cases:
         """Never, if all rows are sure to see the first of these keys, or else the last."""
-        test, decide = hidden(keys.logits, keys.axis), self.lifter.integers.decide
+        test, decide = hidden(keys.logits, keys.axis), Integers(lambda axis: axis.size).decide
 
         def at(place: Callable[[Any], Expr]) -> Expr:
             own = {x: place(x.value) for x in test.find("index") if set(leaves([x.value])) <= set(keys.axis)}
@@ -340,8 +340,12 @@ class _Proof:
             raise Stop(f"`{name(node)}` is no step in merging chunks of keys")
         x = {n: self._operand(node, arg, at, key) for n, arg in given.items()}
         x |= {n: cast(y, example(node).dtype) for n, y in x.items() if op == "mul" and isinstance(y, Expr)}
-        a, b = x.get("self"), x.get("other")
+        a: Any = x.get("self")
+        b: Any = x.get("other")
+        dtype = example(node).dtype
         match op:
+            case "add" if x["alpha"] == 1 and _is_finite(b) and 0 < b <= torch.finfo(dtype).eps / 2:
+                return self._bounded(a, b, dtype)  # which no sum of 1 or more feels
             case "add" | "sub" if x["alpha"] == 1:
                 return self._add(a, b if op == "add" else self._negative(b))
             case "rsub" if x["alpha"] == 1:
@@ -368,18 +372,18 @@ class _Proof:
             case "logaddexp" | "logaddexp2":
                 base = math.log(2) if op == "logaddexp2" else 1.0
                 return self._log(self._add(self._exp(a, base), self._exp(b, base)), base)
-            case "softplus" if x["beta"] == 1 and x["threshold"] >= 20 and example(node).itemsize < 8:
+            case "softplus" if x["beta"] == 1 and x["threshold"] >= 20 and dtype.itemsize < 8:
                 return self._log(self._add(self._exp(a), 1.0))
             case "sigmoid" | "log_sigmoid":
                 share = self._mul(self._exp(a), self._inverse(self._add(self._exp(a), 1.0)))
                 return share if op == "sigmoid" else self._log(share)
             case "maximum" if b is not None:
-                return self._at_least(a, b)
+                return self._at_least(a, b, dtype)
             case "clamp" if x.get("max") is None:
-                return self._at_least(a, x["min"])
+                return self._at_least(a, x["min"], dtype)
             case "copy":
                 return x["src"]
-        return self._guard(op, x, example(node).dtype)
+        return self._guard(op, x, dtype)
 
     def _guard(self, op: str, x: dict[str, Any], dtype: torch.dtype) -> Any:
         """Tests whether a row has seen a key, and what is put in the place of a value where it has not."""
@@ -399,10 +403,11 @@ class _Proof:
         test, *branches = (x[n] for n in (("mask", "value", "self") if "mask" in x else ("condition", "self", "other")))
         if isinstance(test, _Empty):
             stand_in, kept = branches if test.holds else branches[::-1]
-            if _is_finite(stand_in) and kept == test.value and kept.number in self._maxima.get(kept.over, ()):
-                return replace(kept, vanishes=frozenset())
-            if _is_finite(stand_in) and stand_in and kept == test.value and kept.unit is None:
-                return self._kept_from_zero(kept)
+            if _is_finite(stand_in) and kept == test.value:
+                if kept.number in self._maxima.get(kept.over, ()):
+                    return replace(kept, vanishes=frozenset())
+                if kept.unit is None and stand_in >= torch.finfo(dtype).tiny:
+                    return self._kept_from_zero(kept)
         elif isinstance(test, Expr) and 0.0 in branches and not self.spoiled:  # whose NaN it could replace
             return self._zeroed(test, *branches)
         raise Stop(_NOT_ONE_SOFTMAX)
@@ -414,15 +419,19 @@ class _Proof:
         logits = where(test, *(logits if x is kept else const(-math.inf, logits.dtype) for x in branches))
         return replace(kept, keys=Keys(axis, logits))
 
-    def _at_least(self, a: Any, b: Any) -> _Value:
+    def _at_least(self, a: Any, b: Any, dtype: torch.dtype) -> _Value:
         for total, limit in ((a, b), (b, a)):
             if isinstance(total, _Value) and total.unit is None:
-                exact = sum(self.atom("Z", keys) for keys in total.over) % _PRIME
-                shifted = any(total.number * top % _PRIME == exact for top in self._maxima.get(total.over, ()))
-                if not (shifted and _is_finite(limit) and 1e-37 < limit < 1):  # the best key has a weight of 1
-                    raise Stop("the limit on the sum of its weights may take effect")
-                return self._kept_from_zero(total)
+                return self._bounded(total, limit, dtype)
         return self._maximum(a, b)
+
+    def _bounded(self, total: Any, limit: Any, dtype: torch.dtype) -> _Value:
+        """A sum of weights with a lower limit. That is idle if the best key has a weight of 1, and the row sees one."""
+        exact = sum(self.atom("Z", keys) for keys in self._number(total).over) % _PRIME
+        shifted = any(total.number * top % _PRIME == exact for top in self._maxima.get(total.over, ()))
+        if not (shifted and _is_finite(limit) and limit < 1) or 0 < rounded(limit, dtype) < torch.finfo(dtype).tiny:
+            raise Stop("the limit on the sum of its weights may take effect")
+        return self._kept_from_zero(total) if rounded(limit, dtype) > 0 else total
 
     def _kept_from_zero(self, total: _Value) -> _Value:
         self.guarded += [total] * bool(total.vanishes)

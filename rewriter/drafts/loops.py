@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,20 +11,20 @@ import sympy
 import torch
 from torch import fx
 
-from attnfuse.ir.attention import ONE
-from attnfuse.ir.build import apply, cast
+from attnfuse.ir.build import apply
 from attnfuse.ir.expr import const
 from attnfuse.patterns import merging, outputs, sites
 from attnfuse.patterns.axes import Run, fresh, is_view, leaves, through_view, used
-from attnfuse.patterns.chunks import Block, Joint
+from attnfuse.patterns.chunks import Block, Joint, Undecided, block_of
 from attnfuse.patterns.flow import Flow, Holds
 from attnfuse.patterns.lift import Lifter, Read
-from attnfuse.patterns.match import Match, core_of
+from attnfuse.patterns.match import Match
 from attnfuse.patterns.merging import Spoiled
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape
 from attnfuse.patterns.normalisation import Softmax
 from attnfuse.patterns.origins import CATS
 from attnfuse.patterns.outputs import Slot
+from attnfuse.patterns.products import factors
 from attnfuse.rewriter.drafts.sketch import Attempt, Draft, Sketcher, Unfit, detached, size_in_bytes
 from attnfuse.rewriter.drafts.spoiled import spoiled_rows
 
@@ -130,7 +131,7 @@ class Loops:
             inputs = (x for x in node.all_input_nodes if x in self.flows and x not in found)
             flow = self.flows[node]
             ends = sites.is_product(node) and (flow.holds == Holds.SCORES or node in flow.sources)
-            new = [x for x in inputs if not ends or self.sketcher.holds_weights(x)]
+            new = [x for x in inputs if not ends or self.sketcher.holds_weights(x) or x not in factors(node)]
             found.update(new)
             work += new
         return found
@@ -172,8 +173,10 @@ class Loops:
         if not source.is_merge:
             consumer, weights, _ = sites.ending(lifter.anchor, self.memory, self.matcher.live)
             lifter = Lifter(self.memory, lifter.anchor, consumer, weights, end, lifter.differentiable)
-            core = core_of(lifter, self.matcher.softmax(lifter, read.node, runs))
-            return _Row([Block(lifter, core, along, start)], views | lifter.spine)
+        lifter.integers = Undecided(lambda axis: axis.size)
+        if not source.is_merge:
+            block = block_of(lifter, self.matcher.softmax(lifter, read.node, runs), along, start)
+            return _Row([block], views | lifter.spine)
 
         merged, blocks = merging.prove(lifter, self.flows, read._replace(at=runs)), []
         for chunk in merged.chunks:
@@ -182,7 +185,7 @@ class Loops:
             own.key, own.rows, own.value_channel = chunk.keys.axis, chunk.rows, chunk.value_channel
             scale = const(merged.scale, torch.promote_types(logits.dtype, torch.float32))
             softmax = Softmax(apply("mul", logits.dtype, logits, scale), zero_if_empty=merged.zero_if_empty)
-            blocks.append(Block(own, core_of(own, softmax), along, start))
+            blocks.append(block_of(own, softmax, along, start))
         return _Row(blocks, views | lifter.spine, merged.spoiled)
 
     def _merged(self, source: _Source) -> Draft:
@@ -236,17 +239,14 @@ class Loops:
             return node
 
         spoiled = [(row.blocks[0].along, row.spoiled) for row in rows]
-        factor = spoiled_rows(self.sketcher, draft, end, used(dims), along, spoiled)
+        addend = spoiled_rows(self.sketcher, draft, end, used(dims), along, spoiled)
         joint = Joint(blocks, along, self.matcher.hints, join)
         core = joint.whole(lifter)
         self.sketcher.check_unread(spine, [end], _CHUNKS_ESCAPE, [*draft.swaps, *draft.dropped])
         if any(x.node in spine for block in blocks for x in block.operands):
             raise Stop(_CHUNKS_ESCAPE)
-        if factor:
-            factor = apply("mul", core.dtype, cast(factor, core.dtype), cast(core.softmax.factor or ONE, core.dtype))
-            core = core._replace(softmax=core.softmax._replace(factor=factor))
         lifter.consumer, lifter.spine = blocks[0].lifter.consumer, spine
-        draft.matches = [self.matcher.joined(lifter, end, dims, core)]
+        draft.matches = [replace(self.matcher.joined(lifter, end, dims, core), addend=addend)]
         draft.remark = f"{len(blocks)} chunks are joined" if len(blocks) > 1 else "it is a loop of one chunk"
         draft.share, draft.saves_memory = joint.share, len(blocks) > 1
         return draft

@@ -3,9 +3,10 @@
 (a * w1 - b * w2) @ v  is  a * (w1 @ v) - b * (w2 @ v),  if all keys of a row share a and b
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, partial
 
+import sympy
 import torch
 from torch import fx
 
@@ -38,16 +39,21 @@ def apart(sketcher: Sketcher, group: Group) -> Draft:
         else:
             anchor = min(sketcher.flows[factors(product)[side_of(sketcher, product)]].sources)
             draft.matches.append(matched(sketcher, group, anchor, product))
-    draft.share = _share(draft.matches, len(group.products), sketcher.matcher.hints)
+    draft.share = _share(draft.matches, group, sketcher.matcher.hints)
     return finished(sketcher, draft, spine)
 
 
-def _share(matches: Sequence[Match], products: int, hints: Hints) -> float:
+def _share(matches: Sequence[Match], group: Group, hints: Hints) -> float:
     """The source takes each softmax once, and each product with values once. The sites repeat one or the other."""
-    keys = sum(measure(extent(term.channel), hints) for match in matches for term in match.terms)
-    values = sum(measure(extent(match.roles.value_channel), hints) for match in matches)
-    softmaxes = len({match.anchor for match in matches}) / len(matches)
-    return softmaxes * (keys + values * products / len(matches)) / (keys + values)
+
+    def total(shapes: Iterable[Sequence[sympy.Expr]]) -> int:
+        return sum(measure(sympy.prod(sizes), hints) for sizes in shapes)
+
+    scoring = total((*match.shape, extent(term.channel)) for match in matches for term in match.terms)
+    weighing = total((*match.shape, extent(match.roles.value_channel)) for match in matches)
+    softmaxes = total(map(shape, group.anchors)) / total(match.shape for match in matches)
+    products = total((*shape(product), matches[0].shape[-1]) for product in group.products)
+    return min(softmaxes, 1) * (scoring + min(products, weighing)) / (scoring + weighing)
 
 
 class _Mixture:

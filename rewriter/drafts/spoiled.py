@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from attnfuse.ir.build import rebuild, where
+from attnfuse.ir.build import rebuild
 from attnfuse.ir.evaluate import Evaluator
-from attnfuse.ir.expr import Expr, const, index, make, transform
+from attnfuse.ir.expr import Expr, const, index, transform
 from attnfuse.patterns.axes import Axis, Run, combine, extent, leaves
 from attnfuse.patterns.merging import Keys, Spoiled, hidden
 from attnfuse.patterns.nodes import example, shape
+from attnfuse.patterns.operands import Operand
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.drafts.sketch import Draft, Sketcher, size_in_bytes
 
@@ -40,8 +41,11 @@ def _sees_none(add: Builder, draft: Draft, axes: Sequence[Axis | None], device: 
 
 def spoiled_rows(
     sketcher: Sketcher, draft: Draft, end: fx.Node, axes: Run, along: Run, pieces: Sequence[tuple[Run, Spoiled]]
-) -> Expr | None:
-    """A factor of the result `end`, which has these axes: 1 or NaN. Each piece has its part of the axis `along`."""
+) -> Operand | None:
+    """An addend of the result `end`, which has these axes: 0 or NaN. Unlike a factor, it spoils no gradient.
+
+    Each piece has its part of the axis `along`.
+    """
     if not any(cases for _, cases in pieces):
         return None
     device, shared, found = example(end).device, [axis for axis in axes if axis not in along], []
@@ -56,5 +60,7 @@ def spoiled_rows(
             sizes = [next((n for n in each if n != 1), 1) for each in zip(*map(shape, found), strict=True)][:-1]
             whole = zip(found, pieces, strict=True)
             found = [add(aten.cat.default, [add(aten.expand.default, x, [*sizes, extent(p[0])]) for x, p in whole], -1)]
-    at = (const(0) if size == 1 else index(axis) for axis, size in zip([*shared, *along], shape(found[0]), strict=True))
-    return where(make("load", tuple(at), torch.bool, found[0]), const(math.nan, torch.float32), const(1, torch.float32))
+        zero = add(aten.zeros_like.default, found[0], dtype=torch.float32)
+        node = add(aten.masked_fill.Scalar, zero, found[0], math.nan)
+    dims = tuple(() if size == 1 else (axis,) for axis, size in zip([*shared, *along], shape(node), strict=True))
+    return Operand(node, dims, torch.float32, (), False)
