@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
 from attnfuse.cost_model.contest import LEAVE
+from attnfuse.patching.frames import clone
 from attnfuse.rewriter.backend import Backend
-from attnfuse.rewriter.report import Report
+from attnfuse.rewriter.report import Report, Site
 from attnfuse.runtime.clock import gpu_time
 from attnfuse.tools.calibration import pool
 from benchmarks import page
@@ -23,17 +25,19 @@ from benchmarks.layouts import Batch
 from benchmarks.timing import Run, check, wall_clock
 
 _FLOOR = 0.97
+_sites: dict[Case, Site] = {}
 
 
 class Result(NamedTuple):
     case: Case
     captured: dict[str, float]  # µs of the GPU, by candidate
     clock: dict[str, float]
+    site: Site | None = None
 
 
 def _ragged(case: Case) -> dict[str, Callable[..., Tensor]]:
     batch = _batch(case)
-    return {"auto": batch.varlen, LEAVE: batch.fa2}
+    return {"auto": batch.varlen, LEAVE: lambda *qkv: varlen_attn(*qkv, *batch.layout, window_size=(-1, 0))}
 
 
 def _batch(case: Case) -> Batch:
@@ -43,18 +47,20 @@ def _batch(case: Case) -> Batch:
 
 
 def compiled(case: Case, args: list[Tensor]) -> dict[str, Callable[..., Tensor]]:
-    """Each candidate's graph. PyTorch's own call is compiled too, by Inductor."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    """Each candidate's graph. PyTorch's own call is compiled too, by Inductor.
+
+    Each has code of its own, or Dynamo would search the others' graphs at its calls.
+    """
 
     def build(**options: str) -> tuple[Report, Callable[..., Tensor]]:
-        function = torch.compile(case.function(), backend=Backend(options, report := Report()), dynamic=False)
+        function = torch.compile(clone(case.function()), backend=Backend(options, report := Report()), dynamic=False)
         case.step(function, args)()
         return report, function
 
     report, auto = build()
-    site = report.sites[0]
+    site = _sites[case] = report.sites[0]
     others = [name for name in site.candidates if name not in (site.kernel, LEAVE) and not case.dropout]
-    theirs = torch.compile(case.function(), dynamic=False)
+    theirs = torch.compile(clone(case.function()), dynamic=False)
     return {"auto": auto, LEAVE: theirs} | {name: build(kernel=name)[1] for name in others}
 
 
@@ -84,7 +90,8 @@ def measure(case: Case) -> Result:
     runs = _runs(case)
     rounds = [{name: gpu_time(run) for name, run in runs.items()} for _ in range(3)]
     captured = {name: statistics.median(times[name] for times in rounds) for name in runs}
-    return Result(case, captured, wall_clock(runs, 7, max(min(int(2e3 / captured[LEAVE]), 20), 1)))
+    clock = wall_clock(runs, 7, max(min(int(2e3 / captured[LEAVE]), 20), 1))
+    return Result(case, captured, clock, _sites.get(case))
 
 
 def _figures(times: list[dict[str, float]]) -> list[str]:

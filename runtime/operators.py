@@ -11,7 +11,7 @@ from torch import Tensor
 from attnfuse.ir import operands, text
 from attnfuse.ir.call import Call
 from attnfuse.runtime import bind, eager, modes, pytorch
-from attnfuse.runtime.autograd import Attend, Recipe, operator_of
+from attnfuse.runtime.autograd import Attend, Recipe, attend, operator_of
 from attnfuse.runtime.flops import count_flops
 from attnfuse.runtime.label import label
 from attnfuse.runtime.library import CALL, define, differentiable, library, ops
@@ -19,12 +19,12 @@ from attnfuse.runtime.names import FORWARDS
 
 
 def launch(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
-    """What the call's operator gives. Where nothing could tell, the dispatcher is left out."""
+    """The call's results, perhaps with more after them. Where nothing could tell, the dispatcher is left out."""
     if call.in_pytorch or not modes.is_direct(tensors):
         eager.spoil()
         return operator_of(call)(tensors, sizes, call.text)
     bound = bind.forward(call, tensors, sizes)
-    return eager.step(partial(Attend.apply, Recipe(call, sizes, bound)) if call.gradients else bound, *tensors)
+    return eager.step(partial(attend, Recipe(call, sizes, bound)) if call.gradients else bound, *tensors)
 
 
 def _forward(tensors: list[Tensor], sizes: list[int], described: str) -> list[Tensor]:
@@ -45,8 +45,8 @@ def forward_fake(tensors: list[Tensor], sizes: list[int], described: str, *_: An
     call, like = text.loads(described), tensors[0]
     q, _, v = operands.shapes(call, tensors, sizes)  # type: ignore[assignment]
     rows, results = operands.lse_shape(call, q), [_empty(operands.result_form(call, q, v), like)]
-    if call.lse:
-        results.append(like.new_empty(rows, dtype=torch.promote_types(like.dtype, torch.float32)))
+    wide = torch.promote_types(like.dtype, torch.float32)
+    results += [like.new_empty(rows, dtype=wide) for _ in range(call.lse + call.largest)]
     if call.gradients:
         results.append(like.new_empty(0 if call.in_pytorch else 4 * math.prod(rows), dtype=torch.float32))
     return results
@@ -91,12 +91,14 @@ def _no_derivative(*_: Any) -> None:
 
 
 def _summary(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Tensor:
-    def write(steps: Any) -> None:
+    rank = len(shape)
+
+    def write(steps: Any, numbers: list[int]) -> None:
         from attnfuse.kernels.prepare_summary import summarise
 
-        steps.results.append(summarise(steps, text.loads(described), shape, steps.arguments, sizes))
+        steps.results.append(summarise(steps, text.loads(described), numbers[:rank], steps.arguments, numbers[rank:]))
 
-    return bind.unplanned((described, *sizes, *shape), write, tensors, device).run(*tensors)[0]
+    return bind.unplanned((described, rank), write, tensors, shape + sizes, device).run(*tensors)[0]
 
 
 def _summary_fake(tensors: Any, sizes: Any, described: str, shape: list[int], device: torch.device) -> Tensor:

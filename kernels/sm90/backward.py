@@ -17,10 +17,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, LaneStrides, Layout
+from attnfuse.kernels.bits import load_words, slot_of
 from attnfuse.kernels.gradient import KeySums, Planes, RowTerms, ScorePlace, pull_back, row_terms
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.sequences import FAN, Sequence, item_in, row_id_of, sequence_of, tile_count
+from attnfuse.kernels.shares import share_of, target_of
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     Trio,
@@ -50,6 +52,7 @@ from attnfuse.kernels.sm90.pipes import (
     tile_layout,
     write_note,
 )
+from attnfuse.kernels.sm90.rows import narrow_columns, narrow_rows, unpacked
 from attnfuse.kernels.sm90.sums import first_block, in_register_order
 from attnfuse.kernels.sm90.tickets import (
     JobQueue,
@@ -90,6 +93,7 @@ class BackwardGiven(NamedTuple):
     section: tl.tensor
     group: tl.tensor
     alike: tl.tensor
+    shares: tl.tensor
 
 
 class KeyWork(NamedTuple):
@@ -152,6 +156,7 @@ def produce(
     jobs, held, streamed = pipes.jobs, pipes.held, pipes.streamed
     scratch, tensors, strides, extent, layout = given.scratch, given.tensors, given.strides, given.extent, given.layout
     items, section, group, alike = given.items, given.section, given.group, given.alike
+    shares = given.shares if C.pass_.split else 1
     shape, key_tiles = extent.shape, tile_count(extent.keys, layout, C.tile.block_kv, C)
     planes = Planes(scratch.stats, scratch.delta, tl.cast(extent.plane, tl.int64))
     ticket = tl.program_id(0)
@@ -166,34 +171,41 @@ def produce(
         if needed:
             env = Env(tensors, numbers, sequence.keys, sequence.queries)
             column = gl.arange(0, C.tile.block_kv, line_layout(1))
-            steps = 0
-            for leader in range(item * group, (item + 1) * group, alike):
+            steps, eldest = 0, item // shares * group
+            for leader in range(eldest, eldest + group, alike):
                 at = origin_of(leader, sequence, shape, C)
                 count = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C).length
-                steps += tl.maximum(count, 0) * alike
+                mine = share_of(0, tl.maximum(count, 0) * alike, item % shares, shares, C)
+                steps += mine.stop - mine.start
             announce(jobs, jobs_done, TileJob(steps, item, key_tile, sequence), C)
-            origin = origin_of(item * group, sequence, shape, C)
+            origin = origin_of(eldest, sequence, shape, C)
             buffer, first_key = claim(held.ring, jobs_done), key_tile * C.tile.block_kv
             fill_lane(held, buffer, keyed, strides.held, origin, sequence.first_key, sequence.keys, first_key, C)
-            for leader in range(item * group, (item + 1) * group, alike):
+            for leader in range(eldest, eldest + group, alike):
                 at = origin_of(leader, sequence, shape, C)
                 walk = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C)
-                for place in range(walk.length):
-                    tile, edge, _clear = step_of(walk, walk.length - 1 - place, scratch.summary is not None)
+                mine = share_of(0, tl.maximum(walk.length, 0) * alike, item % shares, shares, C)
+                for step in range(mine.start, mine.stop):
+                    place = walk.length - 1 - step // alike
+                    tile, edge, clear = step_of(walk, place, scratch.summary is not None)
                     row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))
-                    for index in range(leader, leader + alike):
-                        member = tl.cast(index, tl.int32)
-                        row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
-                        terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
-                        slot = claim(streamed.ring, steps_done)
-                        own = origin_of(member, sequence, shape, C)
-                        start, first = sequence.first_query, tile * C.tile.block_q
-                        fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
+                    member = tl.cast(leader + step % alike, tl.int32)
+                    row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
+                    terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
+                    slot = claim(streamed.ring, steps_done)
+                    own = origin_of(member, sequence, shape, C)
+                    start, first = sequence.first_query, tile * C.tile.block_q
+                    fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
+                    edge &= clear == 0
+                    if C.mask.bits:
+                        bits = tl.where(edge, slot_of(walk, place, C.tile.block_q), -1)
+                        write_note(pipes.notes, slot, (member, 2 * tile + edge, bits))
+                    else:
                         write_note(pipes.notes, slot, (member, 2 * tile + edge))
-                        pipes.terms.index(2 * slot).store(terms.row_max)
-                        pipes.terms.index(2 * slot + 1).store(terms.delta)
-                        publish(streamed.ring, slot)
-                        steps_done += 1
+                    pipes.terms.index(2 * slot).store(terms.row_max)
+                    pipes.terms.index(2 * slot + 1).store(terms.delta)
+                    publish(streamed.ring, slot)
+                    steps_done += 1
             jobs_done += 1
         ticket = next_ticket(scratch.counter, ticket, items * key_tiles)
     dismiss(jobs, jobs_done, C)
@@ -235,6 +247,8 @@ def start_sums(
     slot: tl.tensor,
     swapped: tl.tensor,
     work: KeyWork,
+    given: BackwardGiven,
+    PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
@@ -244,8 +258,14 @@ def start_sums(
     """
     streamed, sequence, extent = pipes.streamed.tiles, work.sequence, work.extent
     SCORES: tl.constexpr = product_layout(C.tile.slab)
-    member, note = read_note(pipes.notes, slot, 2)
+    notes = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)
+    member, note = notes[:2]
     item, queries = item_in(member, sequence, extent.shape, C), sequence.queries
+    if C.mask.bits:  # they arrive while the scores are computed
+        origin, tile = origin_of(member, sequence, extent.shape, C), work.first_key // C.tile.block_kv
+        summary, strides, listed = given.scratch.summary, given.strides.summary, tl.cdiv(queries, C.tile.block_q)
+        held = 64 * PART + narrow_rows()
+        words = load_words(summary, origin, tile, strides, listed, notes[2], held, narrow_columns(), C.tile.block_kv, C)
     # Triton 3.6 crashes on a load in a dead branch.
     MASKED: tl.constexpr = C.mask.lower or C.mask.upper or (C.mask.keep or C.mask.overhangs)
     dk, dv, dk2 = sums
@@ -265,7 +285,12 @@ def start_sums(
         score, dp = hopper.warpgroup_mma_wait(0, deps=(scoring, dp_product) + factors)[:2]  # noqa: RUF005
         row_max = pipes.terms.index(2 * slot).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
         delta = pipes.terms.index(2 * slot + 1).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-        if MASKED and (note & 1) != 0:
+        if C.mask.bits and notes[len(notes) - 1] >= 0:
+            kept = unpacked(words, slab, C.tile.slab)
+            used, dscore = pull_back(
+                score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C, kept
+            )
+        elif MASKED and (note & 1) != 0:
             used, dscore = pull_back(
                 score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C
             )
@@ -287,7 +312,7 @@ def start_sums(
 
 
 @triton.jit
-def share_of(PART: tl.constexpr, held: Trio, slot: tl.tensor) -> Trio:
+def half_of(PART: tl.constexpr, held: Trio, slot: tl.tensor) -> Trio:
     """A consumer's k, v and second k."""
     k, v = held.first.index(slot).slice(64 * PART, 64), held.value.index(slot).slice(64 * PART, 64)
     return Trio(k, v, held.second.index(slot).slice(64 * PART, 64))
@@ -341,10 +366,10 @@ def consume(
             moving = buffer + (steps_done >> 31)
             slot = take(streamed.ring, steps_done)
             mine = swapped.index(steps_done & 1).slice(64 * PART, 64) if C.pass_.fused else 0
-            own = share_of(PART, held.tiles, moving)
-            running = start_sums(KeySums(dk, dv, dk2), own, pipes, slot, mine, work, PROGRAM, C)
+            own = half_of(PART, held.tiles, moving)
+            running = start_sums(KeySums(dk, dv, dk2), own, pipes, slot, mine, work, given, PART, PROGRAM, C)
             if C.pass_.fused:
-                member, note = read_note(pipes.notes, slot, 2)
+                member, note = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)[:2]
                 meetings = meet(pipes.meeting, meetings)
                 both, all_k = swapped.index(steps_done & 1), held.tiles.first.index(moving)
                 left = (both.slice(64 * PART, 64, 1) if C.tile.block_q == 128 else both).permute((1, 0))
@@ -368,12 +393,13 @@ def consume(
         release_earlier(held.ring, jobs_done, job.steps == 0, C)
 
         meetings = write_back(
-            KeySums(dk, dv, dk2), share_of(PART, held.tiles, buffer), pipes.meeting, meetings, env, PROGRAM, C
+            KeySums(dk, dv, dk2), half_of(PART, held.tiles, buffer), pipes.meeting, meetings, env, PROGRAM, C
         )
-        origin = origin_of(job.item * given.group, sequence, extent.shape, C)
+        shares = given.shares if C.pass_.split else 1
+        origin, share = origin_of(job.item // shares * given.group, sequence, extent.shape, C), job.item % shares
         for part in tl.static_range(PART, 3 if C.tile.second else 2, 2):
             if C.pass_.to_values if part == 1 else C.pass_.to_keys:
-                target = source_of(targets[part], origin, given.strides.written[part], sequence.first_key, C)
+                target = target_of(targets[part], origin, given.strides.written[part], sequence.first_key, share, C)
                 send(held.tiles[part].index(buffer), target, first_key, sequence.keys, C)
         if C.tile.buffers == 1:
             release_sent(held.ring, jobs_done)
@@ -382,7 +408,7 @@ def consume(
     hopper.tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["items", "section"])
+@gluon.jit(do_not_specialize=["items", "section", "shares"])
 def attnfuse_backward_gluon(
     K: tl.tensor,
     V: tl.tensor,
@@ -403,14 +429,15 @@ def attnfuse_backward_gluon(
     items: tl.tensor,
     section: tl.tensor,
     group: tl.tensor,
+    shares: tl.tensor,
     alike: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`items` counts those of k. Each has `group` items of q, which are visited `alike` at a time."""
+    """`items` counts the shares of those of k. Each has `group` items of q, which are visited `alike` at a time."""
     held = new_lane(C.tile.buffers, C.tile.block_kv, 1, K.dtype, C)
     streamed = new_lane(C.tile.stages, C.tile.block_q, 2, K.dtype, C)
-    notes = new_numbers(2 * C.tile.stages, 1, tl.int32)
+    notes = new_numbers((4 if C.mask.bits else 2) * C.tile.stages, 1, tl.int32)
     terms = new_numbers(2 * C.tile.stages, C.tile.block_q, tl.float32)
     swapped = (
         gl.allocate_shared_memory(K.dtype, [2, C.tile.block_kv, C.tile.block_q], tile_layout(C.tile.slab))
@@ -421,7 +448,7 @@ def attnfuse_backward_gluon(
     pipes = BackwardPipes(new_jobs(2, C), held, streamed, notes, terms, swapped, new_barriers(1, 2), staging)
     keyed, queried, targets = Trio(K, V, K2), Trio(Q, Grad, Q2), Trio(DK, DV, DK2)
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
-    given = BackwardGiven(scratch, tensors, strides, extent, layout, items, section, group, alike)
+    given = BackwardGiven(scratch, tensors, strides, extent, layout, items, section, group, alike, shares)
     gl.warp_specialize(
         [
             (consume, (0, targets, Sums, pipes, given, numbers, PROGRAM, C)),
