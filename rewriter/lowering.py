@@ -241,9 +241,9 @@ class Shadow:
 
     def _spread_over_merges(self) -> None:
         """Lowers what may merge chunks of keys: all that follows an `exp` or a log-sum-exp, and what that reads."""
-        starts = {"logsumexp", *sites.EXPONENTIALS}
-        lowered = {node for node, _ in self._visited}
-        work = [(node, True) for node in self.graph.nodes if node in lowered and aten_name(node) in starts]
+        exps = (x for x in self.graph.nodes if aten_name(x) in sites.EXPONENTIALS and sites.may_hold_an_anchor(x))
+        sums = (x for x in self.graph.nodes if aten_name(x) == "logsumexp" and (x, "side") in self._visited)
+        work = [(node, True) for node in (*exps, *sums)]
         seen = set()
         while work:
             node, onward = work.pop()
