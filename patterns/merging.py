@@ -29,6 +29,7 @@ from attnfuse.patterns.flow import Flow, Holds
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.lift import Lifter, Read, rule_name
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, name, shape
+from attnfuse.patterns.normalisation import underflow
 from attnfuse.patterns.origins import CATS
 from attnfuse.patterns.products import factors, summands
 from attnfuse.patterns.sites import is_product
@@ -69,6 +70,7 @@ class Merged(NamedTuple):
     scale: float  # of the logits
     spoiled: Spoiled  # the cases in which the source gives NaN, beyond that of a row which sees no key at all
     zero_if_empty: bool
+    floor: float  # as of a `Softmax`
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class _Value:
     keys: Keys | None = None
     vanishes: Cases = frozenset()  # where it is 0, or -inf as a logarithm
     over: frozenset[Keys] = frozenset()  # what it is reduced from
-    detached: bool = False
+    detached: bool = False  # whether no gradient passes: with `keys` to the scores, and else to anything
 
 
 class _Empty(NamedTuple):
@@ -114,6 +116,11 @@ def _least(cases: Iterable[frozenset[Keys]]) -> Cases:
 
 def _in_both(a: Cases, b: Cases) -> Cases:
     return _least(x | y for x in a for y in b)
+
+
+def _fills(chunks: Iterable[Keys]) -> set[float]:
+    """The finite ones."""
+    return {x.value for keys in chunks for x in keys.logits.find("const") if -math.inf < x.value < SUNK}
 
 
 def _is_few(size: sympy.Expr) -> bool:
@@ -202,7 +209,7 @@ class _Proof:
 
     def _detached(self, x: _Value) -> _Value:
         """It has a gradient of its own, so it is another unknown."""
-        found = replace(x, number=self.atom("detached", x.number))
+        found = x if x.detached else replace(x, number=self.atom("detached", x.number), detached=True)
         if x.number in self._maxima.get(x.over, ()):
             self._maxima[x.over].add(found.number)
         return found
@@ -307,7 +314,7 @@ class _Proof:
         top, over = self.atom("top", keys), frozenset([keys])
         self._maxima.setdefault(over, set()).add(top)
         found = _Value(x.number * top % _PRIME, x.unit, None, _least(x.vanishes | self._empty(keys)), over)
-        return self._detached(found) if x.detached else found
+        return replace(self._detached(found), detached=x.number == 1) if x.detached else found
 
     def _total(self, x: _Value) -> _Value:
         keys = self._keyed(x, False)
@@ -327,7 +334,7 @@ class _Proof:
         if all(x.number in self._maxima.get(x.over, ()) for x in terms):
             self._maxima.setdefault(over, set()).add(number)
         cases = frozenset() if any(map(_is_finite, floors)) else reduce(_in_both, (x.vanishes for x in terms))
-        return _Value(number, terms[0].unit, None, cases, over)
+        return _Value(number, terms[0].unit, None, cases, over, all(x.detached for x in terms))
 
     def _operand(self, node: fx.Node, arg: Any, at: Sequence[Index], key: Run) -> Any:
         if isinstance(example(arg), torch.Tensor):
@@ -434,22 +441,22 @@ class _Proof:
         return self._kept_from_zero(total) if rounded(limit, dtype) > 0 else total
 
     def _kept_from_zero(self, total: _Value) -> _Value:
-        self.guarded += [total] * bool(total.vanishes)
+        self.guarded.append(total)
         return replace(total, vanishes=frozenset())
 
     def _number(self, x: Any) -> _Value:
         if _is_finite(x):
             top, bottom = x.as_integer_ratio()
-            return _Value(top * pow(bottom, -1, _PRIME) % _PRIME, vanishes=frozenset() if x else _ALWAYS)
+            return _Value(top * pow(bottom, -1, _PRIME) % _PRIME, vanishes=frozenset() if x else _ALWAYS, detached=True)
         if not isinstance(x, _Value) or x.unit is not None:
             raise Stop(_NOT_ONE_SOFTMAX)
         return x
 
     def _logarithm(self, x: Any, unit: float | None) -> _Value:
         if isinstance(x, float) and x == -math.inf:
-            return _Value(0, unit, vanishes=_ALWAYS)
+            return _Value(0, unit, vanishes=_ALWAYS, detached=True)
         if isinstance(x, float) and (x == 0 or x <= HIDDEN):
-            return _Value(self.atom("exp", x) if x else 1, unit)
+            return _Value(self.atom("exp", x) if x else 1, unit, detached=True)
         if not (isinstance(x, _Value) and x.unit and unit and math.isclose(x.unit, unit, rel_tol=1e-12)):
             raise Stop(_NOT_ONE_SOFTMAX)
         return x
@@ -458,13 +465,14 @@ class _Proof:
         if a.keys and b.keys:
             raise Stop(_NOT_ONE_SOFTMAX)
         number, vanishes = a.number * b.number % _PRIME, _least(a.vanishes | b.vanishes)
-        return _Value(number, a.unit, a.keys or b.keys, vanishes, a.over | b.over, a.detached or b.detached)
+        detached = all(x.detached for x in (a, b) if x.keys or not (a.keys or b.keys))
+        return _Value(number, a.unit, a.keys or b.keys, vanishes, a.over | b.over, detached)
 
     def _inverse(self, x: _Value) -> _Value:
         if x.keys or not x.number:
             raise Stop(_NOT_ONE_SOFTMAX)
         self.spoiled = _least(self.spoiled | x.vanishes)
-        return _Value(pow(x.number, -1, _PRIME), x.unit, over=x.over)
+        return _Value(pow(x.number, -1, _PRIME), x.unit, over=x.over, detached=x.detached)
 
     def _negative(self, x: Any) -> Any:
         if isinstance(x, Expr):
@@ -492,7 +500,8 @@ class _Proof:
         a, b = self._number(a), self._number(b)
         if a.keys or b.keys:
             raise Stop(_NOT_ONE_SOFTMAX)
-        return _Value((a.number + b.number) % _PRIME, vanishes=_in_both(a.vanishes, b.vanishes), over=a.over | b.over)
+        number, vanishes = (a.number + b.number) % _PRIME, _in_both(a.vanishes, b.vanishes)
+        return _Value(number, None, None, vanishes, a.over | b.over, a.detached and b.detached)
 
     def _exp(self, x: Any, base: float = 1.0) -> _Value:
         """`base` is the logarithm of the base."""
@@ -510,22 +519,27 @@ class _Proof:
         if not keys or self._number(result).keys or (result.number * sums - products) % _PRIME:
             detached = any(label[0] == "detached" for label in self._atoms)
             raise Stop(_NOT_ONE_SOFTMAX + ", with its gradient" * detached)
-        if any(not total.over >= set(keys) for total in self.guarded):
+        fills, tops = _fills(keys), [label[1] for label in self._atoms if label[0] == "top"]
+        shifted = bool(tops) or self.takes_logarithms
+        guarded = [total for total in self.guarded if total.vanishes or not shifted]
+        if any(not total.over >= set(keys) for total in guarded):
             raise Stop("it keeps from 0 the sum of the weights of only some keys")
         if (scale := self.scale or 1.0) > 1 + 1e-6:
             raise Stop("its scores are scaled up after their shift, which could overflow a fill")
-        fills = {x.value for each in keys for x in each.logits.find("const") if -math.inf < x.value <= SUNK}
         loads = (x for each in keys for x in each.logits.find("load"))
         biased = any(x.dtype.is_floating_point and x.args for x in loads)
         if self.takes_logarithms and (fills or biased):
             raise Stop("a finite fill or a bias could round the count of keys out of its log-sum-exps")
         if self.floor > max(torch.finfo(x.logits.dtype).min for x in keys) and (
-            min(fills, default=0) < self.floor or (biased and self.guarded)
+            min(fills, default=0) < self.floor or (biased and guarded)
         ):
             raise Stop("a fill or a bias may lie under the floor of its maximum")
-        cases = (case for case in self.spoiled if self.guarded or not case >= set(keys))
+        if tops and not fills <= _fills(tops):
+            raise Stop("its maximum is taken before a finite fill")
+        floor = -math.inf if shifted else underflow(keys[0].logits.dtype)
+        cases = (case for case in self.spoiled if guarded or not case >= set(keys))
         spoiled = [[self._met[at] for at in case] for case in sorted(sorted(map(self._met.index, x)) for x in cases)]
-        return Merged(list(self.chunks.values()), scale, spoiled, bool(self.guarded))
+        return Merged(list(self.chunks.values()), scale, spoiled, bool(guarded), floor)
 
 
 def prove(lifter: Lifter, flows: dict[fx.Node, Flow], read: Read) -> Merged:

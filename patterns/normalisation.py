@@ -30,6 +30,11 @@ def bare(expr: Expr) -> Expr:
     return expr
 
 
+def underflow(dtype: torch.dtype) -> float:
+    """The logit at which an `exp` gives 0."""
+    return math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps) - math.log(2)
+
+
 def _less(expr: Expr, reduction: str) -> tuple[Expr, Expr] | None:
     """(x, m) if `expr` is x - m, with m that reduction."""
     expr = bare(expr)
@@ -193,8 +198,7 @@ def _normalised(weights: Expr, late: tuple[Expr, Expr] | None) -> Softmax:
     numerator, total = (weights, late[1]) if late else _quotient(weights) or (weights, weights)
     if numerator.op == "exp" and total.op == "rowsum" and bare(total.args[0]) is numerator:
         shifted = _unshifted(numerator.args[0]) or _unshifted_before_a_scale(numerator.args[0])
-        underflow = math.log(torch.finfo(numerator.dtype).tiny * torch.finfo(numerator.dtype).eps) - math.log(2)
-        return Softmax(shifted[0]) if shifted else Softmax(numerator.args[0], floor=underflow)
+        return Softmax(shifted[0]) if shifted else Softmax(numerator.args[0], floor=underflow(numerator.dtype))
     if numerator.op == "exp" and (sunk := _with_a_sink(numerator, total)):
         return sunk
     raise Stop("the weights are changed between the softmax and the product with the values")

@@ -19,6 +19,7 @@ from attnfuse.patterns.chunks import Block, Joint, Undecided, block_of
 from attnfuse.patterns.flow import Flow, Holds
 from attnfuse.patterns.lift import Lifter, Read
 from attnfuse.patterns.match import Match
+from attnfuse.patterns.memory import is_dtensor
 from attnfuse.patterns.merging import Spoiled
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape
 from attnfuse.patterns.normalisation import Softmax
@@ -77,7 +78,7 @@ class Loops:
         yield from ((x.anchors, partial(self._merged, x)) for x in self._sources.values() if x.is_merge)
 
     def _attempt(self, pieces: Sequence[fx.Node], make: Callable[[], Draft]) -> Iterator[Attempt]:
-        sources = [source for piece in pieces if (source := self._source(piece))]
+        sources = [source for x in pieces if (source := self._source(x)) and not is_dtensor(example(x))]
         if len(pieces) > 1 and len({source.result for source in sources}) == len(pieces):
             yield set().union(*(source.anchors for source in sources)), make
 
@@ -184,7 +185,8 @@ class Loops:
             own.consumer, own.spine, own.v = chunk.consumer, set(lifter.spine), chunk.v
             own.key, own.rows, own.value_channel = chunk.keys.axis, chunk.rows, chunk.value_channel
             scale = const(merged.scale, torch.promote_types(logits.dtype, torch.float32))
-            softmax = Softmax(apply("mul", logits.dtype, logits, scale), zero_if_empty=merged.zero_if_empty)
+            logits = apply("mul", logits.dtype, logits, scale)
+            softmax = Softmax(logits, zero_if_empty=merged.zero_if_empty, floor=merged.floor)
             blocks.append(block_of(own, softmax, along, start))
         return _Row(blocks, views | lifter.spine, merged.spoiled)
 

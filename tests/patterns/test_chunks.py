@@ -35,7 +35,7 @@ def stacked(q, k, v, hidden=None, in_exp=torch.detach, in_merge=torch.detach, al
         exps = (scores - in_exp(top)).exp()
         parts.append((exps @ values, exps.sum(-1, keepdim=True), in_merge(top)))
     outs, sums, tops = zip(*parts, strict=True)
-    shares = torch.stack(tops).softmax(0) if along == -1 else 1
+    shares = torch.stack(tops).softmax(0).detach() if along == -1 else 1
     return (torch.stack(outs) * shares).sum(0) / (torch.stack(sums) * shares).sum(0)
 
 
@@ -98,6 +98,15 @@ def test_a_row_that_sees_no_key_of_a_chunk_stays_nan():
     torch.testing.assert_close(
         [x.where(y.isfinite(), y) for x, y in zip(ours, eager, strict=True)], eager, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("last", [lambda total: total, lambda total: total.masked_fill(total == 0, 1)])
+def test_with_no_shift_a_filled_row_underflows(last):
+    def fn(q, k, v):
+        exps = [(q @ keys.mT).masked_fill(q[..., :1] > 0, -1e9).exp() for keys in k.chunk(2, 2)]
+        return sum(map(torch.matmul, exps, v.chunk(2, 2))) / last(sum(x.sum(-1, keepdim=True) for x in exps))
+
+    assert_fused(fn, *qkv(**SIZES), kernel="reference")
 
 
 def in_place(q, k, v, out=None):
