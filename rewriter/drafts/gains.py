@@ -55,7 +55,7 @@ def reviewed(decision: Decision, match: Match, draft: Draft | None, hints: Hints
         return decision
     assert decision.kernel is not None
     if match.is_disguised and _rows_of_a_key(match, hints) < _FEW_ROWS:
-        reason = "it has no matrix product, and too few queries for each key to gain from one"
+        reason = "its products are spelled otherwise, and each key serves too few queries for a kernel to gain"
     elif draft and draft.share < 1 and prices[decision.kernel] >= draft.share * prices[LEAVE]:
         reason = "no rewrite is predicted to be faster"
     elif draft and draft.rivalled and _rows_of_a_key(match, hints) < _WORTH_A_COPY:

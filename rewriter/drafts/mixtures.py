@@ -39,6 +39,8 @@ def apart(sketcher: Sketcher, group: Group) -> Draft:
         else:
             anchor = min(sketcher.flows[factors(product)[side_of(sketcher, product)]].sources)
             draft.matches.append(matched(sketcher, group, anchor, product))
+    if len({match.attention.dropout is None for match in draft.matches}) > 1:
+        raise Stop("only some of its softmaxes have dropout, whose draws would depend on the prices of the others")
     draft.share = _share(draft.matches, group, sketcher.matcher.hints)
     return finished(sketcher, draft, spine)
 

@@ -104,14 +104,9 @@ class Sketcher:
         earlier = self.memory.nodes[: last * bool(held)]
         made = {x for x in earlier if x not in spine and x in self.matcher.live and storages(x) & held}
         made = {x for x in made if not any(x > y and storages(x) & storages(y) for y in results)}
-        foreign = any(
-            not x.op.startswith("call") or any(storages(y) & storages(x) for y in x.all_input_nodes) for x in made
-        )
-        if foreign or any(
-            user not in spine and user not in going
-            for x in (spine | made).difference(results)
-            for user in self.readers(x)
-        ):
+        views = (x for x in made for source in x.all_input_nodes if storages(x) & storages(source))
+        users = {user for node in (spine | made).difference(results) for user in self.readers(node)}
+        if any(views) or any(not x.op.startswith("call") for x in made) or users.difference(spine, going):
             raise Stop(reason)
 
 

@@ -69,7 +69,18 @@ def test_one_draw_of_dropout_serves_all_values():
     fn, spy = compiled(lambda q, k, v: ((w := F.dropout(weights(q, k))) @ v, w @ -v), kernel="reference")
     first, second = fn(*qkv())
     assert not spy.nodes("dropout") and torch.allclose(first, -second)
-    fn, spy = compiled(lambda q, k, v: (w := F.dropout(weights(q, k))) @ (w @ v), kernel="reference")
+
+
+UNLIKE_DRAWS = {
+    "values that cannot be joined": lambda q, k, v: (w := F.dropout(weights(q, k))) @ (w @ v),
+    "on one softmax of two": lambda q, k, v: (F.dropout(weights(q, k)) - weights(k, q)) @ v,
+    "on their difference": lambda q, k, v: F.dropout(weights(q, k) - weights(k, q)) @ v,
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE_DRAWS)
+def test_dropout_that_is_left_alone(name):
+    fn, spy = compiled(UNLIKE_DRAWS[name], kernel="reference")
     fn(*qkv(nq=7))
     assert not spy.nodes("attnfuse")
 
