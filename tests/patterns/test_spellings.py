@@ -462,7 +462,7 @@ def weights_returned(q, k, v):
 @misses("used elsewhere")
 def weights_used_twice(q, k, v):
     weights = (q @ k.mT).softmax(-1)
-    return weights @ v + weights.sum(-2)
+    return weights @ v, weights.sum(-2)
 
 
 @misses("used elsewhere")
