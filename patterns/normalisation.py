@@ -21,12 +21,18 @@ class Softmax(NamedTuple):
     floor: float = -math.inf  # logits this low give a weight of exactly 0, even in a row with none higher
     muted: Expr | None = None  # the keys under a finite fill, if their weights are set to 0 afterwards
     factor: Expr | None = None  # of the weights, such as a mask of heads. It is the same for all keys of a row
+    scrubs: bool = False  # whether weights that are NaN become 0. In a softmax, all of a row's are if one is
 
 
 def bare(expr: Expr) -> Expr:
     while expr.op == "cast" and expr.dtype.is_floating_point and expr.args[0].dtype.is_floating_point:
         expr = expr.args[0]
     return expr
+
+
+def underflow(dtype: torch.dtype) -> float:
+    """The logit at which an `exp` gives 0."""
+    return math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps) - math.log(2)
 
 
 def _less(expr: Expr, reduction: str) -> tuple[Expr, Expr] | None:
@@ -139,9 +145,23 @@ def recognise(result: Expr, by_rows: Callable[[Expr], bool]) -> Softmax:
     return _weights(bare(product.args[0]), late, by_rows)
 
 
+def _without_nan(weights: Expr) -> Expr | None:
+    """x, if `weights` is x with 0 in the place of NaN."""
+    if weights.op != "where":
+        return None
+    test, a, b = weights.args
+    test, kept, zero = (negate(test), b, a) if a.is_const else (test, a, b)
+    tested = test.op == "eq" and bare(test.args[0]) is bare(test.args[1]) is bare(kept)
+    return bare(kept) if tested and zero.is_const and zero.value == 0 else None
+
+
 def _weights(weights: Expr, late: tuple[Expr, Expr] | None, by_rows: Callable[[Expr], bool]) -> Softmax:
     if weights.op == "dropout" and not (found := _weights(bare(weights.args[0]), late, by_rows)).dropout:
         return found._replace(dropout=weights)
+    if not late and (inner := _without_nan(weights)):
+        if (found := _weights(inner, late, by_rows)).factor or found.floor > -math.inf:
+            raise Stop("its NaN is set to 0 after a factor or an unshifted `exp`, so not by whole rows")
+        return found._replace(zero_if_empty=True, scrubs=True)
     try:
         return _normalised(weights, late)
     except Stop:
@@ -178,8 +198,7 @@ def _normalised(weights: Expr, late: tuple[Expr, Expr] | None) -> Softmax:
     numerator, total = (weights, late[1]) if late else _quotient(weights) or (weights, weights)
     if numerator.op == "exp" and total.op == "rowsum" and bare(total.args[0]) is numerator:
         shifted = _unshifted(numerator.args[0]) or _unshifted_before_a_scale(numerator.args[0])
-        underflow = math.log(torch.finfo(numerator.dtype).tiny * torch.finfo(numerator.dtype).eps) - math.log(2)
-        return Softmax(shifted[0]) if shifted else Softmax(numerator.args[0], floor=underflow)
+        return Softmax(shifted[0]) if shifted else Softmax(numerator.args[0], floor=underflow(numerator.dtype))
     if numerator.op == "exp" and (sunk := _with_a_sink(numerator, total)):
         return sunk
     raise Stop("the weights are changed between the softmax and the product with the values")

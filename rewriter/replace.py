@@ -88,6 +88,8 @@ class Replacer:
             out = call(match, decision, operands, list(tensors))
             sides = [self._reduction(match, x, out) for x in reductions]
             with self.graph.inserting_before(old):
+                out = self._scrubbed(match, out) if match.scrubs else out
+                out = self._plus(match, match.addend, out) if match.addend else out
                 out = self._times(match, match.factor, out) if match.factor else out
                 new = self._as_source(match, decision, out)
                 new = copies.result(self.add, new, _is_saved(new))
@@ -114,6 +116,17 @@ class Replacer:
             node = add(aten.amax.default if reduction.largest else aten.logsumexp.default, node, further)
         node = add(aten.to.dtype, add(aten.reshape.default, node, list(shape(reduction.node))), wanted.dtype)
         return add.laid_out(add.unshared(aten.alias.default, node), wanted, anew=True)
+
+    def _scrubbed(self, match: Match, out: fx.Node) -> fx.Node:
+        """Weights of 0 give zeros, but for the channels in which v is not finite."""
+        add, dims = self.add, [*((axis,) for axis in match.roles.batch), match.roles.key, match.roles.value_channel]
+        v = self._read(match, match.v, dims, [False] * len(dims))
+        finite = add(aten.all.dim, add(aten.isfinite.default, v), -2, True)
+        return add(aten.masked_fill.Scalar, out, add(aten.logical_and.default, add(aten.isnan.default, out), finite), 0)
+
+    def _plus(self, match: Match, addend: Operand, out: fx.Node) -> fx.Node:
+        dims = [*((axis,) for axis in match.roles.batch), match.roles.query, match.roles.value_channel]
+        return self.add(aten.add.Tensor, out, self._read(match, addend, dims, [False] * len(dims)))
 
     def clean_up(self, checks: Checks | None) -> None:
         """Removes what the replaced sites no longer need."""

@@ -408,9 +408,9 @@ def weights_as_their_own_values(q, k, v):
     return weights @ weights
 
 
-@misses("`nan_to_num` is not a step")
+@misses("`sin` is not a step")
 def unknown_step_after_the_softmax(q, k, v):
-    return (q @ k.mT).softmax(-1).nan_to_num() @ v
+    return (q @ k.mT).softmax(-1).sin() @ v
 
 
 @misses("another axis", **SQUARE)
@@ -462,7 +462,7 @@ def weights_returned(q, k, v):
 @misses("used elsewhere")
 def weights_used_twice(q, k, v):
     weights = (q @ k.mT).softmax(-1)
-    return weights @ v + weights @ k
+    return weights @ v, weights.sum(-2)
 
 
 @misses("used elsewhere")
