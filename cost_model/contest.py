@@ -61,7 +61,7 @@ class Contest:
             cost, timed = self._cost(name)
             found[name], host = self._with_margin(name, cost.time, timed), cost.host * self.device.host
             saved = found[holder] - found[name] if holder else 0.0
-            if holder and host - clock > max(_HOST_SLACK, saved / _HOST_WEIGHT) and not self.replayed:
+            if holder and host - clock > max(min(_HOST_SLACK, saved), saved / _HOST_WEIGHT, 0) and not self.replayed:
                 found[name] = max(found[name], found[holder] + host - clock)
             if name in _PYTORCH and (holder is None or found[name] < found[holder]):
                 holder, clock = name, max(cost.time, host)

@@ -113,9 +113,9 @@ class Host:
     MATMUL = 17.0
     SDPA = 23.0
     CUDNN_PLAN = 1e5  # once, for a length that cuDNN has not seen
-    OPERATOR = 12.0  # dispatch, look-up and allocation of one of ours
+    OPERATOR = 14.0  # dispatch, look-up and allocation of one of ours
     LAUNCH = 7.0
-    TMA = 3.0
+    TMA = 4.0
 
 
 def matmul_estimate(capability: int, multiprocessors: int) -> float:

@@ -130,5 +130,5 @@ def summaries(priced: PricedForward, back: Plans, problem: Problem, device: Devi
     if not problem.summary:
         return FREE
     alone = corrected(_summary_formula, "summary", problem, 0, _summary_formula("", problem, 0, device), device).time
-    host = Host.OPERATOR + Host.LAUNCH * (1 + _is_surveyed(problem))
+    host = Host.LAUNCH * (1 + _is_surveyed(problem))  # one that layers share has an operator, whose time they share too
     return Cost(around=max(alone - device.launch + device.follow, 0), host=host) * _count_summaries(priced, back)

@@ -6,7 +6,7 @@ from typing import Any
 
 from attnfuse.ir.plan import Pins
 
-DROPOUT_COST = 10  # in the units of `Op.cost`
+DROPOUT_COST = 7  # in the units of `Op.cost`
 LOAD_COST = 9  # of a tile from memory, in the same
 GATHER_COST = 80  # likewise, if each of its elements has an address of its own
 _TYPICAL = 2048, 8192  # the lengths for which a plan is made that must not depend on the real ones

@@ -1,6 +1,8 @@
 """Which weights dropout keeps: a hash of the seed, the row and the key, so every pass and every tiling agrees.
 
-`kernels/dropout.py` is its twin. A row's number counts over all batch axes and the queries.
+`kernels/dropout.py` is its twin. A row's number counts over all batch axes and the queries. A weight's place is linear
+in its row and key, so a tile costs no hash of its own for each of them. The place is folded, and then goes through a
+quadratic that permutes 32 bits. With a mere product there, draws at some distances would correlate by 10%.
 """
 
 import math
@@ -13,7 +15,8 @@ from attnfuse.ir.build import apply, cast
 from attnfuse.ir.evaluate import scalar
 from attnfuse.ir.expr import Expr, const
 
-FIRST, SECOND = 0x7FEB352D, 0x846CA68B  # odd multipliers that mix 32 bits well
+ROW, KEY = 0x9E3779B1, 0x7FEB352D  # no two weights within 50,000 rows and keys of each other have one place
+EVEN, ODD = 0x846CA68A, 0x2C1B3C6D
 _WORD = 0xFFFFFFFF
 
 
@@ -33,15 +36,10 @@ def scale(probability: Expr) -> Expr:
     return apply("div", one.dtype, one, apply("sub", one.dtype, one, _below_one(probability)))
 
 
-def _mix(x: Tensor) -> Tensor:
-    x = (x ^ (x >> 16)) * FIRST & _WORD
-    return (x ^ (x >> 15)) * SECOND & _WORD
-
-
 def kept(probability: Expr, shape: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     seed = tensors[-1]
     rows = torch.arange(math.prod(shape[:-1]), device=seed.device).view(*shape[:-1], 1)
     keys = torch.arange(shape[-1], device=seed.device)
-    return _mix(_mix(rows + seed & _WORD) ^ _mix(keys + (seed >> 32) & _WORD)) >= scalar(
-        threshold(probability), tensors, sizes
-    )
+    place = (rows & _WORD) * ROW + keys * KEY + seed & _WORD
+    folded = place ^ (place >> 16) ^ (seed >> 32)
+    return folded * (folded * EVEN + ODD & _WORD) & _WORD >= scalar(threshold(probability), tensors, sizes)

@@ -55,8 +55,10 @@ def attnfuse_edge_bits(
     extent: Extent,
     PROGRAM: tl.constexpr,
     BY_KEYS: tl.constexpr,
+    DENSE: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
+    """A `DENSE` mask is read in its own order, in vectors. Of any other, a warp takes a word's positions together."""
     HELD: tl.constexpr = C.tile.block_kv if BY_KEYS else C.tile.block_q
     STREAMED: tl.constexpr = C.tile.block_q if BY_KEYS else C.tile.block_kv
     SLOTS: tl.constexpr = REACH // STREAMED
@@ -71,15 +73,18 @@ def attnfuse_edge_bits(
         tile, _edge, clear = step_of(walk, tl.where(slot < walk.before, slot, slot + walk.full), True)
         if clear == 0:
             own, place = record % records, tl.arange(0, STREAMED)[None, :]
-            bit = place % (STREAMED // 4)  # a word's positions lie side by side here, so that a warp adds them up
-            streamed = (bit >> 1) * 8 + place // (STREAMED // 4) * 2 + (bit & 1)
+            bit = place % (STREAMED // 4)
+            streamed = place if DENSE else (bit >> 1) * 8 + place // (STREAMED // 4) * 2 + (bit & 1)
             for slab in range(0, HELD, _SLAB):
                 held = slab + tl.arange(0, _SLAB)[:, None]
                 row = tile * STREAMED + streamed if BY_KEYS else own * HELD + held
                 first = tl.multiple_of((own if BY_KEYS else tile) * C.tile.block_kv, C.tile.block_kv)
                 at = locate(record // records, tl.minimum(row, queries - 1), shape, queries, C)
-                ones = tl.broadcast_to(1 << bit, (_SLAB, STREAMED))
+                ones = tl.broadcast_to(1 << bit_of(streamed), (_SLAB, STREAMED))
                 bounds = row_bounds(at, env, PROGRAM, C)
                 kept = hide(ones, 0, at, first, held if BY_KEYS else streamed, bounds, env, PROGRAM, C)
-                words = tl.sum(kept.reshape(_SLAB, 4, STREAMED // 4), 2)
+                if DENSE:
+                    words = tl.sum(tl.sum(kept.reshape(_SLAB, STREAMED // 8, 4, 2), 3), 1)
+                else:
+                    words = tl.sum(kept.reshape(_SLAB, 4, STREAMED // 4), 2)
                 tl.store(Summary + HEADER + listed + (slot * HELD + held) * 4 + tl.arange(0, 4)[None, :], words)

@@ -7,27 +7,24 @@ from attnfuse.ir import dropout
 from attnfuse.kernels.arguments import Env
 from attnfuse.kernels.scalar import uniform
 
-FIRST, SECOND = tl.constexpr(dropout.FIRST), tl.constexpr(dropout.SECOND)
+ROW, KEY, EVEN, ODD = map(tl.constexpr, (dropout.ROW, dropout.KEY, dropout.EVEN, dropout.ODD))
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def fold(x: tl.tensor) -> tl.tensor:
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def stir(x: tl.tensor) -> tl.tensor:
-    """Of what has been folded, this is the mix. Folding distributes over xor, so rows and keys are folded apart."""
-    x = tl.mul(x, tl.cast(FIRST, tl.uint32), sanitize_overflow=False)
-    return tl.mul(x ^ (x >> 15), tl.cast(SECOND, tl.uint32), sanitize_overflow=False)
+def affine(x: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    """Modulo 2 ** 32."""
+    product = tl.mul(x.to(tl.uint32), tl.cast(factor, tl.uint32), sanitize_overflow=False)
+    return tl.add(product, tl.cast(addend, tl.uint32), sanitize_overflow=False)
 
 
 @triton.jit
 def dropped(weights: tl.tensor, row_id: tl.tensor, key: tl.tensor, env: Env, PROGRAM: tl.constexpr) -> tl.tensor:
     """With zeros for those that are dropped. Rows go by their `row_id`, in either orientation."""
     seed, threshold = tl.load(env.tensors[len(env.tensors) - 1]), uniform("threshold", env, PROGRAM).to(tl.uint32)
-    lots = stir(fold(stir(fold((row_id + seed).to(tl.uint32)))) ^ fold(stir(fold((key + (seed >> 32)).to(tl.uint32)))))
+    place = affine(key, KEY, affine(row_id, ROW, seed))
+    folded = place ^ (place >> 16) ^ (seed >> 32).to(tl.uint32)
+    lots = affine(folded, affine(folded, EVEN, ODD), 0)
     if _COMPILED:  # the compiler would hold a tile of comparisons, packed into the bits of registers
         weights = tl.inline_asm_elementwise(
             "{ .reg .pred kept; setp.ge.u32 kept, $2, $3; selp.f32 $0, $1, 0f00000000, kept; }",

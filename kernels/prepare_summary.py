@@ -9,7 +9,7 @@ import torch
 from attnfuse.ir import blocks
 from attnfuse.ir.attention import Mask
 from attnfuse.ir.call import Summary
-from attnfuse.ir.expr import QUERY
+from attnfuse.ir.expr import KEY, QUERY, index
 from attnfuse.ir.plan import BITS_REACH, SMALLEST_TILE, SUMMARY_HEADER
 from attnfuse.ir.view import View
 from attnfuse.kernels import common, program
@@ -47,7 +47,8 @@ def summarise(
         fixed, static = _arguments(summary, shape, tensors, sizes)
         *records, length = replace(summary, bits=False).records(shape)
         slots = min(length - SUMMARY_HEADER, BITS_REACH // (summary.block_q if summary.by_keys else summary.block_kv))
-        given = (out, tuple(tensors)), (*fixed, summary.by_keys, static)
+        dense = any(index(KEY) in x.args and QUERY in x.axes for part in summary.mask.parts for x in part.find("load"))
+        given = (out, tuple(tensors)), (*fixed, summary.by_keys, dense, static)
         steps.launch(Launch(attnfuse_edge_bits, math.prod(records) * slots, *given, 8))
     return out
 

@@ -76,5 +76,6 @@ define(
     lambda like, _: _draw(like),
     lambda like, _: like.new_empty((), dtype=torch.int64),
     _SEEDED,
+    lambda like, _: [like],
 )
 define_composite("seed", "(Tensor like) -> Tensor", _seed, _SEEDED)

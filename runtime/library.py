@@ -5,15 +5,39 @@ from typing import Any
 
 import torch
 
+from attnfuse.runtime.modes import is_direct
+
 library = torch.library.Library("attnfuse", "DEF")
 ops = torch.ops.attnfuse
 CALL = "Tensor[] tensors, SymInt[] sizes, str call"
 
 
+def _take_shortcuts(name: str, run: Callable[..., Any], tensors: Callable[..., Any]) -> None:
+    """The dispatcher's way to Python and back takes as long as a launch. Where nothing could tell, a call skips it."""
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(ops, packet), overload or "default")
+    dispatch = operator._op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or torch.is_grad_enabled() or not is_direct(tensors(*args)):
+            return dispatch(*args, **kwargs)
+        return run(*args)
+
+    operator._op = call
+
+
 def define(
-    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], tag: Any = torch.Tag.needs_exact_strides
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    tag: Any = torch.Tag.needs_exact_strides,
+    tensors: Callable[..., Any] | None = None,
 ) -> None:
+    """One that compiled code calls often says which of its arguments are `tensors`. It must return no view of one."""
     library.define(name + schema, tags=(tag, torch.Tag.pt2_compliant_tag))
+    if tensors:
+        _take_shortcuts(name, run, tensors)
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
 

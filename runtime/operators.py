@@ -105,14 +105,24 @@ def _summary_fake(tensors: Any, sizes: Any, described: str, shape: list[int], de
     return torch.empty(math.prod(text.loads(described).records(shape)), dtype=torch.int32, device=device)
 
 
+def _tensors(tensors: Sequence[Tensor], *rest: Any) -> Sequence[Tensor | None]:
+    return *tensors, *rest[3:]
+
+
 for _name in FORWARDS:  # the default overload has no autograd, which would add to the time of every call
     for _overload in (_name, f"{_name}.train"):
-        define(_overload, f"({CALL}) -> Tensor[]", _forward, forward_fake)
+        define(
+            _overload,
+            f"({CALL}) -> Tensor[]",
+            _forward,
+            forward_fake,
+            tensors=None if _name == "reference" else _tensors,
+        )
     library.impl(f"{_name}.train", partial(_train, getattr(ops, _name).train), "Autograd", with_keyset=True)
     count_flops(_name)
 # `stats` is what the forward has left for it, or else the log-sum-exp, for a call that has no `gradients` of its own.
 _SAVED = "Tensor? out, Tensor? stats, Tensor grad, Tensor? grad_lse"
-define("backward", f"({CALL}, int[] wanted, {_SAVED}) -> Tensor[]", _backward, _backward_fake)
+define("backward", f"({CALL}, int[] wanted, {_SAVED}) -> Tensor[]", _backward, _backward_fake, tensors=_tensors)
 differentiable("backward", _no_derivative)
 count_flops("backward", backward=True)
 define("summary", f"({CALL}, SymInt[] shape, Device device) -> Tensor", _summary, _summary_fake)

@@ -185,27 +185,31 @@ def produce(
                 at = origin_of(leader, sequence, shape, C)
                 walk = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C)
                 mine = share_of(0, tl.maximum(walk.length, 0) * alike, item % shares, shares, C)
-                for step in range(mine.start, mine.stop):
-                    place = walk.length - 1 - step // alike
+                for back in range(mine.start // alike, tl.cdiv(mine.stop, alike) if C.pass_.split else walk.length):
+                    place = walk.length - 1 - back
                     tile, edge, clear = step_of(walk, place, scratch.summary is not None)
-                    row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))
-                    member = tl.cast(leader + step % alike, tl.int32)
-                    row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
-                    terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
-                    slot = claim(streamed.ring, steps_done)
-                    own = origin_of(member, sequence, shape, C)
-                    start, first = sequence.first_query, tile * C.tile.block_q
-                    fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
                     edge &= clear == 0
-                    if C.mask.bits:
-                        bits = tl.where(edge, slot_of(walk, place, C.tile.block_q), -1)
-                        write_note(pipes.notes, slot, (member, 2 * tile + edge, bits))
-                    else:
-                        write_note(pipes.notes, slot, (member, 2 * tile + edge))
-                    pipes.terms.index(2 * slot).store(terms.row_max)
-                    pipes.terms.index(2 * slot + 1).store(terms.delta)
-                    publish(streamed.ring, slot)
-                    steps_done += 1
+                    row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))
+                    lowest = tl.maximum(mine.start - back * alike, 0) if C.pass_.split else 0
+                    beyond = tl.minimum(mine.stop - back * alike, alike) if C.pass_.split else alike
+                    for index in range(leader + lowest, leader + beyond):
+                        member = tl.cast(index, tl.int32)
+                        row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
+                        terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
+                        slot = claim(streamed.ring, steps_done)
+                        own = origin_of(member, sequence, shape, C)
+                        start, first = sequence.first_query, tile * C.tile.block_q
+                        fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
+                        if C.mask.bits:
+                            write_note(
+                                pipes.notes, slot, (member, 2 * tile + edge, slot_of(walk, place, C.tile.block_q))
+                            )
+                        else:
+                            write_note(pipes.notes, slot, (member, 2 * tile + edge))
+                        pipes.terms.index(2 * slot).store(terms.row_max)
+                        pipes.terms.index(2 * slot + 1).store(terms.delta)
+                        publish(streamed.ring, slot)
+                        steps_done += 1
             jobs_done += 1
         ticket = next_ticket(scratch.counter, ticket, items * key_tiles)
     dismiss(jobs, jobs_done, C)

@@ -66,6 +66,16 @@ def needs_data():
     return Stack([Layer(int(torch.arange(5).numpy().sum()))]), torch.randn(2, 4, 256, 64)
 
 
+class Stripes(nn.Module):
+    def forward(self, x):
+        at = torch.arange(x.shape[-2])
+        return F.scaled_dot_product_attention(x, x, x, (at[:, None] - at).abs() % 1024 < 16)
+
+
+def many_launches():
+    return Stripes(), torch.randn(1, 8, 900, 64)
+
+
 def long():
     return Layer(), torch.randn(2, 16, 4096, 64)
 
@@ -148,12 +158,12 @@ def test_every_layer_is_counted_after_a_graph_break(here):
 
 
 def test_the_flags_reach_the_prices(here):
-    def row(**flags):
-        return table(Request(f"{here}:needs_data", dtype=torch.bfloat16, **flags)).rows[0]
+    def row(model="needs_data", **flags):
+        return table(Request(f"{here}:{model}", dtype=torch.bfloat16, **flags)).rows[0]
 
     plain = row(kernel="flash")
     assert plain["kernel"] == "flash" and "window 19" in plain["shape"]
-    assert row()["kernel"] not in OURS and row(cuda_graphs=True)["kernel"] in OURS
+    assert row("many_launches")["kernel"] not in OURS and row("many_launches", cuda_graphs=True)["kernel"] in OURS
     a100, h100 = (table(Request(f"{here}:long", dtype=torch.bfloat16, target=gpu)).rows[0] for gpu in ("a100", "h100"))
     assert a100["flash_us"] > 1.5 * h100["flash_us"]
 

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import attnfuse
+from attnfuse.ir import dropout
+from attnfuse.ir.expr import const
 from attnfuse.ir.plan import BlockSizes
 from tests.kernels import steer
 from tests.kernels.test_forward import HALF, LAYOUTS, LEFT_PADDED, MASKS, PROGRAMS, N, every_dtype, hidden
@@ -240,6 +242,13 @@ def test_dropout_is_the_same_in_every_pass(form, kernel, dtype):
     torch._dynamo.reset()
     torch.manual_seed(1)
     check(dropped, q, k, v, keep, kernel=kernel, reference=reference)
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_draws_do_not_correlate_at_any_distance(p):
+    kept = dropout.kept(const(p, torch.float64), (512, 512), [torch.randint(1 << 62, ())], ())
+    spectrum = torch.fft.rfft2((kept.double() - (1 - p)) / (p * (1 - p)) ** 0.5).abs() ** 2
+    assert torch.fft.irfft2(spectrum).flatten()[1:].abs().max() / 512 < 6  # standard deviations
 
 
 def test_dropout_draws_are_even_independent_and_fresh():
