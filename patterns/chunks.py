@@ -188,6 +188,21 @@ class Joint:
                     yield row[0], reached, gap
                 reached = start + size
 
+    def _check_skipped(self, v: Operand) -> None:
+        """One call may multiply a skipped value by 0. One that no chunk reads could be garbage."""
+        reached, unread = sympy.S.Zero, not set(self.along).isdisjoint(v.axes)
+        for block, start in sorted(self.key_starts.items(), key=lambda pair: self._measure(pair[1])):
+            unread |= not (start - reached).expand().is_nonpositive
+            reached = max(reached, start + extent(block.key), key=self._measure)
+        if unread or self.model.core.softmax.scrubs:
+            raise Stop("its chunks skip keys, and one call could let a NaN among their values into the result")
+
+    @property
+    def edges(self) -> list[sympy.Expr]:
+        """If keys are skipped: the rows and keys at which that may begin or end."""
+        ends = [edge.expand() for _, start, size in self._gaps() for edge in (start, start + size)]
+        return [*self.rows, *(x for x in ends if x != extent(self.key).expand())] if ends else []
+
     def _in_block(self, block: Block, key: Run, key_start: sympy.Expr) -> Meanings:
         """The indices of the whole, in terms of a block's."""
         found = _moved(self.along, block.along, block.start) | _moved(self.key, key, key_start)
@@ -345,6 +360,8 @@ class Joint:
             raise Stop("its chunks are not joined, as the draws of their dropout would then depend on their sizes")
         logits, sink, muted, factor = map(self._program, range(4))
         assert logits is not None
+        if any(self._gaps()):
+            self._check_skipped(joined[-1])
         lifter.key, lifter.rows = self.key, [self._renamed(model, run) for run in model.lifter.rows]
         lifter.value_channel = self._renamed(model, model.lifter.value_channel)
         *sides, v = map(self._earliest, joined)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnfuse.ir.attention import ABSORBING, HIDDEN, EmptyRows, Mask
+from attnfuse.ir.attention import ABSORBING, HIDDEN, SUNK, EmptyRows, Mask
 from attnfuse.ir.build import apply, both, cast, either, negate, rebuild, terms, where
 from attnfuse.ir.expr import FALSE, KEY, TRUE, Expr, const, index, rounded, transform
 from attnfuse.patterns.integers import Integers
@@ -145,6 +145,20 @@ def can_sink(expr: Expr) -> bool:
     scaling = expr.op in ("mul", "div", "maximum", "clamp_min")
     operands = (arg for arg in expr.args if arg.dtype != torch.bool)
     return any(can_sink(arg) for arg in operands if arg.has("score", "product") or not scaling)
+
+
+def finite_fills(logits: Expr) -> set[float]:
+    return {x.value for x in logits.find("const") if -math.inf < x.value <= SUNK}
+
+
+def is_biased(logits: Expr) -> bool:
+    """Whether more than a fill can push logits far down: a tensor, or a large number that is subtracted."""
+
+    def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
+        return const(-1, node.dtype) if node.is_const and node.value <= SUNK else rebuild(node, args)
+
+    loaded = any(x.dtype.is_floating_point and x.args for x in logits.find("load"))
+    return loaded or can_sink(transform(logits, visit))
 
 
 Interval = tuple[Expr | None, Expr | None]

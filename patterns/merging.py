@@ -28,6 +28,7 @@ from attnfuse.patterns.core import SOFTMAXES, product_reads
 from attnfuse.patterns.flow import Flow, Holds
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.lift import Lifter, Read, rule_name
+from attnfuse.patterns.masks import finite_fills, is_biased
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, name, shape
 from attnfuse.patterns.normalisation import underflow
 from attnfuse.patterns.origins import CATS
@@ -120,7 +121,7 @@ def _in_both(a: Cases, b: Cases) -> Cases:
 
 def _fills(chunks: Iterable[Keys]) -> set[float]:
     """The finite ones."""
-    return {x.value for keys in chunks for x in keys.logits.find("const") if -math.inf < x.value < SUNK}
+    return {fill for keys in chunks for fill in finite_fills(keys.logits)}
 
 
 def _is_few(size: sympy.Expr) -> bool:
@@ -526,16 +527,17 @@ class _Proof:
             raise Stop("it keeps from 0 the sum of the weights of only some keys")
         if (scale := self.scale or 1.0) > 1 + 1e-6:
             raise Stop("its scores are scaled up after their shift, which could overflow a fill")
-        loads = (x for each in keys for x in each.logits.find("load"))
-        biased = any(x.dtype.is_floating_point and x.args for x in loads)
+        biased = any(is_biased(x.logits) for x in keys)
         if self.takes_logarithms and (fills or biased):
             raise Stop("a finite fill or a bias could round the count of keys out of its log-sum-exps")
         if self.floor > max(torch.finfo(x.logits.dtype).min for x in keys) and (
-            min(fills, default=0) < self.floor or (biased and guarded)
+            min(fills, default=0) < self.floor or (biased and self.guarded)
         ):
             raise Stop("a fill or a bias may lie under the floor of its maximum")
         if tops and not fills <= _fills(tops):
             raise Stop("its maximum is taken before a finite fill")
+        if tops and self.guarded and biased and not any(is_biased(x.logits) for x in tops):
+            raise Stop("its maximum is taken before a bias, under which a row that is kept from NaN may underflow")
         floor = -math.inf if shifted else underflow(keys[0].logits.dtype)
         cases = (case for case in self.spoiled if guarded or not case >= set(keys))
         spoiled = [[self._met[at] for at in case] for case in sorted(sorted(map(self._met.index, x)) for x in cases)]

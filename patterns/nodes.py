@@ -72,8 +72,11 @@ def measure(size: sympy.Expr, hints: Hints) -> int:
 
 
 def name(node: fx.Node) -> str:
-    """The operator's plain name: `add_` for `aten.add_.Tensor`, and for a call of that method."""
-    target = node.target
+    """The operator's plain name: `add_` for `aten.add_.Tensor`, and for a call of that method.
+
+    An input has none, though that of a region is named after the operator that made it.
+    """
+    target = "" if node.op in ("placeholder", "get_attr") else node.target
     if isinstance(target, OpOverload):
         return target.overloadpacket.__name__
     return target if isinstance(target, str) else getattr(target, "__name__", "")

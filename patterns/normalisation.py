@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from attnfuse.ir.attention import HIDDEN, SUNK, split_scale
+from attnfuse.ir.attention import HIDDEN, split_scale
 from attnfuse.ir.build import apply, cast, negate, rebuild, where
 from attnfuse.ir.expr import Expr, const, make
-from attnfuse.patterns.masks import can_sink, reach
+from attnfuse.patterns.masks import can_sink, finite_fills, is_biased, reach
 from attnfuse.patterns.nodes import Stop
 
 
@@ -191,8 +191,7 @@ def _normalised(weights: Expr, late: tuple[Expr, Expr] | None) -> Softmax:
     if weights.op == "exp" and not late:
         found = _less(weights.args[0], "rowlse")
         if found is not None and bare(found[1].args[0]) is bare(found[0]):
-            finite_fill = any(-math.inf < node.value <= SUNK for node in found[0].find("const"))
-            if finite_fill or any(node.dtype.is_floating_point and node.args for node in found[0].find("load")):
+            if finite_fills(found[0]) or is_biased(found[0]):
                 raise Stop("a finite fill or a bias could round the count of keys out of its log-sum-exp")
             return Softmax(found[0])
     numerator, total = (weights, late[1]) if late else _quotient(weights) or (weights, weights)

@@ -62,6 +62,8 @@ class Term:
 
 def follow(lifter: Lifter, read: Read, dtype: torch.dtype, scalable: bool) -> Operand:
     """The earliest tensor that gives what `read` reads, and is intact when the attention ends."""
+    if not example(read.node).is_floating_point():
+        raise Stop("q, k or v holds integers", read.node)
     found = [operand for operand, place in _chain(lifter, read, dtype, scalable) if lifter.can_capture(place)]
     if not found:
         raise Stop("q, k or v is overwritten before the attention ends", read.node)

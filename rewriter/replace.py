@@ -1,5 +1,6 @@
 """Puts a kernel in the place of a matched site."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -121,7 +122,8 @@ class Replacer:
         """Weights of 0 give zeros, but for the channels in which v is not finite."""
         add, dims = self.add, [*((axis,) for axis in match.roles.batch), match.roles.key, match.roles.value_channel]
         v = self._read(match, match.v, dims, [False] * len(dims))
-        finite = add(aten.all.dim, add(aten.isfinite.default, v), -2, True)
+        finite = add(aten.lt.Scalar, add(aten.abs.default, v), math.inf)  # torch-mlir cannot lower `isfinite`
+        finite = add(aten.all.dim, finite, -2, True)
         return add(aten.masked_fill.Scalar, out, add(aten.logical_and.default, add(aten.isnan.default, out), finite), 0)
 
     def _plus(self, match: Match, addend: Operand, out: fx.Node) -> fx.Node:

@@ -263,7 +263,7 @@ def _site(node: fx.Node, matched: bool, kernel: str | None, reason: str) -> Site
 
 def _show(node: fx.Node) -> str:
     inputs = ", ".join(source.name for source in node.all_input_nodes)
-    return f"{node.name} = {name(node)}({inputs})" + (f"  # {source}" if (source := source_of(node)) else "")
+    return f"{node.name} = {name(node) or node.op}({inputs})" + (f"  # {source}" if (source := source_of(node)) else "")
 
 
 def _bodies(module: fx.GraphModule, node: fx.Node) -> list[fx.GraphModule]:

@@ -14,6 +14,7 @@ from attnfuse.ir.expr import KEY, Expr, const, make, transform
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.nodes import Hints, example, measure
 from attnfuse.patterns.sides import Factor
+from attnfuse.patterns.sites import is_product
 
 _FEWEST = 1 << 22  # scores. With fewer, that pass costs no more than the operators that would replace it
 
@@ -38,9 +39,10 @@ def _scaling(match: Match) -> tuple[Expr, Expr, Expr] | None:
 def on_queries(match: Match, hints: Hints) -> Match:
     """The same site, as it was if it has no such scale.
 
-    Rounding q once more is no worse than the source's rounding of the scores. In fp16, q might overflow.
+    Rounding q once more is no worse than rounding the scores, so the source must do that. In fp16, q might overflow.
     """
     rounds = not (match.is_sdpa or match.is_flex) and match.dtype in (torch.bfloat16, torch.float32)
+    rounds &= all(example(node).dtype == match.dtype for node in match.spine if is_product(node))
     plain = match.mla and not (match.mla.expanded or match.mla.absorbed) and len(match.terms) == 1
     if not (rounds and plain and measure(sympy.prod(match.shape), hints) >= _FEWEST and (found := _scaling(match))):
         return match

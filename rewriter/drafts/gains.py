@@ -4,7 +4,7 @@ import math
 
 import sympy
 
-from attnfuse.cost_model.contest import LEAVE
+from attnfuse.cost_model.contest import LEAVE, OURS
 from attnfuse.ir.expr import KEY, QUERY
 from attnfuse.patterns.axes import extent
 from attnfuse.patterns.match import Match
@@ -16,6 +16,7 @@ from attnfuse.runtime import switches
 
 _FEW_ROWS = 16  # under this, a product is bound by reading its keys, and a compiler's loops read them once too
 _WORTH_A_COPY = 2048  # rows for each key, at which a copy of k and v adds little to the products
+_LARGEST_TILE = {**dict.fromkeys(OURS, 256), "sdpa": 512}  # of the kernels that skip hidden ones
 
 
 def _rows_of_a_key(match: Match, hints: Hints) -> int:
@@ -27,6 +28,12 @@ def _writes_a_mask(decision: Decision) -> bool:
     bias = decision.sdpa and decision.sdpa.bias
     held = bias and any({QUERY, KEY} <= load.axes for load in bias.find("load"))
     return bool(bias and {QUERY, KEY} <= bias.axes and not held)
+
+
+def _reads_what_is_skipped(decision: Decision, draft: Draft) -> bool:
+    """Whether a tile could hold keys that its rows skip in the source. A NaN among their values would reach those."""
+    tile = _LARGEST_TILE.get(str(decision.kernel))
+    return any(not tile or edge % tile != 0 for edge in draft.edges)
 
 
 def extra_bytes(match: Match, draft: Draft | None) -> sympy.Expr:
@@ -51,6 +58,9 @@ def wants_one_sdpa(decision: Decision, match: Match, draft: Draft | None, contex
 def reviewed(decision: Decision, match: Match, draft: Draft | None, hints: Hints) -> Decision:
     """Under dropout, the choice must not depend on the sizes."""
     prices, reason = decision.choice.prices, None
+    if decision.kernel and draft and _reads_what_is_skipped(decision, draft):
+        reason = "its chunks skip parts of tiles, so one call could spread a NaN in v to more rows"
+        return Decision(None, reason, decision.choice)
     if decision.kernel not in prices or LEAVE not in prices or match.attention.dropout:
         return decision
     assert decision.kernel is not None

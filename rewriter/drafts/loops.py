@@ -250,7 +250,7 @@ class Loops:
         lifter.consumer, lifter.spine = blocks[0].lifter.consumer, spine
         draft.matches = [replace(self.matcher.joined(lifter, end, dims, core), addend=addend)]
         draft.remark = f"{len(blocks)} chunks are joined" if len(blocks) > 1 else "it is a loop of one chunk"
-        draft.share, draft.saves_memory = joint.share, len(blocks) > 1
+        draft.share, draft.saves_memory, draft.edges = joint.share, len(blocks) > 1, joint.edges
         return draft
 
 

@@ -41,6 +41,7 @@ class Draft:
     share: float = 1.0  # what the source costs, as a share of the price of leaving its sites alone
     rivalled: bool = False  # whether it copies k or v, though each chunk could be fused by itself
     saves_memory: bool = False  # whether the source never holds all the scores
+    edges: Sequence[sympy.Expr] = ()  # of the blocks of scores that the source skips
 
     def commit(self, shadow: Shadow) -> None:
         for node in self.nodes:

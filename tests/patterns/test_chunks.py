@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
+import attnfuse
 from attnfuse.testing import assert_fused
 from tests.patterns.drafts import assert_calls, assert_left, compiled, priced, weights
 from tests.support import DEVICE, INF, Spy, gradients, qkv, repeat_kv
@@ -167,6 +169,78 @@ APART = {
 def test_queries_that_stay_apart(name):
     sites = assert_fused(APART[name][0], *qkv(**SIZES), kernel="reference").sites
     assert len(sites) > 1 and APART[name][1] in sites[0].reason
+
+
+def test_chunks_in_checkpoints_of_their_own():
+    def fn(q, k, v):
+        rows = (q[:, :, at : at + 4] for at in (0, 4))
+        return torch.cat([checkpoint(lambda x: weights(x, k) @ v, x, use_reentrant=False) for x in rows], 2)
+
+    assert len(assert_fused(fn, *qkv(**SIZES), kernel="reference").sites) == 2
+
+
+def local(q, k, v, step, keys):
+    cuts = ((q[:, :, at : at + step], k[:, :, at : at + keys], v[:, :, at : at + keys]) for at in (0, step))
+    return torch.cat([weights(q, k) @ v for q, k, v in cuts], 2)
+
+
+def test_a_value_that_no_chunk_reads_may_be_nan():
+    q, k, v = qkv(**SIZES)
+    v[:, :, 3] = torch.nan
+    sites = assert_fused(partial(local, step=4, keys=3), q, k, v, kernel="reference").sites
+    assert len(sites) == 2 and "skip keys" in sites[0].reason
+
+
+def test_chunks_skip_whole_tiles_or_stay_apart():
+    shapes = {step: [(4, 8, 2 * step, 64)] * 3 for step in (1024, 1000)}
+    assert [len(priced(partial(local, step=n, keys=n), *each)) for n, each in shapes.items()] == [1, 2]
+
+
+def test_nan_stays_in_a_chunk_of_whole_tiles():
+    q, k, v = qkv(b=1, h=1, nq=512, nk=512, device=DEVICE)
+    v[:, :, 256:] = torch.nan
+    assert len(assert_fused(partial(local, step=256, keys=256), q, k, v, kernel="flash").sites) == 1
+
+
+def padded(scores):
+    return torch.arange(scores.shape[-2])[:, None] < 2
+
+
+def by_its_log_sum_exp(q, k, v, program):
+    scores = program(q @ k.mT)
+    return (scores - scores.logsumexp(-1, keepdim=True)).exp() @ v
+
+
+def from_a_floor(q, k, v, program, shift=None, floor=-1e4):
+    scores = [q @ keys.mT for keys in k.chunk(2, 2)]
+    top = torch.maximum(*((shift or program)(x).amax(-1, keepdim=True) for x in scores)).clamp(min=floor)
+    exps = [(program(x) - top).exp() for x in scores]
+    total = sum(x.sum(-1, keepdim=True) for x in exps)
+    return sum(map(torch.matmul, exps, v.chunk(2, 2))) / total.masked_fill(total == 0, 1)
+
+
+SINKINGS = {
+    "a penalty": lambda scores, _: scores - padded(scores) * 1e9,
+    "a fill from a tensor": lambda scores, fill: torch.where(padded(scores), fill, scores),
+}
+UNDER_A_SUNK_ROW = {
+    "count of keys out of its log-sum-exp": by_its_log_sum_exp,
+    "count of keys out of its log-sum-exps": ring,
+    "under the floor": from_a_floor,
+    "taken before a bias": partial(from_a_floor, shift=lambda scores: scores, floor=-INF),
+}
+
+
+@pytest.mark.parametrize("reason", UNDER_A_SUNK_ROW)
+@pytest.mark.parametrize("name", SINKINGS)
+def test_rows_that_sink_by_more_than_a_constant_fill(name, reason):
+    def fn(q, k, v, fill):
+        return UNDER_A_SUNK_ROW[reason](q, k, v, lambda scores: SINKINGS[name](scores, fill))
+
+    args = *qkv(**SIZES), torch.tensor(-1e9)
+    run = attnfuse.explain(fn, kernel="reference")
+    assert any(reason in site.reason for site in run(*args).sites)
+    torch.testing.assert_close(compiled(fn, kernel="reference")[0](*args), fn(*args))
 
 
 def test_dropout_keeps_chunks_apart():

@@ -53,6 +53,7 @@ NEAR_MISSES = {
         "no matrix product",
     ),
     "a linear map along the queries": (lambda q, k, v: F.linear(weights(q, k).mT, q[0, 0].T), "another axis"),
+    "integers": (lambda q, k, v: (weights(q, k)[..., None] * (v > 0)[:, :, None]).sum(3), "holds integers"),
     "another number for NaN": (lambda q, k, v: hiding(q, k).softmax(-1).nan_to_num(0.5) @ v, "are changed"),
     "NaN from a factor": (lambda q, k, v: (weights(q, k) * q[..., :1].log()).nan_to_num() @ v, "not by whole rows"),
 }

@@ -1,5 +1,7 @@
 """Attention in many small windows, with a learned scale and a learned bias that all of them share."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,6 +35,20 @@ def test_a_learned_scale_goes_to_the_queries(name, monkeypatch):
     learned = torch.randn(2, 1, 1, device=DEVICE), torch.randn(2, 5, 7, device=DEVICE)
     spy = assert_trains(cosine(program), *qkv(1, 2, device=DEVICE), *learned, kernel="flash")
     assert len(call_of(*spy.nodes("attnfuse.flash")).attention.logits.find("load")) == loads
+
+
+@pytest.mark.parametrize(("dtype", "loads"), [(torch.bfloat16, 0), (torch.float32, 1)])
+@torch.enable_grad()
+def test_q_is_rounded_only_if_the_scores_are(dtype, loads):
+    def fn(q, k, v, scale):
+        return (q.to(dtype) @ k.to(dtype).mT * scale).softmax(-1).to(v.dtype) @ v
+
+    args = torch.empty(3, 8, 8, 512, 64, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    scale = torch.empty(8, 1, 1, device="meta", requires_grad=True)
+    found, on_queries = [], scales.on_queries
+    with mock.patch.object(scales, "on_queries", lambda *x: found.append(on_queries(*x)) or found[-1]):
+        attnfuse.explain(fn, target="h100")(*args, scale)
+    assert len(found[0].tensors) == loads
 
 
 def test_the_gradient_of_a_shared_bias_is_shared_among_programs(monkeypatch):
