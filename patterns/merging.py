@@ -93,18 +93,18 @@ class _Empty(NamedTuple):
     holds: bool
 
 
-def hidden(logits: Expr, key: Run) -> Expr:
+def hidden(logits: Expr) -> Expr:
     """Where a logit is -inf, whatever its score."""
     if not logits.has("product"):
-        loaded = any(x.dtype.is_floating_point and set(used([x])) & set(leaves(key)) for x in logits.find("load"))
+        loaded = any(x.dtype.is_floating_point for x in logits.find("load"))
         infinite = loaded or logits.has("log") or any(math.isinf(x.value) for x in logits.find("const"))
         return apply("eq", torch.bool, logits, const(-math.inf, logits.dtype)) if infinite else FALSE
     if logits.op == "where" and not logits.args[0].has("product"):
-        return where(logits.args[0], *(hidden(x, key) for x in logits.args[1:]))
+        return where(logits.args[0], *map(hidden, logits.args[1:]))
     if logits.op == "sub" and not logits.args[1].has("product"):
-        return either(hidden(logits.args[0], key), hidden(apply("neg", logits.dtype, logits.args[1]), key))
+        return either(hidden(logits.args[0]), hidden(apply("neg", logits.dtype, logits.args[1])))
     if logits.op in ("add", "cast", "sub", "mul", "div", "minimum", "clamp_max"):
-        return either(*(hidden(x, key) for x in logits.args if logits.op == "add" or x.has("product")))
+        return either(*(hidden(x) for x in logits.args if logits.op in ("add", "minimum") or x.has("product")))
     return FALSE
 
 
@@ -145,6 +145,7 @@ class _Proof:
         self.scale: float | None = None  # `number` stands for exponentials of the logits times this
         self.floor = -math.inf  # under the maxima
         self.guarded: list[_Value] = []  # sums that are kept from 0
+        self.guards_maxima = False  # whether one is kept from -inf by a test
         self.takes_logarithms = False
         self._maxima: dict[frozenset[Keys], set[int]] = {}
         self._atoms: dict[tuple, int] = {}
@@ -300,7 +301,7 @@ class _Proof:
 
     def _empty(self, keys: Keys) -> Cases:
         """Never, if all rows are sure to see the first of these keys, or else the last."""
-        test, decide = hidden(keys.logits, keys.axis), Integers(lambda axis: axis.size).decide
+        test, decide = hidden(keys.logits), Integers(lambda axis: axis.size).decide
 
         def at(place: Callable[[Any], Expr]) -> Expr:
             own = {x: place(x.value) for x in test.find("index") if set(leaves([x.value])) <= set(keys.axis)}
@@ -405,7 +406,7 @@ class _Proof:
             if op in ("isinf", "isneginf", "isfinite") and a.unit is not None:
                 return _Empty(a, op != "isfinite")
             if op == "nan_to_num" and a.number in self._maxima.get(a.over, ()) and not math.isinf(x["neginf"] or 0):
-                return replace(a, vanishes=frozenset())
+                return self._kept_finite(a)
         if op != "where":
             raise Stop(f"`{op}` is no step in merging chunks of keys")
         test, *branches = (x[n] for n in (("mask", "value", "self") if "mask" in x else ("condition", "self", "other")))
@@ -413,7 +414,7 @@ class _Proof:
             stand_in, kept = branches if test.holds else branches[::-1]
             if _is_finite(stand_in) and kept == test.value:
                 if kept.number in self._maxima.get(kept.over, ()):
-                    return replace(kept, vanishes=frozenset())
+                    return self._kept_finite(kept)
                 if kept.unit is None and stand_in >= torch.finfo(dtype).tiny:
                     return self._kept_from_zero(kept)
         elif isinstance(test, Expr) and 0.0 in branches and not self.spoiled:  # whose NaN it could replace
@@ -440,6 +441,10 @@ class _Proof:
         if not (shifted and _is_finite(limit) and limit < 1) or 0 < rounded(limit, dtype) < torch.finfo(dtype).tiny:
             raise Stop("the limit on the sum of its weights may take effect")
         return self._kept_from_zero(total) if rounded(limit, dtype) > 0 else total
+
+    def _kept_finite(self, top: _Value) -> _Value:
+        self.guards_maxima = True
+        return replace(top, vanishes=frozenset())
 
     def _kept_from_zero(self, total: _Value) -> _Value:
         self.guarded.append(total)
@@ -541,7 +546,9 @@ class _Proof:
         floor = -math.inf if shifted else underflow(keys[0].logits.dtype)
         cases = (case for case in self.spoiled if guarded or not case >= set(keys))
         spoiled = [[self._met[at] for at in case] for case in sorted(sorted(map(self._met.index, x)) for x in cases)]
-        return Merged(list(self.chunks.values()), scale, spoiled, bool(guarded), floor)
+        # Logits may also be -inf in ways that `hidden` does not see, as by an overflow.
+        zeroed = (self.guards_maxima or self.floor > -math.inf) and any(x.over >= set(keys) for x in self.guarded)
+        return Merged(list(self.chunks.values()), scale, spoiled, bool(guarded) or zeroed, floor)
 
 
 def prove(lifter: Lifter, flows: dict[fx.Node, Flow], read: Read) -> Merged:

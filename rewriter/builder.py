@@ -85,6 +85,12 @@ class Builder:
         self._added.append(node)
         return node
 
+    def on(self, device: torch.device, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        """A number, or a scalar on the host, becomes a tensor on the device with no copy and no sync."""
+        if getattr(example(node), "device", None) == device:
+            return node
+        return self(aten.mul.Tensor, self(aten.ones.default, [], dtype=dtype, device=device), node)
+
     def innermost(self, node: fx.Node, dim: int) -> fx.Node:
         """The same tensor, with neighbours along `dim` side by side in memory."""
         value = example(node)

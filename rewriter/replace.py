@@ -101,9 +101,9 @@ class Replacer:
             self.shadow.replace(self.shadow.real(reduction.node), side)
 
     def _times(self, match: Match, factor: Factor, out: fx.Node) -> fx.Node:
-        read = {load.value: factor.tensors[load.value] for load in factor.expr.find("load")}
-        tensors = {at: self._saved(self._source(node, match)) for at, node in read.items()}
-        evaluate = Evaluator(match.shape, tensors, factor.sizes, example(out).device, self.add)
+        device, dtypes = example(out).device, {load.value: load.dtype for load in factor.expr.find("load")}
+        read = {at: self.add.on(device, self._source(factor.tensors[at], match), dtype) for at, dtype in dtypes.items()}
+        evaluate = Evaluator(match.shape, fx.map_arg(read, self._saved), factor.sizes, device, self.add)
         return self.add(aten.mul.Tensor, out, evaluate(factor.expr))
 
     def _reduction(self, match: Match, reduction: Reduction, out: fx.Node) -> fx.Node:
@@ -276,9 +276,8 @@ class Replacer:
     def _captured(self, match: Match, at: int, lined: int | None) -> fx.Node:
         node, device = self._source(match.tensors[at], match), example(match.result).device
         loads = [load for expr in match.attention.expressions() for load in expr.find("load") if load.value == at]
-        if getattr(example(node), "device", None) != device:  # a number, or a scalar on the host: no copy, no sync
-            dtype = loads[0].dtype
-            return self.add(aten.mul.Tensor, self.add(aten.ones.default, [], dtype=dtype, device=device), node)
+        if getattr(example(node), "device", None) != device:
+            return self.add.on(device, node, loads[0].dtype)
         if lined is not None:  # a compiler drops the padding where a symbolic length turns out to need none
             length = shape(node)[lined]
             idle = length.free_symbols and hint(example(node).shape[lined]) % LINE == 0

@@ -238,8 +238,7 @@ class _Mixture:
         return any(map(self.sketcher.holds_weights, work))
 
     def _factor(self, read: Read) -> fx.Node:
-        add, device = self.add, self.lifter.device
+        add = self.add
         node = add(aten.to.dtype, detached(add, self.lifter, read.node), self.wide)
-        if example(node).device != device:  # a scalar on the host: no copy, no sync
-            node = add(aten.mul.Tensor, add(aten.ones.default, [], dtype=self.wide, device=device), node)
+        node = add.on(self.lifter.device, node, self.wide)
         return framed(add, node, read.at, self.frame)  # type: ignore[arg-type]

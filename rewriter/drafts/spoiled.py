@@ -30,8 +30,9 @@ def _sees_none(add: Builder, draft: Draft, axes: Sequence[Axis | None], device: 
             return rebuild(node, args)
         return reduce(lambda at, axis: combine(at, axis.size, index(frame.index(axis))), leaves([node.value]), const(0))
 
-    test = transform(hidden(keys.logits, keys.axis), visit)
-    named: Any = {node.value: node.value for node in test.walk() if node.op in ("load", "size")}
+    test = transform(hidden(keys.logits), visit)
+    named: Any = {node.value: node.value for node in test.find("size")}
+    named |= {load.value: add.on(device, load.value, load.dtype) for load in test.find("load")}
     found = Evaluator([axis.size if axis else 1 for axis in frame], named, named, device, add)(test)
     draft.copied += size_in_bytes(found)
     for _ in leaves(keys.axis):

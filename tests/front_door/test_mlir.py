@@ -167,6 +167,7 @@ def test_rows_with_no_visible_key():
         *(added(additive(fill)) for fill in (-INF, lowest)),
         added(lambda keep, bias: ~keep * -1e9 + (bias > 0) * -1e9),  # only the keys hidden once count in such a row
         attention(lambda scores, keep, bias: (scores + bias).masked_fill(~keep, -1e9)),
+        lambda q, k, v, keep, bias: (q @ k.mT).masked_fill(~keep, -INF).softmax(-1).nan_to_num() @ v,
         lambda q, k, v, keep, bias: sdpa(q, k, v, keep),
         *(lambda q, k, v, *more, f=fill: sdpa(q, k, v, additive(f)(*more)) for fill in (-INF, lowest)),
     ]

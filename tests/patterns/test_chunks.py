@@ -243,6 +243,22 @@ def test_rows_that_sink_by_more_than_a_constant_fill(name, reason):
     torch.testing.assert_close(compiled(fn, kernel="reference")[0](*args), fn(*args))
 
 
+LOWEST = torch.finfo(torch.float32).min
+EMPTYINGS = {
+    "a fill from a tensor": SINKINGS["a fill from a tensor"],
+    "a bias of the rows": lambda scores, fill: scores + torch.where(padded(scores), fill, 0),
+    "an overflow": lambda scores, _: scores.masked_fill(padded(scores), LOWEST) * 2,
+}
+
+
+@pytest.mark.parametrize("name", EMPTYINGS)
+def test_guards_give_zeros_however_a_row_is_emptied(name):
+    def fn(q, k, v, fill):
+        return from_a_floor(q, k, v, lambda scores: EMPTYINGS[name](scores, fill), floor=LOWEST)
+
+    assert_fused(fn, *qkv(**SIZES), torch.tensor(-INF), kernel="reference")
+
+
 def test_dropout_keeps_chunks_apart():
     fn, spy = compiled(
         lambda q, k, v: torch.cat([F.dropout(weights(x, k)) @ v for x in q.chunk(2, 2)], 2), kernel="reference"

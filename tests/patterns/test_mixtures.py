@@ -85,6 +85,16 @@ def test_dropout_that_is_left_alone(name):
     assert not spy.nodes("attnfuse")
 
 
+def test_a_factor_that_is_a_changing_float():
+    def fn(q, k, v, factor):
+        return (weights(q, k) * factor) @ v
+
+    (fused, spy), args = compiled(fn, dynamic=True, kernel="reference", strict=True), qkv()
+    for factor in (0.5, 0.7):
+        torch.testing.assert_close(fused(*args, factor), fn(*args, factor))
+    assert spy.nodes("attnfuse.reference")
+
+
 def test_under_autocast():
     def fn(*args):
         with torch.autocast(DEVICE, torch.bfloat16):
