@@ -204,7 +204,7 @@ def price(problem: Problem, usage: Usage, device: Device) -> Cost:
     step = _TRAINING if usage.training else 1
     mask = usage.building * (usage.mask * problem.itemsize / device.bandwidth / 1e6 + device.follow)
     host = (2 * Host.MATMUL + 3 * Host.POINTWISE if kernel == "math" else Host.SDPA) + count * Host.POINTWISE
-    host += min(usage.building, 1) * Host.POINTWISE
+    host += bool(usage.mask) * min(usage.building, 1) * Host.POINTWISE
     planning = (kernel == "cudnn") * usage.novelty * Host.CUDNN_PLAN * device.host
     around = Cost(around=step * (copies + planning) + mask, host=step * host * device.is_gpu)
     return cost * (1 + 0.5 * (problem.dropout and kernel != "math")) + around

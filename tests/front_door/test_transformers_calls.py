@@ -406,7 +406,8 @@ def meta(*shape):
     ("batch", "queries", "keys", "given", "more", "expected"),
     [
         (4, 4096, 4096, {}, {}, "attnfuse."),
-        (1, 16, 16, {}, {}, "scaled_dot_product"),
+        (1, 16, 16, {}, {}, "attnfuse."),
+        (1, 512, 512, {}, {}, "scaled_dot_product"),  # our two launches would keep the host longer
         (1, 8192, 8192, {"mask_function": library.sliding_window_causal_mask_function(1024)}, {}, "attnfuse."),
         (4, 4096, 4096, {"attention_mask": torch.ones(4, 4096, device="meta")}, {}, "attnfuse."),
         (4, 4096, 4096, {}, {"softcap": 30.0}, "attnfuse."),

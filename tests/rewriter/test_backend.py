@@ -190,22 +190,21 @@ def test_a_symbolic_scale_is_not_baked_in():
 
 
 def test_regimes_bring_few_compiles():
-    """Priced for an H100: small lengths stay with PyTorch, long ones go to our kernels."""
+    """Priced for an A100: short lengths go to our kernels, long ones stay with PyTorch's."""
     from attnfuse.rewriter.backend import Backend
     from attnfuse.rewriter.report import Report
 
     def fn(q, k, v):
-        at = torch.arange(q.shape[2])
-        return F.scaled_dot_product_attention(q, k, v, (at[:, None] - at).abs() % 1024 < 16)
+        return F.scaled_dot_product_attention(q, k, v)
 
     report = Report()
-    fused = torch.compile(fn, backend=Backend({"target": "h100", "then": lambda *_: lambda *_: [None]}, report))
+    fused = torch.compile(fn, backend=Backend({"target": "a100", "then": lambda *_: lambda *_: [None]}, report))
     for n in (20, 33, 64, 100, 300, 900, 2000, 4000, 9000, 500, 21, 5000):
         args = [torch.empty(1, 8, n, 64, dtype=torch.bfloat16) for _ in range(3)]
         for x in args:
             torch._dynamo.mark_dynamic(x, 2)
         fused(*args)
-    assert [site.kernel in ("flash", "split_kv") for site in report.sites] == [False, True]
+    assert [site.kernel in ("flash", "split_kv") for site in report.sites] == [True, False]
 
 
 def test_a_promised_range_of_lengths_is_not_narrowed():
