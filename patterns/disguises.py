@@ -5,10 +5,10 @@ These mostly mean a projection or a reduction. So one counts only on a side of a
 
 from collections.abc import Callable
 
-from torch import fx
+from torch import fx, nn
 
 from attnfuse.patterns import sites
-from attnfuse.patterns.nodes import DISGUISED, aten_name, shape
+from attnfuse.patterns.nodes import DISGUISED, aten_name, example, shape
 from attnfuse.patterns.products import OTHER_PRODUCTS, SDPA, factors, summands
 
 
@@ -48,13 +48,18 @@ def _is_plain(node: fx.Node) -> bool:
     return sites.is_product(node) and DISGUISED not in node.meta
 
 
+def _is_a_layer(node: fx.Node) -> bool:
+    """Scores that come straight from a weight matrix are a router's, or a classifier's."""
+    return aten_name(node) == "linear" and isinstance(example(factors(node)[1]), nn.Parameter)
+
+
 def unmask(anchor: fx.Node) -> list[fx.Node]:
     """Marks the nodes that are to count as products for this softmax, and returns them."""
     if aten_name(anchor) in SDPA or not aten_name(anchor):
         return []
     before = _frontier(anchor, lambda node: node.all_input_nodes, lambda node, _: _could_be_one(node))
     after = _frontier(anchor, sites.readers, _takes_weights)
-    if not (before and after):
+    if not (before and after) or all(map(_is_a_layer, before)):
         return []
     found = [node for side in (before, after) if not any(map(_is_plain, side)) for node in side]
     found = [node for node in found if DISGUISED not in node.meta]
