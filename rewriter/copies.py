@@ -8,7 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import sympy
@@ -22,12 +22,11 @@ from attnfuse.ir import text
 from attnfuse.patterns.aliases import Aliases, Writer, saved_by_eager
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import storages
-from attnfuse.patterns.nodes import example, hint, name, shape, symbolic, with_example
+from attnfuse.patterns.nodes import example, hint, name, shape, symbolic, with_example, written
 from attnfuse.rewriter.builder import Builder
 from attnfuse.runtime.checkpoints import saves_through_hooks
 from attnfuse.runtime.guards import copy
 from attnfuse.runtime.library import ops
-from attnfuse.runtime.results import counter_of
 
 _SAVED = "attnfuse_saved"
 _DOORS = "attnfuse_doors"
@@ -56,13 +55,18 @@ class Copies:
 
     @cached_property
     def _saved_output(self) -> int | None:
-        """The one output of the whole graph that is the site's result, if the source saves that as we do."""
+        """The one output of the whole graph that is the site's result, if the source saves that as we do.
+
+        Every backward must come through it: one through another output might not need the result, or miss a write.
+        """
         graph, result = self.end.graph, self.match.result
         if not (self.wrapped and self.trains and self.aliases.is_whole(graph)):
             return None
-        given = enumerate(graph.output_node().args[0])  # type: ignore[arg-type]
-        places = [at for at, x in given if isinstance(x, fx.Node) and storages(x) & storages(result)]
-        return places[0] if len(places) == 1 and not self.aliases.writer(result, self.end, self._refused) else None
+        given = {at: x for at, x in enumerate(graph.output_node().args[0]) if isinstance(x, fx.Node)}  # type: ignore[arg-type]
+        places = [at for at, x in given.items() if storages(x) & storages(result)]
+        if len(places) != 1 or places != [at for at, x in given.items() if _learns(x)] or _writes_to_learner(graph):
+            return None
+        return None if self.aliases.writer(result, self.end, self._refused) else places[0]
 
     def writer(self, operand: fx.Node) -> Writer | None:
         saves = self.match.differentiable and (self.trains or self.open_ended)
@@ -119,6 +123,16 @@ class Copies:
         if writer is Writer.CALLER:
             return add((ops.copy if self.trains else ops.copy_if_training).default, node)
         return add(torch.ops.aten.clone.default, node) if writer else node
+
+
+def _learns(node: fx.Node) -> bool:
+    return getattr(example(node), "requires_grad", False)
+
+
+def _writes_to_learner(graph: fx.Graph) -> bool:
+    """Whether it writes to an input through which a backward may then come."""
+    inputs = set().union(*map(storages, graph.find_nodes(op="placeholder")))
+    return any(_learns(x) and storages(x) & inputs for node in graph.nodes for x in written(node))
 
 
 def keeps_its_result(node: fx.Node) -> bool:
@@ -209,23 +223,26 @@ def close_new_doors(graph: fx.Graph) -> None:
         graph.output_node().args = tree_unflatten(leaves, layout)
 
 
-def _refuse_a_write(counter: Tensor, version: int, _: object) -> None:
-    if counter._version != version:
-        raise RuntimeError(
-            "attnfuse: the result of an attention, which is needed for gradient computation, has been modified by an "
-            "inplace operation. The original attention saves its result too; write to a clone of it"
-        )
+class _Saving(torch.autograd.Function):
+    """Saves its result as the source does, so that autograd itself refuses a write, even where it is compiled."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor) -> Tensor:
+        ctx.save_for_backward(alias := result.detach())  # no view, to which autograd would allow no write at all
+        return alias
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        _ = ctx.saved_tensors
+        return grad
 
 
 def _watched(result: Tensor) -> Tensor:
     """Inductor's views do not count writes with their base. Under hooks, such as a checkpoint's, eager counts none."""
-    if (node := (result if result._base is None else result._base).grad_fn) is None:
+    if not result.requires_grad:
         return result
-    if saves_through_hooks() or type(result) is not Tensor:
-        with torch.enable_grad():
-            return result.clone()
-    node.register_prehook(partial(_refuse_a_write, counter_of(result), result._version))
-    return result
+    with torch.enable_grad():
+        return result.clone() if saves_through_hooks() or type(result) is not Tensor else _Saving.apply(result)
 
 
 def guarded(compiled: Callable[..., Any], inputs: Sequence[int], outputs: Sequence[int]) -> Callable[..., Any]:

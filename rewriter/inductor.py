@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from attnfuse.cost_model import profiles
 from attnfuse.ir.text import source_hash
+from attnfuse.patterns.nodes import example
 from attnfuse.rewriter import copies, draws
 
 _MARK = "attnfuse_hidden"
@@ -64,10 +65,23 @@ class _Chain(CustomGraphPass):
         return None if None in ids else (source_hash(), profiles.digests(), self.hiding, *ids)
 
 
+def _may_overlap(x: Any) -> bool:
+    """Whether some elements of an output may share memory. A gradient with those strides would lose all but one."""
+    if not (isinstance(x, Tensor) and x.requires_grad and x.layout == torch.strided) or x._has_symbolic_sizes_strides:
+        return False  # AOTAutograd guesses no strides for it
+    span = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:
     patches = dict(settings)
     for key, hiding in (("joint_custom_pre_pass", True), ("joint_custom_post_pass", False)):
         patches[key] = _Chain(settings.get(key, getattr(config, key)), hiding)
     # As from torch 2.14 on. Else the gradient of a result that lies token by token is first copied to lie head by head.
-    with torch._functorch.config.patch(guess_tangent_strides_as_outputs=True):
+    alike = not any(_may_overlap(example(x)) for x in module.graph.output_node().all_input_nodes)
+    with torch._functorch.config.patch(guess_tangent_strides_as_outputs=alike):
         return compile_fx(module, list(inputs), config_patches=patches)

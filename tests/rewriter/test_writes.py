@@ -12,7 +12,7 @@ from attnfuse.functional import flash_attn_func, flash_attn_qkvpacked_func
 from attnfuse.hf.interface import attention as layer
 from tests.front_door.hf_support import take
 from tests.patterns import latents
-from tests.support import DEVICE, INF, Spy, qkv
+from tests.support import DEVICE, INF, Spy, gradients, qkv
 
 sdpa = F.scaled_dot_product_attention
 
@@ -386,3 +386,44 @@ def test_a_result_that_sdpa_saves_too_is_not_copied_and_refuses_a_write(then, vi
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.clone(), lambda x: x):  # under which eager allows it
         found = [outcome(each, args, WRITES["a part of the result"]) for each in (fn, fused)]
     torch.testing.assert_close(*found, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("way", ["another output", "an input", "past a detached result"])
+def test_a_write_to_sdpas_result_with_a_backward_that_comes_another_way(way):
+    def fn(q, k, v, total):
+        out = sdpa(q, k, v)
+        if way == "an input":
+            total.add_(out)
+            return out, None
+        return (out, 2 * q) if way == "another output" else (out.detach().mT, out.sum())
+
+    def step(fn, writes):
+        def loss(q, k, v):
+            out, other = fn(q, k, v, total := torch.zeros_like(q))
+            if writes:
+                out.mul_(2)
+            return total if other is None else other
+
+        return outcome(loss, args)
+
+    args, fused = operands()[:3], torch.compile(fn, backend=attnfuse.backend(kernel="triton", then="aot_eager"))
+    torch.testing.assert_close(step(fused, True), step(fn, False), rtol=0, atol=2e-4)
+
+
+def test_compiled_autograd_traces_the_refusal_of_a_write():
+    args, fused = operands()[:3], attnfuse.backend(kernel="triton", then="aot_eager")
+    want = outcome(sdpa, args)
+    with torch.enable_grad():
+        loss = torch.compile(lambda *x: sdpa(*x), backend=fused)(*(x.requires_grad_() for x in args)).sin().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close([x.grad for x in args], want[-3:], rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, :1].expand(-1, 3, -1, -1), lambda x: x.unfold(2, 4, 2)])
+def test_the_gradient_of_an_output_whose_elements_share_memory(view):
+    def fn(q, k, v):
+        return view(2 * sdpa(q, k, v))
+
+    args, fused = operands()[:3], torch.compile(fn, backend=attnfuse.backend(kernel="triton"))
+    torch.testing.assert_close(gradients(fused, args), gradients(fn, args), rtol=0, atol=2e-4)
