@@ -48,13 +48,18 @@ def metered(compiled: Callable[..., Any], graph: fx.GraphModule, sites: Sequence
     return run
 
 
+def _count(x: Tensor) -> int:
+    """Of its elements. A tracer gives a symbol or a tensor for that, which must not be read."""
+    return count if type(count := x.numel()) is int else 0
+
+
 def _kind(values: Sequence[Any]) -> Hashable:
-    given = [(x.numel().bit_length(), x.dtype, x.is_cuda) for x in values if isinstance(x, Tensor)]
+    given = [(_count(x).bit_length(), x.dtype, x.is_cuda) for x in values if isinstance(x, Tensor)]
     return torch.is_grad_enabled(), *given
 
 
 def size_of(values: Sequence[Any]) -> Size:
-    return Size(_kind(values), max([x.numel() for x in values if isinstance(x, Tensor)], default=0))
+    return Size(_kind(values), max([_count(x) for x in values if isinstance(x, Tensor)], default=0))
 
 
 class Payoff:

@@ -830,3 +830,18 @@ def test_multihead_attention(training, need_weights, holder):
     (model, original), x = ready(Model().train(training)), sample()
     assert_close(model(x), original(x))
     assert (model.attnfuse_patch.modules, fused(model)) == ([holder], {"attn"})
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("calls", [0, 2])
+def test_a_tracer_keeps_its_sizes(calls):
+    class Bare(nn.Module):
+        def forward(self, x):
+            return (x @ x.mT).softmax(-1) @ x
+
+    model, (x, longer) = attnfuse.patch(nn.Sequential(Bare())), (torch.randn(2, n, 16, device=DEVICE) for n in (8, 90))
+    for _ in range(calls):
+        model(x)
+    exported = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim("n")},))
+    for traced in (exported.module(), torch.jit.trace(model, x, check_trace=False)):
+        assert_close(traced(longer), Bare()(longer))
