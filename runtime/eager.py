@@ -41,6 +41,8 @@ class _Tape:
     def repeater(self, result: Any) -> Callable[[list[Tensor]], Any] | None:
         steps, single = self.steps, isinstance(result, Tensor)
         returned = self.places([result] if single else result)
+        if not self.repeatable:
+            return None
 
         def repeat(held: list[Tensor]) -> Any:
             for function, places, one in steps:
@@ -51,7 +53,7 @@ class _Tape:
         if single and [step[1:] for step in steps] == [([*range(self.given)], False)] and returned == [self.given]:
             only = steps[0][0]
             return lambda held: only(*held)[0]
-        return repeat if self.repeatable else None
+        return repeat
 
 
 _tape: ContextVar[_Tape | None] = ContextVar("attnfuse.tape", default=None)

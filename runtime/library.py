@@ -10,6 +10,8 @@ from attnfuse.runtime.modes import is_direct
 library = torch.library.Library("attnfuse", "DEF")
 ops = torch.ops.attnfuse
 CALL = "Tensor[] tensors, SymInt[] sizes, str call"
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # its modes, such as `make_fx` can use, are on a stack of their own
 
 
 def _take_shortcuts(name: str, run: Callable[..., Any], tensors: Callable[..., Any]) -> None:
@@ -19,7 +21,7 @@ def _take_shortcuts(name: str, run: Callable[..., Any], tensors: Callable[..., A
     dispatch = operator._op
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or torch.is_grad_enabled() or not is_direct(tensors(*args)):
+        if kwargs or torch.is_grad_enabled() or _is_included(_PRE_DISPATCH) or not is_direct(tensors(*args)):
             return dispatch(*args, **kwargs)
         return run(*args)
 

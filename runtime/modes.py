@@ -48,7 +48,7 @@ def is_observed() -> bool:
 def is_direct(tensors: Iterable[Tensor | None]) -> bool:
     """Whether kernels may be launched on these with no operator."""
     for x in tensors:
-        if x is not None and (type(x) not in PLAIN or x.is_meta or x.is_neg()):
+        if x is not None and (type(x) not in PLAIN or x.is_meta or x.is_neg() or x._is_zerotensor()):
             return False
     return not is_observed()
 

@@ -28,7 +28,7 @@ def restored(ctx: Any, saved: Tensor | None, again: Callable[[], Tensor]) -> Ten
     watched = ctx.watched
     if not (torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()):  # type: ignore[attr-defined]
         ctx.watched = None  # as autograd frees what is saved
-    if watched._version == ctx.version:
+    if watched is not None and watched._version == ctx.version:  # None if a backward failed, and is tried again
         return watched if saved is None else saved
     with torch.no_grad():
         return again()

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from attnfuse import functional as F
 from attnfuse.hf.interface import attention
 from attnfuse.hf.masks import make_mask
-from attnfuse.runtime import modes
+from attnfuse.runtime import bind, modes
 from tests.front_door import loops
 from tests.front_door.hf_support import take
 from tests.front_door.loops import HALF, offsets, randn
@@ -208,3 +208,20 @@ def test_a_traced_graph_takes_other_strides(trains, pre_dispatch):
     first = [randn(HALF, 2, 5, 2, 8).requires_grad_(trains) for _ in range(3)]
     other = [randn(HALF, 2, 2, 5, 8).transpose(1, 2).requires_grad_(trains) for _ in range(3)]
     assert torch.equal(make_fx(step, pre_dispatch=pre_dispatch)(*first)(*other), step(*other))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(x):
+    assert not torch.autograd.grad(packed(x).sgn().sum(), x)[0].any()
+
+
+def test_a_backward_that_has_failed_may_be_tried_again(x, monkeypatch):
+    want, loss = torch.autograd.grad(packed(x).sum(), x), packed(x).sum()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(bind, "backward", lambda *_: 1 / 0)
+        loss.backward()
+    torch.testing.assert_close(torch.autograd.grad(loss, x), want)
+
+
+def test_a_tracer_above_autograd_sees_the_operator():
+    first, second = (randn(HALF, 2, 5, 3, 4, 8) for _ in range(2))
+    assert torch.equal(make_fx(packed, pre_dispatch=True)(first)(second), packed(second))

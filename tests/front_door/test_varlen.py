@@ -201,3 +201,11 @@ def test_paddle_seed_and_softmax():
     loops.assert_close(out[8:], *(loops.one(*x[8:].unbind(1), **options)[0] for x in (qkv, qkv.double())))
     with pytest.raises(ValueError, match=r"qkv must have 2 \* max_seqlen_q \(7\) tokens if varlen_padded, not 16"):
         paddle.flash_attn_varlen_qkvpacked(qkv, ends, ends, 7, 7, None)
+
+
+@pytest.mark.skipif(GPU, reason="only the host's checks raise at once")
+def test_offsets_are_checked_again_in_a_call_that_is_like_an_earlier_one():
+    x = randn(HALF, 12, 3, 1, 16).unbind(1)
+    F.flash_attn_varlen_func(*x, ints(HALF, [0, 4, 12]), ints(HALF, [0, 4, 12]), 8, 8)
+    with pytest.raises(ValueError, match=r"cu_seqlens_q\[2\] must be from"):
+        F.flash_attn_varlen_func(*x, ints(HALF, [0, 5, 3]), ints(HALF, [0, 4, 12]), 8, 8)
