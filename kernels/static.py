@@ -7,6 +7,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from attnfuse.ir.symbols import value_of
+
 
 class _Constants:
     def __post_init__(self) -> None:
@@ -116,7 +118,7 @@ class Static:
 def _changed(static: Static, **constants: Any) -> Static:
     changes: dict[str, dict[str, Any]] = {}
     for name, value in constants.items():
-        changes.setdefault(_PART_OF[name], {})[name] = value
+        changes.setdefault(_PART_OF[name], {})[name] = value_of(value)  # no symbol may reach a later kernel
     return _unique(replace(static, **{part: replace(getattr(static, part), **new) for part, new in changes.items()}))
 
 

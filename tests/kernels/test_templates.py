@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+import triton.language as tl
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.nvidia.compiler import CUDABackend
 
@@ -16,6 +17,7 @@ from attnfuse.ir.symbols import Trace
 from attnfuse.ir.view import View
 from attnfuse.kernels import straight, template
 from attnfuse.kernels.launch import Launch, Tiled
+from attnfuse.kernels.static import Static, TileStatic
 from attnfuse.kernels.steps import Steps
 from attnfuse.runtime import bind, kin
 from tests.kernels import steer
@@ -128,3 +130,9 @@ def test_whatever_reads_a_symbol_leaves_a_guard():
     assert [traced(lambda n: max(2 * n, 10) + 1)([n]) for n in (4, 5, 7)] == [None, 11, 15]
     for read in (hash, int, float, str, lambda n: len(range(n))):
         assert [traced(read)([n]) for n in (6, 7)] == [read(6), None]
+
+
+def test_no_symbol_stays_in_a_kernels_constants():
+    Static(TileStatic(16, 16)).having(channels=Trace([12345]).inputs[0])
+    held = Static(TileStatic(16, 16)).having(channels=12345).tile.channels
+    assert type(held.value if isinstance(held, tl.constexpr) else held) is int
