@@ -57,7 +57,8 @@ class Call:
     """Its tensors travel in one list: q, k and v, the description's captured tensors, then the `summaries`.
 
     Where q, k and v are `packed`, the buffers that hold them take their place. `operands.py` has the layouts.
-    Its results are the output, then any `lse`, `largest` and `weights`.
+    Its results are the output, then any `lse`, `largest` and `weights`. The output has v's dtype. That may be fp32
+    beside 16-bit q and k, to spare it and v's gradient their rounding. The kernels then read v in q's dtype.
     """
 
     attention: Attention

@@ -76,13 +76,13 @@ def written_out(
         weights = torch.where(kept, weights * evaluate(dropout.scale(attention.dropout)), 0.0)
     elif attention.dropout:
         weights = torch.nn.functional.dropout(weights, attention.dropout.value)
-    return product(weights, v).to(q.dtype), lse
+    return product(weights, v).to(v.dtype), lse
 
 
 def _nothing(q: Tensor, k: Tensor, v: Tensor) -> Results:
     """For rows that see no key. It reads no operand, yet gives each a gradient of zeros."""
     zero = (q[..., :0].sum() + k[..., :0].sum() + v[..., :0].sum()).to(torch.promote_types(q.dtype, torch.float32))
-    return zero.to(q.dtype).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(q.shape[:-1])
+    return zero.to(v.dtype).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(q.shape[:-1])
 
 
 def _mapped(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention:

@@ -148,7 +148,8 @@ def addressed(
 ) -> Addressed:
     """All by the copy engine if that is `wanted` and can, or all directly. `gluon` adds what such a kernel needs."""
     missing = (None,) * (len(blocks) - len(views))
-    if wanted and not (varlen and INTERPRETED and not gluon):
+    alike = all(x.dtype == views[0].dtype for x in views)  # a plan leaves no room for a wider tile
+    if wanted and (gluon or (alike and not (varlen and INTERPRETED))):
         found = [Tiling.of(x, (rows, padded(x.shape[-1])), varlen) for x, rows in zip(views, blocks, strict=False)]
         if len(tilings := [gluon(x) if gluon else x for x in found if x]) == len(views):
             return Addressed((*map(Tiled, views, tilings), *missing), tuple([x.steps for x in tilings]), True)

@@ -221,4 +221,4 @@ def store_tile(
         pointers, inside = tile_pointers(target, first, length, tile.shape[0], CHANNELS, tile.shape[1], C)
         if C.pass_.exact or C.pass_.large:
             tile += tl.load(pointers, inside, 0.0).to(tl.float32)
-        tl.store(pointers, tile.to(DTYPE), inside)
+        tl.store(pointers, tile.to(target.base.dtype.element_ty), inside)

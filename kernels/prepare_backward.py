@@ -246,7 +246,9 @@ def gradients(steps: Steps, call: Call, zeros: bool = False) -> list[View]:
     """Allocates those of the tensors that hold q, k and v."""
     leading = steps.arguments[: call.leading]
     forms = operands.gradient_forms(call, leading)
-    steps.results += [steps.buffer(shape, leading[0].dtype, order, zeros) for shape, order in forms]
+    steps.results += [
+        steps.buffer(shape, x.dtype, order, zeros) for (shape, order), x in zip(forms, leading, strict=True)
+    ]
     return list(steps.results)
 
 
@@ -261,11 +263,6 @@ def reads_as_it_lies(grad: View) -> bool:
     return grad.strides[-1] == 1 and grad.strides[-2] != 0
 
 
-def _copied(steps: Steps, x: View, order: Sequence[int] | None = None) -> View:
-    steps.work(Tensor.copy_, copy := steps.buffer(x.shape, x.dtype, order), x)
-    return copy
-
-
 def backward(
     steps: Steps,
     call: Call,
@@ -278,15 +275,15 @@ def backward(
 ) -> None:
     """`grads` are dq, dk and dv. v is taken `widest` channels at a time, and the pieces' other gradients add up."""
     (out, stats, grad, grad_lse), order = saved, (*call.attention.order, given.q.ndim - 1)
-    if not reads_as_it_lies(grad):
-        grad = _copied(steps, grad, order)
+    if given.v.dtype != (dtype := given.q.dtype):
+        given = given._replace(v=steps.copy(given.v, dtype))
+    if grad.dtype != dtype or not reads_as_it_lies(grad):
+        grad = steps.copy(grad, dtype, order)
     if grad_lse and grad_lse.strides != dense_strides(grad_lse.shape):
-        grad_lse = _copied(steps, grad_lse)
+        grad_lse = steps.copy(grad_lse, grad_lse.dtype)
     if not call.gradients:
         like = View((4 * stats.numel(),), (1,), stats.dtype)
-        (stats,) = steps.work(
-            stats_of, call.attention, out.dtype, stats, tuple(given.captured), given.sizes, like=[like]
-        )
+        (stats,) = steps.work(stats_of, call.attention, dtype, stats, tuple(given.captured), given.sizes, like=[like])
     sums: list[View] = []
     for piece, cut in common.pieces(call, given.v, widest):
         own = [steps.buffer(x.shape, x.dtype, order) for x in sums[:2]] or grads[:2]

@@ -91,7 +91,7 @@ class ForwardPass(Attending):
 def results(steps: Steps, call: Call, given: Operands, zeros: bool = False) -> tuple[View, tuple]:
     """Allocates a call's results. Gives the output as the kernels take it, and the rows' statistics and log-sum-exp."""
     shape, order = operands.result_form(call, given.q, given.v)
-    steps.results.append(steps.buffer(shape, given.q.dtype, order, zeros))
+    steps.results.append(steps.buffer(shape, given.v.dtype, order, zeros))
     stats = lse = None
     if call.lse or call.gradients:
         lse = steps.buffer(operands.lse_shape(call, given.q), torch.float32)
@@ -111,6 +111,8 @@ def nothing(steps: Steps, call: Call, given: Operands) -> None:
 def forward(steps: Steps, call: Call, given: Operands, kernel: str, plans: Plans, widest: int) -> None:
     """v is taken `widest` channels at a time."""
     out, marks = results(steps, call, given)
+    if given.v.dtype != given.q.dtype:
+        given = given._replace(v=steps.copy(given.v, given.q.dtype))
     for piece, cut in common.pieces(call, given.v, widest):
         one = ForwardPass(steps, piece, given._replace(v=cut(given.v)), kernel, plans["forward"], cut(out), marks)
         family(one.plan.family).forward(one)

@@ -47,6 +47,10 @@ class Steps:
             self.work(Tensor.zero_, view)
         return view
 
+    def copy(self, x: View, dtype: torch.dtype, order: Sequence[int] | None = None) -> View:
+        self.work(Tensor.copy_, copy := self.buffer(x.shape, dtype, order), x)
+        return copy
+
     def launch(self, launch: Launch) -> None:
         self.steps.append(launch)
 

@@ -50,6 +50,7 @@ class Match:
     apart: bool = False  # whether a second term goes to the kernel as it is; else terms are joined along their channels
     addend: Operand | None = None  # of the result
     scrubs: bool = False  # whether a row of weights that is NaN becomes zeros
+    wide: bool = False  # whether the result and the gradient of v stay in fp32, though `dtype` has 16 bits
     mla: "Mla | None" = None
     factor: Factor | None = None
     query_factor: Factor | None = None  # in the form that `rewriter/scales.py` makes

@@ -93,7 +93,8 @@ class Pricer:
         self.match = for_kernel(match, self.paged)
         self._realigned = [] if plain else [example(self.match.tensors[at]) for at in realigned(self.match)]
         self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
-        self._addressable, varies = _in_lines(self.match), any(size.free_symbols for size in match.shape)
+        self._addressable = _in_lines(self.match) and not match.wide
+        varies = any(size.free_symbols for size in match.shape)
         self.pins = Pins(
             blocks=options.block_sizes,
             backward="two passes" if self.reproducible else "",
@@ -125,7 +126,7 @@ class Pricer:
         if call.scales_q and match.is_sdpa and match.dtype.itemsize == 2:
             return False  # scaling q would add a rounding that the source does not have
         if match.dtype != example(match.result).dtype:
-            return False  # autocast, which chose the narrower type, would narrow the call too
+            return False  # it has one type for all, and autocast would narrow a wider one
         if sinks_rows and match.dtype == torch.float16 and not match.is_sdpa:
             return False  # the source's fill absorbs the scores of an empty row; in SDPA no fp16 number can
         if any(map(free_unbacked_symbols, match.shape)):
@@ -184,8 +185,12 @@ class Pricer:
         return forward.cost.aside() * (_LEARNING * passes) if forward else FREE
 
     def copying(self, hints: Hints) -> Cost:
-        """What every rewrite pays to keep later writes from its backward."""
-        return copies.realign(measure(self._copied, hints), self.device)
+        """What every rewrite pays to keep later writes from its backward, and for a v and a result in fp32."""
+        size = measure(self._copied, hints)
+        if self.match.wide:
+            x = self.problem(hints)
+            size += x.items * (6 * x.keys + 2 * x.group * x.queries) * x.value_channels * (1 + 2 * self.training)
+        return copies.realign(size, self.device)
 
     def gather(self, hints: Hints) -> Cost:
         """What a candidate pays that does not read this form's pages in place."""

@@ -231,6 +231,8 @@ class Replacer:
         if runs_as(str(decision.kernel), match.attention.latent) in (("flash",), ("sdpa",)):
             qs = [self.add.innermost(node, -1) for node in qs]
             kv = kv if match.paged else [self.add.innermost(node, -1) for node in kv]
+        if match.wide:
+            kv[-1] = self.add(aten.to.dtype, kv[-1], torch.float32)
         second = [qs[1], kv[1]] if match.attention.second else []
         return [qs[0], kv[0], kv[0 if match.attention.latent else -1]], [*shift, *second]
 

@@ -58,7 +58,8 @@ class Attend(torch.autograd.Function):
         if stats is not None:
             out = results.restored(ctx, out, lambda: operator_of(call)(tensors, sizes, call.text)[0])
         if grad is None:
-            grad = tensors[0].new_zeros(operands.result_form(call, *operands.shapes(call, tensors, sizes)[::2])[0])
+            shape = operands.result_form(call, *operands.shapes(call, tensors, sizes)[::2])[0]
+            grad = tensors[call.leading - 1].new_zeros(shape)
         if _is_batched(grad, grad_lse):
             grads = pytorch.differentiated(_plain(call), tensors, sizes, wanted, grad, grad_lse)
         elif torch.is_grad_enabled():

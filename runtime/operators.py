@@ -42,7 +42,8 @@ def _empty(form: operands.Form, like: Tensor) -> Tensor:
 
 
 def forward_fake(tensors: list[Tensor], sizes: list[int], described: str, *_: Any) -> list[Tensor]:
-    call, like = text.loads(described), tensors[0]
+    call = text.loads(described)
+    like = tensors[call.leading - 1]
     q, _, v = operands.shapes(call, tensors, sizes)  # type: ignore[assignment]
     rows, results = operands.lse_shape(call, q), [_empty(operands.result_form(call, q, v), like)]
     wide = torch.promote_types(like.dtype, torch.float32)
@@ -80,7 +81,7 @@ def _backward_fake(tensors: list[Tensor], sizes: list[int], described: str, want
     call = text.loads(described)
     captured = (tensors[call.leading + at] for at in wanted)
     forms = operands.gradient_forms(call, tensors[: call.leading])
-    return [*(_empty(form, tensors[0]) for form in forms), *(x.new_empty(x.shape) for x in captured)]
+    return [*map(_empty, forms, tensors), *(x.new_empty(x.shape) for x in captured)]
 
 
 def _no_derivative(*_: Any) -> None:

@@ -23,7 +23,8 @@ def _offer(call: Call, given: Any, family: str, gradients: bool, start: Steps, *
     """`read` are any operands beside the factors."""
     second, pins = call.attention.second, call.pinning(family=family).pins if family else call.pins
     read = *given[:3], *read, *([given.captured[second.q], given.captured[second.k]] if second else ())
-    problem = problem_of(call, given.q, given.v, given.sizes, all(map(copy_engine_steps, read)))
+    addressable = given.v.dtype == given.q.dtype and all(map(copy_engine_steps, read))
+    problem = problem_of(call, given.q, given.v, given.sizes, addressable)
     return planned(problem, profiles.for_kernels(start.device), pins, gradients)
 
 

@@ -1,10 +1,13 @@
 """Gives each softmax of a group a site of its own in each product. A product is linear in its weights:
 
 (a * w1 - b * w2) @ v  is  a * (w1 @ v) - b * (w2 @ v),  if all keys of a row share a and b
+
+Where the terms may cancel, the rounding of each to 16 bits would dwarf that of their sum. So they stay in fp32.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache, partial, reduce
 
 import sympy
 import torch
@@ -16,7 +19,7 @@ from attnfuse.patterns.axes import Axis, Index, Run, broadcast, extent, fresh, i
 from attnfuse.patterns.core import product_reads
 from attnfuse.patterns.lift import Read
 from attnfuse.patterns.lookups import GATHERS
-from attnfuse.patterns.match import Match
+from attnfuse.patterns.match import Match, Mla
 from attnfuse.patterns.nodes import Hints, Stop, arguments, aten_name, example, measure, shape
 from attnfuse.patterns.origins import Step, source_of
 from attnfuse.patterns.products import factors
@@ -26,6 +29,7 @@ from attnfuse.rewriter.drafts.sketch import Draft, Sketcher, detached, framed, s
 
 aten = torch.ops.aten
 _SCALES = {"mul", "multiply", "div", "divide", "true_divide", "neg", "negative"}
+_KEEP_SIGNS = {"add", "mul", "multiply", "div", "divide", "true_divide"}  # with numbers that are not negative
 _NOT_A_SUM = "its softmaxes are not simply added, with factors that all keys of a row share"
 Later = Callable[[], fx.Node]  # adds its nodes once all axes are known
 
@@ -74,6 +78,7 @@ class _Mixture:
         self.spine = steps_of(product, side)
         self.members: dict[Hashable, Run] = {}  # the axes along which softmaxes are picked or summed
         self.terms: list[tuple[fx.Node, Times]] = []  # with their anchors
+        self.cancels = False  # whether a term may have a negative factor
         self._done: dict[Hashable, Later] = {}
         self.add: Builder
 
@@ -84,13 +89,21 @@ class _Mixture:
     def sketch(self, draft: Draft) -> set[fx.Node]:
         """Returns the nodes that it takes the place of."""
         result = self._result(self.weights)
-        with self.sketcher.before(draft, self.product) as self.add:
+        with self.sketcher.before(draft, self.product) as self.add, torch._C._DisableAutocast():
             sizes = [axis.size if axis in used(self.dims) else 1 for axis in self.frame]
             node = self.add(aten.expand.default, result(), sizes)
             draft.swaps[self.product] = in_place_of(self.add, self.product, node)
         draft.copied += size_in_bytes(self.product)
-        draft.matches += [matched(self.sketcher, self.group, *term) for term in self.terms]
+        draft.matches += [self._narrowed(matched(self.sketcher, self.group, *term)) for term in self.terms]
         return self.spine
+
+    def _narrowed(self, match: Match) -> Match:
+        """A term that was sketched in fp32 still takes its products in the source's type."""
+        factors = (x.dtype for term in match.terms for x in (term.q, term.k))
+        if (dtype := reduce(torch.promote_types, factors, self.dtype)) == match.dtype:
+            return match
+        mla = Mla(None, None, "it is a term of a difference", False)
+        return replace(match, dtype=dtype, wide=True, packed=None, paged=None, mla=mla)
 
     def _result(self, read: Read) -> Later:
         key = read.node, tuple(map(leaves, read.at)), self.lifter.memory.last_write(read.node, read.time)  # type: ignore[arg-type]
@@ -106,7 +119,7 @@ class _Mixture:
             raise Stop("its weights are overwritten as they are added")
 
         def emit() -> fx.Node:
-            product = times(self.add, read.node, dims, self.v, self.key, self.dtype)
+            product = times(self.add, read.node, dims, self.v, self.key, self.wide if self.cancels else self.dtype)
             self.terms.append((min(anchors), product))
             return framed(self.add, self.add(aten.to.dtype, product.node, self.wide), [product.axes], self.frame)
 
@@ -219,6 +232,8 @@ class _Mixture:
             return None
         for read in others:
             self.lifter.capture(read)
+        numbers = (x for n, x in given.items() if n not in linear and x is not None)
+        self.cancels |= op not in _KEEP_SIGNS or not all(isinstance(x, int | float) and x >= 0 for x in numbers)
         parts = {n: self._result(read) if n in linear else partial(self._factor, read) for n, read in reads.items()}
         target = getattr(getattr(aten, op), node.target._overloadname)  # type: ignore[union-attr]
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from attnfuse.testing import assert_fused
 from tests.patterns.drafts import assert_calls, assert_left, compiled, priced, weights
-from tests.support import DEVICE, INF, qkv
+from tests.support import DEVICE, INF, assert_trains, qkv
 
 
 def two_values(q, k, v, _=None, after=lambda w: w):
@@ -115,3 +115,44 @@ def test_a_draft_that_is_not_chosen_leaves_the_graph_as_it_was():
 def test_values_are_not_read_twice_where_reading_them_is_the_work():
     keys, fn = (8, 8, 4096, 64), halves(lambda a, b, factor: a - factor * b)
     assert [bool(priced(fn, (8, 8, rows, 64), keys, keys, ())[0].kernel) for rows in (4096, 1)] == [True, False]
+
+
+CANCEL = {
+    "a difference": lambda a, b, x: a - x * b,
+    "a negative constant": lambda a, b, _: torch.add(a, b, alpha=-0.9),
+    "a negative factor": lambda a, b, x: a + -x * b,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "autocast"),
+    [(name, "reference", False) for name in CANCEL]
+    + [("a difference", kernel, on) for kernel in ("flash", "split_kv", "auto") for on in (False, True)],
+)
+@torch.enable_grad()
+def test_terms_that_cancel_keep_the_precision_of_their_sum(name, kernel, autocast):
+    def run(fn, dtype):
+        q, k, v, factor = (x.to(dtype, copy=True).requires_grad_() for x in args)
+        with torch.autocast(DEVICE, torch.float16, enabled=autocast):
+            out = fn(q, k, v, factor)
+        return out, *torch.autograd.grad(out.sum(), v)
+
+    q, k, v = qkv(b=1, h=1, nq=256, nk=256, device=DEVICE)
+    args, fn = [x.half() for x in (q / 4, k, v + 2, torch.tensor(0.9, device=DEVICE))], halves(CANCEL[name])
+    (fused, spy), dtype = compiled(fn, kernel=kernel), torch.float32 if autocast else torch.float16
+    for ours, eager, exact in zip(run(fused, dtype), run(fn, dtype), run(fn, torch.float64), strict=True):
+        assert (ours - exact).abs().max() <= 2 * (eager - exact).abs().max()
+    assert kernel == "auto" or spy.nodes(f"attnfuse.{kernel}")
+
+
+@pytest.mark.parametrize("name", ["a stack", "pairs of heads", "halves of the heads"])
+@pytest.mark.parametrize("then", ["eager", "aot_eager"])
+def test_terms_in_16_bits(name, then):
+    """A factor's gradient is one number, whose error in eager may be nil by chance. The test in fp32 holds it."""
+    *args, factor = (x.half() for x in arguments())
+    assert_trains(lambda *x: FUSED[name][1](*x, factor), *args, kernel="flash", then=then)
+
+
+def test_a_difference_in_16_bits_is_fused():
+    (site, _) = priced(halves(CANCEL["a difference"]), *[(8, 8, 4096, 128)] * 3, ())
+    assert site.kernel == "flash"
