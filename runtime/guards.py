@@ -51,10 +51,13 @@ class _SteadyGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: Tensor) -> Tensor:
         ctx.layout = out.shape, out.stride()
+        ctx.set_materialize_grads(False)  # `AfterSdpa` passes none where SDPA's backward must not run
         return out.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:  # type: ignore[override]
+        if grad is None:
+            return None
         same = all(statically_known_true(a == b) for a, b in zip(grad.stride(), ctx.layout[1], strict=True))
         return grad if same else grad.new_empty_strided(*ctx.layout).copy_(grad)
 

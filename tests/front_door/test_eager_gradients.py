@@ -225,3 +225,13 @@ def test_a_backward_that_has_failed_may_be_tried_again(x, monkeypatch):
 def test_a_tracer_above_autograd_sees_the_operator():
     first, second = (randn(HALF, 2, 5, 3, 4, 8) for _ in range(2))
     assert torch.equal(make_fx(packed, pre_dispatch=True)(first)(second), packed(second))
+
+
+def test_a_gradient_penalty_skips_sdpas_backward_behind_the_guard_that_a_gpu_gets(x, monkeypatch):
+    def guarded(*args, sdpa=torch.nn.functional.scaled_dot_product_attention, **options):
+        return torch.ops.attnfuse.steady_gradient(sdpa(*args, **options))
+
+    take("pytorch", monkeypatch)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", guarded)
+    x = x.detach().float().requires_grad_()
+    torch.testing.assert_close(penalty(by_layer, x), penalty(by_hand, x), atol=1e-3, rtol=1e-4)
