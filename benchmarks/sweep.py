@@ -16,7 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 from attnfuse.cost_model.contest import LEAVE
 from attnfuse.patching.frames import clone
 from attnfuse.rewriter.backend import Backend
-from attnfuse.rewriter.report import Report, Site
+from attnfuse.rewriter.report import Report
 from attnfuse.runtime.clock import gpu_time, host_time
 from attnfuse.tools.calibration import pool
 from benchmarks import page
@@ -26,14 +26,12 @@ from benchmarks.timing import Run, check, wall_clock
 
 _FLOOR = 0.97
 _SPAN = 3e3  # µs of calls between two waits for the GPU
-_sites: dict[Case, Site] = {}
 
 
 class Result(NamedTuple):
     case: Case
     captured: dict[str, float]  # µs of the GPU, by candidate
     clock: dict[str, float]
-    site: Site | None = None
 
 
 def _ragged(case: Case) -> dict[str, Callable[..., Tensor]]:
@@ -59,7 +57,7 @@ def compiled(case: Case, args: list[Tensor]) -> dict[str, Callable[..., Tensor]]
         return report, function
 
     report, auto = build()
-    site = _sites[case] = report.sites[0]
+    site = report.sites[0]
     others = [name for name in site.candidates if name not in (site.kernel, LEAVE) and not case.dropout]
     theirs = torch.compile(clone(case.function()), dynamic=False)
     return {"auto": auto, LEAVE: theirs} | {name: build(kernel=name)[1] for name in others}
@@ -93,7 +91,7 @@ def measure(case: Case) -> Result:
     captured = {name: statistics.median(times[name] for times in rounds) for name in runs}
     calls = _SPAN / max(captured[LEAVE], host_time(runs[LEAVE], 3))
     clock = wall_clock(runs, 11, round(min(max(calls, 2), 30)))
-    return Result(case, captured, clock, _sites.get(case))
+    return Result(case, captured, clock)
 
 
 def _figures(times: list[dict[str, float]]) -> list[str]:

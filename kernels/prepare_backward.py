@@ -32,10 +32,8 @@ from attnfuse.kernels.stats import stats_of
 from attnfuse.kernels.steps import Steps
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
-_CAPTURED_PROGRAMS, _CAPTURED_STEPS = (
-    2048,
-    8,
-)  # that share the gradient of a small table, and the tiles that pay for one
+_CAPTURED_PROGRAMS = 2048  # that share the gradient of a small table
+_CAPTURED_STEPS = 8  # the tiles that pay for one of those
 BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the names of `BackwardPass.by_keys`
 _BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
 
@@ -75,6 +73,7 @@ class BackwardPass(Attending):
             both = common.products(attention, dq, dk, ())
         self.dq, self.dk, self.inputs = both[::2], both[1::2], (self.q, self.k, self.v, saved.grad)
         self.by_keys = *self.inputs, self.dk[0], self.dv, *self.second, *self.dk[1:]
+        self.of_keys = self.dk[0], self.dv, *self.dk[1:]  # dk, dv and any second dk
         self.by_rows = *self.inputs, self.dq[0], *self.second, *self.dq[1:]
         self.group = math.prod([self.shape[axis] for axis in call.group])
         side = self.small_tile(8192, small)
@@ -109,10 +108,9 @@ class BackwardPass(Attending):
         return (shared * shares, min(cdiv(plan.section, self.group), shared) * shares, self.group, shares), tiles
 
     def written(self, plan: Plan) -> tuple[View, ...]:
-        """What a pass over keys writes: dk, dv and any second dk, or their shares."""
-        whole = self.dk[0], self.dv, *self.dk[1:]
+        """What a pass over keys writes: the gradients `of_keys`, or their shares."""
         if plan.splits == 1:
-            return whole
+            return self.of_keys
 
         def shares(x: View) -> View:
             *batch, keys, channels = x.shape
@@ -120,11 +118,11 @@ class BackwardPass(Attending):
                 -1, 0, channels
             )
 
-        return tuple(map(shares, whole))
+        return tuple(map(shares, self.of_keys))
 
     def sum_shares(self, plan: Plan, written: tuple[View, ...]) -> None:
         if plan.splits > 1:
-            whole, static = self.written(SMALL), self.static(Plan(SMALLEST_TILE, SMALLEST_TILE))[0]
+            whole, static = self.of_keys, self.static(Plan(SMALLEST_TILE, SMALLEST_TILE))[0]
             strides = (tuple([x.broadcast_strides for x in views]) for views in (written, whole))
             fixed = *strides, self.extent, self.group, plan.splits, static.having(split=True)
             programs = self.items // self.group * cdiv(self.shape[-1], SMALLEST_TILE)

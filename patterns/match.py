@@ -342,7 +342,7 @@ def _sum_of_products(expr: Expr) -> dict[Expr, float] | None:
     return {p: scale.value * (a.get(p, 0) + b.get(p, 0)) for p in a | b} if a and b else None
 
 
-def _swap(expr: Expr, old: Expr, new: Expr) -> Expr:
+def swap(expr: Expr, old: Expr, new: Expr) -> Expr:
     return transform(expr, lambda node, args: new if node is old else rebuild(node, args))
 
 
@@ -356,8 +356,8 @@ def _choose_products(lifter: Lifter, logits: Expr) -> tuple[Expr, list[Product],
         if (total := _sum_of_products(node)) and len(total) > 1 and total.keys() <= set(usable):
             first = next(iter(total))
             scaled = apply("mul", node.dtype, first, const(total[first], first.dtype))
-            if total.keys().isdisjoint(_swap(logits, node, const(0, node.dtype)).find("product")):
-                logits = _swap(logits, node, scaled)
+            if total.keys().isdisjoint(swap(logits, node, const(0, node.dtype)).find("product")):
+                logits = swap(logits, node, scaled)
                 chosen = {product: weight / total[first] for product, weight in total.items()}
                 break
 

@@ -11,7 +11,7 @@ from attnfuse.cost_model import backward, copies, pytorch
 from attnfuse.cost_model.choose import Offer, offer
 from attnfuse.cost_model.contest import LEAVE
 from attnfuse.cost_model.cost import Cost
-from attnfuse.cost_model.describe import describe
+from attnfuse.cost_model.describe import problem_of
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
 from attnfuse.ir import operands
@@ -44,8 +44,7 @@ class Fused(NamedTuple):
     def problem(self) -> Problem:
         call, sizes = self.call, [hint(example(size)) for size in self.sizes]
         q, _, v = operands.factors(call, [View(tuple(map(hint, x.shape)), x.strides, x.dtype) for x in self.views], ())
-        scores, channels = operands.scores(call, q, v, sizes), (q.shape[-1], v.shape[-1])
-        return describe(call.attention, scores, call.group, channels, q.dtype.itemsize, sizes)
+        return problem_of(call, q, v, sizes)
 
     def costs(self, device: Device) -> tuple[dict[str, Cost], Offer | None]:
         """Its own, and that of our best kernel if one can serve."""

@@ -9,9 +9,9 @@ import sympy
 import torch
 
 from attnfuse.ir.attention import split_scale
-from attnfuse.ir.build import apply, cast, rebuild
+from attnfuse.ir.build import apply, cast
 from attnfuse.ir.expr import KEY, Expr, const, make, transform
-from attnfuse.patterns.match import Match
+from attnfuse.patterns.match import Match, swap
 from attnfuse.patterns.nodes import Hints, example, measure
 from attnfuse.patterns.sides import Factor
 from attnfuse.patterns.sites import is_product
@@ -47,13 +47,9 @@ def on_queries(match: Match, hints: Hints) -> Match:
     if not (rounds and plain and measure(sympy.prod(match.shape), hints) >= _FEWEST and (found := _scaling(match))):
         return match
     step, score, scale = found
-
-    def swapped(expr: Expr, new: Expr) -> Expr:
-        return transform(expr, lambda node, args: new if node is step else rebuild(node, args))
-
-    if any(swapped(expr, make("load", (), step.dtype, -1)).has("score") for expr in match.attention.expressions()):
+    if any(swap(expr, step, make("load", (), step.dtype, -1)).has("score") for expr in match.attention.expressions()):
         return match  # the score is also used unscaled
-    attention = match.attention.map(lambda expr: swapped(expr, cast(score, step.dtype)))
+    attention = match.attention.map(lambda expr: swap(expr, step, cast(score, step.dtype)))
     kept = sorted({load.value for expr in attention.expressions() for load in expr.find("load")})
 
     def renumbered(node: Expr, args: tuple[Expr, ...]) -> Expr:

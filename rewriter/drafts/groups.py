@@ -36,6 +36,10 @@ class Times(NamedTuple):
     axes: Run  # one for each of its dimensions
 
 
+def _drops(node: fx.Node) -> bool:
+    return "dropout" in aten_name(node) and not is_inactive_dropout(node)
+
+
 def find(sketcher: Sketcher) -> list[Group]:
     found: list[Group] = []
     mixed, dropped = set[fx.Node](), set[fx.Node]()
@@ -43,7 +47,7 @@ def find(sketcher: Sketcher) -> list[Group]:
         weights = list(filter(sketcher.holds_weights, node.all_input_nodes))
         if sketcher.holds_weights(node):
             mixed.update([node] * (aten_name(node) in SUMS or not mixed.isdisjoint(weights)))
-            dropped.update(flow.sources if "dropout" in aten_name(node) and not is_inactive_dropout(node) else ())
+            dropped.update(flow.sources if _drops(node) else ())
         elif sites.is_product(node) and weights:
             anchors = {anchor for x in weights for anchor in sketcher.flows[x].sources}
             own = [group for group in found if not anchors.isdisjoint(group.anchors)]
@@ -103,7 +107,7 @@ def finished(sketcher: Sketcher, draft: Draft, spine: set[fx.Node]) -> Draft:
     sketcher.check_unread(spine.union(*own), results, "its weights have a use that is no product with values")
     if any(match.v.node in each for match in draft.matches for each in (spine - results, *(x - results for x in own))):
         raise Stop("its weights serve as values too")
-    dropouts = [node for each in own for node in each if "dropout" in aten_name(node) and not is_inactive_dropout(node)]
+    dropouts = [node for each in own for node in each if _drops(node)]
     if len(set(dropouts)) < len(dropouts):
         raise Stop("one draw of its dropout serves several products, whose values cannot be joined")
     draft.matches = [replace(match, escapes=(), spine=match.spine | spine - results) for match in draft.matches]

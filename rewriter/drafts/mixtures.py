@@ -99,8 +99,8 @@ class _Mixture:
 
     def _narrowed(self, match: Match) -> Match:
         """A term that was sketched in fp32 still takes its products in the source's type."""
-        factors = (x.dtype for term in match.terms for x in (term.q, term.k))
-        if (dtype := reduce(torch.promote_types, factors, self.dtype)) == match.dtype:
+        dtypes = (x.dtype for term in match.terms for x in (term.q, term.k))
+        if (dtype := reduce(torch.promote_types, dtypes, self.dtype)) == match.dtype:
             return match
         mla = Mla(None, None, "it is a term of a difference", False)
         return replace(match, dtype=dtype, wide=True, packed=None, paged=None, mla=mla)
