@@ -7,6 +7,7 @@ from typing import Any
 
 from attnfuse.cost_model.problem import DROPOUT_COST, GATHER_COST, LOAD_COST, Problem, varlen_lengths
 from attnfuse.ir.attention import Attention, Mask, split_scale
+from attnfuse.ir.bias import bias_of
 from attnfuse.ir.blocks import by_blocks, is_blocked
 from attnfuse.ir.call import Call
 from attnfuse.ir.expr import KEY, QUERY, Expr, index, number
@@ -112,6 +113,7 @@ def describe(
         sharing=math.prod(batch[axis] for axis in attention.second.shared) if attention.second else 1,
         latent=attention.latent and first == channels[1],
         addressable=addressable,
+        bias=bias.dtype.itemsize if (bias := bias_of(attention, shape)) else 0,
     )
 
 

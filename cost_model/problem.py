@@ -38,6 +38,7 @@ class Problem:
     fill: float = 1.0  # the mean count of keys over the longest
     singles: float = 0.0  # the share of the items that have one query
     addressable: bool = True  # whether Hopper's copy engine can address the operands as they lie
+    bias: int = 0  # bytes of an element of the one that Hopper's kernels fetch (`ir/bias.py`)
 
     @property
     def uneven(self) -> bool:

@@ -3,6 +3,9 @@
 `kernels/dropout.py` is its twin. A row's number counts over all batch axes and the queries. A weight's place is linear
 in its row and key, so a tile costs no hash of its own for each of them. The place is folded, and then goes through a
 quadratic that permutes 32 bits. With a mere product there, draws at some distances would correlate by 10%.
+
+Two keys that are 8 apart lie in one thread in every pass. They share a place, and the later one's hash is a multiple of
+the other's, as in a step of a multiplicative generator.
 """
 
 import math
@@ -16,7 +19,7 @@ from attnfuse.ir.evaluate import scalar
 from attnfuse.ir.expr import Expr, const
 
 ROW, KEY = 0x9E3779B1, 0x7FEB352D  # no two weights within 50,000 rows and keys of each other have one place
-EVEN, ODD = 0x846CA68A, 0x2C1B3C6D
+EVEN, ODD, TWIN = 0x846CA68A, 0x2C1B3C6D, 0x915F77F5
 _WORD = 0xFFFFFFFF
 
 
@@ -40,6 +43,7 @@ def kept(probability: Expr, shape: Sequence[int], tensors: Sequence[Tensor], siz
     seed = tensors[-1]
     rows = torch.arange(math.prod(shape[:-1]), device=seed.device).view(*shape[:-1], 1)
     keys = torch.arange(shape[-1], device=seed.device)
-    place = (rows & _WORD) * ROW + keys * KEY + seed & _WORD
+    place = (rows & _WORD) * ROW + (keys & ~8) * KEY + seed & _WORD
     folded = place ^ (place >> 16) ^ (seed >> 32)
-    return folded * (folded * EVEN + ODD & _WORD) & _WORD >= scalar(threshold(probability), tensors, sizes)
+    lots = folded * (folded * EVEN + ODD & _WORD) & _WORD
+    return lots * torch.where(keys & 8 != 0, TWIN, 1) & _WORD >= scalar(threshold(probability), tensors, sizes)

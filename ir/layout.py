@@ -41,15 +41,15 @@ class Cache:
     stop: Expr | None = None
     source: str = ""  # the argument of the functions that gives the pages: "block_table" or "cache_batch_idx"
 
-    def keeps_together(self, block: int) -> bool:
-        """Whether each tile of `block` keys lies in neighbouring slots of one page."""
+    def together(self, block: int) -> int:
+        """A tile of `block` keys is made of runs of so many, each in neighbouring slots of one page."""
         if self.slot is index(KEY):
-            return KEY not in self.page.axes
+            return 1 if KEY in self.page.axes else block
         if self.slot.op != "mod" or self.slot.args[0] is not index(KEY) or self.first is not None:
-            return False
+            return 1
         size, entry = self.slot.args[1], make("floordiv", self.slot.args, self.slot.dtype)
         rest = transform(self.page, lambda x, args: const(0) if x is entry else make(x.op, args, x.dtype, x.value))
-        return size.is_const and size.value > 0 and size.value % block == 0 and KEY not in rest.axes
+        return math.gcd(size.value, block) if size.is_const and size.value > 0 and KEY not in rest.axes else 1
 
     @property
     def parts(self) -> dict[str, Expr]:
@@ -57,16 +57,17 @@ class Cache:
         return {name: expr for name, expr in named.items() if expr is not None}
 
 
-def copy_engine_steps(x: View) -> tuple[int, int, list[int], int] | None:
+def copy_engine_steps(x: View, whole_rows: bool = True) -> tuple[int, int, list[int], int] | None:
     """None if Hopper's copy engine cannot address an operand, which it takes as [item, sequence, channels].
 
     Else the strides of an item and of a row, those of the batch axes in items, and the count of items that they span.
+    It can read rows that end anywhere, but writes only `whole_rows`, of a multiple of 16 bytes.
     """
     *batch, step, channel = x.broadcast_strides
     line = 16 // x.dtype.itemsize
     unit, step = symbols.call(math.gcd, *batch) or line, step if x.shape[-2] > 1 else line
     steps = [stride // unit for stride in batch]
     extent = 1 + sum([(size - 1) * stride for size, stride in zip(x.shape, steps, strict=False)])
-    whole = not (x.misalignment or unit % line or step % line or x.shape[-1] % line)
+    whole = not (x.misalignment or unit % line or step % line or (whole_rows and x.shape[-1] % line))
     near = extent < 1 << 31 and x.shape[-2] < 1 << 30
     return (unit, step, steps, extent) if whole and near and step and channel == 1 else None

@@ -95,6 +95,13 @@ def leading(channels: int) -> int:
     return half if half >= 128 and channels - half <= min(half // 2, 128) else channels
 
 
+def pieces(channels: int) -> tuple[int, ...]:
+    """The channels of the one or two tiles in which the Gluon kernels hold a head. A tile's width is a power of two."""
+    half = padded(channels) // 2
+    return (half, channels - half) if channels > WIDEST_PIECE or 2 * padded(channels - half) <= half else (channels,)
+
+
+WIDEST_PIECE = 256  # of one product, and of one copy
 SMALLEST_TILE = 16  # the least side of a product
 LINE = 16  # elements. Triton loads a tile of a captured tensor in vectors only if its rows are whole lines
 ONE_SWEEP = 320  # the most channels of dk and dv together that the registers of the Gluon backward hold

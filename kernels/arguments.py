@@ -39,15 +39,17 @@ class Strides(NamedTuple):
     k2: tuple = ()
     dq2: tuple = ()
     dk2: tuple = ()
+    bias: tuple = ()
     summary: tuple = ()
 
 
 class LaneStrides(NamedTuple):
-    """For the Gluon backward, which takes its operands in threes."""
+    """For the Gluon backward, which takes its operands in pieces."""
 
-    held: tuple  # k, v and a second k
-    streamed: tuple  # q, the result's gradient and a second q
+    held: tuple  # those of k, then of v
+    streamed: tuple  # of q, then of the result's gradient
     written: tuple  # the gradients of the held ones
+    bias: tuple
     summary: tuple
 
 
@@ -76,3 +78,4 @@ class Env(NamedTuple):
     numbers: Any  # their strides, then the sizes
     keys: Any  # of the sequence
     queries: Any
+    fetched: Any = 0  # the tile of a bias

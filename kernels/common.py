@@ -81,8 +81,8 @@ class Attending:
         tile = plan.block_q, plan.block_kv, self.shape[-1] % plan.block_kv != 0
         return _constants(self.attention, self.q.dtype, channels, self.row_axes, *tile, plan.fma)
 
-    def program(self, parts: Parts) -> object:
-        return program.write(parts, self.captured, self.shape)
+    def program(self, parts: Parts, fetched: Expr | None = None) -> object:
+        return program.write(parts, self.captured, self.shape, fetched)
 
     def small_tile(self, budget: int, most: Plan) -> int:
         """The side of the tiles of a kernel that seldom runs: at most `budget` bytes of an operand."""
@@ -140,7 +140,7 @@ def _constants(
         )
     if cache := attention.cache:
         first, stop = cache.first is not None, cache.stop is not None
-        static = static.having(together=cache.keeps_together(block_kv), source=cache.source)
+        static = static.having(together=cache.together(block_kv), source=cache.source)
         static = static.having(
             cached=True, first=first, stop=stop, overhangs=bool(static.mask.overhangs) or first or stop
         )

@@ -52,7 +52,7 @@ def encoded(form: Map, address: int) -> Sequence[Any]:
     return in_context(nvidia.make_tensordesc_arg, descriptor, form.metadata, *_UNUSED)
 
 
-def _starter(kernel: Any, grid: tuple[int, ...], fixed: tuple[Any, ...]) -> Callable[..., None]:
+def starter(kernel: Any, grid: tuple[int, ...], fixed: tuple[Any, ...]) -> Callable[..., None]:
     launcher, driver = kernel.run, triton.runtime.driver.active
     launch, stream, device = launcher.launch, driver.get_current_stream, driver.get_current_device()
     if hasattr(launch, "__closure__"):  # the wrapper that encodes descriptors
@@ -84,4 +84,4 @@ def bind(
     if len(blanks) != len(metadata):  # they are emulated
         return None
     maps = {at: Map(blank, data) for (at, blank), data in zip(blanks.items(), metadata, strict=True)}
-    return _starter(kernel, grid, fixed), maps
+    return starter(kernel, grid, fixed), maps

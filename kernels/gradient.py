@@ -24,6 +24,8 @@ from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.softmax import LOG2E, factor_at, factor_of, gap
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
+COUNTERS = tl.constexpr(8)  # room for those of the launches that draw tickets
+
 
 class Planes(NamedTuple):
     stats: tl.tensor
@@ -93,7 +95,7 @@ def weights_of(
         )
         weights = tl.exp2(tl.where(exponent > 0, 0.0, exponent))  # a caller's own log-sum-exp may be rounded down
     else:
-        weights = tl.exp2(tl.fma(logits, factor_of(PART, env, PROGRAM), -terms.row_max))
+        weights = tl.exp2(tl.fma(logits, factor_of(PART, env, PROGRAM), -1.0 * terms.row_max))
     return weights
 
 
@@ -105,17 +107,18 @@ def through_softmax(
     delta: tl.tensor,
     at: tl.tuple,
     row_id: tl.tensor,
-    key: tl.tensor,
+    first: tl.tensor,
+    column: tl.tensor,
     env: Env,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
     """From `dp` = grad . v: the weights that met v, short of dropout's scale, and the gradient of the logits."""
-    used = meeting_v(weights, at, row_id, key, env, PROGRAM, C)
+    used = meeting_v(weights, at, row_id, first, column, env, PROGRAM, C)
     if C.mask.muted:
         dp = tl.where(used == 0, 0.0, dp)
     if C.pass_.dropout:
-        dlogits = tl.fma(used, dp * uniform("kept_scale", env, PROGRAM), -(weights * delta))
+        dlogits = tl.fma(used, dp * uniform("kept_scale", env, PROGRAM), weights * (-1.0 * delta))
     else:
         dlogits = weights * (dp - delta)
     if edge:  # a NaN in the row must not reach its hidden keys
@@ -168,7 +171,7 @@ def pull_back(
     elif edge:
         weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
     used, dlogits = through_softmax(
-        weights, edge, dp, terms.delta, at, where.row_id, first_key + column, env, PROGRAM, C
+        weights, edge, dp, terms.delta, at, where.row_id, first_key, column, env, PROGRAM, C
     )
     return used.to(DTYPE), through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(DTYPE)
 
@@ -182,6 +185,7 @@ def attnfuse_delta(
     GradLse: tl.tensor,
     Todo: tl.tensor,
     Large: tl.tensor,
+    Counters: tl.tensor,
     tensors: tl.tuple,
     strides: Strides,
     extent: Extent,
@@ -194,6 +198,8 @@ def attnfuse_delta(
     of_out, of_grad = strides.out, strides.grad
     if C.pass_.checks and check_indices(tensors, (), extent, layout, None, C):
         return
+    if tl.program_id(0) == 0:
+        tl.store(Counters + tl.arange(0, COUNTERS), 0)
     item = tl.program_id(0) // tl.cdiv(queries, C.tile.block_q)
     row = tl.program_id(0) % tl.cdiv(queries, C.tile.block_q) * C.tile.block_q + tl.arange(0, C.tile.block_q)[:, None]
     at = locate(item, tl.minimum(row, queries - 1), shape, queries, C)

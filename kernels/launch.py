@@ -52,9 +52,12 @@ class Launch:
     def __call__(self, *tensors: Any) -> None:
         """With real tensors and descriptors, of the first call's types and 16-byte alignment."""
         if self.compiled is not None:
-            direct.in_context(self.compiled[self.grid], *tensors, *self.fixed)
+            direct.in_context(self.compiled[self.grid_now()], *tensors, *self.fixed)
         else:
             (self._interpret if INTERPRETED else self._compile)(*tensors)
+
+    def grid_now(self) -> tuple:
+        return self.grid
 
     def resized(self, grid: tuple, tensors: tuple, fixed: tuple) -> "Launch":
         """The same compiled kernel, for arguments that Triton would specialise it on alike."""
@@ -69,7 +72,7 @@ class Launch:
 
     def _interpret(self, *tensors: Any) -> None:
         with np.errstate(all="ignore"):
-            self.kernel[self.grid](*tensors, *self.fixed)
+            self.kernel[self.grid_now()](*tensors, *self.fixed)
 
     def _compile(self, *tensors: Any) -> None:
         args = *tensors, *self.fixed
@@ -83,7 +86,7 @@ class Launch:
             raise TooLarge(error.required, error.limit, error.name, self.part) from None
 
     def _start(self, args: tuple[Any, ...], stages: int) -> None:
-        self.compiled = direct.in_context(self.kernel[self.grid], *args, num_stages=stages, **self.options)
+        self.compiled = direct.in_context(self.kernel[self.grid_now()], *args, num_stages=stages, **self.options)
 
 
 def stride_unit(*views: View) -> int:
@@ -107,9 +110,9 @@ class Tiling(NamedTuple):
     kind: type = TensorDescriptor  # Gluon has its own
 
     @staticmethod
-    def of(x: View, block: Sequence[int], varlen: bool) -> "Tiling | None":
+    def of(x: View, block: Sequence[int], varlen: bool, whole_rows: bool = True) -> "Tiling | None":
         """None if the copy engine cannot address `x`."""
-        if max(block) > 256 or (found := copy_engine_steps(x)) is None:
+        if max(block) > 256 or (found := copy_engine_steps(x, whole_rows)) is None:
             return None
         unit, step, steps, extent = found
         if varlen:

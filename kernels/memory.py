@@ -167,16 +167,18 @@ def cached_pointers(
 ) -> tl.tuple:
     """The pointers of a tile, and which lie inside the part of the cache that is in use."""
     strides = source.strides
-    place = clamp(source.first + first + (0 if C.layout.together else row), 0, cache.places - 1)
+    WHOLE: tl.constexpr = C.layout.together == C.tile.block_kv
+    in_run = row if WHOLE else row & (C.layout.together - 1)
+    place = clamp(source.first + first + (0 if WHOLE else row & -C.layout.together), 0, cache.places - 1)
     page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache.pages - 1)
     slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache.slots - 1)
     step = aligned(strides[len(strides) - 2], C)
     start = aligned(source.offset, C) + page * aligned(strides[len(strides) - 3], C) + slot * step
     within = channel.to(tl.int64) * strides[len(strides) - 1]
     count = cache.stop - first
-    if C.layout.together:
-        within += row * step
-        count = tl.minimum(count, cache.slots - slot)
+    if C.layout.together > 1:
+        within += in_run * step
+        count = tl.minimum(count, cache.slots - slot + (0 if WHOLE else row & -C.layout.together))
     inside = (row < count) & (row >= cache.start - first) if C.mask.lower else row < count
     return source.base + start + within, inside & (channel < CHANNELS)
 

@@ -21,7 +21,7 @@ from attnfuse.kernels import common
 from attnfuse.kernels.arguments import BackwardScratch, Strides
 from attnfuse.kernels.common import SMALL, Attending, cdiv
 from attnfuse.kernels.families import family
-from attnfuse.kernels.gradient import attnfuse_delta
+from attnfuse.kernels.gradient import COUNTERS, attnfuse_delta
 from attnfuse.kernels.launch import Launch, addressed, stride_unit
 from attnfuse.kernels.portable.backward import attnfuse_backward_dq
 from attnfuse.kernels.portable.captured import attnfuse_backward_captured
@@ -81,8 +81,11 @@ class BackwardPass(Attending):
         self.unit = stride_unit(*self.by_keys, *self.dq, saved.out)
         self.marks = self.items * cdiv(self.shape[-2], side)  # a number for each small tile of rows
         self.scratch = BackwardScratch(saved.stats, steps.buffer((2, *self.shape[:-1], 1), torch.float32))
+        self.counters = steps.buffer([COUNTERS.value], torch.int32)
 
-    def static(self, plan: Plan, exact: bool = False, large: bool = False, **parts: Expr) -> tuple[Static, object]:
+    def static(
+        self, plan: Plan, exact: bool = False, large: bool = False, fetched: Expr | None = None, **parts: Expr
+    ) -> tuple[Static, object]:
         """It, and the program."""
         attention, (static, shared) = self.attention, self.constants(plan)
         slope = by_score(attention.logits if exact else attention.shown)
@@ -99,7 +102,7 @@ class BackwardPass(Attending):
             shared = {"logits": attention.logits, "logits_slope": slope, **kept}
         if large:
             static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
-        return static, self.program({"slope": slope, "constant_slope": constant_part(slope), **shared, **parts})
+        return static, self.program({"slope": slope, "constant_slope": constant_part(slope), **shared, **parts}, fetched)
 
     def over_keys(self, plan: Plan) -> tuple[tuple[int, int, int, int], int]:
         """The schedule of a pass over keys, (shares of k's items, section, group, shares), and its tiles."""
@@ -134,9 +137,10 @@ class BackwardPass(Attending):
         return self.scratch._replace(summary=summary, todo=todo), records
 
     def delta(self, todo: View | None, large: View | None) -> None:
-        """It checks the offsets too, as there may have been no forward."""
+        """It clears the counters, and checks the offsets, as there may have been no forward."""
         out, stats, grad, grad_lse = self.saved
-        tensors = out, grad, stats, self.scratch.delta, grad_lse, todo, large, self.captured if self.varlen else ()
+        marks = todo, large, self.counters
+        tensors = out, grad, stats, self.scratch.delta, grad_lse, *marks, self.captured if self.varlen else ()
         strides, checks = Strides(out=out.broadcast_strides, grad=grad.broadcast_strides), self.checkers > 0
         fixed = strides, self.extent, self.layout, self.static(self.small)[0].having(checks=checks)
         self.steps.launch(Launch(attnfuse_delta, self.marks + self.checkers, tensors, fixed, asserts=checks))

@@ -40,8 +40,9 @@ class ForwardPass(Attending):
         bits, unit = bool(wanted and wanted.bits), stride_unit(*self.operands)
         self.static = static.having(split=plan.splits > 1, unit=unit, bits=bits)
         redone = attention.logits if attention.repair == "redo" else None
-        self.code = self.program({**parts, "logits": redone, "sink": attention.sink})
-        summary, self._records = self.summary(wanted)
+        self.parts = {**parts, "logits": redone, "sink": attention.sink}
+        self.code = self.program(self.parts)
+        summary, self.records = self.summary(wanted)
         unfit = steps.buffer([plane], torch.int8) if attention.repair else None
         states = plane * plan.splits * (padded(self.v.shape[-1]) + 4)
         partial = steps.buffer([states], torch.float32) if plan.splits > 1 else None
@@ -57,7 +58,7 @@ class ForwardPass(Attending):
 
     def fixed(self, strides: tuple) -> tuple:
         """The kernel's arguments after its tensors, but for its `Static`."""
-        by_operand = common.by_operand(_OPERANDS, strides, summary=self._records)
+        by_operand = common.by_operand(_OPERANDS, strides, summary=self.records)
         shared = min(self.plan.section, self.items) if self.kernel == "flash" else self.plan.splits
         return self.numbers, by_operand, self.extent, self.layout, self.items, shared, self.code
 

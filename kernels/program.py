@@ -19,7 +19,7 @@ import triton.language as tl
 
 from attnfuse.ir import distances
 from attnfuse.ir.blocks import is_blocked
-from attnfuse.ir.expr import KEY, QUERY, Expr, index, number
+from attnfuse.ir.expr import KEY, QUERY, Expr, index, make, number, transform
 from attnfuse.ir.plan import LINE
 from attnfuse.ir.view import View
 from attnfuse.kernels import scalar
@@ -82,6 +82,11 @@ def _is_of_blocks(load: Expr) -> bool:
     return is_blocked(load) and all(arg.op == "minimum" for arg in load.args if KEY in arg.axes)
 
 
+def _is_decomposed(load: Expr) -> bool:
+    """Whether no index mixes query and key, as in a bias for each axis of an image. Many scores then read the same."""
+    return not any({QUERY, KEY} <= arg.axes for arg in load.args)
+
+
 def _load(node: Expr, indices: list[str], shapes: Lined, part: str) -> str:
     first_stride = sum(map(len, shapes[: node.value]))
     steps = [
@@ -94,6 +99,9 @@ def _load(node: Expr, indices: list[str], shapes: Lined, part: str) -> str:
     peeks = part in ("page", "slot") or _is_of_blocks(node)  # a thread's equal addresses then take one load
     if KEY in node.axes and peeks and node.dtype in (torch.int32, torch.int64) and not INTERPRETED:
         return f"peek({address})"
+    gathers = KEY in node.axes and index(KEY) not in node.args and _is_decomposed(node)
+    if gathers and node.dtype.is_floating_point and not INTERPRETED:
+        return f"(tl.load({address}, key < keys, 0) if EDGE else peek({address}))"
     keyed = [(arg, lined) for arg, lined in zip(node.args, shapes[node.value], strict=True) if KEY in arg.axes]
     if keyed and all(arg is index(KEY) and lined for arg, lined in keyed):
         lines = f"tl.load({address}, key < (keys + {LINE - 1}) // {LINE} * {LINE}, 0)"  # they are there to be read
@@ -126,6 +134,8 @@ def _statements(expr: Expr, shapes: Lined, part: str) -> list[str]:
         elif node.op in ("floordiv", "mod") and _is_power_of_two(node.args[1]) and not node.dtype.is_floating_point:
             by = node.args[1].value
             text = f"{args[0]} >> {by.bit_length() - 1}" if node.op == "floordiv" else f"{args[0]} & {by - 1}"
+        elif node.op == "fetched":
+            text = "env.fetched"
         elif node.op == "load":
             text = _load(node, args, shapes, part)
         elif node.op == "tanh" and node.dtype in _HALVES and node.has("score") and not INTERPRETED:
@@ -137,7 +147,7 @@ def _statements(expr: Expr, shapes: Lined, part: str) -> list[str]:
         else:
             text = _SOURCE[node.op].format(*args)
         if node.dtype in _HALVES:
-            exact = node.op in ("const", "load", "where") or (node.has("score") and not round_score)
+            exact = node.op in ("const", "load", "fetched", "where") or (node.has("score") and not round_score)
             text = f"({text}).to(tl.float32)" if exact else f"({text}).to({_type(node.dtype)}).to(tl.float32)"
         elif node.op == "cast" or node.dtype != torch.int64:
             text = f"({text}).to({_type(node.dtype)})"
@@ -155,18 +165,27 @@ def numbers(tensors: Sequence[View], sizes: Sequence[int], leaves: Sequence[Expr
     return *[stride for tensor in tensors for stride in tensor.broadcast_strides], *given
 
 
-def write(parts: Mapping[str, Expr | None], tensors: Sequence[View], shape: Sequence[int]) -> Any:
-    """The program for these named expressions of the captured `tensors`, over scores of at most this shape."""
+def write(
+    parts: Mapping[str, Expr | None], tensors: Sequence[View], shape: Sequence[int], fetched: Expr | None = None
+) -> Any:
+    """The program for these named expressions of the captured `tensors`, over scores of at most this shape.
+
+    The kernel puts the tiles of one load into `env`, if that is `fetched`.
+    """
     keys, whole = shape[-1], shape[-1] + -shape[-1] % LINE
     lined = tuple([tuple([n >= whole > keys for n in x.shape]) for x in tensors])
-    return _write(tuple(parts.items()), lined, keys < distances.LIMIT and shape[-2] < distances.LIMIT)
+    return _write(tuple(parts.items()), lined, keys < distances.LIMIT and shape[-2] < distances.LIMIT, fetched)
 
 
 @lru_cache(maxsize=1024)
-def _write(parts: tuple[tuple[str, Expr | None], ...], shapes: Lined, is_short: bool) -> Any:
+def _write(parts: tuple[tuple[str, Expr | None], ...], shapes: Lined, is_short: bool, fetched: Expr | None) -> Any:
+    def given(node: Expr, args: tuple[Expr, ...]) -> Expr:
+        return make("fetched", (), node.dtype) if node is fetched else make(node.op, args, node.dtype, node.value)
+
     lines = ["tensors = env.tensors", "numbers = env.numbers", "keys = env.keys"]
     for name, expr in parts:
         if expr is not None:
+            expr = transform(expr, given) if fetched else expr
             expr = distances.in_floats(expr) if is_short else expr
             lines += [
                 f'if PART == "{name}":',

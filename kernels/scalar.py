@@ -36,16 +36,19 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def peek(address: tl.tensor) -> tl.tensor:
-    """Loads whole numbers behind the compiler's back. The interpreter cannot run it.
+    """Loads behind the compiler's back. Equal addresses then take one load, which may leave a loop.
 
     Given a load that feeds another's address, the pipeliner shares its stages between them, and then waits for all
-    that is in flight at every step.
+    that is in flight at every step. The interpreter cannot run it.
     """
-    if address.dtype.element_ty == tl.int64:
+    DTYPE: tl.constexpr = address.dtype.element_ty
+    if DTYPE.primitive_bitwidth == 64:
         value = tl.inline_asm_elementwise("ld.global.nc.b64 $0, [$1];", "=l,l", [address], tl.int64, True, 1)
-    else:
+    elif DTYPE.primitive_bitwidth == 32:
         value = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [address], tl.int32, True, 1)
-    return value
+    else:
+        value = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [address], tl.int16, True, 1)
+    return value.to(DTYPE, bitcast=True)
 
 
 @triton.jit

@@ -28,6 +28,7 @@ class TileStatic(_Constants):
     value_width: int = 0
     second: int = 0  # the channels of the second product, which `channels` leaves out
     second_width: int = 0
+    value_second: int = 0  # those of a second piece of v, which `value_channels` then leaves out
     latent: bool = False  # the tile of k serves as v
     precision: str = "ieee"
     bf16: bool = False
@@ -35,6 +36,9 @@ class TileStatic(_Constants):
     buffers: int = 0  # and for the tile that a program holds
     registers: int = 0  # of a consumer's thread
     spare: int = 0  # of a producer's
+    x: int = 0
+    holds: bool = False  # the left factor of its scores stays in registers
+    lazy: bool = False  # its forward raises a row's maximum only when the weights grow too large
     slab: int = 0  # the rows of a tile whose scores its backward holds at once
 
 
@@ -66,10 +70,12 @@ class LayoutStatic(_Constants):
     query_offsets: int = 0  # their positions among the captured tensors
     key_offsets: int = 0
     cached: bool = False
-    together: bool = False  # a tile lies in neighbouring slots of one page
+    together: int = 1  # keys of a tile that lie in neighbouring slots of one page
     first: bool = False  # which ends of the cache are given
     stop: bool = False
     source: str = ""  # the argument that gives its pages
+    bias: bool = False  # its tiles are fetched
+    strip: bool = False  # from a strip of rows, as it goes by distance
 
 
 @dataclass(frozen=True)
@@ -88,8 +94,7 @@ class PassStatic(_Constants):
     singular: bool = False  # the logit or its slope may be infinite or NaN on the zeros that pad a tile
     zero_sum: bool = True  # the gradients of a row's logits add up to 0
     fused: bool = False  # the dk and dv kernel also adds to dq
-    to_keys: bool = True  # which gradients the Gluon backward sums. Those of wide heads take a launch each
-    to_values: bool = True
+    sweep: int = -1  # the one piece of dk and of dv that a Gluon launch sums, if not all
 
 
 @dataclass(frozen=True)

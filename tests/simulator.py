@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.runtime import interpreter
 
-_MODULES = ("pipes", "tickets", "rows", "forward", "backward", "latent")
+_MODULES = ("pipes", "tickets", "rows", "keys", "forward", "sums", "dq", "queries", "backward", "latent")
 
 
 def _int(x):

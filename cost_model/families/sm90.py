@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import islice
 
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.tiles import Sides, Tile, key_width, split_counts
-from attnfuse.ir.plan import ONE_SWEEP, Pins, Plan, padded
+from attnfuse.ir.plan import ONE_SWEEP, WIDEST_PIECE, Pins, Plan, padded, pieces
 
 NAME, PREFIX = "sm90", "gluon "  # the second heads the names of its timings in a profile
 _RESERVED = 768  # bytes of shared memory for barriers and notes
-_WIDEST_KEYS = 320  # channels of both products. With more, dk spills and its products run one at a time
+_NARROW = 16  # channels, up to which the portable kernels serve
 # TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together. They were
 # fitted on an H100; those of the backward hold while its rows stay in L2.
 _FORWARD = {128: (503, 1.1), 256: (745, 1.0), 1024: (770, 1.2)}
@@ -33,11 +34,12 @@ def _serves(problem: Problem, device: Device) -> bool:
     return runs_on(device) and problem.itemsize == 2 and aligned and problem.addressable
 
 
-def _widths(problem: Problem, device: Device) -> tuple[int, int] | None:
-    """Of the first product's tiles and of v's, if the persistent kernels serve."""
-    widths = padded(problem.channels - problem.second), padded(problem.value_channels)
-    fits = all(64 <= width <= 256 for width in widths) and key_width(problem) <= _WIDEST_KEYS
-    return widths if fits and _serves(problem, device) and not problem.cached else None
+def _widths(problem: Problem, device: Device) -> tuple[list[int], list[int]] | None:
+    """Of the pieces of k and of v, if the persistent kernels serve."""
+    first = problem.channels - problem.second
+    keys = (first, problem.second) if problem.second else pieces(first)
+    fits = keys[0] <= WIDEST_PIECE and min(first, problem.value_channels) > _NARROW and _serves(problem, device)
+    return (list(map(padded, keys)), list(map(padded, pieces(problem.value_channels)))) if fits else None
 
 
 def _allows(sides: Sides, plan: Plan) -> bool:
@@ -47,11 +49,13 @@ def _allows(sides: Sides, plan: Plan) -> bool:
 def _first_that_fits(
     plans: Iterable[Plan], size: Callable[[Plan], int], rates: dict, problem: Problem, device: Device, sides: Sides
 ) -> list[Tile]:
-    channels = key_width(problem) + padded(problem.value_channels)
+    """The rates are those of the pieces. Prices count the channels as the portable kernels pad them."""
+    channels = sum(map(sum, _widths(problem, device) or ()))
     rate, overhead = next(found for most, found in rates.items() if channels <= most)
-    rate *= _LOADED if problem.program_tiles and problem.program else 1
+    rate *= (key_width(problem) + padded(problem.value_channels)) / channels
+    rate *= _LOADED if problem.program_tiles > bool(problem.bias) and problem.program else 1
     fit = (plan for plan in plans if _allows(sides, plan) and size(plan) + _RESERVED <= device.shared_memory)
-    return [Tile(plan, rate, overhead) for plan in fit][:1]
+    return [Tile(plan, rate, overhead) for plan in islice(fit, 1)]
 
 
 def _plan(block_q: int, block_kv: int, stages: int, buffers: int) -> Plan:
@@ -68,35 +72,44 @@ def forward(kernel: str, problem: Problem, device: Device, pins: Pins) -> list[T
 def _flash(problem: Problem, device: Device, sides: Sides) -> list[Tile]:
     if (widths := _widths(problem, device)) is None:
         return []
-    both = key_width(problem) + widths[1]
-    held = key_width(problem) + widths[1] * (widths[0] != widths[1])  # or the result leaves through q's buffer
+    keys, values = widths
+    values = values[:1] if sum(values) > WIDEST_PIECE else values  # the rest takes another launch
+    apart = sum(width for width, own in zip(values, (*keys, 0), strict=False) if width != own)  # or it leaves as q came
 
     def size(plan: Plan) -> int:
-        return 2 * (plan.buffers * plan.block_q * held + plan.stages * plan.block_kv * both)
+        streamed = 2 * (sum(keys) + sum(values)) + plan.block_q * problem.bias
+        return 2 * plan.buffers * plan.block_q * (sum(keys) + apart) + plan.stages * plan.block_kv * streamed
 
-    keys = (128, 64) if widths[1] <= 128 else (64,)
-    plans = (_plan(128, block, *depths) for block in keys for depths in ((4, 2), (2, 2), (2, 1)))
-    short = both == 128 and _allows(sides, _SHORT.plan) and not (problem.program or problem.summary)  # few registers
+    blocks = (128, 64, 32) if sum(values) <= 128 else (64, 32)
+    plans = (_plan(128, block, *depths) for block in blocks for depths in ((4, 2), (3, 2), (2, 2), (2, 1)))
+    plain = not (problem.program or problem.summary or problem.cached)  # it has few registers
+    short = sum(keys) + sum(values) <= 128 and not apart and _allows(sides, _SHORT.plan) and plain
     return _first_that_fits(plans, size, _FORWARD, problem, device, sides) + [_SHORT] * short
 
 
 def by_keys(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[Tile]:
-    """A fused pass needs dq to be two blocks of 64 x 64, and a third for a second product."""
-    if (widths := _widths(problem, device)) is None:
+    """In a fused pass, all the blocks of dq but the last are equally wide."""
+    if (widths := _widths(problem, device)) is None or problem.cached:
         return []
-    both = key_width(problem) + widths[1]
-    rows = 128 if both == 128 else 64 if both <= ONE_SWEEP else 32
-    if fused and (rows * widths[0] != 2 * 64 * 64 or key_width(problem) - widths[0] not in (0, 64) or rows < 64):
-        return []
-    if fused and 2 * problem.queries * (1 - problem.singles) < rows:  # its sums, in whole tiles, would dwarf dq
+    keys, both = widths[0], sum(map(sum, widths))
+    blocks = {min(width, 64) for width in keys}
+    if fused and (both > ONE_SWEEP or keys[0] > 128 or sum(keys[1:]) > min(keys[0], 64)):
         return []
 
     def size(plan: Plan) -> int:
-        tiles = (plan.buffers * plan.block_kv + plan.stages * rows) * both + fused * 2 * plan.block_kv * rows
-        return 2 * tiles + 4 * (plan.stages * 2 * rows + fused * 2 * 64 * 64)
+        rows, scores = plan.block_q, plan.block_q * plan.block_kv
+        tiles = 2 * (plan.buffers * plan.block_kv + plan.stages * rows) * both
+        handed = 4 * scores * (fused or both > ONE_SWEEP) + 512 * sum(blocks) * fused
+        return tiles + handed + plan.stages * (8 * rows + scores * problem.bias)
 
-    plans = (_plan(rows, 128, *depths) for depths in ((2, 2), (2, 1)))
-    streamed = problem.group * problem.queries * (2 * both + 4 * key_width(problem) * fused)
+    if both > ONE_SWEEP:
+        plans = [_plan(rows, 64, stages, 1) for rows in (64, 32, 16) for stages in (4, 3, 2)]
+    else:
+        heights = (128, 64) if both <= 128 and len(blocks) == len(keys) else (64,)
+        plans = [_plan(rows, 128, 2, buffers) for rows in heights for buffers in (2, 1)]
+    if fused:  # its sums, in whole tiles, must not dwarf dq
+        plans = [plan for plan in plans if 2 * problem.queries * (1 - problem.singles) >= plan.block_q]
+    streamed = problem.group * problem.queries * (2 * both + 4 * sum(keys) * fused)
     slower = 1 + _MISSES * min(math.sqrt(streamed / device.l2), 1)
     found = _first_that_fits(plans, size, _FUSED if fused else _KEYS_ONLY, problem, device, pins.blocks.of("dkv"))
     return [tile._replace(rate=tile.rate / slower) for tile in found]

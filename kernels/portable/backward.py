@@ -294,7 +294,7 @@ def key_tile_step(
     weights = weights_of(logits, work.terms, env, PART, PROGRAM, C)
     if edge:
         weights = hide(weights, 0.0, at, first, column, work.bounds, env, PROGRAM, C)
-    _, dlogits = through_softmax(weights, edge, dp, work.terms.delta, at, work.row_id, first + column, env, PROGRAM, C)
+    _, dlogits = through_softmax(weights, edge, dp, work.terms.delta, at, work.row_id, first, column, env, PROGRAM, C)
     dscore = through_program(dlogits, score, at, first + column, env, PART, PROGRAM, C).to(work.q.dtype)
     dq2 = tl.dot(dscore, k2, sums.dq2, input_precision=C.tile.precision) if C.tile.second else sums.dq2
     return QuerySums(tl.dot(dscore, k, sums.dq, input_precision=C.tile.precision), dq2)

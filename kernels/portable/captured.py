@@ -90,7 +90,7 @@ def attnfuse_backward_captured(
             delta += terms.delta
         if C.pass_.singular:
             weights = tl.where(row < queries, weights, 0.0)
-        _used, dlogits = through_softmax(weights, True, dp, delta, at, row_id, key, env, PROGRAM, C)
+        _used, dlogits = through_softmax(weights, True, dp, delta, at, row_id, first_key, column, env, PROGRAM, C)
         slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
         total += dlogits * slope
         if SUMS == "keys" and C.pass_.zero_sum:

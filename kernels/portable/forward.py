@@ -69,7 +69,7 @@ def visit(
         v = load_keys(work.v, first, cache, at, env, C.tile.value_channels, C.tile.value_width, OVERHANGS, PROGRAM, C)
     weights, rescale, row_max = weigh(state.row_max, logits, tl.max(logits, 1), factor_of(PART, env, PROGRAM), C)
     row_sum = state.row_sum * rescale + tl.sum(weights, 1)
-    weights = meeting_v(weights, at, work.row_id, first + column, env, PROGRAM, C)
+    weights = meeting_v(weights, at, work.row_id, first, column, env, PROGRAM, C)
     acc = tl.dot(weights.to(v.dtype), v, state.acc * rescale[:, None], input_precision=C.tile.precision)
     return SoftmaxState(acc, row_max, row_sum)
 

@@ -1,14 +1,13 @@
-"""The backward's pass over keys for sm_90. A job is 128 keys; each of two warpgroups sums dk and dv for 64 of them.
+"""The backward's pass over keys for sm_90. Scores are transposed, as in the portable kernel.
 
-Scores are transposed, as in the portable kernel. In the fused form the warpgroups swap their gradients of the scores
-through shared memory, and each adds half of the step's dq to `Sums`, which `sums.py` describes.
+A job is 128 keys, and each of two warpgroups sums dk and dv for 64 of them. In the fused form they swap their gradients
+of the scores through shared memory, and each adds its blocks of the step's dq to the sums of `sums.py`.
 
-The rows that stream by, and their sums, stay in L2 only if the jobs that share them come at about the same time. So
-items run one after another, but for a last section that evens out the end; and a job starts from its last row, which
-under most masks its neighbours have in common.
+The registers of one warpgroup do not hold both sums of a *wide* head. A job is then 64 keys: one warpgroup computes the
+scores, hands them over and sums dv, and the other computes their gradients and sums dk.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,83 +16,45 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, LaneStrides, Layout
-from attnfuse.kernels.bits import bit_of, load_words, slot_of
-from attnfuse.kernels.gradient import KeySums, Planes, RowTerms, ScorePlace, pull_back, row_terms
-from attnfuse.kernels.memory import source_of
+from attnfuse.kernels.bits import bit_of, load_words
+from attnfuse.kernels.gradient import RowTerms, ScorePlace, pull_back
 from attnfuse.kernels.scalar import uniform
-from attnfuse.kernels.sequences import FAN, Sequence, item_in, row_id_of, sequence_of, tile_count
-from attnfuse.kernels.shares import share_of, target_of
+from attnfuse.kernels.sequences import Sequence, item_in, row_id_of
+from attnfuse.kernels.shares import target_of
+from attnfuse.kernels.sm90.dq import add_dq, new_staging, start_dq
 from attnfuse.kernels.sm90.pipes import (
     Lane,
-    Trio,
     across,
     await_turn,
     claim,
     down,
-    factor_layout,
-    fetch,
     gather_warps,
-    line_layout,
+    in_registers,
+    in_slot,
     new_barriers,
     new_numbers,
+    new_pieces,
     new_ring,
-    new_tiles,
+    no_sums,
+    pieces_of,
     product_layout,
-    promise,
     publish,
     read_note,
     release,
     release_earlier,
     release_sent,
+    rows_from,
     send,
-    send_to_add,
-    start_product,
+    start_scores,
+    start_sums,
     take,
     tile_layout,
-    write_note,
 )
+from attnfuse.kernels.sm90.queries import BackwardGiven, BackwardPipes, origin_of, produce
 from attnfuse.kernels.sm90.rows import narrow_columns, narrow_rows, no_words, unpacked
-from attnfuse.kernels.sm90.sums import first_block, in_register_order
-from attnfuse.kernels.sm90.tickets import (
-    JobQueue,
-    TileJob,
-    announce,
-    dismiss,
-    new_jobs,
-    next_job,
-    next_ticket,
-    sequence_in,
-)
-from attnfuse.kernels.summary import step_of, walk_rows
-from attnfuse.kernels.tiles import hide, locate, row_bounds, schedule
-
-
-class BackwardPipes(NamedTuple):
-    """All that lies in shared memory. `swapped` and `staging` are 0 but in the fused form."""
-
-    jobs: JobQueue
-    held: Lane  # the job's keys
-    streamed: Lane  # the rows
-    notes: tl.tensor  # the board of `streamed`
-    terms: tl.tensor  # two lines for each of its slots: `row_max` and delta
-    swapped: tl.tensor  # the gradients of the scores
-    meeting: tl.tensor  # the consumers' barrier
-    staging: tl.tensor  # each consumer's block of dq
-
-
-class BackwardGiven(NamedTuple):
-    """The kernel's arguments, as its partitions take them."""
-
-    scratch: BackwardScratch
-    tensors: tl.tuple
-    strides: LaneStrides
-    extent: Extent
-    layout: Layout
-    items: tl.tensor
-    section: tl.tensor
-    group: tl.tensor
-    alike: tl.tensor
-    shares: tl.tensor
+from attnfuse.kernels.sm90.sums import block_layout, first_line, from_register_order, in_register_order
+from attnfuse.kernels.sm90.tickets import new_jobs, next_job, sequence_in
+from attnfuse.kernels.tiles import hide, locate, row_bounds
 
 
 class KeyWork(NamedTuple):
@@ -106,141 +67,44 @@ class KeyWork(NamedTuple):
     env: Env
 
 
-@triton.jit
-def new_lane(
-    SLOTS: tl.constexpr, ROWS: tl.constexpr, WRITERS: tl.constexpr, DTYPE: tl.constexpr, C: tl.constexpr
-) -> Lane:
-    first, value = new_tiles(SLOTS, ROWS, C.tile.width, DTYPE), new_tiles(SLOTS, ROWS, C.tile.value_width, DTYPE)
-    second = new_tiles(SLOTS, ROWS, C.tile.second_width, DTYPE) if C.tile.second else first
-    return Lane(new_ring(SLOTS, WRITERS, 2), Trio(first, value, second))
+@triton.constexpr_function
+def first_held(part: int, C: Any) -> int:
+    """The first of a consumer's keys, among the job's."""
+    return 0 if C.tile.block_kv == 64 else 64 * part
+
+
+@triton.constexpr_function
+def is_summed(part: int, piece: int, C: Any) -> bool:
+    """Whether a consumer sums the gradient of this piece of k and v. A head of one piece has it in every sweep."""
+    keyed = 2 if C.tile.second else 1
+    place, count = (piece, keyed) if piece < keyed else (piece - keyed, 2 if C.tile.value_second else 1)
+    swept = C.pass_.sweep < 0 or count == 1 or C.pass_.sweep == place
+    return bool(C.tile.block_kv != 64 or (part == (piece < keyed) and swept))
 
 
 @triton.jit
-def fill_lane(
-    lane: Lane,
-    slot: tl.tensor,
-    operands: Trio,
-    strides: tl.tuple,
-    at: tl.tuple,
-    start: tl.tensor,
-    length: tl.tensor,
-    first: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    """`start` and `length` are the sequence's."""
-    WIDTH: tl.constexpr = C.tile.width + C.tile.value_width + (C.tile.second_width if C.tile.second else 0)
-    promise(lane.ring, slot, lane.tiles.first.shape[1] * WIDTH)
-    for part in tl.static_range(3 if C.tile.second else 2):
-        source = source_of(operands[part], at, strides[part], start, C)
-        fetch(lane.ring, slot, lane.tiles[part], source, first, length, C)
+def summed(pieces: tl.tuple, FIRST: tl.constexpr, PART: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """Those that `is_summed` holds for, counting from piece `FIRST`."""
+    found: tl.tuple = ()
+    for piece in tl.static_range(len(pieces)):
+        if is_summed(PART, FIRST + piece, C):
+            found += (pieces[piece],)
+    return found
 
 
 @triton.jit
-def origin_of(index: tl.tensor, sequence: Sequence, shape: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """Query 0 of an item of q."""
-    return locate(
-        item_in(tl.cast(index, tl.int32), sequence, shape, C), tl.cast(0, tl.int32), shape, sequence.queries, C
-    )
-
-
-@triton.jit
-def produce(
-    keyed: Trio,
-    queried: Trio,
-    pipes: BackwardPipes,
-    given: BackwardGiven,
-    numbers: tl.tuple,
-    PROGRAM: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    jobs, held, streamed = pipes.jobs, pipes.held, pipes.streamed
-    scratch, tensors, strides, extent, layout = given.scratch, given.tensors, given.strides, given.extent, given.layout
-    items, section, group, alike = given.items, given.section, given.group, given.alike
-    shares = given.shares if C.pass_.split else 1
-    shape, key_tiles = extent.shape, tile_count(extent.keys, layout, C.tile.block_kv, C)
-    planes = Planes(scratch.stats, scratch.delta, tl.cast(extent.plane, tl.int64))
-    ticket = tl.program_id(0)
-    jobs_done = 0
-    steps_done = 0
-    while ticket < items * key_tiles:
-        item, key_tile = ticket // key_tiles, ticket % key_tiles
-        if item >= items - section:
-            item, key_tile = schedule(ticket, items, key_tiles, section)
-        fan = gl.arange(0, FAN, line_layout(1))
-        sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C, fan)
-        if needed:
-            env = Env(tensors, numbers, sequence.keys, sequence.queries)
-            column = gl.arange(0, C.tile.block_kv, line_layout(1))
-            steps, eldest = 0, item // shares * group
-            for leader in range(eldest, eldest + group, alike):
-                at = origin_of(leader, sequence, shape, C)
-                count = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C).length
-                mine = share_of(0, tl.maximum(count, 0) * alike, item % shares, shares, C)
-                steps += mine.stop - mine.start
-            announce(jobs, jobs_done, TileJob(steps, item, key_tile, sequence), C)
-            origin = origin_of(eldest, sequence, shape, C)
-            buffer, first_key = claim(held.ring, jobs_done), key_tile * C.tile.block_kv
-            fill_lane(held, buffer, keyed, strides.held, origin, sequence.first_key, sequence.keys, first_key, C)
-            for leader in range(eldest, eldest + group, alike):
-                at = origin_of(leader, sequence, shape, C)
-                walk = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C)
-                mine = share_of(0, tl.maximum(walk.length, 0) * alike, item % shares, shares, C)
-                for back in range(mine.start // alike, tl.cdiv(mine.stop, alike) if C.pass_.split else walk.length):
-                    place = walk.length - 1 - back
-                    tile, edge, clear = step_of(walk, place, scratch.summary is not None)
-                    edge &= clear == 0
-                    row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))
-                    lowest = tl.maximum(mine.start - back * alike, 0) if C.pass_.split else 0
-                    beyond = tl.minimum(mine.stop - back * alike, alike) if C.pass_.split else alike
-                    for index in range(leader + lowest, leader + beyond):
-                        member = tl.cast(index, tl.int32)
-                        row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
-                        terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
-                        slot = claim(streamed.ring, steps_done)
-                        own = origin_of(member, sequence, shape, C)
-                        start, first = sequence.first_query, tile * C.tile.block_q
-                        fill_lane(streamed, slot, queried, strides.streamed, own, start, sequence.queries, first, C)
-                        if C.mask.bits:
-                            write_note(
-                                pipes.notes, slot, (member, 2 * tile + edge, slot_of(walk, place, C.tile.block_q))
-                            )
-                        else:
-                            write_note(pipes.notes, slot, (member, 2 * tile + edge))
-                        pipes.terms.index(2 * slot).store(terms.row_max)
-                        pipes.terms.index(2 * slot + 1).store(terms.delta)
-                        publish(streamed.ring, slot)
-                        steps_done += 1
-            jobs_done += 1
-        ticket = next_ticket(scratch.counter, ticket, items * key_tiles)
-    dismiss(jobs, jobs_done, C)
+def arrive_at(barrier: tl.tensor) -> None:
+    hopper.fence_async_shared()
+    gather_warps()
+    hopper.mbarrier.arrive(barrier.index(0))
 
 
 @triton.jit
 def meet(barrier: tl.tensor, turn: tl.tensor) -> tl.tensor:
     """Waits for the other consumer. What both wrote can then be multiplied or sent. Gives the next turn."""
-    hopper.fence_async_shared()
-    gather_warps()
-    hopper.mbarrier.arrive(barrier.index(0))
+    arrive_at(barrier)
     await_turn(barrier, turn, 0)
     return turn + 1
-
-
-@triton.jit
-def start_adding(total: tl.tensor, left: tl.tensor, right: tl.tensor, factors: tl.tuple) -> tl.tuple:
-    """The running sum, and `factors` with one more that must stay in its registers."""
-    factor = gl.convert_layout(left, factor_layout(right.shape[1]))
-    return hopper.warpgroup_mma(factor, right, total, is_async=True), factors + (factor,)  # noqa: RUF005
-
-
-@triton.jit
-def add_block(Sums: tl.tensor, block: tl.tensor, product: tl.tensor, staging: tl.tensor) -> None:
-    """By the copy engine. Atomic adds from registers would hold up the warps for a quarter of their time."""
-    hopper.tma.store_wait(0)
-    gather_warps()
-    staging.store(in_register_order(hopper.warpgroup_mma_wait(0, deps=[product])))
-    hopper.fence_async_shared()
-    gather_warps()
-    send_to_add(Sums, (64 * block, 0), staging)
 
 
 @triton.jit
@@ -262,110 +126,88 @@ def edge_words(
         if slot >= 0:
             origin, tile = origin_of(member, work.sequence, shape, C), work.first_key // C.tile.block_kv
             summary, strides, listed = given.scratch.summary, given.strides.summary, tl.cdiv(queries, ROWS)
-            held, streamed = 64 * PART + narrow_rows(), narrow_columns()
+            held, streamed = first_held(PART, C) + narrow_rows(), narrow_columns()
             words = load_words(summary, origin, tile, strides, listed, slot, held, streamed, C.tile.block_kv, C)
         else:
             for first in tl.static_range(0, ROWS, 8):
                 row = tl.minimum((note >> 1) * ROWS + first + narrow_columns(), queries - 1)
-                at, column = locate(member, row, shape, queries, C), 64 * PART + narrow_rows()
+                at, column = locate(member, row, shape, queries, C), narrow_rows()
                 ones = no_words() + (1 << bit_of(first + narrow_columns()))
                 words |= hide(ones, 0, at, work.first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
     return words
 
 
 @triton.jit
-def start_sums(
-    sums: KeySums,
-    own: Trio,
+def through_scores(
+    score: tl.tensor,
+    dp: tl.tensor,
     pipes: BackwardPipes,
     slot: tl.tensor,
-    swapped: tl.tensor,
+    notes: tl.tuple,
+    words: tl.tensor,
     work: KeyWork,
-    given: BackwardGiven,
+    SLAB: tl.constexpr,
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """One row tile, slab by slab, against the consumer's `own` keys. Gives its running sums, then their factors.
-
-    A sum that this launch leaves out has another in its place.
-    """
-    streamed, sequence, extent = pipes.streamed.tiles, work.sequence, work.extent
+    """`pull_back` for the rows from `SLAB` on."""
     SCORES: tl.constexpr = product_layout(C.tile.slab)
-    notes = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)
+    DTYPE: tl.constexpr = pipes.held.tiles[0].dtype
+    sequence, extent, env, tiles = work.sequence, work.extent, work.env, pipes.streamed.tiles
     member, note = notes[:2]
     item, queries = item_in(member, sequence, extent.shape, C), sequence.queries
-    words = edge_words(member, note, notes[len(notes) - 1], work, given, PART, PROGRAM, C) if C.mask.bits else 0
+    row = tl.multiple_of((note >> 1) * C.tile.block_q, C.tile.block_q) + SLAB + across(C.tile.slab, SCORES)
+    at = locate(item, tl.minimum(row, queries - 1) if C.mask.overhangs_rows else row, extent.shape, queries, C)
+    if C.layout.bias:
+        bias = tiles[len(tiles) - 1].index(slot).slice(SLAB, C.tile.slab).slice(first_held(PART, C), 64, 1)
+        env = Env(env.tensors, env.numbers, env.keys, env.queries, bias.permute((1, 0)).load(SCORES))
+    row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
+    where = ScorePlace(at, row, row_id, work.first_key, work.column, env)
+    row_max = pipes.terms.index(2 * slot).slice(SLAB, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
+    delta = pipes.terms.index(2 * slot + 1).slice(SLAB, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
     # Triton 3.6 crashes on a load in a dead branch.
     MASKED: tl.constexpr = C.mask.lower or C.mask.upper or (C.mask.keep or C.mask.overhangs)
-    dk, dv, dk2 = sums
-    factors: tl.tuple = ()
-    for slab in tl.static_range(0, C.tile.block_q, C.tile.slab):
-        q = streamed.first.index(slot).slice(slab, C.tile.slab)
-        grad = streamed.value.index(slot).slice(slab, C.tile.slab)
-        q2 = streamed.second.index(slot).slice(slab, C.tile.slab)
-        scoring = start_product(own.first, q.permute((1, 0)))
-        if C.tile.second:
-            scoring = hopper.warpgroup_mma(own.second, q2.permute((1, 0)), scoring, is_async=True)
-        dp_product = start_product(own.value, grad.permute((1, 0))) if C.pass_.to_keys else scoring
-        row = tl.multiple_of((note >> 1) * C.tile.block_q, C.tile.block_q) + slab + across(C.tile.slab, SCORES)
-        at = locate(item, tl.minimum(row, queries - 1) if C.mask.overhangs_rows else row, extent.shape, queries, C)
-        row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
-        where = ScorePlace(at, row, row_id, work.first_key, work.column, work.env)
-        score, dp = hopper.warpgroup_mma_wait(0, deps=(scoring, dp_product) + factors)[:2]  # noqa: RUF005
-        row_max = pipes.terms.index(2 * slot).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-        delta = pipes.terms.index(2 * slot + 1).slice(slab, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
-        if MASKED and (note & 1) != 0:
-            kept = unpacked(words, slab, C.tile.slab) if C.mask.bits else None
-            used, dscore = pull_back(
-                score, dp, RowTerms(row_max, 0.0, delta), True, where, q.dtype, "shown", PROGRAM, C, kept
-            )
-        else:
-            used, dscore = pull_back(
-                score, dp, RowTerms(row_max, 0.0, delta), False, where, q.dtype, "plain", PROGRAM, C
-            )
-        factors = ()
-        if C.pass_.to_values:
-            dv, factors = start_adding(dv, used, grad, factors)
-        if C.pass_.to_keys:
-            dk, factors = start_adding(dk, dscore, q, factors)
-            if C.tile.second:
-                dk2, factors = start_adding(dk2, dscore, q2, factors)
-        if C.pass_.fused:
-            swapped.slice(slab, C.tile.slab, 1).store(dscore)
-    keyed = dk if C.pass_.to_keys else dv
-    return (keyed, dv if C.pass_.to_values else dk, dk2 if C.tile.second and C.pass_.to_keys else keyed) + factors  # noqa: RUF005
-
-
-@triton.jit
-def half_of(PART: tl.constexpr, held: Trio, slot: tl.tensor) -> Trio:
-    """A consumer's k, v and second k."""
-    k, v = held.first.index(slot).slice(64 * PART, 64), held.value.index(slot).slice(64 * PART, 64)
-    return Trio(k, v, held.second.index(slot).slice(64 * PART, 64))
+    if MASKED and (note & 1) != 0:
+        kept = unpacked(words, SLAB, C.tile.slab) if C.mask.bits else None
+        used, dscore = pull_back(score, dp, RowTerms(row_max, 0.0, delta), True, where, DTYPE, "shown", PROGRAM, C, kept)
+    else:
+        used, dscore = pull_back(score, dp, RowTerms(row_max, 0.0, delta), False, where, DTYPE, "plain", PROGRAM, C)
+    return used, dscore
 
 
 @triton.jit
 def write_back(
-    sums: KeySums, own: Trio, meeting: tl.tensor, meetings: tl.tensor, env: Env, PROGRAM: tl.constexpr, C: tl.constexpr
+    dk: tl.tuple,
+    dv: tl.tuple,
+    own: tl.tuple,
+    meeting: tl.tensor,
+    meetings: tl.tensor,
+    env: Env,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """The gradients take the place of k and v. Gives the count of meetings."""
+    KEYED: tl.constexpr = 2 if C.tile.second else 1
     slope, kept_scale = uniform("constant_slope", env, PROGRAM), uniform("kept_scale", env, PROGRAM)
-    if C.pass_.to_values:
-        own.value.store((sums.dv * kept_scale).to(own.value.dtype))
+    k, v = summed(own[:KEYED], 0, PART, C), summed(own[KEYED:], KEYED, PART, C)
+    if C.tile.block_kv == 64:  # each writes over what the other multiplies
+        meetings = meet(meeting, meetings)
+    for piece in tl.static_range(len(v)):
+        v[piece].store((dv[piece] * kept_scale).to(v[piece].dtype))
     if C.pass_.fused:  # the other's last dq reads all of k
         meetings = meet(meeting, meetings)
-    if C.pass_.to_keys:
-        own.first.store((sums.dk * slope).to(own.first.dtype))
-        if C.tile.second:
-            own.second.store((sums.dk2 * slope).to(own.second.dtype))
+    for piece in tl.static_range(len(k)):
+        k[piece].store((dk[piece] * slope).to(k[piece].dtype))
     return meet(meeting, meetings)
 
 
 @triton.jit
 def consume(
     PART: tl.constexpr,
-    targets: Trio,
-    Sums: tl.tensor,
+    targets: tl.tuple,
+    sums: tl.tuple,
     pipes: BackwardPipes,
     given: BackwardGiven,
     numbers: tl.tuple,
@@ -374,6 +216,10 @@ def consume(
 ) -> None:
     jobs, held, streamed, swapped, staging = pipes.jobs, pipes.held, pipes.streamed, pipes.swapped, pipes.staging
     extent = given.extent
+    KEYED: tl.constexpr = 2 if C.tile.second else 1
+    PIECES: tl.constexpr = len(targets)
+    WIDE: tl.constexpr = C.tile.block_kv == 64
+    LATE: tl.constexpr = C.pass_.fused and C.tile.x & 1
     jobs_done = 0
     steps_done = 0
     meetings = 0
@@ -382,51 +228,83 @@ def consume(
         sequence = sequence_in(job, extent, C)
         env = Env(given.tensors, numbers, sequence.keys, sequence.queries)
         first_key = tl.multiple_of(job.tile * C.tile.block_kv, C.tile.block_kv)
-        work = KeyWork(first_key, 64 * PART + down(64, product_layout(C.tile.slab)), sequence, extent, env)
-        dk = gl.zeros([64, C.tile.width], tl.float32, product_layout(C.tile.width))
-        dv = gl.zeros([64, C.tile.value_width], tl.float32, product_layout(C.tile.value_width))
-        dk2 = gl.zeros([64, C.tile.second_width], tl.float32, product_layout(C.tile.second_width))
+        work = KeyWork(first_key + first_held(PART, C), down(64, product_layout(C.tile.slab)), sequence, extent, env)
         buffer = take(held.ring, jobs_done)
+        own = rows_from(in_slot(held.tiles, buffer), first_held(PART, C), 64)
+        dk, dv = no_sums(summed(own[:KEYED], 0, PART, C)), no_sums(summed(own[KEYED:], KEYED, PART, C))
+        factors = in_registers(own, C.tile.slab) if C.tile.holds else ()
+        line = 0
         for step in range(job.steps):
             # The sign is 0. If the buffer looked fixed, the addresses of all products would be kept, and spill.
-            moving = buffer + (steps_done >> 31)
+            all_keys = in_slot(held.tiles, buffer + (steps_done >> 31))
+            left = factors if C.tile.holds else rows_from(all_keys, first_held(PART, C), 64)
             slot = take(streamed.ring, steps_done)
-            mine = swapped.index(steps_done & 1).slice(64 * PART, 64) if C.pass_.fused else 0
-            own = half_of(PART, held.tiles, moving)
-            running = start_sums(KeySums(dk, dv, dk2), own, pipes, slot, mine, work, given, PART, PROGRAM, C)
+            notes = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)
+            words = edge_words(notes[0], notes[1], notes[2], work, given, PART, PROGRAM, C) if C.mask.bits else 0
+            running: tl.tuple = ()
+            for slab in tl.static_range(0, C.tile.block_q, C.tile.slab):
+                rows = rows_from(in_slot(streamed.tiles[:PIECES], slot), slab, C.tile.slab)
+                if not WIDE:
+                    products = start_scores(left[:KEYED], rows[:KEYED]), start_scores(left[KEYED:], rows[KEYED:])
+                    if LATE and slab == 0:
+                        if step > 0:
+                            await_turn(pipes.meeting, meetings - 1, 0)
+                        dq = start_dq(swapped.index((steps_done + 1) & 1), all_keys[:KEYED], PART, C)
+                        score, dp = hopper.warpgroup_mma_wait(len(dq), deps=products)
+                    else:
+                        score, dp = hopper.warpgroup_mma_wait(0, deps=products + running)[:2]
+                elif PART == 0:
+                    score = hopper.warpgroup_mma_wait(0, deps=[start_scores(left[:KEYED], rows[:KEYED])])
+                    handed = claim(pipes.relay, steps_done)
+                    swapped.index(handed).store(in_register_order(score))
+                    publish(pipes.relay, handed)
+                    dp = score
+                else:
+                    product = start_scores(left[KEYED:], rows[KEYED:])
+                    handed = take(pipes.relay, steps_done)
+                    score = from_register_order(swapped.index(handed), C.tile.slab)
+                    dp = hopper.warpgroup_mma_wait(0, deps=[product])
+                    gather_warps()
+                    release(pipes.relay, handed)
+                used, dscore = through_scores(score, dp, pipes, slot, notes, words, work, slab, PART, PROGRAM, C)
+                for_dv = start_sums(dv, used, summed(rows[KEYED:], KEYED, PART, C))
+                for_dk = start_sums(dk, dscore, summed(rows[:KEYED], 0, PART, C))
+                dv, dk, running = for_dv[: len(dv)], for_dk[: len(dk)], for_dv[len(dv) :] + for_dk[len(dk) :]
+                if C.pass_.fused:
+                    swapped.index(steps_done & 1).slice(64 * PART, 64).slice(slab, C.tile.slab, 1).store(dscore)
+                if LATE and slab == 0:
+                    add_dq(sums, staging, dq, PIECES, line, step > 0, swapped.index((steps_done + 1) & 1), all_keys[:KEYED], steps_done, PART, C)
             if C.pass_.fused:
-                member, note = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)[:2]
-                meetings = meet(pipes.meeting, meetings)
-                both, all_k = swapped.index(steps_done & 1), held.tiles.first.index(moving)
-                left = (both.slice(64 * PART, 64, 1) if C.tile.block_q == 128 else both).permute((1, 0))
-                dq = start_product(left, all_k if C.tile.block_q == 128 else all_k.slice(64 * PART, 64, 1))
-            ended = KeySums(*hopper.warpgroup_mma_wait(1 if C.pass_.fused else 0, deps=running)[:3])
-            dk = ended.dk if C.pass_.to_keys else dk
-            dv = ended.dv if C.pass_.to_values else dv
-            dk2 = ended.dk2 if C.tile.second and C.pass_.to_keys else dk2
-            gather_warps()
+                line = first_line(notes[0], notes[1] >> 1, sequence, extent, given.layout, C)
+                if LATE:
+                    arrive_at(pipes.meeting)
+                    meetings += 1
+                else:
+                    meetings = meet(pipes.meeting, meetings)
+                    dq = start_dq(swapped.index(steps_done & 1), all_keys[:KEYED], PART, C)
+            ended = hopper.warpgroup_mma_wait(len(dq) if C.pass_.fused and not LATE else 0, deps=dk + dv + running)
+            dk, dv = ended[: len(dk)], ended[len(dk) : len(dk) + len(dv)]
+            if not LATE:
+                gather_warps()
             release(streamed.ring, slot)
             release_earlier(held.ring, jobs_done, step == 0, C)
-            if C.pass_.fused:
-                block = first_block(member, note >> 1, sequence, extent, given.layout, C)
-                add_block(Sums, block + PART, dq, staging.index(PART))
-                if C.tile.second:  # noqa: SIM102 (one is decided at compile time)
-                    if (steps_done & 1) == PART:
-                        add_block(
-                            Sums, block + 2, start_product(left, held.tiles.second.index(moving)), staging.index(PART)
-                        )
+            if C.pass_.fused and not LATE:
+                add_dq(sums, staging, dq, 0, line, True, swapped.index(steps_done & 1), all_keys[:KEYED], steps_done, PART, C)
             steps_done += 1
         release_earlier(held.ring, jobs_done, job.steps == 0, C)
+        if LATE:
+            if job.steps > 0:
+                await_turn(pipes.meeting, meetings - 1, 0)
+                last, keys = swapped.index((steps_done + 1) & 1), in_slot(held.tiles[:KEYED], buffer)
+                add_dq(sums, staging, start_dq(last, keys, PART, C), 0, line, True, last, keys, steps_done, PART, C)
 
-        meetings = write_back(
-            KeySums(dk, dv, dk2), half_of(PART, held.tiles, buffer), pipes.meeting, meetings, env, PROGRAM, C
-        )
+        meetings = write_back(dk, dv, own, pipes.meeting, meetings, env, PART, PROGRAM, C)
         shares = given.shares if C.pass_.split else 1
         origin, share = origin_of(job.item // shares * given.group, sequence, extent.shape, C), job.item % shares
-        for part in tl.static_range(PART, 3 if C.tile.second else 2, 2):
-            if C.pass_.to_values if part == 1 else C.pass_.to_keys:
-                target = target_of(targets[part], origin, given.strides.written[part], sequence.first_key, share, C)
-                send(held.tiles[part].index(buffer), target, first_key, sequence.keys, C)
+        for piece in tl.static_range(PIECES):
+            if is_summed(PART, piece, C) and (piece < KEYED) == PART:
+                target = target_of(targets[piece], origin, given.strides.written[piece], sequence.first_key, share, C)
+                send(held.tiles[piece].index(buffer), target, first_key, sequence.keys, C)
         if C.tile.buffers == 1:
             release_sent(held.ring, jobs_done)
         jobs_done += 1
@@ -437,15 +315,20 @@ def consume(
 @gluon.jit(do_not_specialize=["items", "section", "shares"])
 def attnfuse_backward_gluon(
     K: tl.tensor,
-    V: tl.tensor,
     K2: tl.tensor,
+    V: tl.tensor,
+    V2: tl.tensor,
     Q: tl.tensor,
-    Grad: tl.tensor,
     Q2: tl.tensor,
+    Grad: tl.tensor,
+    Grad2: tl.tensor,
     DK: tl.tensor,
-    DV: tl.tensor,
     DK2: tl.tensor,
+    DV: tl.tensor,
+    DV2: tl.tensor,
+    Bias: tl.tensor,
     Sums: tl.tensor,
+    Sums2: tl.tensor,
     scratch: BackwardScratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -461,25 +344,28 @@ def attnfuse_backward_gluon(
     C: tl.constexpr,
 ) -> None:
     """`items` counts the shares of those of k. Each has `group` items of q, which are visited `alike` at a time."""
-    held = new_lane(C.tile.buffers, C.tile.block_kv, 1, K.dtype, C)
-    streamed = new_lane(C.tile.stages, C.tile.block_q, 2, K.dtype, C)
+    keyed, queried = pieces_of(K, K2) + pieces_of(V, V2), pieces_of(Q, Q2) + pieces_of(Grad, Grad2)
+    targets, sums = pieces_of(DK, DK2) + pieces_of(DV, DV2), pieces_of(Sums, Sums2) if C.pass_.fused else ()
+    bias = (Bias,) if C.layout.bias else ()
+    held = Lane(new_ring(C.tile.buffers, 1, 2), new_pieces(C.tile.buffers, C.tile.block_kv, keyed))
+    streamed = Lane(new_ring(C.tile.stages, 2, 2), new_pieces(C.tile.stages, C.tile.block_q, queried + bias))
     notes = new_numbers((4 if C.mask.bits else 2) * C.tile.stages, 1, tl.int32)
     terms = new_numbers(2 * C.tile.stages, C.tile.block_q, tl.float32)
-    swapped = (
-        gl.allocate_shared_memory(K.dtype, [2, C.tile.block_kv, C.tile.block_q], tile_layout(C.tile.slab))
-        if C.pass_.fused
-        else 0
-    )
-    staging = gl.allocate_shared_memory(tl.float32, [2, 64, 64], Sums.layout) if C.pass_.fused else 0
-    pipes = BackwardPipes(new_jobs(2, C), held, streamed, notes, terms, swapped, new_barriers(1, 2), staging)
-    keyed, queried, targets = Trio(K, V, K2), Trio(Q, Grad, Q2), Trio(DK, DV, DK2)
+    if C.pass_.fused:
+        swapped = gl.allocate_shared_memory(K.dtype, [2, C.tile.block_kv, C.tile.block_q], tile_layout(C.tile.slab))
+    elif C.tile.block_kv == 64:
+        swapped = gl.allocate_shared_memory(tl.float32, [1, C.tile.slab, 64], block_layout())
+    else:
+        swapped = ()
+    relay = new_ring(1, 1, 1) if C.tile.block_kv == 64 else ()
+    pipes = BackwardPipes(new_jobs(2, C), held, streamed, notes, terms, relay, swapped, new_barriers(1, 2), new_staging(sums))
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
     given = BackwardGiven(scratch, tensors, strides, extent, layout, items, section, group, alike, shares)
     gl.warp_specialize(
         [
-            (consume, (0, targets, Sums, pipes, given, numbers, PROGRAM, C)),
-            (consume, (1, targets, Sums, pipes, given, numbers, PROGRAM, C)),
-            (produce, (keyed, queried, pipes, given, numbers, PROGRAM, C)),
+            (consume, (0, targets, sums, pipes, given, numbers, PROGRAM, C)),
+            (consume, (1, targets, sums, pipes, given, numbers, PROGRAM, C)),
+            (produce, (keyed, queried, bias, pipes, given, numbers, PROGRAM, C)),
         ],
         [4, 1],
         [C.tile.registers, C.tile.spare],

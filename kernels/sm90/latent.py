@@ -36,7 +36,7 @@ from attnfuse.kernels.sm90.pipes import (
     take,
     write_note,
 )
-from attnfuse.kernels.sm90.rows import RowWork, begin_rows, narrow_rows, narrowed, note_on, soften
+from attnfuse.kernels.sm90.rows import HEAVY, RowWork, begin_rows, correct, guess, logits_of, narrow_rows, narrowed, note_on, soften, warp_reaches
 from attnfuse.kernels.softmax import SoftmaxState, finish, leave_marks, leave_sums, partial_of
 from attnfuse.kernels.summary import Walk, walk_keys
 from attnfuse.kernels.tiles import Band, band_tiles, locate, row_bounds, schedule_splits
@@ -112,6 +112,36 @@ def rows_of(tile: LatentTile, place: tl.tensor, extent: Extent, C: tl.constexpr)
 
 
 @triton.jit
+def key_pointers(
+    keyed: Pair,
+    strides: Strides,
+    first: tl.tensor,
+    keys: LatentKeys,
+    at: tl.tuple,
+    env: Env,
+    row: tl.tensor,
+    channel: tl.tensor,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    k = source_of(keyed[PART // 2], at, strides.k2 if PART == 2 else strides.k, keys.first_key, C)
+    CHANNELS: tl.constexpr = C.tile.second if PART == 2 else C.tile.channels
+    if C.layout.cached:
+        found = cached_pointers(k, first, keys.cache, at, env, row, channel, CHANNELS, PROGRAM, C)
+    else:
+        found = dense_pointers(k, first, env.keys, row, channel, CHANNELS, C)
+    return found
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, inside: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; }", "=r,l,r", [pointers, inside.to(tl.int32)], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def produce(
     queried: Pair,
     keyed: Pair,
@@ -137,27 +167,17 @@ def produce(
     for step in range(given.steps):
         note = note_on(keys.walk, keys.start + step, keys.band, C)
         first = (note >> 2) * 64
+        if C.tile.x & 2:
+            if step + (C.tile.x >> 2) < given.steps:
+                ahead = (note_on(keys.walk, keys.start + step + (C.tile.x >> 2), keys.band, C) >> 2) * 64
+                LINES: tl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])
+                for part in tl.static_range(len(k_parts)):
+                    lines = part % 2 * HALF + across(max(k_parts[part].shape[2] // 64, 1), LINES) * 64
+                    prefetch(*key_pointers(keyed, strides, ahead, keys, at, env, down(64, LINES), lines, part, PROGRAM, C))
         slot = claim(ring, step)
         for part in tl.static_range(len(k_parts)):
-            k = source_of(keyed[part // 2], at, strides.k2 if part == 2 else strides.k, keys.first_key, C)
             channels = part % 2 * HALF + across(k_parts[part].shape[2], COPY)
-            if C.layout.cached:
-                found = cached_pointers(
-                    k,
-                    first,
-                    keys.cache,
-                    at,
-                    env,
-                    row,
-                    channels,
-                    C.tile.second if part == 2 else C.tile.channels,
-                    PROGRAM,
-                    C,
-                )
-            else:
-                found = dense_pointers(
-                    k, first, env.keys, row, channels, C.tile.second if part == 2 else C.tile.channels, C
-                )
+            found = key_pointers(keyed, strides, first, keys, at, env, row, channels, part, PROGRAM, C)
             load_rows(k_parts[part].index(slot), *found)
         hopper.async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
         write_note(pipes.notes, slot, (note,))
@@ -220,14 +240,24 @@ def lead(
             k = k_parts[part].index(slot).permute((1, 0))
             scoring = hopper.warpgroup_mma(q_parts[part].index(0), k, scoring, use_acc=part > 0, is_async=True)
         score = hopper.warpgroup_mma_wait(0, deps=[scoring])
-        weights, rescale, row_max, row_sum = soften(score, note, row_max, row_sum, work, PROGRAM, C)
+        logits = logits_of(score, note, work, PROGRAM, C)
+        if C.tile.lazy:
+            weights, parts = guess(logits, row_max, work, PROGRAM, C)
+            rescale = gl.full([64], 1.0, tl.float32, gl.SliceLayout(1, SCORES))
+            if warp_reaches(parts, HEAVY):
+                weights, parts, rescale, row_max = correct(logits, parts, row_max, work, PROGRAM, C)
+                acc *= gl.convert_layout(rescale, ROWS)[:, None]
+        else:
+            weights, parts, rescale, row_max = soften(logits, row_max, work, PROGRAM, C)
+        row_sum = row_sum * narrowed(rescale)[:, None] + parts
         narrow = weights.to(handed.dtype)
         claim(relay, step)
         handed.index(0).store(narrow)
         columns.index(0).store(rescale)
         hopper.fence_async_shared()
         publish(relay, 0)
-        acc *= gl.convert_layout(rescale, ROWS)[:, None]
+        if not C.tile.lazy:
+            acc *= gl.convert_layout(rescale, ROWS)[:, None]
         acc = hopper.warpgroup_mma(gl.convert_layout(narrow, factor_layout(HALF)), k_parts[0].index(slot), acc)
         release(ring, slot)
     claim(relay, given.steps)

@@ -1,6 +1,7 @@
 """How the warps of a Gluon kernel hand tiles and numbers to each other, through shared memory.
 
 A *board* holds a few whole numbers for each slot of a ring. They travel with the slot's tiles.
+A head lies in one or two *pieces* (`ir/plan.py`), each with tiles of its own.
 """
 
 from typing import Any, NamedTuple
@@ -31,21 +32,13 @@ class Lane(NamedTuple):
     """A ring with the tiles of its slots."""
 
     ring: Ring
-    tiles: Any  # of one operand, or of a `Pair` or a `Trio`
+    tiles: tl.tuple  # for each piece of its operands
 
 
 class Pair(NamedTuple):
     """Something of q or of k, for each product."""
 
     first: Any
-    second: Any
-
-
-class Trio(NamedTuple):
-    """Something of k, v and a second k; or of q, the result's gradient and a second q."""
-
-    first: Any
-    value: Any
     second: Any
 
 
@@ -67,9 +60,16 @@ def line_layout(warps: int) -> Any:
 
 
 @triton.constexpr_function
-def tile_layout(width: int, rank: int = 2) -> Any:
-    """In shared memory, for elements of 2 bytes."""
-    return gl.NVMMASharedLayout(min(128, 2 * width), 16, rank)
+def copy_layout(rows: int, width: int) -> Any:
+    """Of a tile that a warpgroup copies in vectors of 16 bytes. A thread's rows are neighbours."""
+    lanes = min(width // 8, 8)
+    return gl.BlockedLayout([max(rows * lanes // 128, 1), 8], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@triton.constexpr_function
+def tile_layout(width: int, rank: int = 2, bits: int = 16) -> Any:
+    """In shared memory."""
+    return gl.NVMMASharedLayout(min(128, width * bits // 8), bits, rank)
 
 
 @triton.jit
@@ -83,15 +83,87 @@ def across(COUNT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def zeros(COLUMNS: tl.constexpr) -> tl.tensor:
+    return gl.zeros([64, COLUMNS], tl.float32, product_layout(COLUMNS))
+
+
+@triton.jit
 def start_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    COLUMNS: tl.constexpr = b.shape[1]
-    nothing = gl.zeros([64, COLUMNS], tl.float32, product_layout(COLUMNS))
-    return hopper.warpgroup_mma(a, b, nothing, use_acc=False, is_async=True)
+    return hopper.warpgroup_mma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)
+
+
+@triton.jit
+def start_scores(left: tl.tuple, right: tl.tuple) -> tl.tensor:
+    """The sum over the pieces of `left @ right.T`."""
+    scores = start_product(left[0], right[0].permute((1, 0)))
+    if len(left) == 2:
+        scores = hopper.warpgroup_mma(left[1], right[1].permute((1, 0)), scores, is_async=True)
+    return scores
+
+
+@triton.jit
+def start_sums(totals: tl.tuple, left: tl.tensor, right: tl.tuple) -> tl.tuple:
+    """Adds `left @ right` to the total of each piece. Gives those, then the factors that must stay in registers."""
+    running: tl.tuple = ()
+    factors: tl.tuple = ()
+    for piece in tl.static_range(len(totals)):
+        factor = gl.convert_layout(left, factor_layout(right[piece].shape[1]))
+        running += (hopper.warpgroup_mma(factor, right[piece], totals[piece], is_async=True),)
+        factors += (factor,)
+    return running + factors
+
+
+@triton.jit
+def no_sums(tiles: tl.tuple) -> tl.tuple:
+    """Zeros, for 64 rows as wide as each of these."""
+    sums: tl.tuple = ()
+    for piece in tl.static_range(len(tiles)):
+        sums += (zeros(tiles[piece].shape[1]),)
+    return sums
+
+
+@triton.jit
+def in_registers(tiles: tl.tuple, COLUMNS: tl.constexpr) -> tl.tuple:
+    """As left factors of products with so many columns, which then read less shared memory."""
+    factors: tl.tuple = ()
+    for piece in tl.static_range(len(tiles)):
+        factors += (tiles[piece].load(factor_layout(COLUMNS)),)
+    return factors
+
+
+@triton.jit
+def pieces_of(first: tl.tensor, second: tl.tensor) -> tl.tuple:
+    return (first,) if second is None else (first, second)
+
+
+@triton.jit
+def in_slot(tiles: tl.tuple, slot: tl.tensor) -> tl.tuple:
+    found: tl.tuple = ()
+    for piece in tl.static_range(len(tiles)):
+        found += (tiles[piece].index(slot),)
+    return found
+
+
+@triton.jit
+def rows_from(tiles: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    found: tl.tuple = ()
+    for piece in tl.static_range(len(tiles)):
+        found += (tiles[piece].slice(FIRST, COUNT),)
+    return found
+
+
+@triton.jit
+def new_pieces(COUNT: tl.constexpr, ROWS: tl.constexpr, descriptors: tl.tuple) -> tl.tuple:
+    """Tiles as wide as those that each of these copies."""
+    tiles: tl.tuple = ()
+    for piece in tl.static_range(len(descriptors)):
+        tiles += (new_tiles(COUNT, ROWS, descriptors[piece].block_shape[-1], descriptors[piece].dtype),)
+    return tiles
 
 
 @triton.jit
 def new_tiles(COUNT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], tile_layout(WIDTH))
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], tile_layout(WIDTH, 2, DTYPE.primitive_bitwidth))
 
 
 @triton.jit
@@ -139,26 +211,22 @@ def publish(ring: Ring, slot: tl.tensor) -> None:
     hopper.mbarrier.arrive(ring.full.index(slot))
 
 
+@triton.constexpr_function
+def _bytes_of(tiles: Any) -> int:
+    return sum(x.shape[1] * x.shape[2] * x.dtype.primitive_bitwidth // 8 for x in tiles)
+
+
 @triton.jit
-def promise(ring: Ring, slot: tl.tensor, ELEMENTS: tl.constexpr) -> None:
-    """As `publish`, but the slot is full only when so many elements have been fetched into it."""
+def promise(lane: Lane, slot: tl.tensor) -> None:
+    """As `publish`, but the slot is full only when all of its tiles have been fetched."""
     gather_warps()
-    hopper.mbarrier.expect(ring.full.index(slot), 2 * ELEMENTS)
+    hopper.mbarrier.expect(lane.ring.full.index(slot), _bytes_of(lane.tiles))
 
 
 @triton.jit
-def fetch(
-    ring: Ring,
-    slot: tl.tensor,
-    tiles: tl.tensor,
-    source: Source,
-    first: tl.tensor,
-    length: tl.tensor,
-    C: tl.constexpr,
-) -> None:
+def fetch(lane: Lane, slot: tl.tensor, PIECE: tl.constexpr, descriptor: tl.tensor, place: tl.tuple) -> None:
     """Starts to copy a tile, with zeros past the length and the channels."""
-    place = corner(source, first, length, C)
-    load_tile(source.base, place, ring.full.index(slot), tiles.index(slot))
+    load_tile(descriptor, place, lane.ring.full.index(slot), lane.tiles[PIECE].index(slot))
 
 
 @triton.jit

@@ -1,6 +1,9 @@
 """The online softmax of a warpgroup's 64 rows.
 
 A row's sum of weights is kept in 8 parts, two in each of its threads, and is added up at the end.
+
+Any number near a row's best logit serves as its `row_max`. A *lazy* pass keeps that of the earlier tiles, and looks for
+the best logit only if the weights come out large. That spares most tiles the maximum and the rescaling.
 """
 
 from typing import NamedTuple
@@ -13,11 +16,18 @@ from attnfuse.kernels.arguments import Env
 from attnfuse.kernels.bits import bit_of
 from attnfuse.kernels.dropout import dropped
 from attnfuse.kernels.sm90.pipes import across, down, product_layout
-from attnfuse.kernels.softmax import factor_of, lowest_max, weigh
+from attnfuse.kernels.softmax import factor_at, factor_of, lowest_max, weigh, weight
 from attnfuse.kernels.summary import Walk, step_of
 from attnfuse.kernels.tiles import Band, Bounds, in_band
 
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+HEAVY = tl.constexpr(256.0)  # a part of one tile's sum of weights. From here on, a lazy row's maximum is raised
+
+
+class Logits(NamedTuple):
+    tile: tl.tensor
+    factor: tl.tensor  # which they still lack
+    first_key: tl.tensor
 
 
 class RowWork(NamedTuple):
@@ -99,22 +109,20 @@ def best_of(logits: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def soften(
+def logits_of(
     score: tl.tensor,
     note: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
     work: RowWork,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
     slot: tl.tensor = None,
     words: tl.tensor = None,
-) -> tl.tuple:
-    """Weights, `rescale`, and the new `row_max` and `row_sum`, for a tile with this `note_on` it.
-
-    If its `slot` is not negative, the `words` have its mask.
-    """
+    bias: tl.tensor = None,
+) -> Logits:
+    """For a tile with this `note_on` it. If its `slot` is not negative, the `words` have its mask."""
     at, env = work.at, work.env
+    if bias is not None:
+        env = Env(env.tensors, env.numbers, env.keys, env.queries, bias)
     first = tl.multiple_of((note >> 2) * C.tile.block_kv, C.tile.block_kv)
     column = across(C.tile.block_kv, product_layout(C.tile.block_kv))
     BAND: tl.constexpr = C.mask.lower or C.mask.upper or C.mask.overhangs
@@ -128,15 +136,109 @@ def soften(
         logits = PROGRAM("plain", score, at, first + column, env, False).to(tl.float32)
     if BAND and (note & 2) != 0:
         logits = tl.where(in_band(first, column, work.bounds, env, C), logits, float("-inf"))
-    best = gl.convert_layout(
-        best_of(logits, column), gl.SliceLayout(1, product_layout(C.tile.block_kv)), assert_trivial=True
-    )
     factor = tl.where((note & 1) != 0, factor_of("shown", env, PROGRAM), factor_of("plain", env, PROGRAM))
-    weights, rescale, row_max = weigh(row_max, logits, best, factor, C)
+    return Logits(logits, factor, first)
+
+
+@triton.jit
+def _summed(weights: tl.tensor, logits: Logits, work: RowWork, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """The weights that meet v, and the parts of the sum of all."""
     parts = gl.convert_layout(
         tl.sum(weights.reshape(64, C.tile.block_kv // 8, 8), 1), product_layout(8), assert_trivial=True
     )
-    row_sum = row_sum * narrowed(rescale)[:, None] + parts
     if C.pass_.dropout:
-        weights = dropped(weights, work.row_id, first + column, env, PROGRAM)
-    return weights, rescale, row_max, row_sum
+        column = across(C.tile.block_kv, product_layout(C.tile.block_kv))
+        weights = dropped(weights, work.row_id, logits.first_key, column, work.env, PROGRAM)
+    return weights, parts
+
+
+@triton.jit
+def _weigh(logits: Logits, row_max: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    SCORES: tl.constexpr = product_layout(C.tile.block_kv)
+    best = best_of(logits.tile, across(C.tile.block_kv, SCORES))
+    best = gl.convert_layout(best, gl.SliceLayout(1, SCORES), assert_trivial=True)
+    return weigh(row_max, logits.tile, best, logits.factor, C)
+
+
+@triton.jit
+def soften(logits: Logits, row_max: tl.tensor, work: RowWork, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """Weights, the parts of their sum, `rescale` and the new `row_max`."""
+    weights, rescale, row_max = _weigh(logits, row_max, C)
+    weights, parts = _summed(weights, logits, work, PROGRAM, C)
+    return weights, parts, rescale, row_max
+
+
+@triton.jit
+def poly(x):
+    x = tl.minimum(tl.maximum(x, -127.0), 100.0)
+    r = x + 12582912.0
+    f = x - tl.inline_asm_elementwise("sub.rn.f32 $0, $1, 0f4B400000;", "=f,f", [r], tl.float32, True, 1)
+    p = tl.fma(tl.fma(tl.fma(f, 0.0555, 0.2426), f, 0.6933), f, 1.0)
+    return (p.to(tl.int32, bitcast=True) + (r.to(tl.int32, bitcast=True) << 23)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def guess(logits: Logits, row_max: tl.tensor, work: RowWork, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """Weights and the parts of their sum, by the `row_max` of earlier tiles. They stand unless a part is `HEAVY`."""
+    factor = factor_at(row_max, logits.factor)[:, None] if C.pass_.any_size else logits.factor
+    x = tl.fma(logits.tile, factor, -1.0 * row_max[:, None])
+    weights = tl.exp2(x)
+    if C.tile.x & 8:
+        weights = tl.where((across(C.tile.block_kv, product_layout(C.tile.block_kv)) & 56) == 0, poly(x), weights)
+    return _summed(weights, logits, work, PROGRAM, C)
+
+
+@triton.jit
+def correct(
+    logits: Logits, parts: tl.tensor, row_max: tl.tensor, work: RowWork, PROGRAM: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """As `soften`, after a `guess`. Rows that were guessed well stay as they are, so none depends on its neighbours."""
+    heavy = gl.convert_layout(tl.max(parts, 1), gl.SliceLayout(1, product_layout(C.tile.block_kv))) >= HEAVY
+    new_max = tl.where(heavy, _weigh(logits, row_max, C)[2], row_max)
+    weights, parts = guess(logits, new_max, work, PROGRAM, C)
+    return weights, parts, weight(row_max, new_max, C), new_max
+
+
+@triton.jit
+def warp_reaches(parts: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Whether any of this warp's does. No barrier may depend on it, as the other warps have answers of their own.
+
+    Triton makes a scalar of a tensor only through shared memory, so this passes from one to the other as a carry.
+    """
+    if _COMPILED:
+        tl.inline_asm_elementwise(
+            "{ .reg .f32 most; .reg .u32 over; max.f32 most, $4, $5; max.f32 most, most, $6; max.f32 most, most, $7;"
+            " set.ge.u32.f32 over, most, $8; add.cc.u32 over, over, over; }",
+            "=r,=r,=r,=r,f,f,f,f,f,f,f,f",
+            [parts, tl.cast(LIMIT, tl.float32)],
+            tl.int32,
+            False,
+            4,
+        )
+        vote = tl.inline_asm_elementwise(
+            "{ .reg .pred over; addc.u32 $0, 0, 0; setp.ne.u32 over, $0, 0; vote.sync.ballot.b32 $0, over, -1; }",
+            "=r",
+            [],
+            tl.int32,
+            False,
+            1,
+        )
+    else:
+        vote = tl.max((parts >= LIMIT).to(tl.int32))
+    return vote != 0
+
+
+@triton.jit
+def packed(weights: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    if C.tile.x & 32:
+        weights = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [weights], tl.bfloat16, False, 2)
+    return weights.to(DTYPE)
+
+
+@triton.jit
+def rescaled(sums: tl.tuple, by: tl.tensor) -> tl.tuple:
+    """Each row by its own factor."""
+    found: tl.tuple = ()
+    for piece in tl.static_range(len(sums)):
+        found += (sums[piece] * gl.convert_layout(by, gl.SliceLayout(1, product_layout(sums[piece].shape[1])))[:, None],)
+    return found
