@@ -50,6 +50,8 @@ def _shared(offered: list[Tile], problem: Problem, device: Device, pins: Pins) -
         programs = problem.items * math.ceil(problem.fill * problem.keys / plan.block_kv)
         steps = problem.group * math.ceil(problem.queries / plan.block_q)
         most = 1 if pins.deterministic else min(_ROUNDS * device.multiprocessors / programs, steps / 2)
+        if plan.abreast:
+            return (1,)
         return (pins.shares,) if pins.shares else (count for count in _SHARES if count <= max(most, 1))
 
     return [tile._replace(plan=replace(tile.plan, splits=count)) for tile in offered for count in counts(tile.plan)]
@@ -80,7 +82,7 @@ def _best(family: str, problem: Problem, device: Device, pins: Pins) -> tuple[fl
     keys = best(by_keys(False), "dkv", 2)
     if keys and (queries := best(portable.by_rows(basis, device, pins), "dq", 1.5)):
         options.append((gpu + keys[0] + queries[0], host + keys[1] + queries[1], {"dkv": keys[2], "dq": queries[2]}))
-    may_fuse = pins.backward != "two passes" and not pins.deterministic and not any(pins.blocks.of("dq"))
+    may_fuse = pins.backward != "two passes" and not any(pins.blocks.of("dq"))
     if may_fuse and (fused := best(by_keys(True), "dkv", 2.5)):
         gpu, host = gpu + 2.5 * sweep, host + 2 * Host.POINTWISE  # dq is cleared in fp32, and then converted
         options = [*options * (pins.backward != "fused"), (gpu + fused[0], host + fused[1], {"dkv": fused[2]})]

@@ -61,6 +61,7 @@ def in_sections(plan: Plan, problem: Problem, device: Device, part: str = "forwa
         unequal = counts_tickets(plan, problem) and problem.low <= 1 - problem.queries
         jobs = plan.splits * math.ceil(problem.keys / plan.block_kv)
         items = _KEY_ROUNDS * device.multiprocessors / jobs if unequal else 1
+        items = max(items, plan.abreast)
     elif counts_tickets(plan, problem):
         jobs = problem.group * math.ceil(problem.queries / plan.block_q)
         items = max(items, _ROW_ROUNDS * device.multiprocessors * plan.resident / jobs)

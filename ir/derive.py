@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import torch
 
+from attnfuse.ir.attention import Attention
 from attnfuse.ir.build import apply, cast, where
 from attnfuse.ir.expr import Expr, const
 from attnfuse.ir.ops import CLAMP_PASSES_TIES
@@ -68,3 +69,23 @@ def derivative(expr: Expr, leaf: Expr) -> Expr:
 
 def by_score(expr: Expr) -> Expr:
     return derivative(expr, *expr.find("score"))
+
+
+def _only_fills(logits: Expr, shown: frozenset[Expr]) -> bool:
+    """Whether all that hides a key puts a constant in its logit's place."""
+    if logits in shown or not logits.has("score"):
+        return True
+    if logits.op == "where":
+        return all(_only_fills(arg, shown) for arg in logits.args[1:])
+    is_scaled = logits.op == "cast" or (logits.op in ("mul", "div") and logits.args[1].is_const)
+    return is_scaled and _only_fills(logits.args[0], shown)
+
+
+@lru_cache(maxsize=256)
+def hidden_slope(attention: Attention) -> Expr | None:
+    """d logit / d score in a row that sees no key and so is the mean of v, if that is one number."""
+    if attention.repair != "mean":
+        return None
+    if (slope := by_score(attention.logits)).is_uniform:
+        return slope
+    return const(0, slope.dtype) if _only_fills(attention.logits, frozenset(attention.shown.walk())) else None

@@ -48,9 +48,14 @@ class Pins:
     splits: int = 0  # of the keys
     shares: int = 0  # of the rows, in the backward's pass over keys
     backward: Literal["", "two passes", "fused"] = ""  # the last, wherever a family has it
+    reproducible: bool = False  # whether the backward must sum in a fixed order, as a `deterministic` one does too
     deterministic: bool = False
     cuda_graphs: bool = False  # known to be replayed, so that the host's time does not count
     lengths: Literal["fixed", "varying", "growing"] = "fixed"  # if "growing", each step brings a new count of keys
+
+    @property
+    def in_order(self) -> bool:
+        return self.reproducible or self.deterministic
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Plan:
     family: str = "portable"  # or "sm90", whose kernels are warp-specialised: `warps` are those of the consumers
     buffers: int = 1  # in those, for the tile that a program holds; with 2 the next one loads meanwhile
     resident: int = 1  # its programs on one multiprocessor
+    abreast: int = 0  # if its fused backward sums dq in a fixed order: the items of k whose jobs take turns
     fma: bool = False  # fp32 is multiplied without the tensor cores, whose three passes need a second copy of a tile
 
     def smaller(self) -> "Plan | None":
@@ -81,7 +87,7 @@ class Plan:
         return self.splits == 1 and self.block_q >= 64
 
 
-Plans = Mapping[str, Plan]  # by pass. In a backward with none for "dq", the other adds to dq atomically
+Plans = Mapping[str, Plan]  # by pass. In a backward with none for "dq", the other adds to dq too
 
 
 def padded(channels: int) -> int:

@@ -70,7 +70,8 @@ class BackwardScratch(NamedTuple):
     summary: Any = None
     todo: Any = None  # marks the row tiles that a pass for repaired or large rows serves
     counter: Any = None  # of a Gluon kernel's tickets
-    ticket: Any = None  # stands for the program's number, in the pass for large rows
+    ticket: Any = None  # stands for the program's number, in the pass for rare rows
+    progress: Any = None  # of each job of an ordered sum
 
 
 class Env(NamedTuple):

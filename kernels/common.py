@@ -108,7 +108,7 @@ def mask_parts(mask: Mask) -> Parts:
 @lru_cache(maxsize=1024)
 def mask_static(mask: Mask, overhangs: bool, row_axes: tuple[int, ...], block_q: int, block_kv: int) -> Static:
     lower, upper, keep = (part is not None for part in (mask.lower, mask.upper, mask.keep))
-    masked = MaskStatic(lower=lower, upper=upper, keep=keep, overhangs=overhangs)
+    masked = MaskStatic(lower=lower, upper=upper, keep=keep, diagonal=mask.is_diagonal, overhangs=overhangs)
     return Static(TileStatic(block_q, block_kv), masked, LayoutStatic(sum(1 << axis for axis in row_axes)))
 
 

@@ -27,7 +27,10 @@ def dropped(weights: tl.tensor, row_id: tl.tensor, first: tl.tensor, column: tl.
     seed, threshold = tl.load(env.tensors[len(env.tensors) - 1]), uniform("threshold", env, PROGRAM).to(tl.uint32)
     place = affine(first + (column & -9), KEY, affine(row_id, ROW, seed))
     folded = place ^ (place >> 16) ^ (seed >> 32).to(tl.uint32)
-    lots = affine(folded, affine(folded, EVEN, ODD), 0)
+    if _COMPILED:  # the compiler would make the twin of the two factors, with one more product
+        lots = tl.inline_asm_elementwise("mul.lo.u32 $0, $1, $2;", "=r,r,r", [folded, affine(folded, EVEN, ODD)], tl.uint32, True, 1)
+    else:
+        lots = affine(folded, affine(folded, EVEN, ODD), 0)
     lots = tl.where((column & 8) != 0, affine(lots, TWIN, 0), lots)
     if _COMPILED:  # the compiler would hold a tile of comparisons, packed into the bits of registers
         weights = tl.inline_asm_elementwise(

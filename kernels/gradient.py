@@ -22,9 +22,10 @@ from attnfuse.kernels.dropout import meeting_v
 from attnfuse.kernels.memory import load_rows, source_of
 from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.softmax import LOG2E, factor_at, factor_of, gap
-from attnfuse.kernels.tiles import hide, locate, row_bounds
+from attnfuse.kernels.tiles import hide, key_bounds, locate, row_bounds
 
 COUNTERS = tl.constexpr(8)  # room for those of the launches that draw tickets
+_NEVER = tl.constexpr(2**31 - 1)  # a row
 
 
 class Planes(NamedTuple):
@@ -145,6 +146,20 @@ def through_program(
 
 
 @triton.jit
+def _hide_transposed(weights: tl.tensor, where: ScorePlace, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """A thread has many rows and two keys, so the bounds of the keys take far fewer instructions."""
+    at, env, key = where.at, where.env, where.first_key + where.column
+    if C.mask.diagonal:
+        start, stop = key_bounds(at[: len(at) - 1] + (tl.cast(0, tl.int32),), key, env, PROGRAM, C)  # noqa: RUF005
+        seen = where.row >= (tl.where(key < env.keys, start, _NEVER) if C.mask.overhangs else start)
+        weights = tl.where(seen & (where.row < stop) if C.mask.lower else seen, weights, 0.0)
+    else:
+        bounds = row_bounds(at, env, PROGRAM, C)
+        weights = hide(weights, 0.0, at, where.first_key, where.column, bounds, env, PROGRAM, C)
+    return weights
+
+
+@triton.jit
 def pull_back(
     score: tl.tensor,
     dp: tl.tensor,
@@ -166,13 +181,20 @@ def pull_back(
     weights = weights_of(logits, terms, env, PART, PROGRAM, C)
     if C.pass_.singular and C.mask.overhangs_rows:
         weights = tl.where(where.row < env.queries, weights, 0.0)
-    if kept is not None:
-        weights = tl.where(kept, weights, 0.0)
-    elif edge:
-        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-    used, dlogits = through_softmax(
-        weights, edge, dp, terms.delta, at, where.row_id, first_key, column, env, PROGRAM, C
-    )
+    if C.pass_.dropout and PART == "shown" and kept is None:  # with no branch before it, the hash takes fewer registers
+        used, dlogits = through_softmax(
+            weights, False, dp, terms.delta, at, where.row_id, first_key, column, env, PROGRAM, C
+        )
+        if edge:
+            used, dlogits = _hide_transposed(used, where, PROGRAM, C), _hide_transposed(dlogits, where, PROGRAM, C)
+    else:
+        if kept is not None:
+            weights = tl.where(kept, weights, 0.0)
+        elif edge:
+            weights = _hide_transposed(weights, where, PROGRAM, C)
+        used, dlogits = through_softmax(
+            weights, edge, dp, terms.delta, at, where.row_id, first_key, column, env, PROGRAM, C
+        )
     return used.to(DTYPE), through_program(dlogits, score, at, first_key + column, env, PART, PROGRAM, C).to(DTYPE)
 
 

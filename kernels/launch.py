@@ -147,13 +147,12 @@ def addressed(
     blocks: Sequence[int],
     wanted: bool,
     varlen: bool,
-    gluon: Callable[[Tiling], Tiling] | None = None,
 ) -> Addressed:
-    """All by the copy engine if that is `wanted` and can, or all directly. `gluon` adds what such a kernel needs."""
+    """All by the copy engine if that is `wanted` and can, or all directly."""
     missing = (None,) * (len(blocks) - len(views))
     alike = all(x.dtype == views[0].dtype for x in views)  # a plan leaves no room for a wider tile
-    if wanted and (gluon or (alike and not (varlen and INTERPRETED))):
+    if wanted and alike and not (varlen and INTERPRETED):
         found = [Tiling.of(x, (rows, padded(x.shape[-1])), varlen) for x, rows in zip(views, blocks, strict=False)]
-        if len(tilings := [gluon(x) if gluon else x for x in found if x]) == len(views):
+        if len(tilings := [x for x in found if x]) == len(views):
             return Addressed((*map(Tiled, views, tilings), *missing), tuple([x.steps for x in tilings]), True)
     return Addressed((*views, *missing), tuple([x.broadcast_strides for x in views]), False)

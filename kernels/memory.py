@@ -153,6 +153,14 @@ def load_queries(
 
 
 @triton.jit
+def page_of(place: tl.tensor, cache: CacheExtent, at: tl.tuple, env: Env, PROGRAM: tl.constexpr) -> tl.tuple:
+    """And the slot in it."""
+    place = clamp(place, 0, cache.places - 1)
+    page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache.pages - 1)
+    return page, clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache.slots - 1)
+
+
+@triton.jit
 def cached_pointers(
     source: Source,
     first: tl.tensor,
@@ -169,9 +177,7 @@ def cached_pointers(
     strides = source.strides
     WHOLE: tl.constexpr = C.layout.together == C.tile.block_kv
     in_run = row if WHOLE else row & (C.layout.together - 1)
-    place = clamp(source.first + first + (0 if WHOLE else row & -C.layout.together), 0, cache.places - 1)
-    page = clamp(PROGRAM("page", 0, at, place, env, False), 0, cache.pages - 1)
-    slot = clamp(PROGRAM("slot", 0, at, place, env, False), 0, cache.slots - 1)
+    page, slot = page_of(source.first + first + (0 if WHOLE else row & -C.layout.together), cache, at, env, PROGRAM)
     step = aligned(strides[len(strides) - 2], C)
     start = aligned(source.offset, C) + page * aligned(strides[len(strides) - 3], C) + slot * step
     within = channel.to(tl.int64) * strides[len(strides) - 1]

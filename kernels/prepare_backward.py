@@ -11,7 +11,7 @@ from attnfuse.ir import operands
 from attnfuse.ir.attention import ONE
 from attnfuse.ir.build import cast
 from attnfuse.ir.call import Call
-from attnfuse.ir.derive import by_score, derivative
+from attnfuse.ir.derive import by_score, derivative, hidden_slope
 from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.ir.operands import Operands
@@ -25,17 +25,20 @@ from attnfuse.kernels.gradient import COUNTERS, attnfuse_delta
 from attnfuse.kernels.launch import Launch, addressed, stride_unit
 from attnfuse.kernels.portable.backward import attnfuse_backward_dq
 from attnfuse.kernels.portable.captured import attnfuse_backward_captured
-from attnfuse.kernels.portable.large import attnfuse_backward_large
+from attnfuse.kernels.portable.empty import MOMENTS, SIDE, SPAN, attnfuse_empty_gradients, attnfuse_empty_moments
+from attnfuse.kernels.portable.rare import attnfuse_backward_rare
 from attnfuse.kernels.shares import attnfuse_sum_shares
 from attnfuse.kernels.static import Static
 from attnfuse.kernels.stats import stats_of
 from attnfuse.kernels.steps import Steps
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
+_REPAIR_PROGRAMS = 1024  # the same for repaired rows, of which there may be many
 _CAPTURED_PROGRAMS = 2048  # that share the gradient of a small table
 _CAPTURED_STEPS = 8  # the tiles that pay for one of those
 BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the names of `BackwardPass.by_keys`
 _BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
+CAP: dict = {}
 
 
 class Saved(NamedTuple):
@@ -81,6 +84,8 @@ class BackwardPass(Attending):
         self.unit = stride_unit(*self.by_keys, *self.dq, saved.out)
         self.marks = self.items * cdiv(self.shape[-2], side)  # a number for each small tile of rows
         self.scratch = BackwardScratch(saved.stats, steps.buffer((2, *self.shape[:-1], 1), torch.float32))
+        self.todo = steps.buffer([self.marks], torch.int8) if attention.repair else None
+        self.large = steps.buffer([self.marks], torch.int8) if self.constants(self.small)[0].pass_.any_size else None
         self.counters = steps.buffer([COUNTERS.value], torch.int32)
 
     def static(
@@ -131,10 +136,10 @@ class BackwardPass(Attending):
             programs = self.items // self.group * cdiv(self.shape[-1], SMALLEST_TILE)
             self.steps.launch(Launch(attnfuse_sum_shares, programs, (written, whole), fixed))
 
-    def scratch_for(self, part: str, plan: Plan, todo: View | None) -> tuple[BackwardScratch, tuple[int, ...]]:
-        """With the strides of its summary. A pass over the rows that are `todo` has none."""
-        summary, records = self.summary(None if todo else self.call.summary(part, plan))
-        return self.scratch._replace(summary=summary, todo=todo), records
+    def scratch_for(self, part: str, plan: Plan) -> tuple[BackwardScratch, tuple[int, ...]]:
+        """With the strides of its summary."""
+        summary, records = self.summary(self.call.summary(part, plan))
+        return self.scratch._replace(summary=summary), records
 
     def delta(self, todo: View | None, large: View | None) -> None:
         """It clears the counters, and checks the offsets, as there may have been no forward."""
@@ -145,59 +150,78 @@ class BackwardPass(Attending):
         fixed = strides, self.extent, self.layout, self.static(self.small)[0].having(checks=checks)
         self.steps.launch(Launch(attnfuse_delta, self.marks + self.checkers, tensors, fixed, asserts=checks))
 
-    def over_rows(self, plan: Plan, todo: View | None = None) -> None:
-        (static, code), (scratch, records) = self.static(plan, bool(todo)), self.scratch_for("dq", plan, todo)
-        rows, keys, part = plan.block_q, plan.block_kv, "rest" if todo else "dq"
+    def over_rows(self, plan: Plan) -> None:
+        (static, code), (scratch, records) = self.static(plan), self.scratch_for("dq", plan)
+        rows, keys = plan.block_q, plan.block_kv
         main = addressed(self.by_rows, (rows, keys, keys, rows, rows, rows, keys, rows), plan.tma, self.varlen)
         strides = common.by_operand(_BY_ROWS, main.strides, summary=records)
         schedule = self.items, min(plan.section, self.items)
         fixed = self.numbers, strides, self.extent, self.layout, *schedule, code, static.having(tma=main.tma)
         programs, tensors = self.items * self.tile_count(self.shape[-2], rows), (*main.args, scratch, self.captured)
-        self.steps.launch(Launch(attnfuse_backward_dq, programs, tensors, fixed, plan.warps, plan.stages, part=part))
+        self.steps.launch(Launch(attnfuse_backward_dq, programs, tensors, fixed, plan.warps, plan.stages, part="dq"))
 
-    def large_rows(self, todo: View) -> None:
-        static, code = self.static(self.small, large=True)
+    def rare_rows(self, todo: View, large: bool) -> None:
+        static, code = self.static(self.small, exact=not large, large=large)
         by_rows = common.by_operand(_BY_ROWS, [x.broadcast_strides for x in self.by_rows], summary=(0,))
         by_keys = common.by_operand(BY_KEYS, [x.broadcast_strides for x in self.by_keys], dq=by_rows.dq, summary=(0,))
         second = (*self.second, self.dq[1], self.dk[1]) if self.second else (None,) * 4
         tensors = *self.inputs, self.dq[0], self.dk[0], self.dv, *second, self.scratch._replace(todo=todo)
         fixed = self.numbers, by_keys, by_rows, self.extent, self.layout, self.items, self.group, code, static
-        programs = min(self.marks, _LARGE_PROGRAMS)
-        self.steps.launch(Launch(attnfuse_backward_large, programs, (*tensors, self.captured), fixed))
+        programs = min(self.marks, _LARGE_PROGRAMS if large else _REPAIR_PROGRAMS)
+        self.steps.launch(Launch(attnfuse_backward_rare, programs, (*tensors, self.captured), fixed))
+
+    def empty_rows(self, todo: View, slope: Expr) -> None:
+        """In closed form, for each product in turn."""
+        static, code = self.static(self.small)[0], self.program({"hidden_slope": cast(slope, torch.float32)})
+        scratch, shared, (queries, keys) = self.scratch._replace(todo=todo), self.items // self.group, self.shape[-2:]
+        lefts, filled = cdiv(self.v.shape[-1], SIDE.value), slope.is_const and not slope.value
+        spans = cdiv(keys, SPAN.value) + (0 if filled else self.group * cdiv(queries, SPAN.value))
+        products = list(zip((self.q, *self.second[:1]), (self.k, *self.second[1:]), self.dq, self.dk, strict=True))
+        for at, (q, k, dq, dk) in enumerate(products[:1] if filled else products):
+            blocks, own = 0 if filled else cdiv(q.shape[-1], SIDE.value), static.having(channels=q.shape[-1])
+            programs = shared * (self.group + 1) * lefts * max(blocks, 1)
+            moments = self.steps.buffer([programs * MOMENTS.value], torch.float32)
+            read, written = (q, k, self.v, self.saved.grad), (dk, self.dv, dq)
+            strides = common.by_operand((*BY_KEYS[:6], "dq"), [x.broadcast_strides for x in (*read, *written)])
+            fixed = strides, self.extent, self.group
+            self.steps.launch(Launch(attnfuse_empty_moments, programs, (*read, moments, scratch), (*fixed, blocks, own)))
+            tensors = *read[2:], dq, dk, None if at else self.dv, moments, scratch, self.captured
+            programs, fixed = shared * spans * max(lefts, blocks), (self.numbers, *fixed, code, blocks, own)
+            self.steps.launch(Launch(attnfuse_empty_gradients, programs, tensors, fixed))
 
     def of_load(self, load: Expr) -> View:
         """The shares of a load's gradient, at full rank. Only one that varies with query and key has both of those."""
-        (*batch, queries, keys), attention, side = self.shape, self.attention, self.small.block_q
+        (*batch, queries, keys), attention, plan = self.shape, self.attention, CAP.get('plan', self.small)
         sums = "keys" if KEY not in load.axes else "rows" if QUERY not in load.axes else ""
-        whole = [*batch, cdiv(queries, side), cdiv(keys, side)]
+        whole = [*batch, cdiv(queries, plan.block_q), cdiv(keys, plan.block_kv)]
         kept = [*(bool(sums) or axis in load.axes for axis in range(len(batch))), sums != "rows", sums != "keys"]
         own, summed = (tuple(n if keep == x else 1 for n, keep in zip(whole, kept, strict=True)) for x in (True, False))
-        static, code = self.static(self.small, logits=attention.logits, load_slope=derivative(attention.logits, load))
+        static, code = self.static(plan, logits=attention.logits, load_slope=derivative(attention.logits, load))
         zero_sum = attention.sink is None and self.saved.grad_lse is None
-        static = static.having(overhangs=True, zero_sum=zero_sum, muted=attention.muted is not None)
+        static = static.having(zero_sum=zero_sum, muted=attention.muted is not None)
         read = *self.inputs, *self.second
         strides = common.by_operand(("q", "k", "v", "grad", "q2", "k2"), [x.broadcast_strides for x in read])
         shares = 1 if sums else min(cdiv(_CAPTURED_PROGRAMS, math.prod(own)), cdiv(math.prod(summed), _CAPTURED_STEPS))
         sizes = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
         total = self.steps.buffer([shares, *sizes], torch.float32)
-        tensors = *(*read, None, None)[:6], total, self.scratch, self.captured
-        fixed = self.numbers, strides, self.extent, own, summed, shares, code, sums, static
-        self.steps.launch(Launch(attnfuse_backward_captured, shares * math.prod(own), tensors, fixed, 4, 2))
+        tensors = *(*read, None, None)[:6], total, self.scratch, tuple(filter(None, (self.todo, self.large))), self.captured
+        fixed = self.numbers, strides, self.extent, self.marks, own, summed, shares, code, sums, static
+        self.steps.launch(Launch(attnfuse_backward_captured, shares * math.prod(own), tensors, fixed, plan.warps, CAP.get('stages', 2)))
         return total
 
     def run(self, plans: Plans) -> None:
         """Adds the steps that write dq, dk and dv."""
-        todo = self.steps.buffer([self.marks], torch.int8) if self.attention.repair else None
-        large = self.steps.buffer([self.marks], torch.int8) if self.constants(self.small)[0].pass_.any_size else None
+        todo, large = self.todo, self.large
         self.delta(todo, large)
         family(plans["dkv"].family).by_keys(self, plans["dkv"], "dq" not in plans)
         if "dq" in plans:
             self.over_rows(plans["dq"])
-        if todo:
-            family("portable").by_keys(self, self.small, False, todo)
-            self.over_rows(self.small, todo)
+        if todo and (slope := hidden_slope(self.attention)):
+            self.empty_rows(todo, slope)
+        elif todo:
+            self.rare_rows(todo, False)
         if large:
-            self.large_rows(large)
+            self.rare_rows(large, True)
 
     def of_captured(self, wanted: Sequence[int]) -> list[View]:
         """Adds the steps for the gradients of the captured tensors at these positions."""

@@ -36,8 +36,8 @@ class TileStatic(_Constants):
     buffers: int = 0  # and for the tile that a program holds
     registers: int = 0  # of a consumer's thread
     spare: int = 0  # of a producer's
-    x: int = 0
-    holds: bool = False  # the left factor of its scores stays in registers
+    holds: bool = False  # its backward keeps k and v in registers
+    overlaps: bool = False  # its forward does a tile's softmax while the values of the tile before are summed
     lazy: bool = False  # its forward raises a row's maximum only when the weights grow too large
     slab: int = 0  # the rows of a tile whose scores its backward holds at once
 
@@ -49,6 +49,7 @@ class MaskStatic(_Constants):
     lower: bool = False  # which parts of the mask exist
     upper: bool = False
     keep: bool = False
+    diagonal: bool = False  # `Mask.is_diagonal`
     bits: bool = False  # the summary has those of `bits.py`
     overhangs: bool = True  # whether the last key tile may run past the keys
     overhangs_rows: bool = True  # and the last row tile past the queries
@@ -94,6 +95,7 @@ class PassStatic(_Constants):
     singular: bool = False  # the logit or its slope may be infinite or NaN on the zeros that pad a tile
     zero_sum: bool = True  # the gradients of a row's logits add up to 0
     fused: bool = False  # the dk and dv kernel also adds to dq
+    ordered: bool = False  # and in the order of the keys
     sweep: int = -1  # the one piece of dk and of dv that a Gluon launch sums, if not all
 
 

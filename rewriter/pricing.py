@@ -97,7 +97,7 @@ class Pricer:
         varies = any(size.free_symbols for size in match.shape)
         self.pins = Pins(
             blocks=options.block_sizes,
-            backward="two passes" if self.reproducible else "",
+            reproducible=self.reproducible,
             deterministic=options.deterministic,
             cuda_graphs=context.cuda_graphs,
             lengths="varying" if varies else "fixed",

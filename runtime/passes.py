@@ -50,7 +50,7 @@ def backward(call: Call, count: int, wanted: Sequence[int], ordered: bool, start
     given = operands.operands(call, start.arguments[:count], sizes)
     if call.attention.is_empty(given.q.shape, given.v.shape, sizes):
         return prepare_backward.nothing(start, call, wanted)  # type: ignore[func-returns-value]
-    call = call.pinning(backward="two passes") if ordered else call
+    call = call.pinning(reproducible=True) if ordered else call
     saved, kv_heads = prepare_backward.Saved(*start.arguments[count:]), call.layout and given.k.shape[1]
     saved = saved._replace(out=operands.rows(call, saved.out, kv_heads), grad=operands.rows(call, saved.grad, kv_heads))
 

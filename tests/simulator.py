@@ -5,6 +5,7 @@ and a buffer holds NaN while it is being fetched, so a missing wait or an early 
 """
 
 import importlib
+import itertools
 import random
 import threading
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.runtime import interpreter
 
-_MODULES = ("pipes", "tickets", "rows", "keys", "forward", "sums", "dq", "queries", "backward", "latent")
+_MODULES = ("pipes", "tickets", "rows", "cache", "keys", "forward", "sums", "queries", "dq", "backward", "latent")
 
 
 def _int(x):
@@ -41,6 +42,14 @@ class Shared:
 
     def permute(self, order):
         return Shared(self.data.transpose(order), self.dtype)
+
+    def _reinterpret(self, dtype, shape, layout):
+        """Tiles as smaller ones. Each lies in strips of their width."""
+        count, rows, width = map(_int, shape)
+        tiles, starts = self.data, (range(0, size, step) for size, step in zip(self.shape[:0:-1], (width, rows), strict=True))
+        parts = [tile[r : r + rows, c : c + width] for tile, c, r in itertools.product(tiles, *starts)]
+        assert len(parts) == count
+        return SimpleNamespace(index=lambda at: Shared(parts[_int(at)], dtype))
 
     def load(self, layout):
         return _tensor(self.data, self.dtype)
@@ -173,9 +182,9 @@ def _copy(tile, pointers, inside):
     _me().copies.append(lambda: _load(pointers.handle.data, inside.handle.data, tile))
 
 
-def _arrive_after_copies(barrier, increment_count):
-    assert not increment_count
-    barrier.data[0].copies += [*_me().copies, lambda: barrier.data[0].note(128)]
+def _arrive_after_copies(barrier):
+    barrier.data[0].note(size=1)
+    barrier.data[0].copies += [*_me().copies, lambda: barrier.data[0].note(size=-1)]
     _me().copies.clear()
 
 
@@ -256,4 +265,4 @@ def install():
     for name in _MODULES:
         module = importlib.import_module(f"attnfuse.kernels.sm90.{name}")
         vars(module).update(gl=Language(), hopper=_HOPPER, gather_warps=lambda: None, send_to_add=_send_to_add)
-        vars(module).update(load_tile=_fetch, store_tile=_send, load_rows=_copy)
+        vars(module).update(load_tile=_fetch, store_tile=_send, load_rows=_copy, await_sent=lambda: _finish(_me().sends))

@@ -116,9 +116,8 @@ def block_table(table: Any, name: str, k: Tensor, q: Tensor, sequences: int) -> 
     tensor("block_table", table, ("batch", "pages per sequence"), INDICES, q)
     if table.shape[0] != sequences or table.shape[1] == 0:
         raise bad("block_table", f"have shape [{sequences}, at least 1]", list(table.shape))
-    size = k.shape[1]
-    if size not in (16, 32, 64, 128) and (size == 0 or size % 256 != 0):
-        raise bad(name, "have a page size that is a power of two from 16 up, or a multiple of 256", size)
+    if k.shape[1] == 0:
+        raise bad(name, "have a page size of at least 1", 0)
 
 
 def slopes(x: Any, q: Tensor, sequences: int) -> None:

@@ -59,7 +59,7 @@ DQ: Table = {
         128: [_tile(128, 64, 8, 3, 800, 5.5), _tile(64, 64, 4, 2, 593, 0.6)],
         192: [_tile(128, 64, 8, 3, 700, 5.5), _tile(64, 32, 4, 3, 570, 5.0)],
         256: [_tile(128, 32, 8, 3, 668, 5.0), _tile(64, 64, 4, 2, 490, 1.0), _tile(32, 32, 4, 2, 170, 1.0)],
-        512: [_tile(32, 32, 8, 2, 120, 1.0), _tile(16, 16, 4, 2, 50, 1.0)],
+        512: [_tile(64, 16, 8, 3, 136, 1.0), _tile(32, 32, 8, 2, 100, 1.0), _tile(16, 16, 4, 2, 50, 1.0)],
     },
     4: _FP32_BACKWARD,
 }
@@ -99,7 +99,7 @@ def forward(kernel: str, problem: Problem, device: Device, pins: Pins) -> list[T
 
 
 def by_keys(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[Tile]:
-    if fused and problem.second:
+    if fused and (problem.second or pins.in_order):
         return []
     return offer(FUSED if fused else DKV, problem, device, pins.blocks.of("dkv"), "dkv")
 

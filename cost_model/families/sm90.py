@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import islice
 
+from attnfuse.cost_model import formulas
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.tiles import Sides, Tile, key_width, split_counts
@@ -21,6 +22,7 @@ _FUSED = {128: (610, 0.8), 256: (720, 2.5), 1024: (550, 2.0)}
 _KEYS_ONLY = {128: (570, 0.8), ONE_SWEEP: (680, 1.5), 1024: (420, 3.0)}
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
 _MISSES = 0.2  # by how much the backward slows once the rows of one item overflow L2
+_HOP, _ORDERED = 1.0, 0.92  # steps by which a job follows another in an ordered sum, and the share of the rate
 _LOADED = 0.75  # of a rate, if the program loads tiles: nothing fetches those ahead
 
 
@@ -112,7 +114,16 @@ def by_keys(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[T
     streamed = problem.group * problem.queries * (2 * both + 4 * sum(keys) * fused)
     slower = 1 + _MISSES * min(math.sqrt(streamed / device.l2), 1)
     found = _first_that_fits(plans, size, _FUSED if fused else _KEYS_ONLY, problem, device, pins.blocks.of("dkv"))
+    if fused and pins.in_order:
+        found = [_in_order(tile, problem, device) for tile in found]
     return [tile._replace(rate=tile.rate / slower) for tile in found]
+
+
+def _in_order(tile: Tile, problem: Problem, device: Device) -> Tile:
+    """A job starts late enough not to wait for that of the keys before, if those of other items come in between."""
+    steps = problem.group * formulas.evaluate(formulas.PAIRS, problem) / problem.keys / tile.plan.block_q
+    abreast = math.ceil(_HOP * device.multiprocessors / (steps + tile.overhead))
+    return tile._replace(plan=replace(tile.plan, abreast=abreast), rate=tile.rate * _ORDERED)
 
 
 def _latent(problem: Problem, device: Device, sides: Sides, splits: Iterable[int]) -> list[Tile]:

@@ -2,7 +2,7 @@
 
 Given a `DQ`, the first also adds to dq atomically, which saves two of seven products but varies from run to run.
 With `C.pass_.exact` they serve the repaired rows alone, over all keys, and add to what the ordinary launch wrote.
-With `C.pass_.large` they do so for the rows of large logits, as parts of `large.py`, which gives them their tickets.
+With `C.pass_.large` they do so for the rows of large logits. Both are parts of `rare.py`, which gives them tickets.
 """
 
 from typing import NamedTuple
@@ -178,7 +178,7 @@ def attnfuse_backward_dkv(
 ) -> None:
     """`items` counts the shares of those of k and v. Each has `group` items of q, whose gradients are summed here."""
     shape, tokens, plane = extent.shape, extent.queries, extent.plane
-    ticket = scratch.ticket if C.pass_.large else tl.program_id(0)
+    ticket = tl.program_id(0) if scratch.ticket is None else scratch.ticket
     shared, key_tile = schedule(ticket, items, tile_count(extent.keys, layout, C.tile.block_kv, C), section)
     share = shared % shares if C.pass_.split else 0
     shared = shared // shares if C.pass_.split else shared
@@ -324,7 +324,7 @@ def attnfuse_backward_dq(
     PART: tl.constexpr = "logits" if C.pass_.exact else "large" if C.pass_.large else "shown"
     shape, tokens, plane = extent.shape, extent.queries, extent.plane
     row_tiles = tile_count(tokens, layout, C.tile.block_q, C)
-    item, row_tile = schedule(scratch.ticket if C.pass_.large else tl.program_id(0), items, row_tiles, section)
+    item, row_tile = schedule(tl.program_id(0) if scratch.ticket is None else scratch.ticket, items, row_tiles, section)
     sequence, row_tile, needed = sequence_of(row_tiles - 1 - row_tile, tensors, extent, layout, False, C)
     queries, keys = sequence.queries, sequence.keys
     env = Env(tensors, numbers, keys, queries)

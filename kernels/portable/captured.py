@@ -6,18 +6,18 @@ import triton.language as tl
 from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, Strides
 from attnfuse.kernels.gradient import Planes, row_terms, through_softmax, weights_of
 from attnfuse.kernels.memory import load_tile, source_of
+from attnfuse.kernels.portable.backward import any_marked
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
 
-@triton.jit(do_not_specialize=["shares"])
-def attnfuse_backward_captured(
+@triton.jit
+def sum_tiles(
     Q: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
     Grad: tl.tensor,
     Q2: tl.tensor,
     K2: tl.tensor,
-    Sum: tl.tensor,
     scratch: BackwardScratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -28,14 +28,12 @@ def attnfuse_backward_captured(
     shares: tl.tensor,
     PROGRAM: tl.constexpr,
     SUMS: tl.constexpr,
+    RARE: tl.constexpr,
     C: tl.constexpr,
-) -> None:
-    """The gradient of one load, by its own indices. No two programs write one element, so it is reproducible.
-
-    Both `own` and `summed` are extents over (*batch, row tiles, key tiles): a program has a point of the first, and
-    loops over one of the `shares` of the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is
-    contiguous, with the shares first.
-    """
+) -> tl.tuple:
+    """The sum of a program's tiles, and what to take from each row's. `RARE` rows are repaired or large."""
+    strides, extent = strides, extent  # or Triton 3.6 loses the 1s in their inner tuples on entering a loop
+    MASKED: tl.constexpr = C.mask.lower or C.mask.upper or (C.mask.keep or C.mask.overhangs)
     shape, queries, keys = extent.shape, extent.queries, extent.keys
     env = Env(tensors, numbers, keys, queries)
     planes = Planes(scratch.stats, scratch.delta, tl.cast(extent.plane, tl.int64))
@@ -70,18 +68,19 @@ def attnfuse_backward_captured(
             score = tl.dot(q2, k2.T, score, input_precision=C.tile.precision)
         dp = tl.dot(grad, v.T, input_precision=C.tile.precision)
         terms = row_terms(planes, row_id, row < queries, "shown", C)
-        logits = PROGRAM("shown", score, at, key, env, True).to(tl.float32)
+        logits = PROGRAM("shown", score, at, key, env, C.mask.overhangs).to(tl.float32)
         weights = weights_of(logits, terms, env, "shown", PROGRAM, C)
         delta = terms.delta
-        if C.pass_.any_size:
+        if RARE and C.pass_.any_size:
             terms = row_terms(planes, row_id, row < queries, "large", C)
             if tl.min(terms.row_max) < float("inf"):
                 weights += weights_of(logits, terms, env, "large", PROGRAM, C)
             delta += terms.delta
-        weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
-        if C.mask.repair != "":
+        if MASKED:
+            weights = hide(weights, 0.0, at, first_key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
+        if RARE and C.mask.repair != "":
             terms = row_terms(planes, row_id, row < queries, "logits", C)
-            logits = PROGRAM("logits", score, at, key, env, True).to(tl.float32)
+            logits = PROGRAM("logits", score, at, key, env, C.mask.overhangs).to(tl.float32)
             weights = tl.where(
                 (terms.row_max < float("inf")) & (key < keys),
                 weights_of(logits, terms, env, "logits", PROGRAM, C),
@@ -91,18 +90,60 @@ def attnfuse_backward_captured(
         if C.pass_.singular:
             weights = tl.where(row < queries, weights, 0.0)
         _used, dlogits = through_softmax(weights, True, dp, delta, at, row_id, first_key, column, env, PROGRAM, C)
-        slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, True), 0.0)
+        slope = tl.where(weights != 0, PROGRAM("load_slope", score, at, key, env, C.mask.overhangs), 0.0)
         total += dlogits * slope
         if SUMS == "keys" and C.pass_.zero_sum:
             excess += tl.sum(dlogits, 1)
             mean += tl.sum(weights * slope, 1)
+    return total, excess * mean
+
+
+@triton.jit(do_not_specialize=["marks", "shares"])
+def attnfuse_backward_captured(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    Grad: tl.tensor,
+    Q2: tl.tensor,
+    K2: tl.tensor,
+    Sum: tl.tensor,
+    scratch: BackwardScratch,
+    marked: tl.tuple,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: Strides,
+    extent: Extent,
+    marks: tl.tensor,
+    own: tl.tuple,
+    summed: tl.tuple,
+    shares: tl.tensor,
+    PROGRAM: tl.constexpr,
+    SUMS: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """The gradient of one load, by its own indices. No two programs write one element, so it is reproducible.
+
+    Both `own` and `summed` are extents over (*batch, row tiles, key tiles): a program has a point of the first, and
+    loops over one of the `shares` of the second. `SUMS` says what else is summed: "rows", "keys" or "". `Sum` is
+    contiguous, with the shares first.
+    """
+    strides, extent, queries, keys = strides, extent, extent.queries, extent.keys
+    rare = False
+    for kind in tl.static_range(len(marked)):
+        rare |= any_marked(marked[kind], marks, 4096)
+    # fmt: off
+    if rare:
+        total, excess = sum_tiles(Q, K, V, Grad, Q2, K2, scratch, tensors, numbers, strides, extent, own, summed, shares, PROGRAM, SUMS, True, C)
+    else:
+        total, excess = sum_tiles(Q, K, V, Grad, Q2, K2, scratch, tensors, numbers, strides, extent, own, summed, shares, PROGRAM, SUMS, False, C)
+    # fmt: on
 
     _item, first_row, first_key = point(tl.program_id(0), 0, own, summed, C)
     row = first_row + tl.arange(0, C.tile.block_q)[:, None]
     key = first_key + tl.arange(0, C.tile.block_kv)[None, :]
     outer = (tl.program_id(0) // own[len(own) - 1] // own[len(own) - 2]).to(tl.int64)
     if SUMS == "keys":
-        tl.store(Sum + outer * queries + row, (tl.sum(total, 1) - excess * mean)[:, None], row < queries)
+        tl.store(Sum + outer * queries + row, (tl.sum(total, 1) - excess)[:, None], row < queries)
     elif SUMS == "rows":
         tl.store(Sum + outer * keys + key, tl.sum(total, 0)[None, :], key < keys)
     else:

@@ -39,9 +39,9 @@ def _scaled(total: torch.Tensor, slope: Expr, captured: tuple, sizes: Sequence[i
     torch.mul(total, scalar(slope, captured, sizes), out=dq)
 
 
-def by_keys(one: BackwardPass, plan: Plan, fused: bool, todo: View | None = None) -> None:
-    """A `fused` pass also gives dq. One for the rows that are `todo` adds to dk and dv."""
-    (static, code), (scratch, records) = one.static(plan, bool(todo)), one.scratch_for("dkv", plan, todo)
+def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
+    """A `fused` pass also gives dq."""
+    (static, code), (scratch, records) = one.static(plan), one.scratch_for("dkv", plan)
     rows, keys, dq = plan.block_q, plan.block_kv, one.dq[0]
     order = sorted(range(dq.ndim), key=lambda dim: (dim == dq.ndim - 1, -dq.strides[dim]))
     total = one.steps.buffer(dq.shape, torch.float32, order, zeros=True) if fused else dq
@@ -55,8 +55,8 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool, todo: View | None = None
         one.over_keys(plan),
     )
     tensors = *main.args[:4], sums.args[0] if fused else total, *main.args[4:], scratch, one.captured
-    fixed, part = (one.numbers, strides, one.extent, one.layout, *schedule, code, static), "rest" if todo else "dkv"
-    one.steps.launch(Launch(attnfuse_backward_dkv, programs, tensors, fixed, plan.warps, plan.stages, part=part))
+    fixed = one.numbers, strides, one.extent, one.layout, *schedule, code, static
+    one.steps.launch(Launch(attnfuse_backward_dkv, programs, tensors, fixed, plan.warps, plan.stages, part="dkv"))
     one.sum_shares(plan, written)
     if fused:
         one.steps.work(_scaled, total, constant_part(by_score(one.attention.shown)), one.captured, one.given.sizes, dq)

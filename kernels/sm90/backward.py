@@ -21,7 +21,7 @@ from attnfuse.kernels.gradient import RowTerms, ScorePlace, pull_back
 from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.sequences import Sequence, item_in, row_id_of
 from attnfuse.kernels.shares import target_of
-from attnfuse.kernels.sm90.dq import add_dq, new_staging, start_dq
+from attnfuse.kernels.sm90.dq import new_staging, send_dq, stage_dq, start_dq
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     across,
@@ -52,7 +52,7 @@ from attnfuse.kernels.sm90.pipes import (
 )
 from attnfuse.kernels.sm90.queries import BackwardGiven, BackwardPipes, origin_of, produce
 from attnfuse.kernels.sm90.rows import narrow_columns, narrow_rows, no_words, unpacked
-from attnfuse.kernels.sm90.sums import block_layout, first_line, from_register_order, in_register_order
+from attnfuse.kernels.sm90.sums import block_layout, from_register_order, in_register_order
 from attnfuse.kernels.sm90.tickets import new_jobs, next_job, sequence_in
 from attnfuse.kernels.tiles import hide, locate, row_bounds
 
@@ -93,16 +93,11 @@ def summed(pieces: tl.tuple, FIRST: tl.constexpr, PART: tl.constexpr, C: tl.cons
 
 
 @triton.jit
-def arrive_at(barrier: tl.tensor) -> None:
+def meet(barrier: tl.tensor, turn: tl.tensor) -> tl.tensor:
+    """Waits for the other consumer. What both wrote can then be multiplied or sent. Gives the next turn."""
     hopper.fence_async_shared()
     gather_warps()
     hopper.mbarrier.arrive(barrier.index(0))
-
-
-@triton.jit
-def meet(barrier: tl.tensor, turn: tl.tensor) -> tl.tensor:
-    """Waits for the other consumer. What both wrote can then be multiplied or sent. Gives the next turn."""
-    arrive_at(barrier)
     await_turn(barrier, turn, 0)
     return turn + 1
 
@@ -157,18 +152,22 @@ def through_scores(
     sequence, extent, env, tiles = work.sequence, work.extent, work.env, pipes.streamed.tiles
     member, note = notes[:2]
     item, queries = item_in(member, sequence, extent.shape, C), sequence.queries
-    row = tl.multiple_of((note >> 1) * C.tile.block_q, C.tile.block_q) + SLAB + across(C.tile.slab, SCORES)
+    first, place = tl.multiple_of((note >> 1) * C.tile.block_q, C.tile.block_q) + SLAB, across(C.tile.slab, SCORES)
+    row = first + place
     at = locate(item, tl.minimum(row, queries - 1) if C.mask.overhangs_rows else row, extent.shape, queries, C)
     if C.layout.bias:
         bias = tiles[len(tiles) - 1].index(slot).slice(SLAB, C.tile.slab).slice(first_held(PART, C), 64, 1)
         env = Env(env.tensors, env.numbers, env.keys, env.queries, bias.permute((1, 0)).load(SCORES))
-    row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
+    # A thread's own part, then constants. Dropout's hash then takes one product for all its rows.
+    row_id = row_id_of(member, first + (place & 6), sequence, extent.queries, extent.queries, C) + (place & -7)
     where = ScorePlace(at, row, row_id, work.first_key, work.column, env)
     row_max = pipes.terms.index(2 * slot).slice(SLAB, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
     delta = pipes.terms.index(2 * slot + 1).slice(SLAB, C.tile.slab).load(gl.SliceLayout(0, SCORES))[None, :]
     # Triton 3.6 crashes on a load in a dead branch.
     MASKED: tl.constexpr = C.mask.lower or C.mask.upper or (C.mask.keep or C.mask.overhangs)
-    if MASKED and (note & 1) != 0:
+    if C.pass_.dropout and C.mask.one_loop and not C.mask.bits:  # a second copy of the hash would spill
+        used, dscore = pull_back(score, dp, RowTerms(row_max, 0.0, delta), (note & 1) != 0, where, DTYPE, "shown", PROGRAM, C)
+    elif MASKED and (note & 1) != 0:
         kept = unpacked(words, SLAB, C.tile.slab) if C.mask.bits else None
         used, dscore = pull_back(score, dp, RowTerms(row_max, 0.0, delta), True, where, DTYPE, "shown", PROGRAM, C, kept)
     else:
@@ -207,22 +206,21 @@ def write_back(
 def consume(
     PART: tl.constexpr,
     targets: tl.tuple,
-    sums: tl.tuple,
     pipes: BackwardPipes,
     given: BackwardGiven,
     numbers: tl.tuple,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    jobs, held, streamed, swapped, staging = pipes.jobs, pipes.held, pipes.streamed, pipes.swapped, pipes.staging
+    jobs, held, streamed, swapped = pipes.jobs, pipes.held, pipes.streamed, pipes.swapped
     extent = given.extent
     KEYED: tl.constexpr = 2 if C.tile.second else 1
     PIECES: tl.constexpr = len(targets)
     WIDE: tl.constexpr = C.tile.block_kv == 64
-    LATE: tl.constexpr = C.pass_.fused and C.tile.x & 1
     jobs_done = 0
     steps_done = 0
     meetings = 0
+    staged = 0
     job = next_job(jobs, 0, C)
     while job.steps >= 0:
         sequence = sequence_in(job, extent, C)
@@ -233,7 +231,6 @@ def consume(
         own = rows_from(in_slot(held.tiles, buffer), first_held(PART, C), 64)
         dk, dv = no_sums(summed(own[:KEYED], 0, PART, C)), no_sums(summed(own[KEYED:], KEYED, PART, C))
         factors = in_registers(own, C.tile.slab) if C.tile.holds else ()
-        line = 0
         for step in range(job.steps):
             # The sign is 0. If the buffer looked fixed, the addresses of all products would be kept, and spill.
             all_keys = in_slot(held.tiles, buffer + (steps_done >> 31))
@@ -246,13 +243,7 @@ def consume(
                 rows = rows_from(in_slot(streamed.tiles[:PIECES], slot), slab, C.tile.slab)
                 if not WIDE:
                     products = start_scores(left[:KEYED], rows[:KEYED]), start_scores(left[KEYED:], rows[KEYED:])
-                    if LATE and slab == 0:
-                        if step > 0:
-                            await_turn(pipes.meeting, meetings - 1, 0)
-                        dq = start_dq(swapped.index((steps_done + 1) & 1), all_keys[:KEYED], PART, C)
-                        score, dp = hopper.warpgroup_mma_wait(len(dq), deps=products)
-                    else:
-                        score, dp = hopper.warpgroup_mma_wait(0, deps=products + running)[:2]
+                    score, dp = hopper.warpgroup_mma_wait(0, deps=products + running)[:2]
                 elif PART == 0:
                     score = hopper.warpgroup_mma_wait(0, deps=[start_scores(left[:KEYED], rows[:KEYED])])
                     handed = claim(pipes.relay, steps_done)
@@ -272,31 +263,19 @@ def consume(
                 dv, dk, running = for_dv[: len(dv)], for_dk[: len(dk)], for_dv[len(dv) :] + for_dk[len(dk) :]
                 if C.pass_.fused:
                     swapped.index(steps_done & 1).slice(64 * PART, 64).slice(slab, C.tile.slab, 1).store(dscore)
-                if LATE and slab == 0:
-                    add_dq(sums, staging, dq, PIECES, line, step > 0, swapped.index((steps_done + 1) & 1), all_keys[:KEYED], steps_done, PART, C)
             if C.pass_.fused:
-                line = first_line(notes[0], notes[1] >> 1, sequence, extent, given.layout, C)
-                if LATE:
-                    arrive_at(pipes.meeting)
-                    meetings += 1
-                else:
-                    meetings = meet(pipes.meeting, meetings)
-                    dq = start_dq(swapped.index(steps_done & 1), all_keys[:KEYED], PART, C)
-            ended = hopper.warpgroup_mma_wait(len(dq) if C.pass_.fused and not LATE else 0, deps=dk + dv + running)
+                meetings = meet(pipes.meeting, meetings)
+                dq = start_dq(swapped.index(steps_done & 1), all_keys[:KEYED], PART, C)
+            ended = hopper.warpgroup_mma_wait(len(dq) if C.pass_.fused else 0, deps=dk + dv + running)
             dk, dv = ended[: len(dk)], ended[len(dk) : len(dk) + len(dv)]
-            if not LATE:
-                gather_warps()
+            gather_warps()
             release(streamed.ring, slot)
             release_earlier(held.ring, jobs_done, step == 0, C)
-            if C.pass_.fused and not LATE:
-                add_dq(sums, staging, dq, 0, line, True, swapped.index(steps_done & 1), all_keys[:KEYED], steps_done, PART, C)
+            if C.pass_.fused:
+                both = swapped.index(steps_done & 1)
+                staged = stage_dq(pipes.staging[PART], staged, dq, both, all_keys[:KEYED], steps_done, PART, C)
             steps_done += 1
         release_earlier(held.ring, jobs_done, job.steps == 0, C)
-        if LATE:
-            if job.steps > 0:
-                await_turn(pipes.meeting, meetings - 1, 0)
-                last, keys = swapped.index((steps_done + 1) & 1), in_slot(held.tiles[:KEYED], buffer)
-                add_dq(sums, staging, start_dq(last, keys, PART, C), 0, line, True, last, keys, steps_done, PART, C)
 
         meetings = write_back(dk, dv, own, pipes.meeting, meetings, env, PART, PROGRAM, C)
         shares = given.shares if C.pass_.split else 1
@@ -312,7 +291,7 @@ def consume(
     hopper.tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["items", "section", "shares"])
+@gluon.jit(do_not_specialize=["items", "section", "shares", "abreast"])
 def attnfuse_backward_gluon(
     K: tl.tensor,
     K2: tl.tensor,
@@ -340,15 +319,17 @@ def attnfuse_backward_gluon(
     group: tl.tensor,
     shares: tl.tensor,
     alike: tl.tensor,
+    abreast: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     """`items` counts the shares of those of k. Each has `group` items of q, which are visited `alike` at a time."""
     keyed, queried = pieces_of(K, K2) + pieces_of(V, V2), pieces_of(Q, Q2) + pieces_of(Grad, Grad2)
-    targets, sums = pieces_of(DK, DK2) + pieces_of(DV, DV2), pieces_of(Sums, Sums2) if C.pass_.fused else ()
-    bias = (Bias,) if C.layout.bias else ()
+    targets, sums = pieces_of(DK, DK2) + pieces_of(DV, DV2), pieces_of(Sums, Sums2)
+    bias = pieces_of(Bias, None)
+    READERS: tl.constexpr = 3 if C.pass_.fused else 2  # the consumers and any sender
     held = Lane(new_ring(C.tile.buffers, 1, 2), new_pieces(C.tile.buffers, C.tile.block_kv, keyed))
-    streamed = Lane(new_ring(C.tile.stages, 2, 2), new_pieces(C.tile.stages, C.tile.block_q, queried + bias))
+    streamed = Lane(new_ring(C.tile.stages, 2, READERS), new_pieces(C.tile.stages, C.tile.block_q, queried + bias))
     notes = new_numbers((4 if C.mask.bits else 2) * C.tile.stages, 1, tl.int32)
     terms = new_numbers(2 * C.tile.stages, C.tile.block_q, tl.float32)
     if C.pass_.fused:
@@ -358,15 +339,28 @@ def attnfuse_backward_gluon(
     else:
         swapped = ()
     relay = new_ring(1, 1, 1) if C.tile.block_kv == 64 else ()
-    pipes = BackwardPipes(new_jobs(2, C), held, streamed, notes, terms, relay, swapped, new_barriers(1, 2), new_staging(sums))
+    staging = (new_staging(sums), new_staging(sums)) if C.pass_.fused else ()
+    pipes = BackwardPipes(new_jobs(READERS, C), held, streamed, notes, terms, relay, swapped, new_barriers(1, 2), staging)
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
-    given = BackwardGiven(scratch, tensors, strides, extent, layout, items, section, group, alike, shares)
-    gl.warp_specialize(
-        [
-            (consume, (0, targets, sums, pipes, given, numbers, PROGRAM, C)),
-            (consume, (1, targets, sums, pipes, given, numbers, PROGRAM, C)),
-            (produce, (keyed, queried, bias, pipes, given, numbers, PROGRAM, C)),
-        ],
-        [4, 1],
-        [C.tile.registers, C.tile.spare],
-    )
+    given = BackwardGiven(scratch, tensors, strides, extent, layout, items, section, group, alike, shares, abreast)
+    if C.pass_.fused:
+        gl.warp_specialize(
+            [
+                (consume, (0, targets, pipes, given, numbers, PROGRAM, C)),
+                (consume, (1, targets, pipes, given, numbers, PROGRAM, C)),
+                (produce, (keyed, queried, bias, pipes, given, numbers, PROGRAM, C)),
+                (send_dq, (sums, pipes, given, C)),
+            ],
+            [4, 1, 1],
+            [C.tile.registers, C.tile.spare, C.tile.spare],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (0, targets, pipes, given, numbers, PROGRAM, C)),
+                (consume, (1, targets, pipes, given, numbers, PROGRAM, C)),
+                (produce, (keyed, queried, bias, pipes, given, numbers, PROGRAM, C)),
+            ],
+            [4, 1],
+            [C.tile.registers, C.tile.spare],
+        )

@@ -1,7 +1,7 @@
 """`flash` for sm_90. A producer fetches tiles; warpgroups of 64 rows each consume them.
 
 A consumer starts the scores of one key tile and the weighted values of the tile before it together, and does its
-softmax while the second product runs. The result leaves through the buffer that held q, if that is as wide.
+softmax while the second product runs, if that is long enough to pay. The result leaves through the buffer that held q, if that is as wide.
 """
 
 from typing import NamedTuple
@@ -16,15 +16,13 @@ from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.bits import load_words
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.sequences import item_in, row_id_of
+from attnfuse.kernels.sm90.cache import take_keys
 from attnfuse.kernels.sm90.keys import Descriptors, ForwardGiven, ForwardPipes, produce
 from attnfuse.kernels.sm90.pipes import (
     Lane,
-    await_turn,
     down,
     gather_warps,
-    in_registers,
     in_slot,
-    new_barriers,
     new_numbers,
     new_pieces,
     new_ring,
@@ -52,7 +50,6 @@ from attnfuse.kernels.sm90.rows import (
     narrow_rows,
     narrowed,
     no_words,
-    packed,
     rescaled,
     soften,
     warp_reaches,
@@ -73,14 +70,6 @@ def new_query_lane(q: tl.tuple, out: tl.tuple, C: tl.constexpr) -> tl.tuple:
         else:
             results += new_pieces(C.tile.buffers, 64, (out[piece],))
     return lane, results
-
-
-@triton.jit
-def take_from(lane: Lane, turn: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    slot = take(lane.ring, turn)
-    if C.layout.cached and not C.tile.x & 16:  # threads wrote it, and not the copy engine
-        hopper.fence_async_shared()
-    return slot
 
 
 @triton.jit
@@ -150,7 +139,6 @@ def consume(
     PIECES: tl.constexpr = len(targets)
     jobs_done = 0
     steps_done = 0
-    turn = 0
     job = next_job(jobs, 0, C)
     while job.steps >= 0:
         sequence = sequence_in(job, extent, C)
@@ -166,46 +154,41 @@ def consume(
         results = in_slot(pipes.results[PART], held)
         sums = no_sums(results)
         if job.steps > 0:
-            q = in_registers(in_slot(q_lane.tiles, held), C.tile.block_kv) if C.tile.holds else in_slot(q_lane.tiles, held)
-            k_slot = take_from(k_lane, steps_done, C)
+            q = in_slot(q_lane.tiles, held)
+            k_slot = take_keys(k_lane, steps_done, C)
             told = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
             scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
             release_earlier(q_lane.ring, jobs_done, True, C)
             logits = await_logits(scoring, 0, k_lane, k_slot, told, work, PART, PROGRAM, C)
             weights, row_sum, rescale, row_max = soften(logits, row_max, work, PROGRAM, C)
-            factor = packed(weights, DTYPE, C)
-            v_slot = take_from(v_lane, steps_done, C)
+            factor = weights.to(DTYPE)
+            v_slot = take_keys(v_lane, steps_done, C)
             for _step in range(1, job.steps):
-                k_slot = take_from(k_lane, steps_done + 1, C)
+                k_slot = take_keys(k_lane, steps_done + 1, C)
                 told = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
-                if C.tile.x & 4:
-                    await_turn(pipes.turns[PART], turn, 1 - PART)
                 scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
                 summing = start_sums(sums, factor, in_slot(v_lane.tiles, v_slot))
-                if C.tile.x & 4:
-                    hopper.mbarrier.arrive(pipes.turns[1 - PART].index(0))
-                    turn += 1
                 logits = await_logits(scoring, PIECES, k_lane, k_slot, told, work, PART, PROGRAM, C)
-                if C.tile.x & 2:
+                if not C.tile.overlaps:
                     sums = hopper.warpgroup_mma_wait(0, deps=summing)[:PIECES]
                     release(v_lane.ring, v_slot)
                 if C.tile.lazy:
                     weights, parts = guess(logits, row_max, work, PROGRAM, C)
-                    factor = packed(weights, DTYPE, C)
+                    factor = weights.to(DTYPE)
                 else:
                     weights, parts, rescale, row_max = soften(logits, row_max, work, PROGRAM, C)
                 # This wait is a loop, across which ptxas does not hoist the next one above the softmax.
-                following = take_from(v_lane, steps_done + 1, C)
-                if not C.tile.x & 2:
+                following = take_keys(v_lane, steps_done + 1, C)
+                if C.tile.overlaps:
                     sums = hopper.warpgroup_mma_wait(0, deps=summing)[:PIECES]
                     release(v_lane.ring, v_slot)
                 v_slot = following
                 if not C.tile.lazy:
-                    factor = packed(weights, DTYPE, C)
+                    factor = weights.to(DTYPE)
                     sums, row_sum = rescaled(sums, rescale), row_sum * narrowed(rescale)[:, None]
                 elif warp_reaches(parts, HEAVY):
                     weights, parts, rescale, row_max = correct(logits, parts, row_max, work, PROGRAM, C)
-                    factor = packed(weights, DTYPE, C)
+                    factor = weights.to(DTYPE)
                     sums, row_sum = rescaled(sums, rescale), row_sum * narrowed(rescale)[:, None]
                 row_sum += parts
                 steps_done += 1
@@ -245,10 +228,12 @@ def attnfuse_flash_gluon(
     Out: tl.tensor,
     Out2: tl.tensor,
     Bias: tl.tensor,
+    cache: tl.tuple,
     scratch: Scratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
     strides: Strides,
+    cache_strides: Strides,
     extent: Extent,
     layout: Layout,
     items: tl.tensor,
@@ -256,7 +241,7 @@ def attnfuse_flash_gluon(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """As `attnfuse_flash`, with each operand in pieces. They are descriptors, but for those of a cache."""
+    """As `attnfuse_flash`, with each operand in pieces. A `cache` has the pointers of k's and of v's too."""
     PARTS: tl.constexpr = C.tile.block_q // 64
     q, out = pieces_of(Q, Q2), pieces_of(Out, Out2)
     lane, result = new_query_lane(q, out, C)
@@ -268,20 +253,19 @@ def attnfuse_flash_gluon(
     k_tiles = new_pieces(C.tile.stages, C.tile.block_kv, q)
     if C.layout.bias:
         k_tiles += new_pieces(C.tile.stages, C.tile.block_q, (Bias,))
-    WRITERS: tl.constexpr = 129 if C.layout.cached else 1  # the threads that copy, and the note
-    k_lane = Lane(new_ring(C.tile.stages, WRITERS, PARTS), k_tiles)
-    v_lane = Lane(new_ring(C.tile.stages, WRITERS, PARTS), new_pieces(C.tile.stages, C.tile.block_kv, out))
+    k_lane = Lane(new_ring(C.tile.stages, 1, PARTS), k_tiles)
+    v_lane = Lane(new_ring(C.tile.stages, 1, PARTS), new_pieces(C.tile.stages, C.tile.block_kv, out))
     notes = new_numbers(C.tile.stages * (2 if C.mask.bits else 1), 1, tl.int32)
-    pipes = ForwardPipes(new_jobs(PARTS, C), q_lanes, k_lane, v_lane, notes, results, (new_barriers(1, 1), new_barriers(1, 1)))
-    operands = Descriptors(q, pieces_of(K, K2), pieces_of(V, V2), (Bias,) if C.layout.bias else ())
-    # `numbers` and `strides` stay apart: an assignment would hide their 1s from all partitions but the first.
+    pipes = ForwardPipes(new_jobs(PARTS, C), q_lanes, k_lane, v_lane, notes, results)
+    operands = Descriptors(q, pieces_of(K, K2), pieces_of(V, V2), pieces_of(Bias, None), cache)
+    # `numbers` and `cache_strides` stay apart: an assignment would hide their 1s from all partitions but the first.
     given = ForwardGiven(scratch, tensors, strides, extent, layout, items, section)
     WARPS: tl.constexpr = 4 if C.layout.cached else 1
     if C.tile.block_q == 64:
         gl.warp_specialize(
             [
                 (consume, (0, out, pipes, given, numbers, PROGRAM, C)),
-                (produce, (operands, pipes, given, numbers, strides, PROGRAM, C)),
+                (produce, (operands, pipes, given, numbers, cache_strides, PROGRAM, C)),
             ],
             [WARPS],
             [C.tile.spare],
@@ -291,7 +275,7 @@ def attnfuse_flash_gluon(
             [
                 (consume, (0, out, pipes, given, numbers, PROGRAM, C)),
                 (consume, (1, out, pipes, given, numbers, PROGRAM, C)),
-                (produce, (operands, pipes, given, numbers, strides, PROGRAM, C)),
+                (produce, (operands, pipes, given, numbers, cache_strides, PROGRAM, C)),
             ],
             [4, WARPS],
             [C.tile.registers, C.tile.spare],

@@ -1,8 +1,4 @@
-"""The producer of the Gluon forward.
-
-One warp drives the copy engine. Over a cache, a warpgroup copies k and v row by row, so that any paging serves and the
-slots that are not in use are not read.
-"""
+"""The producer of the Gluon forward."""
 
 from typing import NamedTuple
 
@@ -16,6 +12,7 @@ from attnfuse.kernels.bits import slot_of
 from attnfuse.kernels.memory import CacheExtent, cached_pointers, corner, source_of
 from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, sequence_of, tile_count
 from attnfuse.kernels.sm90.bias import bias_corner
+from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces, fill
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     across,
@@ -42,6 +39,7 @@ class Descriptors(NamedTuple):
     k: tl.tuple
     v: tl.tuple
     bias: tl.tuple
+    cache: tl.tuple  # the pointers of k's and of v's
 
 
 class ForwardPipes(NamedTuple):
@@ -53,7 +51,6 @@ class ForwardPipes(NamedTuple):
     v_lane: Lane
     notes: tl.tensor  # the board of `k_lane`
     results: tl.tuple  # each consumer's tiles for its result
-    turns: tl.tuple
 
 
 class ForwardGiven(NamedTuple):
@@ -68,74 +65,13 @@ class ForwardGiven(NamedTuple):
     section: tl.tensor
 
 
-class KeyPlaces(NamedTuple):
-    """Where a job's keys lie."""
-
-    at: tl.tuple
-    env: Env
-    first_row: tl.tensor
-    first_key: tl.tensor
-    cache: tl.tuple  # 0 if there is none
-
-
-@triton.jit
-def copy_rows(
-    tile: tl.tensor,
-    X: tl.tensor,
-    strides: tl.tuple,
-    first: tl.tensor,
-    places: KeyPlaces,
-    CHANNELS: tl.constexpr,
-    PROGRAM: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    COPY: tl.constexpr = copy_layout(C.tile.block_kv, tile.shape[1])
-    source = source_of(X, places.at, strides, places.first_key, C)
-    row, channel = down(C.tile.block_kv, COPY), across(tile.shape[1], COPY)
-    load_rows(tile, *cached_pointers(source, first, places.cache, places.at, places.env, row, channel, CHANNELS, PROGRAM, C))
-
-
-@triton.jit
-def fill(
-    lane: Lane,
-    slot: tl.tensor,
-    pieces: tl.tuple,
-    strides: Strides,
-    first: tl.tensor,
-    places: KeyPlaces,
-    VALUES: tl.constexpr,
-    PROGRAM: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    """With a tile of k or of v."""
-    if not C.layout.cached:
-        promise(lane, slot)
-    for piece in tl.static_range(len(pieces)):
-        if C.layout.cached:
-            copy_rows(
-                lane.tiles[piece].index(slot),
-                pieces[piece],
-                strides.v if VALUES else strides.k2 if piece else strides.k,
-                first,
-                places,
-                ((C.tile.channels, C.tile.second), (C.tile.value_channels, C.tile.value_second))[VALUES][piece],
-                PROGRAM,
-                C,
-            )
-        else:
-            steps = strides.v if VALUES else strides.k2 if piece else strides.k
-            source = source_of(pieces[piece], places.at, steps, places.first_key, C)
-            fetch(lane, slot, piece, source.base, corner(source, first, places.env.keys, C))
-    if C.layout.cached:
-        hopper.async_copy.mbarrier_arrive(lane.ring.full.index(slot), increment_count=False)
-        publish(lane.ring, slot)
-
-
 @triton.jit
 def fetch_keys(
     operands: Descriptors,
     pipes: ForwardPipes,
-    strides: Strides,
+    k: Pieces,
+    bias_strides: tl.tuple,
+    first_row: tl.tensor,
     turn: tl.tensor,
     walk: Walk,
     place: tl.tensor,
@@ -151,9 +87,9 @@ def fetch_keys(
         write_note(pipes.notes, slot, (note, tl.where((note & 1) != 0, slot_of(walk, place, C.tile.block_kv), -1)))
     else:
         write_note(pipes.notes, slot, (note,))
-    fill(pipes.k_lane, slot, operands.k, strides, first, places, 0, PROGRAM, C)
+    fill(pipes.k_lane, slot, k, first, places, PROGRAM, C)
     if C.layout.bias:
-        of_bias = bias_corner(places.at, strides.bias, places.first_row, first, places.env.queries, C)
+        of_bias = bias_corner(places.at, bias_strides, first_row, first, places.env.queries, C)
         fetch(pipes.k_lane, slot, len(operands.k), operands.bias[0], of_bias)
     return first
 
@@ -164,11 +100,13 @@ def produce(
     pipes: ForwardPipes,
     given: ForwardGiven,
     numbers: tl.tuple,
-    strides: Strides,
+    cache_strides: Strides,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    strides = strides  # or Triton 3.6 loses the 1s in its inner tuples on entering a loop
+    strides, pointers, of_cache = given.strides, operands.cache, cache_strides
+    k = Pieces(operands.k, (strides.k, strides.k2), pointers[0], (of_cache.k, of_cache.k2), (C.tile.channels, C.tile.second))
+    v = Pieces(operands.v, (strides.v, strides.v), pointers[1], (of_cache.v, of_cache.v), (C.tile.value_channels, C.tile.value_second))
     jobs, q_lanes, v_lane = pipes.jobs, pipes.q_lanes, pipes.v_lane
     tensors, extent, layout, items = given.tensors, given.extent, given.layout, given.items
     LINE: tl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0]))
@@ -192,7 +130,7 @@ def produce(
             cache: tl.tuple = 0
             if C.layout.cached:
                 cache = CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
-            places = KeyPlaces(at, env, first_row, first_key, cache)
+            places = KeyPlaces(at, env, first_key, cache)
             walk = walk_keys(given.scratch.summary, at, tile, bounds, keys, strides.summary, C)
             band = band_tiles(bounds, keys, C.tile.block_kv, C.mask.lower, C.mask.upper)
             count = tl.maximum(walk.length, 0)
@@ -200,7 +138,7 @@ def produce(
             announce(jobs, jobs_done, TileJob(count, item, tile, told), C)
             first = 0
             if count > 0:
-                first = fetch_keys(operands, pipes, strides, steps_done, walk, 0, band, places, PROGRAM, C)
+                first = fetch_keys(operands, pipes, k, strides.bias, first_row, steps_done, walk, 0, band, places, PROGRAM, C)
             for part in tl.static_range(len(q_lanes)):
                 slot = claim(q_lanes[part].ring, jobs_done)
                 promise(q_lanes[part], slot)
@@ -211,9 +149,9 @@ def produce(
                 following = first
                 if place + 1 < count:
                     following = fetch_keys(
-                        operands, pipes, strides, steps_done + 1, walk, place + 1, band, places, PROGRAM, C
+                        operands, pipes, k, strides.bias, first_row, steps_done + 1, walk, place + 1, band, places, PROGRAM, C
                     )
-                fill(v_lane, claim(v_lane.ring, steps_done), operands.v, strides, first, places, 1, PROGRAM, C)
+                fill(v_lane, claim(v_lane.ring, steps_done), v, first, places, PROGRAM, C)
                 first = following
                 steps_done += 1
             jobs_done += 1

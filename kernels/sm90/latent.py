@@ -1,8 +1,7 @@
 """`split_kv` for sm_90 over a latent of up to 512 channels, which so many heads share that arithmetic is the limit.
 
 The weighted sums of 64 rows fill the registers of two warpgroups, which take half of the channels each. The *leader*
-computes the scores and the softmax, and hands the weights to the *follower*. A third warpgroup copies the tiles, row
-by row and not with the copy engine, so that any paging serves and the slots that are not in use are not read.
+computes the scores and the softmax, and hands the weights to the *follower*. A third warpgroup fetches the tiles.
 """
 
 from typing import NamedTuple
@@ -16,8 +15,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.memory import CacheExtent, cached_pointers, dense_pointers, row_pointers, source_of, store_rows
 from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, row_id_of, sequence_of
+from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces, fill
 from attnfuse.kernels.sm90.pipes import (
-    Pair,
+    Lane,
+    pieces_of,
     Ring,
     across,
     claim,
@@ -60,9 +61,8 @@ class LatentPipes(NamedTuple):
     """All that lies in shared memory."""
 
     q_parts: tl.tuple
-    ring: Ring  # of `k_parts` and `notes`
-    k_parts: tl.tuple
-    notes: tl.tensor
+    keys: Lane
+    notes: tl.tensor  # its board
     relay: Ring  # from the leader to the follower, of `handed` and `columns`
     handed: tl.tensor  # a step's weights
     columns: tl.tensor  # a step's `rescale`; at the end, `row_max` and `row_sum`
@@ -112,39 +112,11 @@ def rows_of(tile: LatentTile, place: tl.tensor, extent: Extent, C: tl.constexpr)
 
 
 @triton.jit
-def key_pointers(
-    keyed: Pair,
-    strides: Strides,
-    first: tl.tensor,
-    keys: LatentKeys,
-    at: tl.tuple,
-    env: Env,
-    row: tl.tensor,
-    channel: tl.tensor,
-    PART: tl.constexpr,
-    PROGRAM: tl.constexpr,
-    C: tl.constexpr,
-) -> tl.tuple:
-    k = source_of(keyed[PART // 2], at, strides.k2 if PART == 2 else strides.k, keys.first_key, C)
-    CHANNELS: tl.constexpr = C.tile.second if PART == 2 else C.tile.channels
-    if C.layout.cached:
-        found = cached_pointers(k, first, keys.cache, at, env, row, channel, CHANNELS, PROGRAM, C)
-    else:
-        found = dense_pointers(k, first, env.keys, row, channel, CHANNELS, C)
-    return found
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor, inside: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; }", "=r,l,r", [pointers, inside.to(tl.int32)], tl.int32, False, 1
-    )
-
-
-@triton.jit
 def produce(
-    queried: Pair,
-    keyed: Pair,
+    queried: tl.tuple,
+    descriptors: tl.tuple,
+    cache: tl.tuple,
+    steps: Strides,
     strides: Strides,
     pipes: LatentPipes,
     given: LatentGiven,
@@ -152,7 +124,8 @@ def produce(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    q_parts, k_parts, ring, env = pipes.q_parts, pipes.k_parts, pipes.ring, given.env
+    strides = strides  # or Triton 3.6 loses the 1s in its inner tuples on entering a branch
+    q_parts, lane = pipes.q_parts, pipes.keys
     COPY: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     row = down(64, COPY)
     at = rows_of(given.tile, row, given.extent, C).at
@@ -164,24 +137,20 @@ def produce(
             pointers = row_pointers(source, at, channel, C)
             inside = channel < (C.tile.second if part == 2 else C.tile.channels)
             load_rows(q_parts[part].index(0), pointers, inside)
+        hopper.async_copy.mbarrier_arrive(lane.ring.full.index(0))
+    k = Pieces(
+        descriptors,
+        (steps.k, steps.k, steps.k2),
+        cache,
+        (strides.k, strides.k, strides.k2),
+        (HALF, C.tile.channels - HALF, C.tile.second),
+    )
+    places = KeyPlaces(at, given.env, keys.first_key, keys.cache)
     for step in range(given.steps):
         note = note_on(keys.walk, keys.start + step, keys.band, C)
-        first = (note >> 2) * 64
-        if C.tile.x & 2:
-            if step + (C.tile.x >> 2) < given.steps:
-                ahead = (note_on(keys.walk, keys.start + step + (C.tile.x >> 2), keys.band, C) >> 2) * 64
-                LINES: tl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])
-                for part in tl.static_range(len(k_parts)):
-                    lines = part % 2 * HALF + across(max(k_parts[part].shape[2] // 64, 1), LINES) * 64
-                    prefetch(*key_pointers(keyed, strides, ahead, keys, at, env, down(64, LINES), lines, part, PROGRAM, C))
-        slot = claim(ring, step)
-        for part in tl.static_range(len(k_parts)):
-            channels = part % 2 * HALF + across(k_parts[part].shape[2], COPY)
-            found = key_pointers(keyed, strides, first, keys, at, env, row, channels, part, PROGRAM, C)
-            load_rows(k_parts[part].index(slot), *found)
-        hopper.async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+        slot = claim(lane.ring, step)
         write_note(pipes.notes, slot, (note,))
-        publish(ring, slot)
+        fill(lane, slot, k, (note >> 2) * 64, places, PROGRAM, C)
     hopper.async_copy.commit_group()
     hopper.async_copy.wait_group(0)
 
@@ -223,7 +192,7 @@ def lead(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    q_parts, k_parts, ring = pipes.q_parts, pipes.k_parts, pipes.ring
+    q_parts, k_parts, ring = pipes.q_parts, pipes.keys.tiles, pipes.keys.ring
     relay, handed, columns = pipes.relay, pipes.handed, pipes.columns
     SCORES: tl.constexpr = product_layout(64)
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(HALF))
@@ -277,7 +246,7 @@ def follow(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    ring, relay, columns = pipes.ring, pipes.relay, pipes.columns
+    ring, relay, columns = pipes.keys.ring, pipes.relay, pipes.columns
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(HALF))
     acc = gl.zeros([64, HALF], tl.float32, product_layout(HALF))
     for step in range(given.steps):
@@ -285,7 +254,7 @@ def follow(
         hopper.fence_async_shared()
         take(relay, step)
         acc *= columns.index(0).load(ROWS)[:, None]
-        acc = hopper.warpgroup_mma(pipes.handed.index(0), pipes.k_parts[1].index(slot), acc)
+        acc = hopper.warpgroup_mma(pipes.handed.index(0), pipes.keys.tiles[1].index(slot), acc)
         gather_warps()
         release(ring, slot)
         release(relay, 0)
@@ -297,15 +266,17 @@ def follow(
 @gluon.jit(do_not_specialize=["items", "splits"])
 def attnfuse_latent_gluon(
     Q: tl.tensor,
-    K: tl.tensor,
-    V: tl.tensor,
-    Out: tl.tensor,
     Q2: tl.tensor,
+    Lower: tl.tensor,
+    Upper: tl.tensor,
     K2: tl.tensor,
+    Out: tl.tensor,
+    cache: tl.tuple,
     scratch: Scratch,
     tensors: tl.tuple,
     numbers: tl.tuple,
     strides: Strides,
+    steps: Strides,
     extent: Extent,
     layout: Layout,
     items: tl.tensor,
@@ -313,7 +284,7 @@ def attnfuse_latent_gluon(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """The arguments of `attnfuse_split_kv`."""
+    """As `attnfuse_split_kv`. The pieces of k are descriptors with these `steps`, and a `cache` has their pointers."""
     item, tile, split = schedule_splits(items, extent.rows, splits, C)
     sequence, tile, needed = sequence_of(tile, tensors, extent, layout, False, C, gl.arange(0, FAN, line_layout(4)))
     if needed:
@@ -324,27 +295,27 @@ def attnfuse_latent_gluon(
             first_key, keys = cached_keys(at, Env(tensors, numbers, keys, sequence.queries), PROGRAM, C)
         env = Env(tensors, numbers, keys, sequence.queries)
         bounds = row_bounds(at, env, PROGRAM, C)
-        cache: tl.tuple = 0
+        used: tl.tuple = 0
         if C.layout.cached:
-            cache = CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
+            used = CacheExtent(extent.keys, layout.pages, layout.slots, tl.min(bounds.start), tl.max(bounds.stop))
         walk = walk_keys(scratch.summary, at, tile, bounds, keys, strides.summary, C)
         band = band_tiles(bounds, keys, C.tile.block_kv, C.mask.lower, C.mask.upper)
         start = walk.length * split // splits
         given = LatentGiven(own, tl.maximum(walk.length * (split + 1) // splits - start, 0), env, extent)
 
         DTYPE: tl.constexpr = Q.dtype.element_ty
-        ring = new_ring(2, 129, 2)  # 128 threads, and the note
-        k_parts, notes = new_parts(2, DTYPE, C), new_numbers(2, 1, tl.int32)
+        lane, notes = Lane(new_ring(2, 1, 2), new_parts(2, DTYPE, C)), new_numbers(2, 1, tl.int32)
         relay, handed, columns = new_ring(1, 1, 1), new_tiles(1, 64, 64, DTYPE), new_numbers(2, 64, tl.float32)
-        pipes = LatentPipes(new_parts(1, DTYPE, C), ring, k_parts, notes, relay, handed, columns)
+        pipes = LatentPipes(new_parts(1, DTYPE, C), lane, notes, relay, handed, columns)
         results = LatentResults(Out, scratch, split, splits)
-        walked = LatentKeys(walk, band, start, first_key, cache)
+        walked = LatentKeys(walk, band, start, first_key, used)
+        descriptors = pieces_of(Lower, Upper) + pieces_of(K2, None)
         gl.warp_specialize(
             [
                 (lead, (pipes, results, strides.out, given, PROGRAM, C)),
                 (follow, (pipes, results, strides.out, given, PROGRAM, C)),
-                (produce, (Pair(Q, Q2), Pair(K, K2), strides, pipes, given, walked, PROGRAM, C)),
+                (produce, (pieces_of(Q, Q2), descriptors, cache, steps, strides, pipes, given, walked, PROGRAM, C)),
             ],
             [4, 4],
-            [184, 96],
+            [168, 96],
         )

@@ -30,6 +30,9 @@ from attnfuse.kernels.static import Static
 
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 _FETCHING, _COPYING = 24, 56  # the least of a producer that drives the copy engine, and of one that copies rows
+_SHORTEST_RUN = 8  # rows, in which the pattern of a tile in shared memory repeats
+_OVERLAPPED = 96  # channels of v, over which its product is long enough to run beside the softmax
+_HELD = 160  # channels of k and v that the registers hold beside their gradients
 _INTERPRETED_PROGRAMS = 2
 _carve_out = torch._C._get_sm_carveout_experimental
 _failed: set[tuple] = set()  # Triton keeps no failure, and each new shape would wait seconds for it again
@@ -72,11 +75,13 @@ def _for_gluon(tiling: Tiling, layout: Any = None) -> Tiling:
     return Tiling(*tiling[:4], layout, tiling.kind if INTERPRETED else TensorDescriptor)
 
 
-def _tiled(views: Sequence[View], rows: int, varlen: bool) -> Addressed:
+def _tiled(views: Sequence[View], rows: int, varlen: bool, widths: Sequence[int] = ()) -> Addressed:
     """The plan was made for inputs that the copy engine can address. A result may still span too many items."""
-    if not (found := addressed(views, (rows, rows), True, varlen, _for_gluon)).tma:
+    widths = widths or [padded(x.shape[-1]) for x in views]
+    found = [Tiling.of(x, (rows, width), varlen) for x, width in zip(views, widths, strict=True)]
+    if len(tilings := [_for_gluon(x) for x in found if x]) < len(views):
         raise Declined
-    return found
+    return Addressed(tuple(map(Tiled, views, tilings)), tuple([x.steps for x in tilings]), True)
 
 
 @cache
@@ -133,22 +138,36 @@ def _bias_tiles(bias: Bias | None, plan: Plan) -> tuple[Tiled | None, tuple]:
 
 
 def _is_lazy(one: ForwardPass) -> bool:
-    """Not if the logits may well rise with each tile, as under ALiBi."""
-    return not one.call.largest and KEY not in one.attention.plain.axes
+    """Not if the logits may well rise with each tile, as under ALiBi. Dropout leaves no registers for it."""
+    return not (one.call.largest or one.attention.dropout) and KEY not in one.attention.plain.axes
+
+
+def _keys(one: ForwardPass, pieces: Sequence[View], widths: Sequence[int]) -> tuple[Addressed, Addressed]:
+    """Of k or of v, for the copy engine and for the warps (`cache.py`)."""
+    rows, none = one.plan.block_kv, Addressed((None,) * len(pieces), ((),) * len(pieces), False)
+    if not one.attention.cache:
+        return _tiled(pieces, rows, one.varlen, widths), none._replace(args=())
+    run = one.attention.cache.together(rows)
+    by_runs = _tiled(pieces, run, False, [min(x, 64) for x in widths]) if run >= _SHORTEST_RUN else none
+    return by_runs, addressed(pieces, (rows,) * len(pieces), False, False)
 
 
 def _latent(one: ForwardPass) -> None:
-    main = addressed(one.operands, one.blocks, False, one.varlen)
+    rest = one.k.shape[-1] - WIDEST_PIECE
+    k = one.k.narrow(-1, 0, WIDEST_PIECE), one.k.narrow(-1, WIDEST_PIECE, rest), *one.second[1:]
+    tiled, cache = _keys(one, k, (WIDEST_PIECE, WIDEST_PIECE, *[padded(x.shape[-1]) for x in k[2:]]))
     if one.checks_first:
         one.check()
-    static = one.static.having(lazy=_is_lazy(one)).having(**LAB.get("latent", {}))
-    tensors, fixed = (*main.args, one.scratch, one.captured), (*one.fixed(main.strides), static)
+    numbers, strides, *rest_of = one.fixed(tuple([x.broadcast_strides for x in one.operands]))
+    steps = common.by_operand(("k", "k2"), tiled.strides[::2])
+    tensors = *_two([one.q, *one.second[:1]]), *(*tiled.args, None)[:3], one.out, cache.args, one.scratch, one.captured
+    fixed = numbers, strides, steps, *rest_of, one.static.having(lazy=_is_lazy(one)).having(**LAB.get("latent", {}))
     one.steps.launch(_Launch(attnfuse_latent_gluon, one.programs, tensors, fixed, registers=_REGISTERS // 3 // 8 * 8))
 
 
 def _counter(one: ForwardPass, programs: int, checks: bool) -> View | None:
     """Of the tickets. The kernel that `checks` the indices clears it too."""
-    counter = one.steps.buffer([1], torch.int32) if one.programs > programs and not LAB.get("static") else None
+    counter = one.steps.buffer([1], torch.int32) if one.programs > programs else None
     if checks:
         one.check(counter)
     elif counter:
@@ -166,18 +185,16 @@ def forward(one: ForwardPass) -> None:
     for first in range(0, one.v.shape[-1], WIDEST_PIECE):
         channels = min(one.v.shape[-1] - first, WIDEST_PIECE)
         v, out = (_cut(x.narrow(-1, first, channels), values=True) for x in (one.v, one.out))
-        rows = [_tiled(views, 64, one.varlen) for views in (q, out)]
-        keys = [
-            addressed(views, (0, 0), False, False) if one.attention.cache else _tiled(views, plan.block_kv, one.varlen)
-            for views in (k, v)
-        ]
-        lanes = rows[0], *keys, rows[1]
+        (keys, k_cache), (values, v_cache) = (_keys(one, x, [padded(y.shape[-1]) for y in x]) for x in (k, v))
+        lanes = _tiled(q, 64, one.varlen), keys, values, _tiled(out, 64, one.varlen)
         scratch = one.scratch._replace(counter=_counter(one, programs, one.checks_first and not first))
-        tensors = *[x for lane in lanes for x in lane.args], of_bias, scratch, one.captured
+        caches = k_cache.args, v_cache.args
+        tensors = *[x for lane in lanes for x in _two(lane.args)], of_bias, caches, scratch, one.captured
         steps = [lane.strides[0] for lane in lanes] + [x for lane in lanes[:2] for x in lane.strides[1:]]
         numbers, strides, *schedule, _ = one.fixed(tuple(steps))
-        static = _shaped(one.static, k, v, bias).having(lazy=_is_lazy(one))
-        fixed = numbers, strides._replace(bias=bias_strides), *schedule, code
+        cache_strides = common.by_operand(("v", "k", "k2"), (v_cache.strides[0], *k_cache.strides))
+        static = _shaped(one.static, k, v, bias).having(lazy=_is_lazy(one), overlaps=channels > _OVERLAPPED)
+        fixed = numbers, strides._replace(bias=bias_strides), cache_strides, *schedule, code
         _persistent(one, attnfuse_flash_gluon, one.programs, tensors, fixed, static, plan)
 
 
@@ -189,7 +206,7 @@ def _sums(total: View, dq: Sequence[View]) -> list[Tiled]:
 
 def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     """A `fused` pass also gives dq, which it sums in the blocks of `sums.py`."""
-    bias, (scratch, records) = prepare(one, one.static(plan)[0]), one.scratch_for("dkv", plan, None)
+    bias, (scratch, records) = prepare(one, one.static(plan)[0]), one.scratch_for("dkv", plan)
     static, code = one.static(plan, fetched=bias and bias.load)
     rows, keys, attention, written = plan.block_q, plan.block_kv, one.attention, one.written(plan)
     k, v, dq = _cut(one.k, *one.second[1:]), _cut(one.v, values=True), _cut(*one.dq)
@@ -200,15 +217,18 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     strides = LaneStrides(*[first.strides + value.strides for first, value in lanes], bias_strides, records)  # type: ignore[call-arg]
     # Under a window, jobs are equally long and start at different rows: one head's rows at a time fit in L2.
     alike = one.group if attention.mask.axes.isdisjoint(one.call.group) and attention.mask.lower is None else 1
-    fixed: tuple = one.numbers, strides, one.extent, one.layout, *schedule, alike, code
+    fixed: tuple = one.numbers, strides, one.extent, one.layout, *schedule, alike, plan.abreast, code
     widths = [sum([padded(x.shape[-1]) for x in views]) for views in (k, v)]  # two of these channels take a register
-    busy = attention.dropout or not by_score(attention.shown).is_uniform
+    busy = not by_score(attention.shown).is_uniform
     slab = min(rows, 64 if keys == 64 or sum(widths) <= (192 if busy else 256) else 32)
     bits = bool((summary := one.call.summary("dkv", plan)) and summary.bits)
     static = _shaped(static, k, v, bias).having(fused=fused, bits=bits, split=plan.splits > 1, slab=slab)
+    static = static.having(holds=sum(widths) <= _HELD and not (busy or attention.dropout), ordered=plan.abreast > 0)
+    if plan.abreast:
+        scratch = scratch._replace(progress=one.steps.buffer([tickets], torch.int32, zeros=True))
     row_tiles = one.items * one.tile_count(one.shape[-2], rows)
     total = one.steps.buffer([row_tiles * rows * widths[0]], torch.float32, zeros=True) if fused else None
-    operands = *[x for side in lanes for lane in side for x in lane.args], of_bias, *(_two(_sums(total, dq)) if total else (None, None))
+    operands = *[x for side in lanes for lane in side for x in _two(lane.args)], of_bias, *(_two(_sums(total, dq)) if total else (None, None))
     for sweep in (0, 1) if max(widths) > ONE_SWEEP else (-1,):
         tensors = *operands, scratch._replace(counter=one.counters.narrow(0, 4 * (sweep > 0), 1)), one.captured
         _persistent(one, attnfuse_backward_gluon, tickets, tensors, fixed, static.having(sweep=sweep), plan)

@@ -35,13 +35,6 @@ class Lane(NamedTuple):
     tiles: tl.tuple  # for each piece of its operands
 
 
-class Pair(NamedTuple):
-    """Something of q or of k, for each product."""
-
-    first: Any
-    second: Any
-
-
 @triton.constexpr_function
 def product_layout(columns: int) -> Any:
     """Of the 64 rows that one warpgroup's product leaves in its registers."""
@@ -133,7 +126,7 @@ def in_registers(tiles: tl.tuple, COLUMNS: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def pieces_of(first: tl.tensor, second: tl.tensor) -> tl.tuple:
-    return (first,) if second is None else (first, second)
+    return () if first is None else (first,) if second is None else (first, second)
 
 
 @triton.jit
@@ -251,6 +244,13 @@ def send_to_add(descriptor: Any, corner: Any, tile: Any, _semantic: Any = None) 
     """As `send`, but it adds to what is there. Gluon has a name for it only from Triton 3.8 on."""
     corner = _semantic._convert_to_ir_values(corner, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, corner, tile.handle)
+
+
+@triton.jit
+def await_sent() -> None:
+    """Until all that was sent has been written. `store_wait` waits only until it has been read."""
+    tl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r,~{memory}", [], tl.int32, False, 1)
+    gather_warps()
 
 
 @triton.jit

@@ -35,7 +35,7 @@ class BackwardPipes(NamedTuple):
     relay: Ring  # of `swapped`
     swapped: tl.tensor  # in the fused form, the gradients of the scores; for wide heads, the scores
     meeting: tl.tensor  # the consumers' barrier
-    staging: tl.tuple  # for the blocks of dq
+    staging: tl.tuple  # each consumer's lane for its blocks of dq
 
 
 class BackwardGiven(NamedTuple):
@@ -51,6 +51,7 @@ class BackwardGiven(NamedTuple):
     group: tl.tensor
     alike: tl.tensor
     shares: tl.tensor
+    abreast: tl.tensor
 
 
 @triton.jit
@@ -104,6 +105,8 @@ def produce(
         item, key_tile = ticket // key_tiles, ticket % key_tiles
         if item >= items - section:
             item, key_tile = schedule(ticket, items, key_tiles, section)
+        elif C.pass_.ordered:
+            item, key_tile = schedule(ticket, items - section, key_tiles, given.abreast)
         fan = gl.arange(0, FAN, line_layout(1))
         sequence, key_tile, needed = sequence_of(key_tile, tensors, extent, layout, True, C, fan)
         if needed:

@@ -169,23 +169,10 @@ def soften(logits: Logits, row_max: tl.tensor, work: RowWork, PROGRAM: tl.conste
 
 
 @triton.jit
-def poly(x):
-    x = tl.minimum(tl.maximum(x, -127.0), 100.0)
-    r = x + 12582912.0
-    f = x - tl.inline_asm_elementwise("sub.rn.f32 $0, $1, 0f4B400000;", "=f,f", [r], tl.float32, True, 1)
-    p = tl.fma(tl.fma(tl.fma(f, 0.0555, 0.2426), f, 0.6933), f, 1.0)
-    return (p.to(tl.int32, bitcast=True) + (r.to(tl.int32, bitcast=True) << 23)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def guess(logits: Logits, row_max: tl.tensor, work: RowWork, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """Weights and the parts of their sum, by the `row_max` of earlier tiles. They stand unless a part is `HEAVY`."""
     factor = factor_at(row_max, logits.factor)[:, None] if C.pass_.any_size else logits.factor
-    x = tl.fma(logits.tile, factor, -1.0 * row_max[:, None])
-    weights = tl.exp2(x)
-    if C.tile.x & 8:
-        weights = tl.where((across(C.tile.block_kv, product_layout(C.tile.block_kv)) & 56) == 0, poly(x), weights)
-    return _summed(weights, logits, work, PROGRAM, C)
+    return _summed(tl.exp2(tl.fma(logits.tile, factor, -1.0 * row_max[:, None])), logits, work, PROGRAM, C)
 
 
 @triton.jit
@@ -226,13 +213,6 @@ def warp_reaches(parts: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     else:
         vote = tl.max((parts >= LIMIT).to(tl.int32))
     return vote != 0
-
-
-@triton.jit
-def packed(weights: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    if C.tile.x & 32:
-        weights = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [weights], tl.bfloat16, False, 2)
-    return weights.to(DTYPE)
 
 
 @triton.jit

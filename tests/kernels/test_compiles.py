@@ -32,7 +32,7 @@ def test_gluon_kernels_compile_and_the_main_ones_do_not_spill():
 def test_kernels_compile(capability):
     rows = compiled("offline", capability)
     names = {"flash", "split_kv", "merge", "summary", "survey", "summary_of_survey", "repair", "append", "check"}
-    names |= {"delta", "backward_dkv", "backward_dq", "backward_large", "sum_shares"}
+    names |= {"delta", "backward_dkv", "backward_dq", "backward_rare", "sum_shares"}
     names |= {"summary_by_keys", "backward_captured"} if capability == 80 else set()
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
     main = [row for row in rows if row["kernel"] in ("attnfuse_flash", "attnfuse_split_kv")]

@@ -146,8 +146,8 @@ def test_a_program_that_loads_with_no_mask_and_whole_tiles(ran, d):
 
 @pytest.mark.parametrize("fused", ["fused"], indirect=True)
 @pytest.mark.parametrize("how", ["torch", pytest.param("option", marks=pytest.mark.repeat)])
-def test_the_reproducible_form_is_forced(ran, fused, how):
-    """With PyTorch's switch, a graph that was traced for the fused form has no summary for the second pass."""
+def test_the_reproducible_form_is_forced(ran, fused, how, monkeypatch):
+    plans = steer.plans(monkeypatch.setattr)
     fn, keep = masked(lambda i, j, keep: keep), torch.rand(200, device=DEVICE) > 0.3
     args = *qkv(1, 1, 130, 200, 64, dtype=HALF, device=DEVICE), keep
     weight = torch.randn_like(args[0])
@@ -160,7 +160,7 @@ def test_the_reproducible_form_is_forced(ran, fused, how):
         got = torch.autograd.grad(out, leaves, weight)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert BACKWARD in ran and SUMS not in ran
+    assert {BACKWARD, SUMS} <= ran and plans[-1]["dkv"].abreast
     torch.testing.assert_close([x.float() for x in got], want, rtol=0, atol=8 * torch.finfo(HALF).eps)
 
 

@@ -1,4 +1,4 @@
-"""The backward for rows of large logits, in 16 bits.
+"""The backward for rare rows: the repaired ones, over all keys, or in 16 bits those of large logits.
 
 The ordinary kernels rebuild a weight from one number for each row, the best logit plus the log of the sum, in which a
 large logit swallows the sum. A second number, or a branch, would cost them registers that they do not have. So they
@@ -14,7 +14,7 @@ from attnfuse.kernels.sequences import tile_count
 
 
 @triton.jit(do_not_specialize=["items"])
-def attnfuse_backward_large(
+def attnfuse_backward_rare(
     Q: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
