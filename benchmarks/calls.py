@@ -22,14 +22,14 @@ ROWS = [
 ]
 
 
-def _alibi(count: int, length: int) -> Tensor:
+def alibi(count: int, length: int) -> Tensor:
     slopes, at = 2 ** (-8 * torch.arange(1, count + 1, device="cuda") / count), torch.arange(length, device="cuda")
     return (slopes[:, None, None] * (at - at[:, None])).masked_fill(at > at[:, None], -torch.inf)[None].bfloat16()
 
 
 def _problem(name: str) -> tuple[list[Tensor], dict]:
     if "ALiBi" in name:
-        return [heads(2, 32, 4096, 128) for _ in range(3)], {"attn_mask": _alibi(32, 4096)}
+        return [heads(2, 32, 4096, 128) for _ in range(3)], {"attn_mask": alibi(32, 4096)}
     if "dropout" in name:
         return [heads(8, 16, 2048, 128) for _ in range(3)], {"is_causal": True, "dropout_p": 0.1}
     if "cross" in name:

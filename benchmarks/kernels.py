@@ -28,13 +28,13 @@ def heads(b: int, h: int, n: int, d: int) -> Tensor:
     return normal(b, n, h, d).transpose(1, 2)
 
 
-def ours(fn: Callable[..., Any], kernel: str) -> Callable[..., Any]:
+def ours(fn: Callable[..., Any], kernel: str, **options: Any) -> Callable[..., Any]:
     """Priced as under CUDA graphs, in which it is timed."""
 
     def inductor(module: torch.fx.GraphModule, inputs: list[Tensor], **_: Any) -> Any:
         return compile_graph(module, inputs, {})
 
-    backend = attnfuse.backend(kernel=kernel, strict=True, then=inductor, **{"triton.cudagraphs": True})
+    backend = attnfuse.backend(kernel=kernel, strict=True, then=inductor, **options, **{"triton.cudagraphs": True})
     # A graph's gradient is expected contiguous, so its result is given the shape in which it is.
     compiled = torch.compile(lambda *args: fn(*args).transpose(1, 2), backend=backend, dynamic=False, fullgraph=True)
     return lambda *args: compiled(*args).transpose(1, 2)
@@ -52,6 +52,7 @@ class Problem:
     v: Tensor
     keep: Predicate | None = None  # of (batch, head, query, key), as FlexAttention takes it
     cap: float | None = None
+    adds: bool = False  # the mask is added, and does not fill
 
     def mask(self, rows: slice = slice(None)) -> Tensor:
         assert self.keep is not None
@@ -64,7 +65,8 @@ class Problem:
         if self.cap:
             scores = torch.tanh(scores / self.cap) * self.cap
         if self.keep:
-            scores = scores.masked_fill(~self.mask(rows), torch.finfo(scores.dtype).min)
+            hidden, lowest = ~self.mask(rows), torch.finfo(scores.dtype).min
+            scores = scores + (hidden * lowest).to(q.dtype) if self.adds else scores.masked_fill(hidden, lowest)
         return (scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ v).transpose(1, 2).contiguous().transpose(1, 2)
 
     def flex(self) -> Callable[..., Tensor]:
@@ -94,12 +96,14 @@ class Problem:
             [x.detach().requires_grad_() for x in (self.q, self.k, self.v)],
         )
         grad = torch.randn_like(heads(*self.q.shape[:3], self.v.shape[3]))
-        if self.keep:  # a loss ignores padding
-            grad *= self.mask().any(-1, keepdim=True)
         cuts = [(slice(None), slice(count)) for count in (group, 1, 1)]
         with alone(), torch.enable_grad():
             few = [x[cut].float() for x, cut in zip(leaves, cuts, strict=True)]
-            want = torch.autograd.grad(self.by_hand(*few), few, grad[cuts[0]].float())
+            out, pulled = self.by_hand(*few), grad[cuts[0]].float()
+            want = want_of_flex = torch.autograd.grad(out, few, pulled, retain_graph=True)
+            if "Flex" in functions and self.keep:  # its rows with no key are zeros, and pass no gradient
+                want_of_flex = torch.autograd.grad(out, few, pulled * self.mask().any(-1, keepdim=True))
+            del out
 
         def step(fn: Callable[..., Tensor]) -> Run:
             with torch.enable_grad():
@@ -113,7 +117,7 @@ class Problem:
 
         runs = {name: step(fn) for name, fn in functions.items()}
         for name, run in runs.items():
-            for got, cut, true in zip(run(), cuts, want, strict=True):
+            for got, cut, true in zip(run(), cuts, want_of_flex if name == "Flex" else want, strict=True):
                 check(name, got[cut], true, 2e-2)
         return lambda: {name: replayed(run, graph=False) for name, run in runs.items()}
 
@@ -192,7 +196,8 @@ def masks(name: str) -> Measure:
 
 
 def masks_training(name: str) -> Measure:
-    problem = mask_problem(name)
+    problem = mask_problem(name.removesuffix(", added"))
+    problem.adds = name.endswith("added")
     return problem.train({"triton": ours(problem.by_hand, "triton")} | mask_peers(name, problem), with_forward=True)
 
 

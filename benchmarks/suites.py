@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import calls, fast_code, host, kernels, layouts, mla, models, runs
+from benchmarks import calls, fast_code, host, kernels, layouts, mla, models, runs, shapes
 from benchmarks.timing import Measure
 
 
@@ -18,6 +18,16 @@ class Suite(NamedTuple):
 
 SUITES = {
     "dense": Suite(kernels.dense, kernels.DENSE, "triton", "cuDNN"),
+    "shapes": Suite(lambda name: shapes.beside_sdpa(shapes.FORWARD[name], False), shapes.FORWARD, "triton", "SDPA"),
+    "shapes-backward": Suite(
+        lambda name: shapes.beside_sdpa(shapes.BACKWARD[name], True, True), shapes.BACKWARD, "triton", "SDPA", 4
+    ),
+    "wide": Suite(
+        lambda name: shapes.beside_sdpa(shapes.WIDE[name], "backward" in name), shapes.WIDE, "triton", "SDPA"
+    ),
+    "biases": Suite(shapes.biased, shapes.BIASES, "triton", "SDPA", 4),
+    "sam": Suite(shapes.sam, shapes.SAM, "auto", "Inductor"),
+    "paged": Suite(shapes.paged, shapes.PAGES, "paged", "dense"),
     "masks": Suite(kernels.masks, kernels.MASKS, "triton", "Flex"),
     "triangle": Suite(kernels.triangle, ["384 x 4 x 384 x 32"], "auto", "eager"),
     "decode": Suite(kernels.decode, kernels.DECODE, "triton", "cuDNN"),
@@ -29,7 +39,9 @@ SUITES = {
     "host": Suite(host.host, host.ROWS, "attnfuse", "SDPA"),
     "training": Suite(models.training, models.TRAINING, "attnfuse", "Inductor", 5),
     "dense-backward": Suite(kernels.dense_backward, kernels.DENSE, "triton", "cuDNN"),
-    "masks-training": Suite(kernels.masks_training, kernels.MASKS, "triton", "Flex"),
+    "masks-training": Suite(
+        kernels.masks_training, [*kernels.MASKS, "causal and left padding, added"], "triton", "Flex"
+    ),
     "small-sites": Suite(models.small_sites, models.SMALL_SITES, "attnfuse", "Inductor"),
     "models": Suite(models.models, models.MODELS, "attnfuse", "Inductor", 6),
     "patched": Suite(models.patched, models.PATCHED, "patched", "eager", 8),

@@ -79,6 +79,11 @@ def _features(problem: Problem, mask: int, estimate: Estimate, device: Device) -
         0.4 * math.log(plan.block_kv),
         0.5 * plan.stages,
         0.35 * (plan.splits > 1),
+        0.3 * (problem.bias > 0),
+        0.5 * problem.cached,
+        0.5 * problem.varlen,
+        0.5 * problem.fill,
+        1.0 * problem.singles,
     ]
 
 
@@ -89,7 +94,12 @@ def _likeness(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _shelf(problem: Problem) -> int:
-    """The common head sizes are fitted apart, so that a model waits only for the fit that it needs."""
+    """The common head sizes are fitted apart, so that a model waits only for the fit that it needs.
+
+    So are uneven problems, which have a formula of their own.
+    """
+    if problem.uneven:
+        return -1
     return width if problem.itemsize == 2 and (width := tiles.width(problem)) in (64, 128) else 0
 
 
@@ -105,7 +115,8 @@ def _fit(calibration: Calibration, formula: Formula, family: str, shelf: int) ->
     device, timings = Device.of(calibration.facts), calibration.timings.get(family, ())
     near = [timing for timing in timings if _shelf(timing.problem) == shelf]
     points, logs = [], []
-    for problem, mask, time in near if len(near) >= 8 * _FEWEST else timings:
+    alike = [timing for timing in timings if timing.problem.uneven == (shelf < 0)]
+    for problem, mask, time in near if len(near) >= 8 * _FEWEST else alike:
         if estimate := formula(family, problem, mask, device):
             points.append(_features(problem, mask, estimate, device))
             logs.append(math.log(time / estimate.time))
@@ -118,14 +129,14 @@ def _fit(calibration: Calibration, formula: Formula, family: str, shelf: int) ->
 
 
 def corrected(formula: Formula, family: str, problem: Problem, mask: int, estimate: Estimate, device: Device) -> Cost:
-    """The time of `estimate`, which is `formula`'s but perhaps for other tiles. Uneven problems are not timed.
+    """The time of `estimate`, which is `formula`'s but perhaps for other tiles.
 
     The doubt is the deviation given the nearest timing alone. Left out in turn, 88% of an H100's timings lie within it.
     """
     calibration = device.calibration
-    if calibration and calibration.lender and estimate.plan.family != "portable":
+    if calibration and calibration.lender and (estimate.plan.family != "portable" or problem.uneven):
         calibration = calibration.lender
-    usable = calibration and not problem.uneven and problem.scores
+    usable = calibration and problem.scores
     if not usable or (fit := _fit(calibration, formula, family, _shelf(problem))) is None:
         return Cost(estimate.time, doubt=_UNTIMED * estimate.time)
     likeness = _likeness(np.array([_features(problem, mask, estimate, device)]), fit.known)[0]

@@ -10,7 +10,7 @@ from typing import Any
 from attnfuse.cost_model.devices import Calibration, Facts, Timing
 from attnfuse.cost_model.problem import Problem
 
-FORMAT, VERSION = "attnfuse-profile", 1
+FORMAT, VERSION = "attnfuse-profile", 2
 _LARGEST_FILE, _MOST_TIMINGS = 8 << 20, 2000  # of one family; a fit's time grows with their cube
 _SIZE, _COUNT, _FLAG = (int, 1, 1 << 24), (int, 0, 1 << 40), (int, 0, 1)
 # The kind and the range of each number.
@@ -33,6 +33,10 @@ _COLUMNS = {
     "second": (int, 0, 1024),
     "sharing": _SIZE,
     "latent": _FLAG,
+    "bias": (int, 0, 4),
+    **dict.fromkeys(("varlen", "cached"), _FLAG),
+    "fill": (float, 1e-6, 1),
+    "singles": (float, 0, 1),
     "mask": _COUNT,
     "us": (float, 0.01, 1e9),
 }
@@ -45,7 +49,7 @@ class ProfileError(ValueError):
 
 def dumps(calibration: Calibration, software: Mapping[str, str]) -> str:
     def row(timing: Timing) -> str:
-        sizes = (int(getattr(timing.problem, name)) for name in list(_COLUMNS)[:-2])
+        sizes = (round(kind(getattr(timing.problem, name)), 6) for name, (kind, *_) in list(_COLUMNS.items())[:-2])
         return json.dumps([*sizes, timing.mask, round(timing.time, 1)], separators=(",", ":"))
 
     head = {"format": FORMAT, "version": VERSION, "gpu": calibration.facts._asdict(), "software": dict(software)}
@@ -105,7 +109,7 @@ def parse(data: bytes) -> Calibration:
         raise ValueError(f"its version is {document['version']}, and this attnfuse reads up to {VERSION}; upgrade it")
     facts, columns = _facts(_part(document, "gpu", dict)), _part(document, "columns", list)
     if not all(isinstance(name, str) and name in _COLUMNS for name in columns) or set(_NEEDED) - set(columns):
-        raise ValueError(f"columns must be of {', '.join(_COLUMNS)}, and leave out only those from program to latent")
+        raise ValueError(f"columns must be of {', '.join(_COLUMNS)}, and leave out only those from program to singles")
     timings = {}
     for family, rows in _part(document, "timings", dict).items():
         if not isinstance(rows, list) or len(rows) > _MOST_TIMINGS:

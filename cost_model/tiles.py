@@ -26,6 +26,7 @@ _PROGRAM_STEP = 4.4e-6  # µs of one multiprocessor, for one instruction on one 
 _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its own latency
 _TAIL = 0.32  # of the longest program, by which uneven work outlasts even work
 _ROW_ROUNDS, _KEY_ROUNDS = 2.5, 0.95  # jobs for each program, in the sections of a persistent kernel
+_FEW_ROUNDS = 3
 _STREAM = 0.027  # TB/s that one program reads
 
 
@@ -49,7 +50,13 @@ def split_counts(problem: Problem, block_q: int, block_kv: int, device: Device, 
 
 def counts_tickets(plan: Plan, problem: Problem) -> bool:
     """Whether a persistent kernel needs a counter, which a launch of its own clears."""
-    return plan.family == "sm90" and plan.tma and bool(problem.edges or problem.summary or problem.varlen)
+    jobs = problem.items * problem.group * math.ceil(problem.queries / plan.block_q)
+    return plan.family == "sm90" and plan.tma and (problem.varlen or jobs > MULTIPROCESSORS * plan.resident)
+
+
+def _is_unequal(problem: Problem) -> bool:
+    """Whether some jobs are longer than others."""
+    return bool(problem.edges or problem.summary or problem.uneven)
 
 
 def in_sections(plan: Plan, problem: Problem, device: Device, part: str = "forward") -> Plan:
@@ -58,11 +65,12 @@ def in_sections(plan: Plan, problem: Problem, device: Device, part: str = "forwa
     items = room / max(item_bytes, 1)
     # A section of fewer jobs would end long after its quick ones.
     if plan.family == "sm90" and part == "dkv":
-        unequal = counts_tickets(plan, problem) and problem.low <= 1 - problem.queries
+        unequal = _is_unequal(problem) and problem.low <= 1 - problem.queries
         jobs = plan.splits * math.ceil(problem.keys / plan.block_kv)
         items = _KEY_ROUNDS * device.multiprocessors / jobs if unequal else 1
-        items = max(items, plan.abreast)
-    elif counts_tickets(plan, problem):
+        few = unequal and problem.items * jobs <= _FEW_ROUNDS * device.multiprocessors  # their end outweighs L2
+        items = problem.items if few else max(items, plan.abreast)
+    elif plan.family == "sm90" and plan.tma and _is_unequal(problem):
         jobs = problem.group * math.ceil(problem.queries / plan.block_q)
         items = max(items, _ROW_ROUNDS * device.multiprocessors * plan.resident / jobs)
     return replace(plan, section=problem.group * math.ceil(items))

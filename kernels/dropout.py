@@ -19,7 +19,9 @@ def affine(x: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dropped(weights: tl.tensor, row_id: tl.tensor, first: tl.tensor, column: tl.tensor, env: Env, PROGRAM: tl.constexpr) -> tl.tensor:
+def dropped(
+    weights: tl.tensor, row_id: tl.tensor, first: tl.tensor, column: tl.tensor, env: Env, PROGRAM: tl.constexpr
+) -> tl.tensor:
     """With zeros for those that are dropped. Rows go by their `row_id`, in either orientation.
 
     The keys are `first + column`. Only in the columns, which are constants, can the compiler see the twins.
@@ -28,7 +30,9 @@ def dropped(weights: tl.tensor, row_id: tl.tensor, first: tl.tensor, column: tl.
     place = affine(first + (column & -9), KEY, affine(row_id, ROW, seed))
     folded = place ^ (place >> 16) ^ (seed >> 32).to(tl.uint32)
     if _COMPILED:  # the compiler would make the twin of the two factors, with one more product
-        lots = tl.inline_asm_elementwise("mul.lo.u32 $0, $1, $2;", "=r,r,r", [folded, affine(folded, EVEN, ODD)], tl.uint32, True, 1)
+        lots = tl.inline_asm_elementwise(
+            "mul.lo.u32 $0, $1, $2;", "=r,r,r", [folded, affine(folded, EVEN, ODD)], tl.uint32, True, 1
+        )
     else:
         lots = affine(folded, affine(folded, EVEN, ODD), 0)
     lots = tl.where((column & 8) != 0, affine(lots, TWIN, 0), lots)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from attnfuse.ir.derive import by_score, derivative, hidden_slope
 from attnfuse.ir.evaluate import Evaluator, scatter
 from attnfuse.ir.expr import KEY, QUERY, Expr
 from attnfuse.ir.operands import Operands
-from attnfuse.ir.plan import SMALLEST_TILE, Plan, Plans
+from attnfuse.ir.plan import SMALLEST_TILE, Plan, Plans, padded
 from attnfuse.ir.view import View, dense_strides
 from attnfuse.kernels import common
 from attnfuse.kernels.arguments import BackwardScratch, Strides
@@ -38,7 +39,6 @@ _CAPTURED_PROGRAMS = 2048  # that share the gradient of a small table
 _CAPTURED_STEPS = 8  # the tiles that pay for one of those
 BY_KEYS = "q", "k", "v", "grad", "dk", "dv", "q2", "k2", "dk2"  # the names of `BackwardPass.by_keys`
 _BY_ROWS = "q", "k", "v", "grad", "dq", "q2", "k2", "dq2"
-CAP: dict = {}
 
 
 class Saved(NamedTuple):
@@ -107,7 +107,9 @@ class BackwardPass(Attending):
             shared = {"logits": attention.logits, "logits_slope": slope, **kept}
         if large:
             static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
-        return static, self.program({"slope": slope, "constant_slope": constant_part(slope), **shared, **parts}, fetched)
+        return static, self.program(
+            {"slope": slope, "constant_slope": constant_part(slope), **shared, **parts}, fetched
+        )
 
     def over_keys(self, plan: Plan) -> tuple[tuple[int, int, int, int], int]:
         """The schedule of a pass over keys, (shares of k's items, section, group, shares), and its tiles."""
@@ -184,14 +186,23 @@ class BackwardPass(Attending):
             read, written = (q, k, self.v, self.saved.grad), (dk, self.dv, dq)
             strides = common.by_operand((*BY_KEYS[:6], "dq"), [x.broadcast_strides for x in (*read, *written)])
             fixed = strides, self.extent, self.group
-            self.steps.launch(Launch(attnfuse_empty_moments, programs, (*read, moments, scratch), (*fixed, blocks, own)))
+            self.steps.launch(
+                Launch(attnfuse_empty_moments, programs, (*read, moments, scratch), (*fixed, blocks, own))
+            )
             tensors = *read[2:], dq, dk, None if at else self.dv, moments, scratch, self.captured
             programs, fixed = shared * spans * max(lefts, blocks), (self.numbers, *fixed, code, blocks, own)
             self.steps.launch(Launch(attnfuse_empty_gradients, programs, tensors, fixed))
 
-    def of_load(self, load: Expr) -> View:
+    def _for_captured(self, roomy: bool) -> Plan:
+        """Each step reads all four operands, so on a `roomy` GPU larger tiles pay."""
+        width = padded(max(self.given.q.shape[-1], self.v.shape[-1]))
+        if roomy and 64 <= width <= 128 and not self.second and self.shape[-2] > 64:
+            return Plan(128, 64, 8, 2)
+        return replace(self.small, stages=3 if roomy and width < 64 else 2)
+
+    def of_load(self, load: Expr, roomy: bool) -> View:
         """The shares of a load's gradient, at full rank. Only one that varies with query and key has both of those."""
-        (*batch, queries, keys), attention, plan = self.shape, self.attention, CAP.get('plan', self.small)
+        (*batch, queries, keys), attention, plan = self.shape, self.attention, self._for_captured(roomy)
         sums = "keys" if KEY not in load.axes else "rows" if QUERY not in load.axes else ""
         whole = [*batch, cdiv(queries, plan.block_q), cdiv(keys, plan.block_kv)]
         kept = [*(bool(sums) or axis in load.axes for axis in range(len(batch))), sums != "rows", sums != "keys"]
@@ -204,9 +215,17 @@ class BackwardPass(Attending):
         shares = 1 if sums else min(cdiv(_CAPTURED_PROGRAMS, math.prod(own)), cdiv(math.prod(summed), _CAPTURED_STEPS))
         sizes = [n if keep else 1 for n, keep in zip(self.shape, kept, strict=True)]
         total = self.steps.buffer([shares, *sizes], torch.float32)
-        tensors = *(*read, None, None)[:6], total, self.scratch, tuple(filter(None, (self.todo, self.large))), self.captured
+        tensors = (
+            *(*read, None, None)[:6],
+            total,
+            self.scratch,
+            tuple(filter(None, (self.todo, self.large))),
+            self.captured,
+        )
         fixed = self.numbers, strides, self.extent, self.marks, own, summed, shares, code, sums, static
-        self.steps.launch(Launch(attnfuse_backward_captured, shares * math.prod(own), tensors, fixed, plan.warps, CAP.get('stages', 2)))
+        self.steps.launch(
+            Launch(attnfuse_backward_captured, shares * math.prod(own), tensors, fixed, plan.warps, plan.stages)
+        )
         return total
 
     def run(self, plans: Plans) -> None:
@@ -223,14 +242,14 @@ class BackwardPass(Attending):
         if large:
             self.rare_rows(large, True)
 
-    def of_captured(self, wanted: Sequence[int]) -> list[View]:
+    def of_captured(self, wanted: Sequence[int], roomy: bool) -> list[View]:
         """Adds the steps for the gradients of the captured tensors at these positions."""
         attention, given = self.attention, self.steps.arguments[self.call.leading :]
         loads = [load for load in attention.logits.find("load") if load.value in wanted]
         if self.varlen and (loads or attention.sink):
             raise RuntimeError("attnfuse: a score program's tensors get no gradient in a varlen batch")
         second = (self.dq[1], self.dk[1]) if attention.second else ()
-        like, totals = [given[at] for at in wanted], tuple(map(self.of_load, loads))
+        like, totals = [given[at] for at in wanted], tuple([self.of_load(x, roomy) for x in loads])
         known = self.call, self.shape, self.given.sizes, loads, [(at, given[at].shape) for at in wanted]
         return self.steps.work(_scattered, *known, self.captured, totals, second, *self.scratch[:2], like=like)
 
@@ -317,7 +336,7 @@ def backward(
         small, fma, operands = plans.get("rest", SMALL), plans["dkv"].fma, given._replace(v=cut(given.v))
         one = BackwardPass(steps, piece, operands, saved, (*own, cut(grads[2])), small, fma)
         one.run(plans)
-        found = [*own, *(one.of_captured(wanted) if wanted else ())]
+        found = [*own, *(one.of_captured(wanted, plans["dkv"].family == "sm90" and small is SMALL) if wanted else ())]
         for total, part in zip(sums, found, strict=False):
             steps.work(Tensor.add_, total, part)
         sums = sums or found

@@ -44,9 +44,15 @@ class Shared:
         return Shared(self.data.transpose(order), self.dtype)
 
     def _reinterpret(self, dtype, shape, layout):
-        """Tiles as smaller ones. Each lies in strips of their width."""
+        """Tiles as smaller ones. Each lies in strips of their width. As another type, they are lost."""
+        if dtype != self.dtype:
+            self.data[...] = np.nan
+            return _allocate(dtype, shape, layout)
         count, rows, width = map(_int, shape)
-        tiles, starts = self.data, (range(0, size, step) for size, step in zip(self.shape[:0:-1], (width, rows), strict=True))
+        tiles, starts = (
+            self.data,
+            (range(0, size, step) for size, step in zip(self.shape[:0:-1], (width, rows), strict=True)),
+        )
         parts = [tile[r : r + rows, c : c + width] for tile, c, r in itertools.product(tiles, *starts)]
         assert len(parts) == count
         return SimpleNamespace(index=lambda at: Shared(parts[_int(at)], dtype))
@@ -265,4 +271,6 @@ def install():
     for name in _MODULES:
         module = importlib.import_module(f"attnfuse.kernels.sm90.{name}")
         vars(module).update(gl=Language(), hopper=_HOPPER, gather_warps=lambda: None, send_to_add=_send_to_add)
-        vars(module).update(load_tile=_fetch, store_tile=_send, load_rows=_copy, await_sent=lambda: _finish(_me().sends))
+        vars(module).update(
+            load_tile=_fetch, store_tile=_send, load_rows=_copy, await_sent=lambda: _finish(_me().sends)
+        )

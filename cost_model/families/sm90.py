@@ -16,13 +16,15 @@ _RESERVED = 768  # bytes of shared memory for barriers and notes
 _NARROW = 16  # channels, up to which the portable kernels serve
 # TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together. They were
 # fitted on an H100; those of the backward hold while its rows stay in L2.
-_FORWARD = {128: (503, 1.1), 256: (745, 1.0), 1024: (770, 1.2)}
-_SHORT = Tile(Plan(64, 64, 4, 3, tma=True, family=NAME, buffers=2, resident=3), 420, 0.7)  # for heads of 64
-_FUSED = {128: (610, 0.8), 256: (720, 2.5), 1024: (550, 2.0)}
-_KEYS_ONLY = {128: (570, 0.8), ONE_SWEEP: (680, 1.5), 1024: (420, 3.0)}
+_FORWARD = {64: (335, 1.1), 96: (405, 1.1), 128: (560, 1.1), 160: (590, 1.1), 192: (640, 1.1), 256: (790, 1.0)}
+_FORWARD |= {576: (840, 1.2), 1024: (425, 1.2)}
+_SHORT = Tile(Plan(64, 64, 4, 3, tma=True, family=NAME, buffers=2, resident=3), 500, 0.7)  # for heads of 64
+_FUSED = {64: (400, 0.8), 96: (480, 0.8), 128: (640, 0.8), 192: (640, 1.5), 256: (720, 2.5), 1024: (550, 2.0)}
+_KEYS_ONLY = {64: (340, 0.8), 96: (430, 0.8), 128: (570, 0.8), 192: (600, 1.5), 576: (690, 1.5), 1024: (310, 3.0)}
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
 _MISSES = 0.2  # by how much the backward slows once the rows of one item overflow L2
-_HOP, _ORDERED = 1.0, 0.92  # steps by which a job follows another in an ordered sum, and the share of the rate
+_HOP, _ORDERED = 1.5, 0.98  # steps by which a job follows another in an ordered sum, and the share of the rate
+_PAGED = 0.87  # of a rate, over a cache
 _LOADED = 0.75  # of a rate, if the program loads tiles: nothing fetches those ahead
 
 
@@ -56,6 +58,7 @@ def _first_that_fits(
     rate, overhead = next(found for most, found in rates.items() if channels <= most)
     rate *= (key_width(problem) + padded(problem.value_channels)) / channels
     rate *= _LOADED if problem.program_tiles > bool(problem.bias) and problem.program else 1
+    rate *= _PAGED if problem.cached else 1
     fit = (plan for plan in plans if _allows(sides, plan) and size(plan) + _RESERVED <= device.shared_memory)
     return [Tile(plan, rate, overhead) for plan in islice(fit, 1)]
 
@@ -83,9 +86,10 @@ def _flash(problem: Problem, device: Device, sides: Sides) -> list[Tile]:
         return 2 * plan.buffers * plan.block_q * (sum(keys) + apart) + plan.stages * plan.block_kv * streamed
 
     blocks = (128, 64, 32) if sum(values) <= 128 else (64, 32)
+    blocks = blocks[-2:] if problem.gathering and not problem.bias and problem.keys % 128 else blocks  # or it spills
     plans = (_plan(128, block, *depths) for block in blocks for depths in ((4, 2), (3, 2), (2, 2), (2, 1)))
     plain = not (problem.program or problem.summary or problem.cached)  # it has few registers
-    short = sum(keys) + sum(values) <= 128 and not apart and _allows(sides, _SHORT.plan) and plain
+    short = keys == values == [64] and _allows(sides, _SHORT.plan) and plain
     return _first_that_fits(plans, size, _FORWARD, problem, device, sides) + [_SHORT] * short
 
 
@@ -108,7 +112,7 @@ def by_keys(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[T
         plans = [_plan(rows, 64, stages, 1) for rows in (64, 32, 16) for stages in (4, 3, 2)]
     else:
         heights = (128, 64) if both <= 128 and len(blocks) == len(keys) else (64,)
-        plans = [_plan(rows, 128, 2, buffers) for rows in heights for buffers in (2, 1)]
+        plans = [_plan(rows, 128, *depths) for rows in heights for depths in ((3, 2), (2, 2), (2, 1))]
     if fused:  # its sums, in whole tiles, must not dwarf dq
         plans = [plan for plan in plans if 2 * problem.queries * (1 - problem.singles) >= plan.block_q]
     streamed = problem.group * problem.queries * (2 * both + 4 * sum(keys) * fused)

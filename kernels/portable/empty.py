@@ -25,6 +25,7 @@ from attnfuse.kernels.tiles import locate
 SIDE = tl.constexpr(64)  # of a block of moments, and the positions of a step
 MOMENTS = tl.constexpr(66 * 64)  # a block, then the sums of `left` and of `right` times the factor
 SPAN = tl.constexpr(512)  # positions that one program of the second kernel serves
+_HELD = tl.constexpr(2)  # blocks of moments that it keeps for all of those
 
 
 class Tile(NamedTuple):
@@ -52,7 +53,9 @@ def _tile(
 @triton.jit
 def _pointers(source: Source, tile: Tile, block: tl.tensor, CHANNELS: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     channel = block * SIDE + tl.arange(0, SIDE)[None, :]
-    pointers, inside = dense_pointers(source, tile.first, tile.length, tl.arange(0, SIDE)[:, None], channel, CHANNELS, C)
+    pointers, inside = dense_pointers(
+        source, tile.first, tile.length, tl.arange(0, SIDE)[:, None], channel, CHANNELS, C
+    )
     return pointers, inside & tile.counts
 
 
@@ -147,6 +150,12 @@ def _summed(Moments: tl.tensor, count: tl.tensor, EACH: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _times(x: tl.tensor, square: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Its terms may cancel, so the moments keep more bits than the operands have."""
+    return tl.dot(x.to(tl.float32), square, total, input_precision="tf32" if C.tile.bf16 else "tf32x3")
+
+
+@triton.jit
 def _apply(
     Moments: tl.tensor,
     count: tl.tensor,
@@ -166,15 +175,20 @@ def _apply(
     LEFTS: tl.constexpr = (C.tile.value_channels + SIDE - 1) // SIDE
     line = tl.arange(0, SIDE)
     rights = _summed(Moments + block * MOMENTS + SIDE * (SIDE + 1) + line, count, LEFTS * BLOCKS)
-    for first in range(start, tl.minimum(start + SPAN, extent.queries if ROWS else extent.keys), SIDE):
+    Squares = Moments + block * MOMENTS + line[:, None] * SIDE + line[None, :]
+    held: tl.tuple = ()
+    for part in tl.static_range(min(LEFTS, _HELD)):
+        held += (_summed(Squares + part * BLOCKS * MOMENTS, count, LEFTS * BLOCKS),)
+    for first in tl.range(start, tl.minimum(start + SPAN, extent.queries if ROWS else extent.keys), SIDE, num_stages=2):
         tile = _tile(item, first, scratch, extent, ROWS, C)
-        if tl.max(tile.counts.to(tl.int32)) != 0:
-            total = -tile.factor * rights[None, :]
-            for part in range(LEFTS):
-                square = Moments + (part * BLOCKS + block) * MOMENTS + line[:, None] * SIDE + line[None, :]
-                x = _read(left, tile, part, C.tile.value_channels, C).to(tl.float32)
-                total = tl.dot(x, _summed(square, count, LEFTS * BLOCKS), total, input_precision="tf32x3")
-            _add(target, tile, block, total * weight, C.tile.channels, C)
+        total = -tile.factor * rights[None, :]
+        for part in tl.static_range(min(LEFTS, _HELD)):
+            total = _times(_read(left, tile, part, C.tile.value_channels, C), held[part], total, C)
+        if LEFTS > _HELD:
+            for later in range(_HELD, LEFTS):
+                square = _summed(Squares + later * BLOCKS * MOMENTS, count, LEFTS * BLOCKS)
+                total = _times(_read(left, tile, later, C.tile.value_channels, C), square, total, C)
+        _add(target, tile, block, total * weight, C.tile.channels, C)
 
 
 @triton.jit
@@ -210,7 +224,9 @@ def attnfuse_empty_gradients(
         weight = uniform("hidden_slope", Env(tensors, numbers, extent.keys, extent.queries), PROGRAM) / extent.keys
         if DV is not None:  # noqa: SIM102 (one is decided at compile time)
             if (span < of_keys) & (block < LEFTS):
-                grads = _summed(Moments + block * max(BLOCKS, 1) * MOMENTS + SIDE * SIDE + tl.arange(0, SIDE), group, EACH)
+                grads = _summed(
+                    Moments + block * max(BLOCKS, 1) * MOMENTS + SIDE * SIDE + tl.arange(0, SIDE), group, EACH
+                )
                 for first in range(span * SPAN, tl.minimum(span * SPAN + SPAN, extent.keys), SIDE):
                     tile, dv = _tile(item, first, scratch, extent, False, C), source_of(DV, at, strides.dv, 0, C)
                     _add(dv, tile, block, grads[None, :] / extent.keys, C.tile.value_channels, C)
@@ -221,4 +237,7 @@ def attnfuse_empty_gradients(
             elif block < BLOCKS:
                 grad, dq = source_of(Grad, at, strides.grad, 0, C), source_of(DQ, at, strides.dq, 0, C)
                 Own, start = Moments + group * (EACH * MOMENTS), (span - of_keys) % of_rows * SPAN
-                _apply(Own, 1, grad, dq, item, start, block, weight, scratch, extent, True, BLOCKS, C)
+                marks, first_mark = tl.cdiv(extent.queries, C.tile.block_q), start // C.tile.block_q
+                Todo = scratch.todo + item.to(tl.int64) * marks + first_mark
+                if any_marked(Todo, tl.minimum(marks - first_mark, SPAN // C.tile.block_q), 32):
+                    _apply(Own, 1, grad, dq, item, start, block, weight, scratch, extent, True, BLOCKS, C)

@@ -8,7 +8,6 @@ from attnfuse.ir.derive import by_score
 from attnfuse.ir.evaluate import scalar
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.plan import Plan
-from attnfuse.ir.view import View
 from attnfuse.kernels import common
 from attnfuse.kernels.launch import Launch, addressed
 from attnfuse.kernels.portable.backward import attnfuse_backward_dkv

@@ -2,6 +2,7 @@
 
 A job is 128 keys, and each of two warpgroups sums dk and dv for 64 of them. In the fused form they swap their gradients
 of the scores through shared memory, and each adds its blocks of the step's dq to the sums of `sums.py`.
+Narrow heads leave the registers to do that *late*, during the next step, when neither has to wait for the other.
 
 The registers of one warpgroup do not hold both sums of a *wide* head. A job is then 64 keys: one warpgroup computes the
 scores, hands them over and sums dv, and the other computes their gradients and sums dk.
@@ -21,7 +22,7 @@ from attnfuse.kernels.gradient import RowTerms, ScorePlace, pull_back
 from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.sequences import Sequence, item_in, row_id_of
 from attnfuse.kernels.shares import target_of
-from attnfuse.kernels.sm90.dq import new_staging, send_dq, stage_dq, start_dq
+from attnfuse.kernels.sm90.dq import new_staging, send_dq, stage_dq, stage_odd_one, start_dq
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     across,
@@ -93,11 +94,16 @@ def summed(pieces: tl.tuple, FIRST: tl.constexpr, PART: tl.constexpr, C: tl.cons
 
 
 @triton.jit
-def meet(barrier: tl.tensor, turn: tl.tensor) -> tl.tensor:
-    """Waits for the other consumer. What both wrote can then be multiplied or sent. Gives the next turn."""
+def arrive_at(barrier: tl.tensor) -> None:
     hopper.fence_async_shared()
     gather_warps()
     hopper.mbarrier.arrive(barrier.index(0))
+
+
+@triton.jit
+def meet(barrier: tl.tensor, turn: tl.tensor) -> tl.tensor:
+    """Waits for the other consumer. What both wrote can then be multiplied or sent. Gives the next turn."""
+    arrive_at(barrier)
     await_turn(barrier, turn, 0)
     return turn + 1
 
@@ -166,10 +172,14 @@ def through_scores(
     # Triton 3.6 crashes on a load in a dead branch.
     MASKED: tl.constexpr = C.mask.lower or C.mask.upper or (C.mask.keep or C.mask.overhangs)
     if C.pass_.dropout and C.mask.one_loop and not C.mask.bits:  # a second copy of the hash would spill
-        used, dscore = pull_back(score, dp, RowTerms(row_max, 0.0, delta), (note & 1) != 0, where, DTYPE, "shown", PROGRAM, C)
+        used, dscore = pull_back(
+            score, dp, RowTerms(row_max, 0.0, delta), (note & 1) != 0, where, DTYPE, "shown", PROGRAM, C
+        )
     elif MASKED and (note & 1) != 0:
         kept = unpacked(words, SLAB, C.tile.slab) if C.mask.bits else None
-        used, dscore = pull_back(score, dp, RowTerms(row_max, 0.0, delta), True, where, DTYPE, "shown", PROGRAM, C, kept)
+        used, dscore = pull_back(
+            score, dp, RowTerms(row_max, 0.0, delta), True, where, DTYPE, "shown", PROGRAM, C, kept
+        )
     else:
         used, dscore = pull_back(score, dp, RowTerms(row_max, 0.0, delta), False, where, DTYPE, "plain", PROGRAM, C)
     return used, dscore
@@ -217,6 +227,7 @@ def consume(
     KEYED: tl.constexpr = 2 if C.tile.second else 1
     PIECES: tl.constexpr = len(targets)
     WIDE: tl.constexpr = C.tile.block_kv == 64
+    LATE: tl.constexpr = C.pass_.fused and C.tile.block_q == 128 and C.tile.late
     jobs_done = 0
     steps_done = 0
     meetings = 0
@@ -243,7 +254,12 @@ def consume(
                 rows = rows_from(in_slot(streamed.tiles[:PIECES], slot), slab, C.tile.slab)
                 if not WIDE:
                     products = start_scores(left[:KEYED], rows[:KEYED]), start_scores(left[KEYED:], rows[KEYED:])
-                    score, dp = hopper.warpgroup_mma_wait(0, deps=products + running)[:2]
+                    if LATE and slab == 0:  # a first step multiplies what happens to lie there, and stages nothing
+                        if step > 0:
+                            await_turn(pipes.meeting, meetings - 1, 0)
+                        dq = start_dq(swapped.index((steps_done - 1) & 1), all_keys[:KEYED], PART, C)
+                    ahead = products + running
+                    score, dp = hopper.warpgroup_mma_wait(len(dq) if LATE and slab == 0 else 0, deps=ahead)[:2]
                 elif PART == 0:
                     score = hopper.warpgroup_mma_wait(0, deps=[start_scores(left[:KEYED], rows[:KEYED])])
                     handed = claim(pipes.relay, steps_done)
@@ -263,19 +279,30 @@ def consume(
                 dv, dk, running = for_dv[: len(dv)], for_dk[: len(dk)], for_dv[len(dv) :] + for_dk[len(dk) :]
                 if C.pass_.fused:
                     swapped.index(steps_done & 1).slice(64 * PART, 64).slice(slab, C.tile.slab, 1).store(dscore)
-            if C.pass_.fused:
+                if LATE and slab == 0:
+                    staged = stage_dq(pipes.staging[PART], staged, dq, PIECES, step > 0, PART, C)
+            if LATE:
+                arrive_at(pipes.meeting)
+                meetings += 1
+            elif C.pass_.fused:
                 meetings = meet(pipes.meeting, meetings)
                 dq = start_dq(swapped.index(steps_done & 1), all_keys[:KEYED], PART, C)
-            ended = hopper.warpgroup_mma_wait(len(dq) if C.pass_.fused else 0, deps=dk + dv + running)
+            ended = hopper.warpgroup_mma_wait(len(dq) if C.pass_.fused and not LATE else 0, deps=dk + dv + running)
             dk, dv = ended[: len(dk)], ended[len(dk) : len(dk) + len(dv)]
             gather_warps()
             release(streamed.ring, slot)
             release_earlier(held.ring, jobs_done, step == 0, C)
-            if C.pass_.fused:
+            if C.pass_.fused and not LATE:
+                staged = stage_dq(pipes.staging[PART], staged, dq, 0, True, PART, C)
                 both = swapped.index(steps_done & 1)
-                staged = stage_dq(pipes.staging[PART], staged, dq, both, all_keys[:KEYED], steps_done, PART, C)
+                staged = stage_odd_one(pipes.staging[PART], staged, both, all_keys[:KEYED], steps_done, PART, C)
             steps_done += 1
         release_earlier(held.ring, jobs_done, job.steps == 0, C)
+        if LATE:  # noqa: SIM102 (one is decided at compile time)
+            if job.steps > 0:
+                await_turn(pipes.meeting, meetings - 1, 0)
+                last = start_dq(swapped.index((steps_done - 1) & 1), in_slot(held.tiles[:KEYED], buffer), PART, C)
+                staged = stage_dq(pipes.staging[PART], staged, last, 0, True, PART, C)
 
         meetings = write_back(dk, dv, own, pipes.meeting, meetings, env, PART, PROGRAM, C)
         shares = given.shares if C.pass_.split else 1
@@ -340,7 +367,9 @@ def attnfuse_backward_gluon(
         swapped = ()
     relay = new_ring(1, 1, 1) if C.tile.block_kv == 64 else ()
     staging = (new_staging(sums), new_staging(sums)) if C.pass_.fused else ()
-    pipes = BackwardPipes(new_jobs(READERS, C), held, streamed, notes, terms, relay, swapped, new_barriers(1, 2), staging)
+    pipes = BackwardPipes(
+        new_jobs(READERS, C), held, streamed, notes, terms, relay, swapped, new_barriers(1, 2), staging
+    )
     # `numbers` stays apart: an assignment would hide its strides of 1 from all partitions but the first.
     given = BackwardGiven(scratch, tensors, strides, extent, layout, items, section, group, alike, shares, abreast)
     if C.pass_.fused:

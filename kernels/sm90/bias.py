@@ -77,5 +77,7 @@ def prepare(one: Attending, static: Static) -> Bias | None:
     written = one.steps.buffer((*batch, rows, columns), load.dtype)
     programs = math.prod(batch) * cdiv(rows, _ROWS.value) * cdiv(columns, _COLUMNS.value)
     fixed = one.numbers, one.extent._replace(shape=tuple(batch)), rows, columns, one.program({"written": load})
-    one.steps.launch(Launch(attnfuse_write_bias, programs, (written, one.captured), (*fixed, static.having(strip=strip))))
+    one.steps.launch(
+        Launch(attnfuse_write_bias, programs, (written, one.captured), (*fixed, static.having(strip=strip)))
+    )
     return Bias(load, written, strip)

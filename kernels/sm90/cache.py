@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env

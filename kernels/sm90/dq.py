@@ -64,7 +64,9 @@ def _own(part: int, number: int, C: Any) -> int:
 @triton.constexpr_function
 def _kind(block: int, C: Any) -> int:
     """1 for a last block that is narrower than the others."""
-    return int(bool(C.tile.second) and block == _blocks(C) - 1 and int(C.tile.second_width) < min(int(C.tile.width), 64))
+    return int(
+        bool(C.tile.second) and block == _blocks(C) - 1 and int(C.tile.second_width) < min(int(C.tile.width), 64)
+    )
 
 
 @triton.constexpr_function
@@ -97,34 +99,41 @@ def start_dq(dscore: tl.tensor, k: tl.tuple, PART: tl.constexpr, C: tl.constexpr
 
 
 @triton.jit
+def _stage(staging: Lane, turn: tl.tensor, blocks: tl.tuple, FIRST: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    claim(staging.ring, turn)
+    for number in tl.static_range(len(blocks)):
+        staging.tiles[_kind(FIRST + number, C)].store(in_register_order(blocks[number]))
+    hopper.fence_async_shared()
+    publish(staging.ring, 0)
+    return turn + 1
+
+
+@triton.jit
 def stage_dq(
     staging: Lane,
     turn: tl.tensor,
     products: tl.tuple,
-    dscore: tl.tensor,
-    k: tl.tuple,
-    step: tl.tensor,
+    LATER: tl.constexpr,
+    wanted: tl.tensor,
     PART: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """What `start_dq` gave, and any odd block. Gives the next turn."""
+    """What `start_dq` gave, while so many `LATER` products run on. Gives the next turn."""
     if len(products) > 0:
-        claim(staging.ring, turn)
-        for number in tl.static_range(len(products)):
-            block = hopper.warpgroup_mma_wait(0, deps=[products[number]])
-            staging.tiles[_kind(_own(PART, number, C), C)].store(in_register_order(block))
-        hopper.fence_async_shared()
-        publish(staging.ring, 0)
-        turn += 1
+        blocks = hopper.warpgroup_mma_wait(LATER, deps=products)
+        if wanted:
+            turn = _stage(staging, turn, blocks if len(products) > 1 else (blocks,), _own(PART, 0, C), C)
+    return turn
+
+
+@triton.jit
+def stage_odd_one(
+    staging: Lane, turn: tl.tensor, dscore: tl.tensor, k: tl.tuple, step: tl.tensor, PART: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
     if _has_odd_one(C):  # noqa: SIM102 (one is decided at compile time)
         if (step & 1) == PART:
-            product = _start(dscore, k, PART, _blocks(C) - 1, C)
-            claim(staging.ring, turn)
-            odd = hopper.warpgroup_mma_wait(0, deps=[product])
-            staging.tiles[_kind(_blocks(C) - 1, C)].store(in_register_order(odd))
-            hopper.fence_async_shared()
-            publish(staging.ring, 0)
-            turn += 1
+            block = hopper.warpgroup_mma_wait(0, deps=[_start(dscore, k, PART, _blocks(C) - 1, C)])
+            turn = _stage(staging, turn, (block,), _blocks(C) - 1, C)
     return turn
 
 
@@ -149,7 +158,9 @@ def _forward(
 
 
 @triton.jit
-def _send(sums: tl.tuple, staging: Lane, line: tl.tensor, BLOCK: tl.constexpr, PART: tl.constexpr, C: tl.constexpr) -> None:
+def _send(
+    sums: tl.tuple, staging: Lane, line: tl.tensor, BLOCK: tl.constexpr, PART: tl.constexpr, C: tl.constexpr
+) -> None:
     send_to_add(sums[_kind(BLOCK, C)], (line + _line(PART, BLOCK, C), 0), staging.tiles[_kind(BLOCK, C)])
 
 

@@ -4,8 +4,6 @@ A consumer starts the scores of one key tile and the weighted values of the tile
 softmax while the second product runs, if that is long enough to pay. The result leaves through the buffer that held q, if that is as wide.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from triton.experimental import gluon
@@ -115,7 +113,9 @@ def await_logits(
     """So many `LATER` products run on. `told` is what `read_keys` gave."""
     note, edge, words = told
     if C.layout.bias:
-        bias = k_lane.tiles[len(k_lane.tiles) - 1].index(slot).slice(64 * PART, 64).load(product_layout(C.tile.block_kv))
+        bias = (
+            k_lane.tiles[len(k_lane.tiles) - 1].index(slot).slice(64 * PART, 64).load(product_layout(C.tile.block_kv))
+        )
     score = hopper.warpgroup_mma_wait(LATER, deps=[scoring])
     if C.layout.bias:
         gather_warps()
@@ -202,7 +202,9 @@ def consume(
         at = locate(item, tl.minimum(row, queries - 1), extent.shape, queries, C)
         scale, unfit, stats = finish(SoftmaxState(1.0, narrowed(row_max), tl.sum(row_sum, 1)), at, env, PROGRAM, C)
         for piece in tl.static_range(PIECES):
-            results[piece].store((sums[piece] * gl.convert_layout(scale, product_layout(sums[piece].shape[1]))).to(DTYPE))
+            results[piece].store(
+                (sums[piece] * gl.convert_layout(scale, product_layout(sums[piece].shape[1]))).to(DTYPE)
+            )
         hopper.fence_async_shared()
         gather_warps()
         for piece in tl.static_range(PIECES):

@@ -9,27 +9,23 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.bits import slot_of
-from attnfuse.kernels.memory import CacheExtent, cached_pointers, corner, source_of
+from attnfuse.kernels.memory import CacheExtent, corner, source_of
 from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, sequence_of, tile_count
 from attnfuse.kernels.sm90.bias import bias_corner
 from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces, fill
 from attnfuse.kernels.sm90.pipes import (
     Lane,
-    across,
     claim,
-    copy_layout,
-    down,
     fetch,
-    line_layout,
-    load_rows,
     promise,
-    publish,
     write_note,
 )
 from attnfuse.kernels.sm90.rows import note_on
 from attnfuse.kernels.sm90.tickets import JobQueue, TileJob, announce, dismiss, first_ticket, next_ticket
 from attnfuse.kernels.summary import Walk, walk_keys
 from attnfuse.kernels.tiles import Band, band_tiles, locate, row_bounds, schedule
+
+_EARLY = tl.constexpr(3)  # steps before a job's end at which the next is drawn, so that nothing waits for the counter
 
 
 class Descriptors(NamedTuple):
@@ -105,8 +101,16 @@ def produce(
     C: tl.constexpr,
 ) -> None:
     strides, pointers, of_cache = given.strides, operands.cache, cache_strides
-    k = Pieces(operands.k, (strides.k, strides.k2), pointers[0], (of_cache.k, of_cache.k2), (C.tile.channels, C.tile.second))
-    v = Pieces(operands.v, (strides.v, strides.v), pointers[1], (of_cache.v, of_cache.v), (C.tile.value_channels, C.tile.value_second))
+    k = Pieces(
+        operands.k, (strides.k, strides.k2), pointers[0], (of_cache.k, of_cache.k2), (C.tile.channels, C.tile.second)
+    )
+    v = Pieces(
+        operands.v,
+        (strides.v, strides.v),
+        pointers[1],
+        (of_cache.v, of_cache.v),
+        (C.tile.value_channels, C.tile.value_second),
+    )
     jobs, q_lanes, v_lane = pipes.jobs, pipes.q_lanes, pipes.v_lane
     tensors, extent, layout, items = given.tensors, given.extent, given.layout, given.items
     LINE: tl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0]))
@@ -118,6 +122,7 @@ def produce(
         item, tile = schedule(ticket, items, row_tiles, given.section)
         fan = gl.arange(0, FAN, LINE)
         sequence, tile, needed = sequence_of(row_tiles - 1 - tile, tensors, extent, layout, False, C, fan)
+        count = 0
         if needed:
             queries, first_key, keys = sequence.queries, sequence.first_key, sequence.keys
             first_row = tile * C.tile.block_q
@@ -138,7 +143,9 @@ def produce(
             announce(jobs, jobs_done, TileJob(count, item, tile, told), C)
             first = 0
             if count > 0:
-                first = fetch_keys(operands, pipes, k, strides.bias, first_row, steps_done, walk, 0, band, places, PROGRAM, C)
+                first = fetch_keys(
+                    operands, pipes, k, strides.bias, first_row, steps_done, walk, 0, band, places, PROGRAM, C
+                )
             for part in tl.static_range(len(q_lanes)):
                 slot = claim(q_lanes[part].ring, jobs_done)
                 promise(q_lanes[part], slot)
@@ -149,13 +156,27 @@ def produce(
                 following = first
                 if place + 1 < count:
                     following = fetch_keys(
-                        operands, pipes, k, strides.bias, first_row, steps_done + 1, walk, place + 1, band, places, PROGRAM, C
+                        operands,
+                        pipes,
+                        k,
+                        strides.bias,
+                        first_row,
+                        steps_done + 1,
+                        walk,
+                        place + 1,
+                        band,
+                        places,
+                        PROGRAM,
+                        C,
                     )
                 fill(v_lane, claim(v_lane.ring, steps_done), v, first, places, PROGRAM, C)
+                if place == tl.maximum(count - _EARLY, 0):
+                    ticket = next_ticket(given.scratch.counter, ticket)
                 first = following
                 steps_done += 1
             jobs_done += 1
-        ticket = next_ticket(given.scratch.counter, ticket)
+        if count == 0:
+            ticket = next_ticket(given.scratch.counter, ticket)
     dismiss(jobs, jobs_done, C)
     if C.layout.cached:
         hopper.async_copy.commit_group()

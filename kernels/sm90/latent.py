@@ -13,12 +13,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
-from attnfuse.kernels.memory import CacheExtent, cached_pointers, dense_pointers, row_pointers, source_of, store_rows
+from attnfuse.kernels.memory import CacheExtent, row_pointers, source_of, store_rows
 from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, row_id_of, sequence_of
 from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces, fill
 from attnfuse.kernels.sm90.pipes import (
     Lane,
-    pieces_of,
     Ring,
     across,
     claim,
@@ -30,14 +29,28 @@ from attnfuse.kernels.sm90.pipes import (
     new_numbers,
     new_ring,
     new_tiles,
+    pieces_of,
     product_layout,
     publish,
     read_note,
     release,
     take,
+    tile_layout,
     write_note,
 )
-from attnfuse.kernels.sm90.rows import HEAVY, RowWork, begin_rows, correct, guess, logits_of, narrow_rows, narrowed, note_on, soften, warp_reaches
+from attnfuse.kernels.sm90.rows import (
+    HEAVY,
+    RowWork,
+    begin_rows,
+    correct,
+    guess,
+    logits_of,
+    narrow_rows,
+    narrowed,
+    note_on,
+    soften,
+    warp_reaches,
+)
 from attnfuse.kernels.softmax import SoftmaxState, finish, leave_marks, leave_sums, partial_of
 from attnfuse.kernels.summary import Walk, walk_keys
 from attnfuse.kernels.tiles import Band, band_tiles, locate, row_bounds, schedule_splits
@@ -159,26 +172,35 @@ def produce(
 def conclude(
     PART: tl.constexpr,
     state: SoftmaxState,
+    tiles: tl.tensor,
     results: LatentResults,
     out_strides: tl.tuple,
     given: LatentGiven,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
+    """The sums pass through the `tiles` that held their half of the latent, and so leave in whole lines."""
     scratch, split, splits = results.scratch, results.split, results.splits
-    wide = rows_of(given.tile, down(64, product_layout(HALF)), given.extent, C)
+    LINES: tl.constexpr = gl.BlockedLayout([1, 4 if C.pass_.split else 8], [4, 8], [4, 1], [1, 0])
+    passage = tiles._reinterpret(tl.float32, [64, HALF], tile_layout(HALF, 2, 32))
+    wide = rows_of(given.tile, down(64, LINES), given.extent, C)
     narrow = rows_of(given.tile, narrow_rows(), given.extent, C)
-    channel = PART * HALF + across(HALF, product_layout(HALF))
+    channel = PART * HALF + across(HALF, LINES)
     if C.pass_.split:
-        tl.store(partial_of(scratch.partial, wide.row_id * splits + split, C) + channel, state.acc, wide.valid)
+        passage.store(state.acc)
+        gather_warps()
+        tl.store(
+            partial_of(scratch.partial, wide.row_id * splits + split, C) + channel, passage.load(LINES), wide.valid
+        )
         if PART == 0:
             State = partial_of(scratch.partial, narrow.row_id * splits + split, C)
             leave_sums(State, state.row_max, state.row_sum, narrow.valid, C)
     else:
         scale, unfit, stats = finish(SoftmaxState(1.0, state.row_max, state.row_sum), narrow.at, given.env, PROGRAM, C)
-        out = state.acc * gl.convert_layout(scale, product_layout(HALF))
+        passage.store(state.acc * gl.convert_layout(scale, product_layout(HALF)))
+        gather_warps()
         target = source_of(results.out, wide.at, out_strides, given.tile.sequence.first_query, C)
-        store_rows(target, wide.at, channel, out, wide.valid, C)
+        store_rows(target, wide.at, channel, passage.load(LINES), wide.valid, C)
         if PART == 0:
             leave_marks(scratch, narrow.row_id, narrow.valid, unfit, stats, given.extent.plane, given.env, PROGRAM, C)
 
@@ -234,7 +256,7 @@ def lead(
     whole = tl.sum(row_sum, 1)
     columns.index(1).store(whole)
     publish(relay, 0)
-    conclude(0, SoftmaxState(acc, narrowed(row_max), whole), results, out_strides, given, PROGRAM, C)
+    conclude(0, SoftmaxState(acc, narrowed(row_max), whole), k_parts[0], results, out_strides, given, PROGRAM, C)
 
 
 @triton.jit
@@ -260,7 +282,7 @@ def follow(
         release(relay, 0)
     take(relay, given.steps)
     state = SoftmaxState(acc, narrowed(columns.index(0).load(ROWS)), narrowed(columns.index(1).load(ROWS)))
-    conclude(1, state, results, out_strides, given, PROGRAM, C)
+    conclude(1, state, pipes.keys.tiles[1], results, out_strides, given, PROGRAM, C)
 
 
 @gluon.jit(do_not_specialize=["items", "splits"])

@@ -30,9 +30,9 @@ from attnfuse.kernels.static import Static
 
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 _FETCHING, _COPYING = 24, 56  # the least of a producer that drives the copy engine, and of one that copies rows
-_SHORTEST_RUN = 8  # rows, in which the pattern of a tile in shared memory repeats
+_SHORTEST_RUN = 64  # rows. Shorter copies cost the producer more than copying the rows itself does
 _OVERLAPPED = 96  # channels of v, over which its product is long enough to run beside the softmax
-_HELD = 160  # channels of k and v that the registers hold beside their gradients
+_HELD = 192  # channels of k and v that the registers hold beside their gradients
 _INTERPRETED_PROGRAMS = 2
 _carve_out = torch._C._get_sm_carveout_experimental
 _failed: set[tuple] = set()  # Triton keeps no failure, and each new shape would wait seconds for it again
@@ -94,7 +94,9 @@ def _programs(one: Attending, tickets: int, plan: Plan) -> int:
     return min(tickets, _multiprocessors(one.steps.device) * plan.resident)
 
 
-def _persistent(one: Attending, kernel: Any, tickets: int, tensors: tuple, fixed: tuple, static: Static, plan: Plan) -> None:
+def _persistent(
+    one: Attending, kernel: Any, tickets: int, tensors: tuple, fixed: tuple, static: Static, plan: Plan
+) -> None:
     consumers, least = plan.warps // 4, _COPYING if static.layout.cached else _FETCHING
     at_launch = _REGISTERS // (plan.resident * (consumers + 1)) // 8 * 8
     registers = min((at_launch * (consumers + 1) - least) // consumers // 8 * 8, 240)
@@ -148,7 +150,7 @@ def _keys(one: ForwardPass, pieces: Sequence[View], widths: Sequence[int]) -> tu
     if not one.attention.cache:
         return _tiled(pieces, rows, one.varlen, widths), none._replace(args=())
     run = one.attention.cache.together(rows)
-    by_runs = _tiled(pieces, run, False, [min(x, 64) for x in widths]) if run >= _SHORTEST_RUN else none
+    by_runs = _tiled(pieces, run, False, [min(x, 64) for x in widths]) if run >= LAB.get("run", _SHORTEST_RUN) else none
     return by_runs, addressed(pieces, (rows,) * len(pieces), False, False)
 
 
@@ -201,7 +203,10 @@ def forward(one: ForwardPass) -> None:
 def _sums(total: View, dq: Sequence[View]) -> list[Tiled]:
     """For the first block and, if that is narrower, the last."""
     widths = dict.fromkeys(min(padded(x.shape[-1]), 64) for x in dq)
-    return [Tiled(total, _for_gluon(Tiling([total.numel() // 64, 64], [64, 1], [x, 64], ()), block_layout())) for x in widths]
+    return [
+        Tiled(total, _for_gluon(Tiling([total.numel() // 64, 64], [64, 1], [x, 64], ()), block_layout()))
+        for x in widths
+    ]
 
 
 def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
@@ -228,7 +233,11 @@ def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
         scratch = scratch._replace(progress=one.steps.buffer([tickets], torch.int32, zeros=True))
     row_tiles = one.items * one.tile_count(one.shape[-2], rows)
     total = one.steps.buffer([row_tiles * rows * widths[0]], torch.float32, zeros=True) if fused else None
-    operands = *[x for side in lanes for lane in side for x in _two(lane.args)], of_bias, *(_two(_sums(total, dq)) if total else (None, None))
+    operands = (
+        *[x for side in lanes for lane in side for x in _two(lane.args)],
+        of_bias,
+        *(_two(_sums(total, dq)) if total else (None, None)),
+    )
     for sweep in (0, 1) if max(widths) > ONE_SWEEP else (-1,):
         tensors = *operands, scratch._replace(counter=one.counters.narrow(0, 4 * (sweep > 0), 1)), one.captured
         _persistent(one, attnfuse_backward_gluon, tickets, tensors, fixed, static.having(sweep=sweep), plan)

@@ -220,5 +220,7 @@ def rescaled(sums: tl.tuple, by: tl.tensor) -> tl.tuple:
     """Each row by its own factor."""
     found: tl.tuple = ()
     for piece in tl.static_range(len(sums)):
-        found += (sums[piece] * gl.convert_layout(by, gl.SliceLayout(1, product_layout(sums[piece].shape[1])))[:, None],)
+        found += (
+            sums[piece] * gl.convert_layout(by, gl.SliceLayout(1, product_layout(sums[piece].shape[1])))[:, None],
+        )
     return found

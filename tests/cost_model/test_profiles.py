@@ -137,7 +137,7 @@ BAD = {
     "it is not JSON": b"[" * 100_000,
     "not an attnfuse profile": b'{"traceEvents": []}',
     "larger than": b" " * (9 << 20),
-    "its version is 2": changed(version=2, gpu=None),
+    "its version is 3": changed(version=3, gpu=None),
     "version must be": changed(version="1"),
     "gpu is missing": changed(gpu=[]),
     "gpu.bandwidth": changed(gpu=GOOD["gpu"] | {"bandwidth": math.nan}),

@@ -32,6 +32,8 @@ class Probe:
     program: str = ""  # "cap", "alibi", "bias", or a "table" by distance
     keep: str = ""  # a mask of data, over "keys" or over "pairs"
     fills: bool = False  # the mask's fill is finite, so empty rows need the repair
+    layout: str = ""  # "varlen" or "paged". The lengths are then those of the longest sequence
+    page: int = 0
 
     @property
     def scores(self) -> int:
@@ -115,7 +117,7 @@ def _series(rng: random.Random, phase: str, scores: float = math.inf) -> Iterato
 def _jobs(rng: random.Random, probe: Probe, training: bool) -> Iterator[Job]:
     for runner in ("split_kv",) if probe.latent else ("backward", "flash") if training else ("flash", "split_kv"):
         yield Job(probe, runner)
-        if probe.itemsize == 2 and probe.channels >= 48 and (probe.latent or runner != "split_kv"):
+        if probe.itemsize == 2 and probe.channels >= 32 and (probe.latent or runner != "split_kv"):
             yield Job(probe, families.filed_as(runner, "sm90"))
     if probe.keep:
         yield Job(probe, "summary")
@@ -123,6 +125,25 @@ def _jobs(rng: random.Random, probe: Probe, training: bool) -> Iterator[Job]:
         yield from (Job(probe, "sdpa", both) for both in (False, True)[: 1 + training])
         if probe.itemsize == 2 and rng.random() < 0.3:
             yield Job(probe, "sdpa without cudnn", training)
+
+
+def _uneven(rng: random.Random) -> Iterator[list[Job]]:
+    """Ragged batches and paged caches, on our kernels alone."""
+    for layout, phase in (
+        ("varlen", "prefill"),
+        ("paged", "chunk"),
+        ("paged", rng.choice(("decode", "decode", "latent"))),
+    ):
+        channels, causal = (
+            rng.choice((64, 128, 128, 128, 256)),
+            phase == "chunk" or (phase == "prefill" and rng.random() < 0.7),
+        )
+        variant = Probe(group=rng.choice((1, 4, 4)), channels=channels, value_channels=channels, causal=causal)
+        variant = replace(_variant(rng, phase), keep="", fills=False) if phase == "latent" else variant
+        variant = replace(variant, layout=layout, page=rng.choice((16, 16, 64, 256)) * (layout == "paged"))
+        sized = (probe for _ in count() if (probe := _sized(rng, variant, phase, False)).fits(1 << 32))
+        jobs = (job for probe in islice(sized, _SERIES) for job in _jobs(rng, probe, layout == "varlen"))
+        yield [job for job in jobs if "sdpa" not in job.runner and (phase != "decode" or job.runner == "split_kv")]
 
 
 def _pytorch_only(rng: random.Random) -> Iterator[list[Job]]:
@@ -141,7 +162,7 @@ def _pytorch_only(rng: random.Random) -> Iterator[list[Job]]:
 
 def batches() -> list[list[Job]]:
     """Any first part of them is a fair sample, as a slow machine does not get to the end."""
-    rng, other, found = random.Random(_SEED), random.Random(_SEED + 1), []
+    (rng, other, third), found = (random.Random(_SEED + at) for at in range(3)), []
     forward = ("prefill", "decode", "chunk", "few", "prefill", "latent", "decode", "prefill", "chunk", "decode")
     steps = [*((phase, False) for phase in forward), *[("prefill", True)] * 3, ("chunk", True)]
     for _ in range(_ROUNDS):
@@ -150,5 +171,5 @@ def batches() -> list[list[Job]]:
             found.append([job for probe in probes for job in _jobs(rng, probe, training)])
             if phase != "latent":
                 found.append([Job(next(_series(rng, phase, _WRITTEN)), "written out", training)])
-        found += _pytorch_only(other)
+        found += [*_pytorch_only(other), *_uneven(third)]
     return found

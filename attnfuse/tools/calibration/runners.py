@@ -23,6 +23,7 @@ from attnfuse.ir.build import apply, cast, where
 from attnfuse.ir.call import Call
 from attnfuse.ir.describe import BOTTOM_RIGHT, GROUP
 from attnfuse.ir.expr import KEY, QUERY, const, index, make
+from attnfuse.ir.layout import Varlen
 from attnfuse.ir.operands import scores
 from attnfuse.ir.plan import LINE
 from attnfuse.rewriter.inductor import compile_graph
@@ -131,7 +132,32 @@ class Noise:
             tensors += [self.heads(probe.heads, probe.group, probe.queries, probe.rope)]
             tensors += [self.heads(1, 1, probe.keys, probe.rope)]
             found = replace(found, second=second)
-        return found, tensors
+        return self._laid_out(found, tensors) if probe.layout else (found, tensors)
+
+    def _laid_out(self, found: Attention, tensors: list[Tensor]) -> tuple[Attention, list[Tensor]]:
+        """Makes the operands those of a ragged batch or of a paged cache, whose lengths fall to a tenth."""
+        probe, at = self.probe, len(tensors)
+        lengths = torch.linspace(probe.keys, probe.keys / 10, probe.batch).ceil().int()
+        if probe.layout == "varlen":
+            tokens = int(lengths.sum())
+            self.q, self.k, self.v = (
+                self.normal(1, tokens, *x.shape[1:3], x.shape[4]).permute(0, 2, 3, 1, 4)
+                for x in (self.q, self.k, self.v)
+            )
+            varlen = Varlen(at, at, const(probe.batch), const(probe.keys), const(probe.keys))
+            return replace(found, varlen=varlen), [*tensors, F.pad(lengths.cumsum(0).int(), (1, 0)).to(self.device)]
+        each = -(-probe.keys // probe.page)
+        table = torch.randperm(probe.batch * each, dtype=torch.int32, device=self.device).view(probe.batch, each)
+
+        def pages(x: Tensor) -> Tensor:
+            return self.normal(1, table.numel(), probe.page, probe.heads, 1, x.shape[-1]).permute(0, 3, 4, 1, 2, 5)
+
+        self.k = pages(self.k)
+        self.v = self.k if probe.latent else pages(self.v)
+        tensors = [*tensors[:-1], pages(tensors[-1])] if probe.rope else tensors
+        cache = describe.paged(const(each * probe.page), at, torch.int32, probe.page)
+        cache = replace(cache, stop=make("load", (index(0),), torch.int32, at + 1))
+        return replace(found, cache=cache), [*tensors, table, lengths.clamp(min=probe.queries).to(self.device)]
 
 
 def _ours(job: Job, given: Noise) -> Runnable | None:
@@ -151,9 +177,8 @@ def _ours(job: Job, given: Noise) -> Runnable | None:
         return Runnable(job.runner, problem, partial(operator_of(call), *args))
     out, stats = operator_of(call)(*args)
     wanted = list(range(len(captured)))[-2:] if attention.second else []
-    return Runnable(
-        job.runner, problem, partial(ops.backward, *args, wanted, out, stats, given.heads(*out.shape[1:]), None)
-    )
+    grad = given.q if attention.varlen else given.heads(*out.shape[1:])
+    return Runnable(job.runner, problem, partial(ops.backward, *args, wanted, out, stats, grad, None))
 
 
 def _plain_problem(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Problem:
