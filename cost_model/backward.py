@@ -17,6 +17,8 @@ from attnfuse.ir.plan import Pins, Plan, Plans
 
 _SHARES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
 _ROUNDS = 6  # of programs that share key tiles, at most. So their memory is bounded
+# Fused jobs run item by item. Where each program gets few, and some are long, the last ends late by this much of one.
+_FEW_ROUNDS, _LAST_JOB = 3, 0.45
 _SUMMING = 1.5  # launches that the sum of the shares takes, beyond its traffic
 _SHARED_DOUBT = 0.3  # of a price, times the share of the time that sharing is predicted to save
 
@@ -39,6 +41,9 @@ def _keys_pass(problem: Problem, tile: Tile, device: Device, products: float) ->
     overhead = tile.overhead / problem.group if plan.family == "sm90" else tile.overhead  # it copies on ahead
     flipped, overhead = replace(flipped, items=problem.items * shares), overhead * shares
     once = tiles.time(flipped, tile._replace(plan=plan, overhead=overhead), 1, device, products) - device.launch
+    rounds = flipped.items * math.ceil(problem.keys / plan.block_q) / device.multiprocessors
+    if plan.family == "sm90" and products > 2 and problem.edges and 1 < rounds <= _FEW_ROUNDS:
+        once *= 1 + _LAST_JOB / rounds
     written = shares * formulas.total(formulas.KV_BYTES, problem) / device.bandwidth / 1e6
     return device.launch + problem.group * once / shares + (shares > 1) * (_SUMMING * device.launch + 2 * written)
 

@@ -26,7 +26,6 @@ _PROGRAM_STEP = 4.4e-6  # µs of one multiprocessor, for one instruction on one 
 _ALONE = 1.5  # a program that has a multiprocessor to itself cannot hide its own latency
 _TAIL = 0.32  # of the longest program, by which uneven work outlasts even work
 _ROW_ROUNDS, _KEY_ROUNDS = 2.5, 0.95  # jobs for each program, in the sections of a persistent kernel
-_FEW_ROUNDS = 3
 _STREAM = 0.027  # TB/s that one program reads
 
 
@@ -68,8 +67,7 @@ def in_sections(plan: Plan, problem: Problem, device: Device, part: str = "forwa
         unequal = _is_unequal(problem) and problem.low <= 1 - problem.queries
         jobs = plan.splits * math.ceil(problem.keys / plan.block_kv)
         items = _KEY_ROUNDS * device.multiprocessors / jobs if unequal else 1
-        few = unequal and problem.items * jobs <= _FEW_ROUNDS * device.multiprocessors  # their end outweighs L2
-        items = problem.items if few else max(items, plan.abreast)
+        items = max(items, plan.abreast)
     elif plan.family == "sm90" and plan.tma and _is_unequal(problem):
         jobs = problem.group * math.ceil(problem.queries / plan.block_q)
         items = max(items, _ROW_ROUNDS * device.multiprocessors * plan.resident / jobs)

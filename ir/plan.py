@@ -110,6 +110,6 @@ def pieces(channels: int) -> tuple[int, ...]:
 WIDEST_PIECE = 256  # of one product, and of one copy
 SMALLEST_TILE = 16  # the least side of a product
 LINE = 16  # elements. Triton loads a tile of a captured tensor in vectors only if its rows are whole lines
-ONE_SWEEP = 320  # the most channels of dk and dv together that the registers of the Gluon backward hold
+ONE_SWEEP = 320  # the most channels of gradients that a warpgroup of the Gluon backward holds
 BITS_REACH = 4096  # positions in edge tiles for which a record of a summary may have the mask's bits
 SUMMARY_HEADER = 4  # numbers before the list of tiles, in each record of a mask's summary

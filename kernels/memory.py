@@ -170,21 +170,22 @@ def cached_pointers(
     row: tl.tensor,
     channel: tl.tensor,
     CHANNELS: tl.constexpr,
+    RUN: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """The pointers of a tile, and which lie inside the part of the cache that is in use."""
+    """The pointers of a tile, and which lie inside the part of the cache that is in use. A `RUN` takes one look-up."""
     strides = source.strides
-    WHOLE: tl.constexpr = C.layout.together == C.tile.block_kv
-    in_run = row if WHOLE else row & (C.layout.together - 1)
-    page, slot = page_of(source.first + first + (0 if WHOLE else row & -C.layout.together), cache, at, env, PROGRAM)
+    WHOLE: tl.constexpr = C.tile.block_kv == RUN
+    in_run = row if WHOLE else row & (RUN - 1)
+    page, slot = page_of(source.first + first + (0 if WHOLE else row & -RUN), cache, at, env, PROGRAM)
     step = aligned(strides[len(strides) - 2], C)
     start = aligned(source.offset, C) + page * aligned(strides[len(strides) - 3], C) + slot * step
     within = channel.to(tl.int64) * strides[len(strides) - 1]
     count = cache.stop - first
-    if C.layout.together > 1:
+    if RUN > 1:
         within += in_run * step
-        count = tl.minimum(count, cache.slots - slot + (0 if WHOLE else row & -C.layout.together))
+        count = tl.minimum(count, cache.slots - slot + (0 if WHOLE else row & -RUN))
     inside = (row < count) & (row >= cache.start - first) if C.mask.lower else row < count
     return source.base + start + within, inside & (channel < CHANNELS)
 
@@ -205,7 +206,9 @@ def load_keys(
     """A tile of k or v."""
     if C.layout.cached:
         row, channel = tl.arange(0, C.tile.block_kv)[:, None], tl.arange(0, WIDTH)[None, :]
-        pointers, inside = cached_pointers(source, first, cache, at, env, row, channel, CHANNELS, PROGRAM, C)
+        pointers, inside = cached_pointers(
+            source, first, cache, at, env, row, channel, CHANNELS, C.layout.together, PROGRAM, C
+        )
         tile = tl.load(pointers, inside, 0.0)
     else:
         tile = load_tile(source, first, env.keys, C.tile.block_kv, CHANNELS, WIDTH, OVERHANGS, C)

@@ -185,7 +185,7 @@ class BackwardPass(Attending):
             moments = self.steps.buffer([programs * MOMENTS.value], torch.float32)
             read, written = (q, k, self.v, self.saved.grad), (dk, self.dv, dq)
             strides = common.by_operand((*BY_KEYS[:6], "dq"), [x.broadcast_strides for x in (*read, *written)])
-            fixed = strides, self.extent, self.group
+            fixed: tuple = strides, self.extent, self.group
             self.steps.launch(
                 Launch(attnfuse_empty_moments, programs, (*read, moments, scratch), (*fixed, blocks, own))
             )

@@ -36,7 +36,6 @@ class TileStatic(_Constants):
     buffers: int = 0  # and for the tile that a program holds
     registers: int = 0  # of a consumer's thread
     spare: int = 0  # of a producer's
-    late: bool = True
     holds: bool = False  # its backward keeps k and v in registers
     overlaps: bool = False  # its forward does a tile's softmax while the values of the tile before are summed
     lazy: bool = False  # its forward raises a row's maximum only when the weights grow too large
@@ -77,6 +76,7 @@ class LayoutStatic(_Constants):
     stop: bool = False
     source: str = ""  # the argument that gives its pages
     bias: bool = False  # its tiles are fetched
+    by_runs: bool = False  # a Gluon kernel has the copy engine fetch those, in all but a few tiles
     strip: bool = False  # from a strip of rows, as it goes by distance
 
 

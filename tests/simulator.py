@@ -260,7 +260,7 @@ _HOPPER = SimpleNamespace(
     async_copy=SimpleNamespace(
         mbarrier_arrive=_arrive_after_copies,
         commit_group=lambda: None,
-        wait_group=lambda left: None,
+        wait_group=lambda left: _finish(_me().copies, left),
     ),
 )
 

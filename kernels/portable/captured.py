@@ -131,12 +131,48 @@ def attnfuse_backward_captured(
     rare = False
     for kind in tl.static_range(len(marked)):
         rare |= any_marked(marked[kind], marks, 4096)
-    # fmt: off
     if rare:
-        total, excess = sum_tiles(Q, K, V, Grad, Q2, K2, scratch, tensors, numbers, strides, extent, own, summed, shares, PROGRAM, SUMS, True, C)
+        total, excess = sum_tiles(
+            Q,
+            K,
+            V,
+            Grad,
+            Q2,
+            K2,
+            scratch,
+            tensors,
+            numbers,
+            strides,
+            extent,
+            own,
+            summed,
+            shares,
+            PROGRAM,
+            SUMS,
+            True,
+            C,
+        )
     else:
-        total, excess = sum_tiles(Q, K, V, Grad, Q2, K2, scratch, tensors, numbers, strides, extent, own, summed, shares, PROGRAM, SUMS, False, C)
-    # fmt: on
+        total, excess = sum_tiles(
+            Q,
+            K,
+            V,
+            Grad,
+            Q2,
+            K2,
+            scratch,
+            tensors,
+            numbers,
+            strides,
+            extent,
+            own,
+            summed,
+            shares,
+            PROGRAM,
+            SUMS,
+            False,
+            C,
+        )
 
     _item, first_row, first_key = point(tl.program_id(0), 0, own, summed, C)
     row = first_row + tl.arange(0, C.tile.block_q)[:, None]

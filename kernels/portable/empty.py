@@ -7,7 +7,7 @@ All of a row's weights are 1 / keys, and the slope of its logits is one number c
     dq[i] = c / keys * (grad[i] @ sum(outer(v[j], k[j])) - delta[i] * sum(k[j]))
 
 over those rows i and all keys j. The two *sides* mirror each other: each has a `left` operand as wide as v, a `right`
-one as wide as k, and a factor of delta or 1. One kernel sums their moments, and another applies those of the other side.
+one as wide as k, and a factor of delta or 1. One kernel sums their moments, and another applies the other side's.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from attnfuse.kernels.gradient import Planes, row_terms
 from attnfuse.kernels.memory import Source, dense_pointers, source_of
 from attnfuse.kernels.portable.backward import any_marked
 from attnfuse.kernels.scalar import uniform
-from attnfuse.kernels.tiles import locate
+from attnfuse.kernels.tiles import Bounds, locate
 
 SIDE = tl.constexpr(64)  # of a block of moments, and the positions of a step
 MOMENTS = tl.constexpr(66 * 64)  # a block, then the sums of `left` and of `right` times the factor
@@ -53,15 +53,12 @@ def _tile(
 @triton.jit
 def _pointers(source: Source, tile: Tile, block: tl.tensor, CHANNELS: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     channel = block * SIDE + tl.arange(0, SIDE)[None, :]
-    pointers, inside = dense_pointers(
-        source, tile.first, tile.length, tl.arange(0, SIDE)[:, None], channel, CHANNELS, C
-    )
-    return pointers, inside & tile.counts
+    return dense_pointers(source, tile.first, tile.length, tl.arange(0, SIDE)[:, None], channel, CHANNELS, C)
 
 
 @triton.jit
 def _read(source: Source, tile: Tile, block: tl.tensor, CHANNELS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.load(*_pointers(source, tile, block, CHANNELS, C), 0.0)
+    return tl.where(tile.counts, tl.load(*_pointers(source, tile, block, CHANNELS, C), 0.0), 0.0)
 
 
 @triton.jit
@@ -69,6 +66,7 @@ def _add(
     target: Source, tile: Tile, block: tl.tensor, addend: tl.tensor, CHANNELS: tl.constexpr, C: tl.constexpr
 ) -> None:
     pointers, inside = _pointers(target, tile, block, CHANNELS, C)
+    inside &= tile.counts
     tl.store(pointers, (tl.load(pointers, inside).to(tl.float32) + addend).to(target.base.dtype.element_ty), inside)
 
 
@@ -77,6 +75,21 @@ def _has_work(Todo: tl.tensor, item: tl.tensor, count: tl.tensor, extent: Extent
     """Whether any of so many items has such a row with a gradient."""
     marks = tl.cdiv(extent.queries, C.tile.block_q)
     return any_marked(Todo + item.to(tl.int64) * marks, count * marks)
+
+
+@triton.jit
+def _marked_rows(Todo: tl.tensor, item: tl.tensor, extent: Extent, C: tl.constexpr) -> Bounds:
+    """From an item's first marked tile to its last."""
+    marks = tl.cdiv(extent.queries, C.tile.block_q)
+    start, stop = marks, marks * 0
+    for first in range(0, marks, 128):
+        tile = first + tl.arange(0, 128)
+        marked = tl.load(Todo + item.to(tl.int64) * marks + tile, tile < marks, 0) != 0
+        start, stop = (
+            tl.minimum(start, tl.min(tl.where(marked, tile, marks))),
+            tl.maximum(stop, tl.max(tl.where(marked, tile + 1, 0))),
+        )
+    return Bounds(start * C.tile.block_q, stop * C.tile.block_q)
 
 
 @triton.jit
@@ -94,7 +107,8 @@ def _sum_moments(
 ) -> None:
     moments = tl.zeros([SIDE, SIDE], tl.float32)
     lefts, rights = moments, moments
-    for first in tl.range(0, extent.queries if ROWS else extent.keys, SIDE, num_stages=3):
+    start, stop = _marked_rows(scratch.todo, item, extent, C) if ROWS else (0, extent.keys)
+    for first in tl.range(start, stop, SIDE, num_stages=3):
         tile = _tile(item, first, scratch, extent, ROWS, C)
         x = _read(left, tile, block // max(BLOCKS, 1), C.tile.value_channels, C)
         lefts += x.to(tl.float32)
@@ -123,7 +137,7 @@ def attnfuse_empty_moments(
     BLOCKS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """For each item of k: those of its `group` of q, then its own. `BLOCKS` are those of k's channels; 0 under a fill."""
+    """For each item of k: those of its `group` of q, then its own. k has so many `BLOCKS`, or 0 under a fill."""
     strides, extent = strides, extent  # or Triton 3.6 loses the 1s in their inner tuples on entering a branch
     EACH: tl.constexpr = (C.tile.value_channels + SIDE - 1) // SIDE * max(BLOCKS, 1)
     rest, block = tl.program_id(0) // EACH, tl.program_id(0) % EACH

@@ -227,7 +227,7 @@ def consume(
     KEYED: tl.constexpr = 2 if C.tile.second else 1
     PIECES: tl.constexpr = len(targets)
     WIDE: tl.constexpr = C.tile.block_kv == 64
-    LATE: tl.constexpr = C.pass_.fused and C.tile.block_q == 128 and C.tile.late
+    LATE: tl.constexpr = C.pass_.fused and C.tile.block_q == 128
     jobs_done = 0
     steps_done = 0
     meetings = 0

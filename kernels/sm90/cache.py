@@ -22,6 +22,7 @@ from attnfuse.kernels.sm90.pipes import (
     load_tile,
     promise,
     publish,
+    rows_of_a_thread,
     take,
     tile_layout,
 )
@@ -89,10 +90,13 @@ def _copy_rows(
     C: tl.constexpr,
 ) -> None:
     COPY: tl.constexpr = copy_layout(C.tile.block_kv, tile.shape[1])
-    source, at = source_of(X, places.at, strides, places.first_key, C), places.at
-    # The sign is 0. If the rows looked fixed, their addresses would be kept for the whole loop, and spill.
-    row, channel = down(C.tile.block_kv, COPY) + (first >> 31) * C.tile.block_kv, across(tile.shape[1], COPY)
-    load_rows(tile, *cached_pointers(source, first, places.cache, at, places.env, row, channel, CHANNELS, PROGRAM, C))
+    RUN: tl.constexpr = min(C.layout.together, rows_of_a_thread(C.tile.block_kv, tile.shape[1]))
+    # The sign is 0. If the step looked fixed, the offsets of all rows would be kept for the whole loop, and spill.
+    moving = strides[: len(strides) - 2] + (strides[len(strides) - 2] + (first >> 31), 1)  # noqa: RUF005
+    source, at = source_of(X, places.at, moving, places.first_key, C), places.at
+    row, channel = down(C.tile.block_kv, COPY), across(tile.shape[1], COPY)
+    found = cached_pointers(source, first, places.cache, at, places.env, row, channel, CHANNELS, RUN, PROGRAM, C)
+    load_rows(tile, *found)
 
 
 @triton.jit
@@ -113,7 +117,7 @@ def fill(
         for piece in tl.static_range(len(descriptors)):
             source = source_of(descriptors[piece], places.at, steps[piece], places.first_key, C)
             fetch(lane, slot, piece, source.base, corner(source, first, places.env.keys, C))
-    elif len(descriptors) > 0 and (first >= places.cache.start) & (
+    elif C.layout.by_runs and (first >= places.cache.start) & (
         first + C.tile.block_kv <= (places.env.keys if C.layout.stop else places.cache.stop)
     ):
         pages: tl.tuple = ()
@@ -126,7 +130,12 @@ def fill(
         for piece in tl.static_range(len(pieces.pointers)):
             tile, X = lane.tiles[piece].index(slot), pieces.pointers[piece]
             _copy_rows(tile, X, pieces.strides[piece], pieces.channels[piece], first, places, PROGRAM, C)
-        hopper.async_copy.mbarrier_arrive(lane.ring.full.index(slot))
+        if C.layout.by_runs:  # the wait is seldom, and spares the consumers a fence for each tile
+            hopper.async_copy.commit_group()
+            hopper.async_copy.wait_group(0)
+            hopper.fence_async_shared()
+        else:
+            hopper.async_copy.mbarrier_arrive(lane.ring.full.index(slot))
         publish(lane.ring, slot)
 
 
@@ -134,6 +143,6 @@ def fill(
 def take_keys(lane: Lane, turn: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """A slot that `fill` has filled."""
     slot = take(lane.ring, turn)
-    if C.layout.cached:  # threads may have written it
+    if C.layout.cached and not C.layout.by_runs:  # threads have written it
         hopper.fence_async_shared()
     return slot

@@ -1,7 +1,8 @@
 """`flash` for sm_90. A producer fetches tiles; warpgroups of 64 rows each consume them.
 
 A consumer starts the scores of one key tile and the weighted values of the tile before it together, and does its
-softmax while the second product runs, if that is long enough to pay. The result leaves through the buffer that held q, if that is as wide.
+softmax while the second product runs, if that is long enough to pay. The result leaves through the buffer that held q,
+if that is as wide.
 """
 
 import triton

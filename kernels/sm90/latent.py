@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.memory import CacheExtent, row_pointers, source_of, store_rows
 from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, row_id_of, sequence_of
-from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces, fill
+from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces, fill, take_keys
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     Ring,
@@ -223,8 +223,9 @@ def lead(
     row_max, row_sum = begin_rows(C)
     acc = gl.zeros([64, HALF], tl.float32, product_layout(HALF))
     for step in range(given.steps):
-        slot = take(ring, step)
-        hopper.fence_async_shared()
+        slot = take_keys(pipes.keys, step, C)
+        if step == 0:  # threads have written q
+            hopper.fence_async_shared()
         (note,) = read_note(pipes.notes, slot, 1)
         scoring = gl.zeros([64, 64], tl.float32, SCORES)
         for part in tl.static_range(len(k_parts)):
@@ -272,8 +273,7 @@ def follow(
     ROWS: tl.constexpr = gl.SliceLayout(1, product_layout(HALF))
     acc = gl.zeros([64, HALF], tl.float32, product_layout(HALF))
     for step in range(given.steps):
-        slot = take(ring, step)
-        hopper.fence_async_shared()
+        slot = take_keys(pipes.keys, step, C)
         take(relay, step)
         acc *= columns.index(0).load(ROWS)[:, None]
         acc = hopper.warpgroup_mma(pipes.handed.index(0), pipes.keys.tiles[1].index(slot), acc)

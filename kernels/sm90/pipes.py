@@ -53,10 +53,16 @@ def line_layout(warps: int) -> Any:
 
 
 @triton.constexpr_function
+def rows_of_a_thread(rows: int, width: int) -> int:
+    """In the `copy_layout`."""
+    return max(rows * min(width // 8, 8) // 128, 1)
+
+
+@triton.constexpr_function
 def copy_layout(rows: int, width: int) -> Any:
     """Of a tile that a warpgroup copies in vectors of 16 bytes. A thread's rows are neighbours."""
     lanes = min(width // 8, 8)
-    return gl.BlockedLayout([max(rows * lanes // 128, 1), 8], [32 // lanes, lanes], [4, 1], [1, 0])
+    return gl.BlockedLayout([rows_of_a_thread(rows, width), 8], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
 @triton.constexpr_function

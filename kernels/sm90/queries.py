@@ -2,7 +2,8 @@
 
 The rows that stream by, and their sums, stay in L2 only if the jobs that share them come at about the same time. So
 items run one after another, but for a last section that evens out the end; and a job starts from its last row, which
-under most masks its neighbours have in common.
+under most masks its neighbours have in common. With no mask they would all add to the same sums at once, so each starts
+a step further on.
 """
 
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from attnfuse.kernels.memory import corner, source_of
 from attnfuse.kernels.sequences import FAN, Sequence, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.shares import share_of
 from attnfuse.kernels.sm90.bias import bias_corner
-from attnfuse.kernels.sm90.pipes import Lane, Ring, claim, fetch, line_layout, promise, publish, write_note
+from attnfuse.kernels.sm90.pipes import Lane, claim, fetch, line_layout, promise, publish, write_note
 from attnfuse.kernels.sm90.tickets import JobQueue, TileJob, announce, dismiss, first_ticket, next_ticket
 from attnfuse.kernels.summary import step_of, walk_rows
 from attnfuse.kernels.tiles import locate, schedule
@@ -32,7 +33,7 @@ class BackwardPipes(NamedTuple):
     streamed: Lane  # q, the result's gradient, and any bias
     notes: tl.tensor  # the board of `streamed`
     terms: tl.tensor  # two lines for each of its slots: `row_max` and delta
-    relay: Ring  # of `swapped`
+    relay: tl.tuple  # the ring of `swapped`, for wide heads
     swapped: tl.tensor  # in the fused form, the gradients of the scores; for wide heads, the scores
     meeting: tl.tensor  # the consumers' barrier
     staging: tl.tuple  # each consumer's lane for its blocks of dq
@@ -98,6 +99,7 @@ def produce(
     shares = given.shares if C.pass_.split else 1
     shape, key_tiles = extent.shape, tile_count(extent.keys, layout, C.tile.block_kv, C)
     planes = Planes(scratch.stats, scratch.delta, tl.cast(extent.plane, tl.int64))
+    STAGGERED: tl.constexpr = C.pass_.fused and not (C.pass_.ordered or C.mask.keep or (C.mask.lower or C.mask.upper))
     ticket = first_ticket(scratch.counter)
     jobs_done = 0
     steps_done = 0
@@ -127,7 +129,7 @@ def produce(
                 walk = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C)
                 mine = share_of(0, tl.maximum(walk.length, 0) * alike, item % shares, shares, C)
                 for back in range(mine.start // alike, tl.cdiv(mine.stop, alike) if C.pass_.split else walk.length):
-                    place = walk.length - 1 - back
+                    place = walk.length - 1 - ((back + key_tile) % walk.length if STAGGERED else back)
                     tile, edge, clear = step_of(walk, place, scratch.summary is not None)
                     edge &= clear == 0
                     row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))

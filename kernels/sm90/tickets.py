@@ -1,7 +1,8 @@
 """The persistent schedule. A program stays on its multiprocessor, and its producer draws one ticket after another.
 
-Tickets are numbered as the portable kernels' programs are, slowest first. They come from a counter, so a program
-that drew long tiles, or that waited for another kernel to leave its multiprocessor, draws fewer. The producer tells the consumers of each `TileJob`.
+Tickets are numbered as the portable kernels' programs are, slowest first. They come from a counter, so a program that
+drew long tiles, or that waited for another kernel to leave its multiprocessor, draws fewer. The producer tells the
+consumers of each `TileJob`.
 """
 
 from typing import Any, NamedTuple

@@ -382,7 +382,6 @@ GOOD = {
         ("decode", {"k_cache": zeros(1, 5, 24)}, "k_cache must have a row for each of the 2 sequences"),
         ("decode", {"rope_cache": zeros(2, 5, 8)}, "head_dim_v must be None or the 24 channels of k_cache"),
         ("decode", {"k_cache": zeros(2, 5, 16), "rope_cache": zeros(2, 4, 8)}, r"rope_cache must have shape \[2, 5, "),
-        ("decode", {"block_table": ints(HALF, [[0], [1]])}, "k_cache must have a page size .*not 5"),
         ("decode", {"cache_seqlens": zeros(2, dtype=torch.int16)}, "cache_seqlens must have dtype torch.int32"),
         ("decode", {"num_splits": -1}, "num_splits must be an int from 0 up, not -1"),
         ("dense_backward", {"do": zeros(2, 3, 4, 24)}, r"do must have shape \[2, 3, 4, 8\], not \[2, 3, 4, 24\]"),

@@ -10,6 +10,7 @@ import attnfuse
 from attnfuse.ir import dropout
 from attnfuse.ir.expr import const
 from attnfuse.ir.plan import BlockSizes
+from attnfuse.kernels.launch import Launch
 from tests.kernels import steer
 from tests.kernels.test_forward import HALF, LAYOUTS, LEFT_PADDED, MASKS, PROGRAMS, N, every_dtype, hidden
 from tests.support import DEVICE, GPU, INF, assert_trains, attention, causal, gradients, grid, masked, needs_gpu, qkv
@@ -149,6 +150,32 @@ def test_rows_with_no_visible_key(kernel, name):
     args = *qkv(2, 2, N, N, 16, kv_heads=1), LEFT_PADDED
     fn = attention(lambda s, keep: EMPTY_ROWS[name](s, hidden(s, keep)))
     assert_trains(fn, *(x.to("cpu" if kernel == "sdpa" else DEVICE) for x in args), kernel=kernel)
+
+
+CLOSED_FORMS = {  # and whether the rows' gradients have one
+    "a fill": (EMPTY_ROWS["a fill passes no gradient"], True),
+    "a fill after a cap": (lambda s, hide: s.tanh().masked_fill(hide, MIN).float(), True),
+    "an addend": (EMPTY_ROWS["an added mask does"], True),
+    "an addend after a cap": (lambda s, hide: s.tanh() + hide * MIN, False),
+    "an addend and a fill": (lambda s, hide: (s + hide * MIN).masked_fill(grid(s)[1] > 560, MIN), False),
+}
+
+
+@pytest.mark.parametrize("name", CLOSED_FORMS)
+@pytest.mark.parametrize(("dtype", "d", "dv"), [(torch.float32, 72, 16), (HALF, 136, 136)])
+@pytest.mark.crossed
+def test_empty_rows_take_linear_time_where_their_slope_is_one_number(name, dtype, d, dv, monkeypatch):
+    (program, closed), ran, launch = CLOSED_FORMS[name], [], Launch.__call__
+    monkeypatch.setattr(Launch, "__call__", lambda self, *a: ran.append(self.kernel.__name__) or launch(self, *a))
+    keep = (torch.arange(70)[:, None] >= torch.tensor([67, 0])).T[:, None, :, None] & (torch.arange(570) > 500)
+
+    def fn(q, k, v, keep):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return program((q @ k.mT / 8).float(), ~keep).softmax(-1).to(v.dtype) @ v
+
+    q, k, v = qkv(2, 2, 70, 570, d, dv=dv, kv_heads=1, dtype=dtype)
+    check(fn, q, k + 1, v + 1, keep)
+    assert ("attnfuse_empty_gradients" in ran) == closed
 
 
 @pytest.mark.parametrize("kernel", ["flash", "sdpa"])

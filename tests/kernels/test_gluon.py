@@ -1,5 +1,7 @@
 """The Gluon kernels, by the checks of the portable ones. With no GPU they run in `tests/simulator.py`."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,14 +9,20 @@ from triton.compiler.errors import CompilationError
 
 import attnfuse
 from attnfuse.cost_model import ours
+from attnfuse.ir.attention import Attention, Mask
+from attnfuse.ir.build import apply
+from attnfuse.ir.call import Call
+from attnfuse.ir.expr import KEY, QUERY, index, make
+from attnfuse.ir.plan import Pins
 from attnfuse.kernels import direct, families
 from attnfuse.kernels.launch import Launch
 from attnfuse.kernels.sm90 import trust
-from tests.front_door import loops, test_mla, test_varlen
+from attnfuse.runtime import bind
+from tests.front_door import loops, test_mla, test_paged, test_varlen
 from tests.kernels import steer, test_backward, test_forward
 from tests.kernels import test_large_logits as large
 from tests.kernels.test_forward import HALF, LAYOUTS, hidden
-from tests.support import DEVICE, GPU, INF, attention, causal, fixed, gradients, masked, needs_gpu, qkv
+from tests.support import DEVICE, GPU, INF, attention, causal, fixed, gradients, grid, masked, needs_gpu, qkv
 
 pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
 FORWARD, BACKWARD, LATENT, SUMS = (
@@ -49,7 +57,14 @@ def trains(ran, fn, *args, **options):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize(
     ("nq", "nk", "d", "dv"),
-    [(1, 3, 64, 64), (257, 385, 40, 56), (130, 127, 128, 80), (65, 200, 192, 128), (129, 70, 256, 256)],
+    [
+        (1, 3, 64, 64),
+        (257, 385, 40, 56),
+        (130, 127, 128, 80),
+        (65, 200, 192, 128),
+        (129, 70, 256, 256),
+        (33, 70, 512, 512),
+    ],
 )
 def test_sizes(ran, dtype, nq, nk, d, dv):
     fn, args = masked(lambda i, j: j <= i + 20), qkv(1, 2, nq, nk, d, dv=dv, kv_heads=1, dtype=dtype)
@@ -57,16 +72,38 @@ def test_sizes(ran, dtype, nq, nk, d, dv):
 
 
 @pytest.mark.repeat
-@pytest.mark.parametrize(("d", "dv"), [(64, 128), (128, 64), (160, 160), (96, 256), (256, 64), (136, 128), (320, 256)])
+@pytest.mark.parametrize(
+    ("d", "dv"),
+    [(64, 128), (128, 64), (160, 160), (96, 256), (256, 64), (136, 128), (320, 256), (192, 192), (64, 400), (392, 24)],
+)
 def test_unequal_widths(ran, d, dv):
     trains(ran, causal, *qkv(1, 2, 200, 200, d, dv=dv, dtype=HALF))
 
 
-@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("d", [32, 64, 72, 96, 128])
 @pytest.mark.crossed
 def test_no_mask_and_whole_tiles(ran, fused, d):
-    trains(ran, attention(), *qkv(1, 3, 256, 256, d, dtype=HALF))
+    trains(ran, attention(), *qkv(1, 2, 256, 256, d, dtype=HALF))
     assert (SUMS in ran) == fused
+
+
+def rising(d, dtype):
+    """The logits of every other row leap with each tile of keys, by ever more. Those of the rest fall."""
+    q, k, v = qkv(1, 1, 70, 640, d, dtype=dtype, device=DEVICE)
+    q[..., 0], k[..., 0] = 8, torch.tensor([0, 2, 12, 30, 300]).repeat_interleave(128) * d**0.5 / 8
+    q[..., 1::2, 0] = -8
+    return q, k, v
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("d", [64, 128])
+def test_logits_that_outgrow_the_maximum_so_far(ran, d, dtype):
+    args = rising(d, dtype)
+    compiled = test_backward.compiled(attention())
+    out, exact = compiled(*args), attention()(*(x.double() for x in args))
+    torch.testing.assert_close(out.double(), exact, rtol=0, atol=torch.finfo(dtype).eps)
+    args[0][..., ::2, 0] = -8
+    assert FORWARD in ran and torch.equal(compiled(*args)[..., 1::2, :], out[..., 1::2, :])
 
 
 AT = torch.arange(N)
@@ -131,6 +168,52 @@ def test_score_programs(ran, name):
     trains(ran, attention(program), *qkv(1, 2, 140, 140, 64, kv_heads=1, dtype=HALF), extra)
 
 
+def _distance(s):
+    return grid(s)[1] - grid(s)[0]
+
+
+def _by_axes(s, rows, columns):
+    return s + (rows[..., None] + columns[..., None, :]).flatten(-2)
+
+
+BIASES = {  # a program, the shapes of its tensors, and how their tiles come
+    "in place": (lambda s, x: s + x, [(2, 270, 144)], "fetched"),
+    "a corner": (lambda s, x: s + x[:, 8:278, 16:160], [(2, 300, 160)], "fetched"),
+    "in fp32": (lambda s, x: s + x.to(s.dtype), [(270, 144)], "fetched"),
+    "by distance": (lambda s, x: s + x[:, _distance(s).clamp(-150, 100) + 150], [(2, 251)], "written"),
+    "by a product": (lambda s, x: s + x[:, grid(s)[0] * grid(s)[1] % 11], [(2, 11)], "written"),
+    "by axes": (_by_axes, [(2, 2, 270, 12), (2, 2, 270, 12)], "loaded"),
+    "by whole bits of the key": (_by_axes, [(2, 2, 270, 9), (2, 2, 270, 16)], "loaded"),
+}
+
+
+@pytest.mark.parametrize("name", BIASES)
+@pytest.mark.parametrize("d", [32, 64, 128])
+@pytest.mark.crossed
+def test_biases(ran, fused, name, d, monkeypatch):
+    from attnfuse.kernels.sm90 import launches
+
+    (program, shapes, how), found, prepare = BIASES[name], [], launches.prepare
+    monkeypatch.setattr(launches, "prepare", lambda *args: found.append(prepare(*args)) or found[-1])
+    tensors = [torch.randn(shape).to(torch.float32 if "fp32" in name else HALF) for shape in shapes]
+    trains(ran, attention(program), *qkv(2, 2, 270, 144, d, dtype=HALF), *tensors)
+    assert {bool(bias) for bias in found} == {how != "loaded"} and ("attnfuse_write_bias" in ran) == (how == "written")
+
+
+@pytest.mark.parametrize("layout", ["transposed", "odd rows", "expanded"])
+def test_a_bias_that_the_copy_engine_cannot_address(ran, layout):
+    """As an eager door may be given one. One that is only expanded must not be written out."""
+    q, k, v = qkv(1, 2, 130, 140, 64, dtype=HALF, device=DEVICE)
+    bias = torch.randn(2, 141, 141, device=DEVICE).to(HALF)
+    bias = {"transposed": bias.mT, "odd rows": bias, "expanded": bias[:, :1].expand(2, 141, 141)}[layout][:, :130, 1:]
+    logits = apply("add", HALF, make("score", (), HALF), make("load", (index(1), index(QUERY), index(KEY)), HALF, 0))
+    call = Call(Attention(logits, Mask(), logits, logits, "redo", False, None, (0, 1, 2)), pins=Pins("flash"))
+    (out,) = bind.forward(call, tensors := [q / 8, k, v, bias], [])(*tensors)
+    want = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), bias.double())
+    torch.testing.assert_close(out.double(), want, rtol=0, atol=2 * torch.finfo(HALF).eps)
+    assert FORWARD in ran and ("attnfuse_write_bias" in ran) == (layout != "expanded")
+
+
 @pytest.mark.parametrize("name", ["over a norm of each key", "no value at a score of 0"])
 @pytest.mark.crossed
 def test_a_program_that_is_not_finite_on_padding(ran, fused, name):
@@ -162,6 +245,91 @@ def test_the_reproducible_form_is_forced(ran, fused, how, monkeypatch):
         torch.use_deterministic_algorithms(False)
     assert {BACKWARD, SUMS} <= ran and plans[-1]["dkv"].abreast
     torch.testing.assert_close([x.float() for x in got], want, rtol=0, atol=8 * torch.finfo(HALF).eps)
+
+
+@pytest.mark.parametrize(("name", "d"), [("window", 72), ("blocks from a tensor", 64), ("for each head", 128)])
+@pytest.mark.parametrize("fused", ["fused"], indirect=True)
+def test_an_ordered_sum(ran, fused, name, d, monkeypatch):
+    plans, (predicate, *extras) = steer.plans(monkeypatch.setattr), MASKS[name]
+    trains(ran, masked(predicate, "min"), *qkv(2, 2, N, N, d, kv_heads=1, dtype=HALF), *extras, deterministic=True)
+    assert plans[-1]["dkv"].abreast
+
+
+@needs_gpu
+@pytest.mark.parametrize(("name", "d"), [("none", 64), ("causal", 128), ("window", 96), ("documents", 40)])
+@pytest.mark.parametrize("fused", ["fused"], indirect=True)
+def test_an_ordered_sum_is_the_same_in_each_run_and_batch(ran, fused, name, d):
+    """Also beside a carve-out, which leaves so few programs that most jobs wait for one."""
+    document = torch.bucketize(torch.arange(2100), torch.tensor([70, 1300])).cuda()
+    predicates = {"causal": lambda i, j: j <= i, "window": lambda i, j: (i - j).abs() < 500}
+    predicates["documents"] = lambda i, j: document[i] == document[j]
+    compiled = test_backward.compiled(masked(predicates[name]) if name != "none" else attention(), deterministic=True)
+    args = qkv(3, 8, 2100, 2100, d, kv_heads=4, dtype=HALF, device=DEVICE)
+    first = gradients(compiled, args, args[0])
+    for count in [None] * 100 + [125]:
+        with carve_out(count):
+            assert all(map(torch.equal, gradients(compiled, args, args[0]), first))
+    alone = gradients(compiled, [x[:1] for x in args], args[0][:1])
+    assert SUMS in ran and all(torch.equal(a, b[:1]) for a, b in zip(alone, first, strict=True))
+
+
+@contextmanager
+def carve_out(count):
+    torch._C._set_sm_carveout_experimental(count)
+    try:
+        yield
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+
+
+@pytest.mark.parametrize("heads", [2, 140] if GPU else [1, 3])
+def test_a_carve_out_counts_from_the_next_call_on(ran, heads, monkeypatch):
+    """With a counter of tickets, and with too few for one."""
+    from attnfuse.kernels.sm90 import persistent
+
+    grids, grid_now = [], persistent._Persistent.grid_now
+    monkeypatch.setattr(persistent._Persistent, "grid_now", lambda self: grids.append(grid_now(self)) or grids[-1])
+    args = [x.transpose(1, 2) for x in qkv(1, heads, 200, 200, 128, dtype=HALF, device=DEVICE)]
+    monkeypatch.setattr(ours, "KERNELS", ("flash",))
+    with loops.route(loops.HALF):
+        *_, want = (attnfuse.functional.flash_attn_func(*args) for _ in range(1 + 2 * GPU))
+        with carve_out(persistent._multiprocessors(args[0].device) - 1):
+            assert torch.equal(attnfuse.functional.flash_attn_func(*args), want)
+    assert grids[0][0] > 1 == grids[-1][0] and ("attnfuse_clear" in ran) == (heads > 2)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (1, [140, 0], (130, 2, 1, 64), {"causal": True}),
+        (24, [300, 3], (70, 1, 1, 72), {}),
+        (32, [400, 129], (5, 2, 1, 96), {"window_size": (200, 0), "alibi_slopes": (2,)}),
+        (256, [390], (140, 1, 1, 128), {"causal": True}),
+        *([(size, [3000, 1100], (1030, 16, 4, 128), {"causal": True}) for size in (1, 16, 64)] if GPU else []),
+        *([(size, [700], (300, 2, 1, d), {}) for size, d in ((16, 256), (64, 512), (8, 32))] if GPU else []),
+    ],
+)
+def test_paged_prompts(ran, case, monkeypatch):
+    monkeypatch.setattr(ours, "KERNELS", ("flash",))
+    test_paged.test_paged(loops.HALF, *case)
+    assert FORWARD in ran
+
+
+@pytest.mark.parametrize("size", [16, 32])
+def test_a_ragged_batch_in_pages_of_which_some_are_given_away(ran, size, monkeypatch):
+    monkeypatch.setattr(ours, "KERNELS", ("flash",))
+    queries, keys, window = [1, 0, 150], [400, 9, 290], {"window_size": (260, 0)}
+    q, sequences = loops.randn(loops.HALF, sum(queries), 2, 64), test_paged.history(loops.HALF, keys, 1, 64)
+    k, v, table = loops.paged(loops.HALF, sequences, size, 400 // size + 1, 1, 64)
+    k[table[0, 128 // size], :11] = v[table[0, 128 // size], :11] = torch.nan
+    table[0, : 128 // size] = -1
+    ends = loops.offsets(loops.HALF, queries), loops.offsets(loops.HALF, keys)
+    loops.assert_accurate(
+        lambda q: attnfuse.functional.flash_attn_varlen_func(q, k, v, *ends, 150, 400, block_table=table, **window),
+        lambda q: torch.cat(test_paged.over(sequences, **window)(q.split(queries))[0]),
+        q,
+    )
+    assert FORWARD in ran
 
 
 def test_a_sink_and_rows_that_see_no_key(ran):
@@ -201,11 +369,11 @@ def test_one_buffer(ran):
     trains(ran, fn, torch.randn(1, 140, 3, 2, 64).to(HALF), kernel="packed_qkv")
 
 
-@pytest.mark.parametrize("d", [64, pytest.param(128, marks=pytest.mark.repeat)])
+@pytest.mark.parametrize("d", [64, 72, pytest.param(128, marks=pytest.mark.repeat)])
 def test_varlen_batches(ran, d, monkeypatch):
-    steer.pin(monkeypatch.setattr, shares=1 + (d == 64))
+    steer.pin(monkeypatch.setattr, shares=1 + (d == 64), reproducible=d == 72, backward="fused" * (d == 72))
     monkeypatch.setattr(ours, "KERNELS", ("flash",))
-    options = {"causal": True} if d == 64 else {"window_size": (130, 2), "softcap": 2.0, "alibi_slopes": (5, 2)}
+    options = {"causal": True} if d < 128 else {"window_size": (130, 2), "softcap": 2.0, "alibi_slopes": (5, 2)}
     test_varlen.test_varlen(loops.HALF, [140, 0, 1, 3, 129], [140, 5, 200, 0, 127], (2, 1, d), options)
     assert {FORWARD, BACKWARD} <= ran
 
@@ -220,6 +388,7 @@ def test_a_shared_rope_key(ran, fused):
     "case",
     [
         (16, [200, 0, 1], (1, 70, 512, 64), False, {"num_splits": 2}),
+        (32, [200], (1, 64, 512, 64), False, {"num_splits": 1}),
         (None, [193, 2], (2, 20, 448, 32), True, {"causal": True, "num_splits": 1}),
         *([(64, [4000, 777], (1, 128, 512, 64), False, {}), (16, [170], (1, 64, 512, 0), False, {})] if GPU else []),
     ],
@@ -244,16 +413,16 @@ def test_what_the_copy_engine_cannot_address_takes_the_portable_kernels(ran, lay
 
 
 def test_a_kernel_that_does_not_compile_leaves_the_work_to_the_portable_one(ran, monkeypatch):
-    from attnfuse.kernels.sm90 import launches
+    from attnfuse.kernels.sm90 import persistent
 
     def fail(self, *_):
         tries.append(self.kernel.__name__)
         raise CompilationError("source", None) from AttributeError("no such\nfunction")
 
     tries = []
-    monkeypatch.setattr(launches, "_failed", set())
-    monkeypatch.setattr(launches._Launch, "_start", fail)
-    monkeypatch.setattr(launches._Launch, "_interpret", launches._Launch._compile)
+    monkeypatch.setattr(persistent, "_failed", set())
+    monkeypatch.setattr(persistent.GluonLaunch, "_start", fail)
+    monkeypatch.setattr(persistent.GluonLaunch, "_interpret", persistent.GluonLaunch._compile)
     with pytest.warns(UserWarning, match=r"did not compile \(AttributeError: no such function\)") as told:
         test_backward.check(causal, *qkv(1, 1, 20, 20, 64, dtype=HALF))
     assert {FORWARD, BACKWARD, "attnfuse_flash", "attnfuse_backward_dkv"} <= ran
