@@ -48,8 +48,9 @@ def _is_dense(load: Expr) -> bool:
 def written_shape(load: Expr, shape: Sequence[Any]) -> tuple[Any, ...]:
     """For scores of this shape."""
     *batch, queries, keys = shape
-    if by_distance(load) and queries > STRIP:
-        queries, keys = STRIP, keys + (queries - 1) // STRIP * STRIP
+    columns = keys + (queries - 1) // STRIP * STRIP
+    if by_distance(load) and STRIP * columns < queries * keys:
+        queries, keys = STRIP, columns
     return *(size if axis in load.axes else 1 for axis, size in enumerate(batch)), queries, keys
 
 

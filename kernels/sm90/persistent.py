@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from attnfuse.ir.plan import Plan
-from attnfuse.kernels import direct
 from attnfuse.kernels.families import Declined, declining
 from attnfuse.kernels.launch import Launch
 from attnfuse.kernels.static import Static
@@ -45,7 +44,7 @@ class _Persistent(GluonLaunch):
         if (found := super().direct()) is None:
             return None
         whole, maps = found
-        beside = cache(lambda _: direct.starter(self.compiled, self.grid_now(), self.fixed))
+        beside = cache(lambda _: Launch.direct(self.resized(self.grid_now(), self.tensors, self.fixed))[0])  # type: ignore[index]
         return lambda *args: (beside(count) if (count := _carve_out()) else whole)(*args), maps
 
 

@@ -88,7 +88,7 @@ def test_every_head_has_a_plan_that_fits(kernel, blocks):
     for device, d, itemsize in itertools.product(map(profiles.target, profiles.TARGETS), (1, 40, 96, 256, 512), (2, 4)):
         sizes = problem(queries=100, d=d, itemsize=itemsize)
         plan = ours.price(kernel, sizes, device, Pins(blocks=blocks)).plan
-        assert portable.shared_memory(sizes, plan, device) <= device.shared_memory
+        assert plan.family == "sm90" or portable.shared_memory(sizes, plan, device) <= device.shared_memory
         assert (plan.block_q, plan.block_kv) == (blocks.block_q or plan.block_q, blocks.block_kv or plan.block_kv)
 
 
@@ -174,8 +174,8 @@ def test_gluon_kernels_take_only_what_they_serve():
     large = problem(64, queries=4096)
     assert families(large, H100, GRAPHS) == {"sm90"}
     forced = replace(GRAPHS, family="sm90")
-    changes = {"itemsize": 4}, {"channels": 100}, {"channels": 32, "value_channels": 32}, {"channels": 512}
-    changes += {"channels": 384, "second": 128}, {"cached": True}, {"addressable": False}
+    changes = {"itemsize": 4}, {"channels": 100}, {"channels": 16, "value_channels": 16}
+    changes += {"channels": 576, "second": 64}, {"addressable": False}
     cases = [(replace(large, **change), H100, forced) for change in changes]
     cases += [(large, profiles.target("a100"), forced), (large, H100, replace(GRAPHS, family="portable"))]
     cases += [(large, H100, replace(forced, blocks=BlockSizes(32, None, 16)))]

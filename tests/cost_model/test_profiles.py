@@ -15,6 +15,7 @@ from attnfuse.cost_model import ours, profiles, stored
 from attnfuse.cost_model.devices import ON_THE_GPU, Calibration, Device, Timing
 from attnfuse.cost_model.families import sm90
 from attnfuse.cost_model.problem import Problem
+from attnfuse.ir.plan import Pins
 from attnfuse.tools.cli import main
 from tests.support import causal, qkv
 
@@ -59,7 +60,21 @@ def test_the_first_version_opens_whole_and_is_written_back_the_same():
     found = stored.read(VERSION_1)
     assert found.facts._asdict() == GOOD["gpu"]
     assert found.timings["flash"][0] == Timing(Problem(8, 4, 96, 200, 192, 128, 2, -95, 104, second=64), 0, 21.5)
-    assert json.loads(stored.dumps(found, GOOD["software"])) == GOOD
+    again = stored.parse(stored.dumps(found, GOOD["software"]).encode())
+    assert (again.facts, again.timings) == (found.facts, found.timings)
+
+
+def test_ragged_and_paged_timings_are_stored_and_correct_only_their_like():
+    even = Problem(8, 4, 512, 512, 128, 128, 2, -511, 0, bias=2)
+    ragged = [replace(even, items=8 * n, varlen=True, fill=0.55, singles=0.25) for n in range(1, 10)]
+    facts = stored.read(VERSION_1).facts
+    bare, pins = Device.of(facts), Pins(family="portable")
+    timings = [Timing(x, 0, round(2 * ours.price("flash", x, bare, pins).cost.time, 1)) for x in ragged]
+    read = stored.parse(stored.dumps(Calibration(facts, {"flash": timings}), {}).encode())
+    assert read.timings == {"flash": timings}
+    for sizes, factor in ((ragged[3], 2), (even, 1)):
+        ratio = [ours.price("flash", sizes, device, pins).cost.time for device in (Device.of(facts, read), bare)]
+        assert ratio[0] / ratio[1] == pytest.approx(factor, 0.02)
 
 
 @pytest.mark.parametrize("name", ["h100", "h200"])

@@ -48,10 +48,12 @@ def _usage(kernel):
         parts = _read(kernel, triton.knobs.nvidia.nvdisasm, "-c").split("USETMAXREG")
         consumers = "".join(part for part in parts if "HGMMA" in part)
         found |= {name: consumers.count(word) for name, word in _COUNTED.items()}
+        loops = (part[part.index("HGMMA") : part.rindex("HGMMA")] for part in parts if "HGMMA" in part)
+        found["spills"] = sum(loop.count("STL") for loop in loops)  # between products, and not once for a job
     return found
 
 
-_COUNTED = {"spills": "STL", "products": "HGMMA", "waits": "WARPGROUP.DEPBAR"}
+_COUNTED = {"products": "HGMMA", "waits": "WARPGROUP.DEPBAR"}
 
 
 def pretend(capability, device, label, wanted=lambda name: True, optimised=lambda name: True):

@@ -157,7 +157,7 @@ CLOSED_FORMS = {  # and whether the rows' gradients have one
     "a fill after a cap": (lambda s, hide: s.tanh().masked_fill(hide, MIN).float(), True),
     "an addend": (EMPTY_ROWS["an added mask does"], True),
     "an addend after a cap": (lambda s, hide: s.tanh() + hide * MIN, False),
-    "an addend and a fill": (lambda s, hide: (s + hide * MIN).masked_fill(grid(s)[1] > 560, MIN), False),
+    "an addend and a fill": (lambda s, hide: (s + hide * MIN).masked_fill(grid(s)[1] > 60, MIN), False),
 }
 
 
@@ -167,13 +167,14 @@ CLOSED_FORMS = {  # and whether the rows' gradients have one
 def test_empty_rows_take_linear_time_where_their_slope_is_one_number(name, dtype, d, dv, monkeypatch):
     (program, closed), ran, launch = CLOSED_FORMS[name], [], Launch.__call__
     monkeypatch.setattr(Launch, "__call__", lambda self, *a: ran.append(self.kernel.__name__) or launch(self, *a))
-    keep = (torch.arange(70)[:, None] >= torch.tensor([67, 0])).T[:, None, :, None] & (torch.arange(570) > 500)
+    keys = 570 if closed else 70  # more than one program takes
+    keep = (torch.arange(70) >= torch.tensor([[67], [0]]))[:, None, :, None] & (torch.arange(keys) > keys - 40)
 
     def fn(q, k, v, keep):
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
         return program((q @ k.mT / 8).float(), ~keep).softmax(-1).to(v.dtype) @ v
 
-    q, k, v = qkv(2, 2, 70, 570, d, dv=dv, kv_heads=1, dtype=dtype)
+    q, k, v = qkv(2, 2, 70, keys, d, dv=dv, kv_heads=1, dtype=dtype)
     check(fn, q, k + 1, v + 1, keep)
     assert ("attnfuse_empty_gradients" in ran) == closed
 

@@ -17,15 +17,15 @@ def compiled(module, *args):
 
 def test_gluon_kernels_compile_and_the_main_ones_do_not_spill():
     rows = compiled("offline_gluon")
-    names = {"flash_gluon", "backward_gluon", "latent_gluon", "dq_from_sums", "sum_shares", "edge_bits"}
+    names = {"flash_gluon", "backward_gluon", "latent_gluon", "dq_from_sums", "sum_shares", "edge_bits", "write_bias"}
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
     rows = [row for row in rows if row["kernel"].endswith("gluon")]
-    assert len(rows) == 16
+    assert len(rows) == 17
     # Short of registers, ptxas waits for each product before it starts the next.
     assert [row for row in rows if 3 * row["waits"] > row["products"]] == []
     # The backward for heads of 192 spills where it masks an edge.
     main = [row for row in rows if "main" in row["case"] and not ("192" in row["case"] and "backward" in row["kernel"])]
-    assert len(main) == 9 and [row for row in main if row["spills"]] == []
+    assert len(main) == 8 and [row for row in main if row["spills"]] == []
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -33,7 +33,7 @@ def test_kernels_compile(capability):
     rows = compiled("offline", capability)
     names = {"flash", "split_kv", "merge", "summary", "survey", "summary_of_survey", "repair", "append", "check"}
     names |= {"delta", "backward_dkv", "backward_dq", "backward_rare", "sum_shares"}
-    names |= {"summary_by_keys", "backward_captured"} if capability == 80 else set()
+    names |= {"summary_by_keys", "backward_captured", "empty_moments", "empty_gradients"} if capability == 80 else set()
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
     main = [row for row in rows if row["kernel"] in ("attnfuse_flash", "attnfuse_split_kv")]
     assert len(main) == (16 if capability == 90 else 24)

@@ -14,7 +14,7 @@ from tests.kernels.test_backward import form  # noqa: F401
 from tests.kernels.test_forward import HALF
 from tests.support import DEVICE, GPU, attention, causal, grid, masked, qkv
 
-WITH_PRODUCTS = "flash", "split_kv", "backward_dkv", "backward_dq", "repair", "backward_captured"
+WITH_PRODUCTS = "flash", "split_kv", "backward_dkv", "backward_dq", "repair", "backward_rare", "backward_captured"
 FP32 = DEVICE, torch.float32
 
 
@@ -55,9 +55,9 @@ def test_smaller_tiles_get_summaries_of_their_own(gpu, form, kernel):  # noqa: F
 
 
 def test_only_the_kernel_that_is_too_large_shrinks(gpu):
-    """It comes after those that have written dk, dv and dq, and after one that has added to dk and dv."""
-    gpu.fits = lambda name, static: not (name == "backward_dq" and static.exact and static.block_q > 16)
-    test_backward.check(masked(lambda i, j: j <= i - 5, "min"), *qkv(1, 1, 40, 40, 16, dtype=HALF), deterministic=True)
+    """It comes after those that have written dk, dv and dq."""
+    gpu.fits = lambda name, static: not (name == "backward_rare" and static.exact and static.block_q > 16)
+    test_backward.check(masked(lambda i, j: j <= i - 5, -1e4), *qkv(1, 1, 40, 40, 16, dtype=HALF), deterministic=True)
     assert gpu.refused and all(static.block_kv > 16 for _, static in gpu.ran if not static.exact)
 
 

@@ -179,9 +179,9 @@ def _by_axes(s, rows, columns):
 BIASES = {  # a program, the shapes of its tensors, and how their tiles come
     "in place": (lambda s, x: s + x, [(2, 270, 144)], "fetched"),
     "a corner": (lambda s, x: s + x[:, 8:278, 16:160], [(2, 300, 160)], "fetched"),
-    "in fp32": (lambda s, x: s + x.to(s.dtype), [(270, 144)], "fetched"),
+    "in fp32": (lambda s, x: s + x.to(s.dtype), [(2, 270, 144)], "fetched"),
     "by distance": (lambda s, x: s + x[:, _distance(s).clamp(-150, 100) + 150], [(2, 251)], "written"),
-    "by a product": (lambda s, x: s + x[:, grid(s)[0] * grid(s)[1] % 11], [(2, 11)], "written"),
+    "by lines of an image": (lambda s, x: s + x[:, grid(s)[0] // 12 - grid(s)[1] // 12 + 11], [(2, 34)], "written"),
     "by axes": (_by_axes, [(2, 2, 270, 12), (2, 2, 270, 12)], "loaded"),
     "by whole bits of the key": (_by_axes, [(2, 2, 270, 9), (2, 2, 270, 16)], "loaded"),
 }
@@ -198,6 +198,16 @@ def test_biases(ran, fused, name, d, monkeypatch):
     tensors = [torch.randn(shape).to(torch.float32 if "fp32" in name else HALF) for shape in shapes]
     trains(ran, attention(program), *qkv(2, 2, 270, 144, d, dtype=HALF), *tensors)
     assert {bool(bias) for bias in found} == {how != "loaded"} and ("attnfuse_write_bias" in ran) == (how == "written")
+
+
+def test_a_bias_by_distance_is_written_as_a_strip(ran, monkeypatch):
+    from attnfuse.kernels.sm90 import launches
+
+    found, prepare = [], launches.prepare
+    monkeypatch.setattr(launches, "prepare", lambda *args: found.append(prepare(*args)) or found[-1])
+    fn, table = attention(lambda s, x: s + x[:, _distance(s) + 389]), torch.randn(2, 389 + 250).to(HALF)
+    trains(ran, lambda *args: fn(*args[:3], table.to(DEVICE)), *qkv(2, 2, 390, 250, 64, dtype=HALF))
+    assert [bias.view.shape[-2:] for bias in found] == [(128, 640)] * 2
 
 
 @pytest.mark.parametrize("layout", ["transposed", "odd rows", "expanded"])
@@ -291,10 +301,9 @@ def test_a_carve_out_counts_from_the_next_call_on(ran, heads, monkeypatch):
     monkeypatch.setattr(persistent._Persistent, "grid_now", lambda self: grids.append(grid_now(self)) or grids[-1])
     args = [x.transpose(1, 2) for x in qkv(1, heads, 200, 200, 128, dtype=HALF, device=DEVICE)]
     monkeypatch.setattr(ours, "KERNELS", ("flash",))
-    with loops.route(loops.HALF):
-        *_, want = (attnfuse.functional.flash_attn_func(*args) for _ in range(1 + 2 * GPU))
-        with carve_out(persistent._multiprocessors(args[0].device) - 1):
-            assert torch.equal(attnfuse.functional.flash_attn_func(*args), want)
+    *_, want = (attnfuse.functional.flash_attn_func(*args) for _ in range(1 + 2 * GPU))
+    with carve_out(persistent._multiprocessors(args[0].device) - 1):
+        assert torch.equal(attnfuse.functional.flash_attn_func(*args), want)
     assert grids[0][0] > 1 == grids[-1][0] and ("attnfuse_clear" in ran) == (heads > 2)
 
 

@@ -49,7 +49,7 @@ def test_latent_decode_is_checked(ran):
     assert {LATENT, "attnfuse_split_kv"} <= ran and list(trust._verdicts.values()) == [True]
 
 
-@pytest.mark.parametrize(("kernel", "at", "factor"), [(FORWARD, 3, 1.02), (BACKWARD, 7, torch.nan)])
+@pytest.mark.parametrize(("kernel", "at", "factor"), [(FORWARD, 6, 1.02), (BACKWARD, 10, torch.nan)])
 def test_a_kernel_that_disagrees_gives_way_with_one_warning(ran, monkeypatch, kernel, at, factor):
     def spoil(self, *tensors):
         launch(self, *tensors)
