@@ -36,7 +36,6 @@ class TileStatic(_Constants):
     buffers: int = 0  # and for the tile that a program holds
     registers: int = 0  # of a consumer's thread
     spare: int = 0  # of a producer's
-    holds: bool = False  # its backward keeps k and v in registers
     overlaps: bool = False  # its forward does a tile's softmax while the values of the tile before are summed
     lazy: bool = False  # its forward raises a row's maximum only when the weights grow too large
     slab: int = 0  # the rows of a tile whose scores its backward holds at once

@@ -119,5 +119,5 @@ def assert_trains(fn, *args, reference=None, weight=None, **options):
     for at, (ours, theirs, true) in enumerate(zip(got, eager, exact, strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         allowed = (3 if at else 2) * (theirs - true).abs().max() + 1e-5 * true.abs().max()
-        assert (ours - true).abs().max() <= allowed, f"result {at}"
+        assert (error := (ours - true).abs().max()) <= allowed, f"result {at}: {error:.3g} is over {allowed:.3g}"
     return spy

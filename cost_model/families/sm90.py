@@ -19,7 +19,7 @@ _NARROW = 16  # channels, up to which the portable kernels serve
 _FORWARD = {64: (335, 1.1), 96: (405, 1.1), 128: (560, 1.1), 160: (590, 1.1), 192: (640, 1.1), 256: (790, 1.0)}
 _FORWARD |= {576: (840, 1.2), 1024: (425, 1.2)}
 _SHORT = Tile(Plan(64, 64, 4, 3, tma=True, family=NAME, buffers=2, resident=3), 500, 0.7)  # for heads of 64
-_FUSED = {64: (400, 0.8), 96: (480, 0.8), 128: (640, 0.8), 192: (640, 1.5), 256: (720, 2.5), 1024: (550, 2.0)}
+_FUSED = {64: (400, 0.8), 96: (480, 0.8), 128: (625, 0.8), 192: (610, 1.5), 256: (720, 2.5), 1024: (550, 2.0)}
 _KEYS_ONLY = {64: (340, 0.8), 96: (430, 0.8), 128: (570, 0.8), 192: (600, 1.5), 576: (690, 1.5), 1024: (310, 3.0)}
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
 _MISSES = 0.2  # by how much the backward slows once the rows of one item overflow L2

@@ -30,7 +30,6 @@ from attnfuse.kernels.sm90.pipes import (
     claim,
     down,
     gather_warps,
-    in_registers,
     in_slot,
     new_barriers,
     new_numbers,
@@ -241,11 +240,10 @@ def consume(
         buffer = take(held.ring, jobs_done)
         own = rows_from(in_slot(held.tiles, buffer), first_held(PART, C), 64)
         dk, dv = no_sums(summed(own[:KEYED], 0, PART, C)), no_sums(summed(own[KEYED:], KEYED, PART, C))
-        factors = in_registers(own, C.tile.slab) if C.tile.holds else ()
         for step in range(job.steps):
             # The sign is 0. If the buffer looked fixed, the addresses of all products would be kept, and spill.
             all_keys = in_slot(held.tiles, buffer + (steps_done >> 31))
-            left = factors if C.tile.holds else rows_from(all_keys, first_held(PART, C), 64)
+            left = rows_from(all_keys, first_held(PART, C), 64)
             slot = take(streamed.ring, steps_done)
             notes = read_note(pipes.notes, slot, 3 if C.mask.bits else 2)
             words = edge_words(notes[0], notes[1], notes[2], work, given, PART, PROGRAM, C) if C.mask.bits else 0

@@ -16,7 +16,7 @@ from attnfuse.kernels.sm90.bias import Bias
 from attnfuse.kernels.sm90.pipes import tile_layout
 from attnfuse.kernels.sm90.sums import block_layout
 
-_SHORTEST_RUN = 32  # rows. Starting more copies takes the producer longer than copying the rows itself does
+_SHORTEST_RUN = 64  # rows. Starting more copies takes the producer as long as copying the rows itself does
 _tile_layout = cache(tile_layout)
 
 

@@ -25,7 +25,7 @@ from attnfuse.kernels.sm90.tickets import attnfuse_clear
 from attnfuse.kernels.static import Static
 
 _OVERLAPPED = 96  # channels of v, over which its product is long enough to run beside the softmax
-_NARROW = 192  # channels of k and v, up to which their gradients leave the registers room for more
+_NARROW = 192  # channels of k and v, up to which their gradients leave room for a program's registers
 
 
 def _shaped(static: Static, k: Sequence[View], v: Sequence[View], bias: Bias | None) -> Static:
@@ -91,9 +91,8 @@ def _by_keys_static(one: BackwardPass, static: Static, plan: Plan, summed: int) 
     """Two of the channels that are `summed` take a register, and a program with a slope of its own takes many."""
     busy, summary = not by_score(one.attention.shown).is_uniform, one.call.summary("dkv", plan)
     slab = min(plan.block_q, 64 if plan.block_kv == 64 or summed <= (_NARROW if busy else 256) else 32)
-    spare = summed <= (128 if KEY in one.attention.plain.axes else _NARROW) and not (busy or one.attention.dropout)
-    static = static.having(slab=slab, holds=spare)
-    return static.having(bits=bool(summary and summary.bits), split=plan.splits > 1, ordered=plan.abreast > 0)
+    bits = bool(summary and summary.bits)
+    return static.having(slab=slab, bits=bits, split=plan.splits > 1, ordered=plan.abreast > 0)
 
 
 def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:

@@ -93,7 +93,10 @@ def start_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def start_scores(left: tl.tuple, right: tl.tuple) -> tl.tensor:
-    """The sum over the pieces of `left @ right.T`."""
+    """The sum over the pieces of `left @ right.T`.
+
+    `left` must not stay in registers throughout a loop: the ptxas of Triton 3.6 may then write over them.
+    """
     scores = start_product(left[0], right[0].permute((1, 0)))
     if len(left) == 2:
         scores = hopper.warpgroup_mma(left[1], right[1].permute((1, 0)), scores, is_async=True)
@@ -119,15 +122,6 @@ def no_sums(tiles: tl.tuple) -> tl.tuple:
     for piece in tl.static_range(len(tiles)):
         sums += (zeros(tiles[piece].shape[1]),)
     return sums
-
-
-@triton.jit
-def in_registers(tiles: tl.tuple, COLUMNS: tl.constexpr) -> tl.tuple:
-    """As left factors of products with so many columns, which then read less shared memory."""
-    factors: tl.tuple = ()
-    for piece in tl.static_range(len(tiles)):
-        factors += (tiles[piece].load(factor_layout(COLUMNS)),)
-    return factors
 
 
 @triton.jit

@@ -2,8 +2,7 @@
 
 The rows that stream by, and their sums, stay in L2 only if the jobs that share them come at about the same time. So
 items run one after another, but for a last section that evens out the end; and a job starts from its last row, which
-under most masks its neighbours have in common. With no mask they would all add to the same sums at once, so each starts
-a step further on.
+under most masks its neighbours have in common.
 """
 
 from typing import NamedTuple
@@ -99,7 +98,6 @@ def produce(
     shares = given.shares if C.pass_.split else 1
     shape, key_tiles = extent.shape, tile_count(extent.keys, layout, C.tile.block_kv, C)
     planes = Planes(scratch.stats, scratch.delta, tl.cast(extent.plane, tl.int64))
-    STAGGERED: tl.constexpr = C.pass_.fused and not (C.pass_.ordered or C.mask.keep or (C.mask.lower or C.mask.upper))
     ticket = first_ticket(scratch.counter)
     jobs_done = 0
     steps_done = 0
@@ -129,7 +127,7 @@ def produce(
                 walk = walk_rows(scratch.summary, at, key_tile, column, env, strides.summary, PROGRAM, C)
                 mine = share_of(0, tl.maximum(walk.length, 0) * alike, item % shares, shares, C)
                 for back in range(mine.start // alike, tl.cdiv(mine.stop, alike) if C.pass_.split else walk.length):
-                    place = walk.length - 1 - ((back + key_tile) % walk.length if STAGGERED else back)
+                    place = walk.length - 1 - back
                     tile, edge, clear = step_of(walk, place, scratch.summary is not None)
                     edge &= clear == 0
                     row = tile * C.tile.block_q + gl.arange(0, C.tile.block_q, line_layout(1))

@@ -181,7 +181,7 @@ BIASES = {  # a program, the shapes of its tensors, and how their tiles come
     "a corner": (lambda s, x: s + x[:, 8:278, 16:160], [(2, 300, 160)], "fetched"),
     "in fp32": (lambda s, x: s + x.to(s.dtype), [(2, 270, 144)], "fetched"),
     "by distance": (lambda s, x: s + x[:, _distance(s).clamp(-150, 100) + 150], [(2, 251)], "written"),
-    "by lines of an image": (lambda s, x: s + x[:, grid(s)[0] // 12 - grid(s)[1] // 12 + 11], [(2, 34)], "written"),
+    "by a sum": (lambda s, x: s + x[:, (grid(s)[0] + grid(s)[1]).clamp(max=299)], [(2, 300)], "written"),
     "by axes": (_by_axes, [(2, 2, 270, 12), (2, 2, 270, 12)], "loaded"),
     "by whole bits of the key": (_by_axes, [(2, 2, 270, 9), (2, 2, 270, 16)], "loaded"),
 }
@@ -312,7 +312,7 @@ def test_a_carve_out_counts_from_the_next_call_on(ran, heads, monkeypatch):
     [
         (1, [140, 0], (130, 2, 1, 64), {"causal": True}),
         (24, [300, 3], (70, 1, 1, 72), {}),
-        (32, [400, 129], (5, 2, 1, 96), {"window_size": (200, 0), "alibi_slopes": (2,)}),
+        (64, [400, 129], (5, 2, 1, 96), {"window_size": (200, 0), "alibi_slopes": (2,)}),
         (256, [390], (140, 1, 1, 128), {"causal": True}),
         *([(size, [3000, 1100], (1030, 16, 4, 128), {"causal": True}) for size in (1, 16, 64)] if GPU else []),
         *([(size, [700], (300, 2, 1, d), {}) for size, d in ((16, 256), (64, 512), (8, 32))] if GPU else []),
@@ -324,7 +324,7 @@ def test_paged_prompts(ran, case, monkeypatch):
     assert FORWARD in ran
 
 
-@pytest.mark.parametrize("size", [16, 32])
+@pytest.mark.parametrize("size", [16, 64])
 def test_a_ragged_batch_in_pages_of_which_some_are_given_away(ran, size, monkeypatch):
     monkeypatch.setattr(ours, "KERNELS", ("flash",))
     queries, keys, window = [1, 0, 150], [400, 9, 290], {"window_size": (260, 0)}
@@ -397,7 +397,7 @@ def test_a_shared_rope_key(ran, fused):
     "case",
     [
         (16, [200, 0, 1], (1, 70, 512, 64), False, {"num_splits": 2}),
-        (32, [200], (1, 64, 512, 64), False, {"num_splits": 1}),
+        (64, [200], (1, 64, 512, 64), False, {"num_splits": 1}),
         (None, [193, 2], (2, 20, 448, 32), True, {"causal": True, "num_splits": 1}),
         *([(64, [4000, 777], (1, 128, 512, 64), False, {}), (16, [170], (1, 64, 512, 0), False, {})] if GPU else []),
     ],
