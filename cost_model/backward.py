@@ -16,6 +16,7 @@ from attnfuse.cost_model.tiles import Tile
 from attnfuse.ir.plan import Pins, Plan, Plans
 
 _SHARES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
+_CHEAP = 16  # rows for each key, from which on a share of dk and dv costs little
 _ROUNDS = 6  # of programs that share key tiles, at most. So their memory is bounded
 # Fused jobs run item by item. Where each program gets few, and some are long, the last ends late by this much of one.
 _FEW_ROUNDS, _LAST_JOB = 3, 0.45
@@ -49,15 +50,21 @@ def _keys_pass(problem: Problem, tile: Tile, device: Device, products: float) ->
 
 
 def _shared(offered: list[Tile], problem: Problem, device: Device, pins: Pins) -> list[Tile]:
-    """With the counts of programs that might share a key tile. A deterministic plan must not depend on the batch."""
+    """With the counts of programs that might share a key tile.
+
+    A deterministic plan must not depend on the batch. It has as many as cost little in a batch that needs none.
+    """
 
     def counts(plan: Plan) -> Iterable[int]:
         programs = problem.items * math.ceil(problem.fill * problem.keys / plan.block_kv)
         steps = problem.group * math.ceil(problem.queries / plan.block_q)
-        most = 1 if pins.deterministic else min(_ROUNDS * device.multiprocessors / programs, steps / 2)
-        if plan.abreast:
-            return (1,)
-        return (pins.shares,) if pins.shares else (count for count in _SHARES if count <= max(most, 1))
+        most = min(_ROUNDS * device.multiprocessors / programs, steps / 2)
+        if pins.deterministic:
+            most = 1 if problem.uneven else problem.group * problem.queries / (_CHEAP * problem.keys)
+        if plan.abreast or pins.shares:
+            return (1 if plan.abreast else pins.shares,)
+        found = [count for count in _SHARES if count <= max(most, 1)]
+        return found[-1:] if pins.deterministic else found
 
     return [tile._replace(plan=replace(tile.plan, splits=count)) for tile in offered for count in counts(tile.plan)]
 

@@ -79,7 +79,7 @@ def _features(problem: Problem, mask: int, estimate: Estimate, device: Device) -
         0.4 * math.log(plan.block_kv),
         0.5 * plan.stages,
         0.35 * (plan.splits > 1),
-        0.3 * (problem.bias > 0),
+        0.3 * (problem.bias > 0 and plan.family == "sm90"),
         0.5 * problem.cached,
         0.5 * problem.varlen,
         0.5 * problem.fill,

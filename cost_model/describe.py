@@ -48,17 +48,19 @@ def _load_cost(load: Expr) -> int:
     return 2 if QUERY not in load.axes else LOAD_COST if index(KEY) in load.args else GATHER_COST
 
 
-def _shifts(node: Expr) -> bool:
-    """Whether it picks bits of the key, most of which are constants in a tile."""
-    by = node.args[1].value if node.op in ("floordiv", "mod") and node.args[1].is_const else 0
-    return isinstance(by, int) and by.bit_count() == 1 and node.args[0] is index(KEY)
+def _cost(node: Expr) -> int:
+    """A key is divided by a constant through a product. Of its bits, most are constants in a tile."""
+    by = node.args[1].value if node.op in ("floordiv", "mod") and node.args[1].is_const else None
+    if isinstance(by, int) and node.args[0] is index(KEY):
+        return 0 if by.bit_count() == 1 else 2
+    return OPS[node.op].cost if node.op in OPS and node.op != "cast" else 0
 
 
 @lru_cache(maxsize=256)
 def _program(attention: Attention) -> tuple[int, int]:
     wide = [n for n in split_scale(attention.plain)[0].walk() if n.has("score") or KEY in n.axes]
     loads = [node for node in wide if node.op == "load"]
-    arithmetic = sum(OPS[node.op].cost for node in wide if node.op in OPS and node.op != "cast" and not _shifts(node))
+    arithmetic = sum(map(_cost, wide))
     arithmetic += DROPOUT_COST * bool(attention.dropout)
     read = (n for e in (attention.shown, *attention.mask.parts) for n in e.find("load"))
     tiles = {n for n in read if {QUERY, KEY} <= n.axes and not is_blocked(n)}

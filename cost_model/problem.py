@@ -10,6 +10,7 @@ DROPOUT_COST = 7  # in the units of `Op.cost`
 LOAD_COST = 9  # of a tile from memory, in the same
 GATHER_COST = 80  # likewise, if each of its elements has an address of its own
 _TYPICAL = 2048, 8192  # the lengths for which a plan is made that must not depend on the real ones
+_FEW, _HEADS = 128, 256  # with more queries than the first, a deterministic plan is made for so many heads in all
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ class Problem:
 
     def alone(self) -> "Problem":
         """What is left of the problem without all that the rest of the batch can change."""
-        alone = replace(self, items=1, summary=min(self.summary, 1))
+        items = 1 if self.queries <= _FEW else math.ceil(_HEADS / self.group)
+        alone = replace(self, items=items, summary=min(self.summary, 1))
         if not self.uneven:
             return alone
         queries, keys = _TYPICAL if self.varlen else (self.queries, _TYPICAL[1])

@@ -24,6 +24,7 @@ _KEYS_ONLY = {64: (340, 0.8), 96: (430, 0.8), 128: (570, 0.8), 192: (600, 1.5), 
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
 _MISSES = 0.2  # by how much the backward slows once the rows of one item overflow L2
 _HOP, _ORDERED = 1.5, 0.98  # steps by which a job follows another in an ordered sum, and the share of the rate
+_SUMMARY = 1.0  # steps for which a job waits to read its record
 _PAGED = 0.87  # of a rate, over a cache
 _LOADED = 0.75  # of a rate, if the program loads tiles: nothing fetches those ahead
 
@@ -59,6 +60,7 @@ def _first_that_fits(
     rate *= (key_width(problem) + padded(problem.value_channels)) / channels
     rate *= _LOADED if problem.program_tiles > bool(problem.bias) and problem.program else 1
     rate *= _PAGED if problem.cached else 1
+    overhead += _SUMMARY * bool(problem.summary)
     fit = (plan for plan in plans if _allows(sides, plan) and size(plan) + _RESERVED <= device.shared_memory)
     return [Tile(plan, rate, overhead) for plan in islice(fit, 1)]
 

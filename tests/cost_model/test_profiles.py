@@ -83,7 +83,8 @@ def test_shipped_profiles_are_measured(name):
     assert name.upper() in device.name and not device.estimated
     families = "flash", "split_kv", "backward", "pytorch cudnn", "pytorch cudnn training"
     assert all(len(device.calibration.timings[family]) > 100 for family in families)
-    assert all(len(device.calibration.timings[f"gluon {family}"]) > 50 for family in families[:3])
+    gluon = (device.calibration.lender or device.calibration).timings
+    assert all(len(gluon[f"gluon {family}"]) > 50 for family in families[:3])
 
 
 def test_prices_follow_the_timings_between_and_beyond_them(tmp_path):

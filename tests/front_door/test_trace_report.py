@@ -86,7 +86,7 @@ def described(shape):
     call = call_of(conventions, held, dtype, (0, shape.page), "", OUT, True)
     if shape.bias:
         plain = call.attention.plain
-        logits = apply("add", plain.dtype, plain, make("load", (index(QUERY), index(KEY)), plain.dtype, len(given)))
+        logits = apply("add", plain.dtype, plain, make("load", (index(QUERY), index(KEY)), dtype, len(given)))
         call = replace(call, attention=replace(call.attention, logits=logits, shown=logits, plain=logits))
     q = batch, shape.kv_heads, shape.heads // shape.kv_heads, queries, shape.channels
     q, v = (torch.empty(x, dtype=dtype, device="meta") for x in (q, (keys, shape.value_channels)))

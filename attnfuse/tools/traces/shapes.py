@@ -94,6 +94,7 @@ class Shape:
             self._even(self.sequences, queries, keys),
             program=_SOFTCAP_COST * self.softcap + _BIAS_COST * self.bias + DROPOUT_COST * self.dropout,
             program_tiles=int(self.bias),
+            bias=self.itemsize * (self.bias and not (self.tokens or self.page)),
             dropout=self.dropout,
             varlen=bool(self.tokens),
             cached=bool(self.page),
