@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional import arguments, batches, calls
+from attnfuse.functional import arguments, calls, sequences
 from attnfuse.functional.arguments import bad
 from attnfuse.ir.conventions import OUT, WEIGHTS, Captured, Conventions
 from attnfuse.runtime import draws
@@ -53,17 +53,10 @@ def _seed(q: Tensor, conventions: Conventions, fixed: Any, rng_name: str) -> Ten
     return draws.seed(q) if conventions.dropout else None
 
 
-def _with_padding(query_offsets: Tensor, key_offsets: Tensor, room: int) -> tuple[Tensor, ...]:
-    """Offsets that make three sequences of each: itself, its padded queries with no key, its padded keys with no query.
-
-    Padding then meets nothing, so it costs no work and gets zeros, whatever it holds. A length that does not fit makes
-    them decrease, which the kernels refuse.
-    """
+def _with_padding(query_offsets: Tensor, key_offsets: Tensor, room: int) -> Sequence[Tensor]:
     lengths = torch.stack([query_offsets, key_offsets]).diff().clamp(-1, room + 1)
     starts = torch.arange(query_offsets.shape[0], dtype=torch.int32, device=query_offsets.device) * room
-    (query_stops, key_stops), ends = (starts[:-1] + lengths).unbind(), starts[1:]
-    cuts = torch.stack([query_stops, ends, ends], 1), torch.stack([key_stops, key_stops, ends], 1)
-    return torch.nn.functional.pad(torch.stack(cuts).flatten(1), (1, 0)).unbind()
+    return sequences.cut_apart(starts, starts, *lengths)
 
 
 def flash_attn_qkvpacked(
@@ -82,7 +75,7 @@ def flash_attn_qkvpacked(
     `causal` lets query i see the keys up to i. `dropout` acts only if `training`, and `fixed_seed_offset`, a tensor of
     two integers, fixes its draws. A named generator (`rng_name`) is refused, and `name` is ignored.
     """
-    qkv, conventions = _checked(qkv, batches.DENSE), _conventions(None, dropout, causal, training)
+    qkv, conventions = _checked(qkv, sequences.DENSE), _conventions(None, dropout, causal, training)
     captured = Captured(seed=_seed(qkv, conventions, fixed_seed_offset, rng_name))
     found = calls.attend([qkv], conventions, captured, [], WEIGHTS if return_softmax else OUT, "qkv")
     return found[0], found[2] if return_softmax else None
@@ -109,15 +102,15 @@ def flash_attn_varlen_qkvpacked(
     qkv is `[tokens, G + 2, kv heads, size]`, and the output `[tokens, heads, size]`. If `varlen_padded`, sequence b
     starts at `b * max_seqlen`, the offsets still sum the true lengths, and padding gets zeros.
     """
-    qkv, conventions = _checked(qkv, batches.VARLEN), _conventions(scale, dropout, causal, training)
-    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    where, sizes = batches.check_sequences(qkv, qkv, sequences, padded=varlen_padded)
+    qkv, conventions = _checked(qkv, sequences.VARLEN), _conventions(scale, dropout, causal, training)
+    given = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    where, sizes = sequences.check_sequences(qkv, qkv, given, padded=varlen_padded)
     offsets: Any = where[:2]
     if varlen_padded:
         count, room = sizes[0], qkv.shape[0] // max(sizes[0], 1)
-        for label, given in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-            if qkv.shape[0] != count * (room if isinstance(given, Tensor) else given):
-                raise bad("qkv", f"have {count} * {label} ({given}) tokens if varlen_padded", qkv.shape[0])
+        for label, most in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+            if qkv.shape[0] != count * (room if isinstance(most, Tensor) else most):
+                raise bad("qkv", f"have {count} * {label} ({most}) tokens if varlen_padded", qkv.shape[0])
         sizes = [3 * count, room, room]
         offsets = _with_padding(offsets[0], offsets[1], room)
     captured = Captured(offsets[0], offsets[1], seed=_seed(qkv, conventions, fixed_seed_offset, rng_name))

@@ -100,6 +100,8 @@ def _pytorch(call: Call, posed: Posed, source: Circumstances, device: Device) ->
     loads = form.bias.find("load") if form.bias else []
     shared = not source.traced and all(load.value < attention.mask.count("load") for load in loads)
     building = (1 + SETTLING * bool(form.sinks_rows and attention.mask.addends)) * (3 / _LAYERS if shared else 1.0)
+    if call.pins.stands_in:  # SDPA gets the mask as it is, and makes an addend of a boolean one
+        building = any(load.dtype == torch.bool for load in loads)
     usage = Usage(form.causal, mask, False, 0, (call.pins.lengths == "growing") / _LAYERS, call.gradients, building)
     usage = replace(usage, repeats=pytorch.repeats(problem, usage, device))
     return pytorch.price(problem, usage, device) + written * source.learns_bias, usage
@@ -122,15 +124,17 @@ def enter(call: Call, posed: Posed, source: Circumstances, device: Device) -> En
     """If the call trains, PyTorch gets only what our kernels cannot serve: SDPA's backward is wrong for large logits.
 
     So too under dropout, as a checkpoint's two runs must drop the same weights, and our draws are not SDPA's.
+    Neither holds where the call `stands_in`.
     """
     problem, dropout, pins = posed.problem, call.attention.dropout, call.pins
-    share = 1 if source.traced else 1 / _LAYERS
+    share = 1 if source.traced or pins.stands_in else 1 / _LAYERS
     theirs, usage = _pytorch(call, posed, source, device)
     mine = offer(problem, device, pins, call.gradients, share=share)
     if mine is None or (dropout and not offer(problem, device, pins, True)):
         return Entries(Contest({"sdpa": theirs}, ("sdpa",), device, pins.cuda_graphs), None, usage)
     copying = copies.realign(source.masks, device) * share + copies.realign(source.biases, device)
-    only_ours = source.only_ours or call.gradients or dropout or pins.kernel != "auto"
+    copying += Cost(host=Host.STANDING_IN + Host.ITS_BACKWARD * call.gradients) * pins.stands_in
+    only_ours = source.only_ours or ((call.gradients or dropout) and not pins.stands_in) or pins.kernel != "auto"
     allowed = (mine.kernel,) if only_ours else ("sdpa", mine.kernel)
     costs = {mine.kernel: mine.cost + copying, "sdpa": theirs}
     return Entries(Contest(costs, allowed, device, pins.cuda_graphs), mine, usage)

@@ -116,6 +116,7 @@ class Host:
     OPERATOR = 14.0  # dispatch, look-up and allocation of one of ours
     LAUNCH = 7.0
     TMA = 4.0
+    STANDING_IN, ITS_BACKWARD = 15.0, 220.0  # what Python adds where it takes the place of one call of SDPA
 
 
 def matmul_estimate(capability: int, multiprocessors: int) -> float:

@@ -97,8 +97,9 @@ class Call:
 
     @property
     def backward_in_pytorch(self) -> bool:
-        """The backward kernels read no cache."""
-        return self.in_pytorch or self.attention.cache is not None
+        """The backward kernels read no cache, and a varlen batch has no summaries."""
+        attention = self.attention
+        return self.in_pytorch or bool(attention.cache or (attention.varlen and not attention.mask.is_diagonal))
 
     def pinning(self, **pins: Any) -> "Call":
         return replace(self, pins=replace(self.pins, **pins))

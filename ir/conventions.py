@@ -31,7 +31,11 @@ class Conventions(NamedTuple):
     splits: int = 0
     cached: bool = False  # k and v are [pages or rows, slots, heads, channels]
     top_left: bool = False  # the diagonal starts at the first key, and need not end at the last
-    mla: bool = False  # if also cached, v is k
+    mla: bool = False  # if also cached, v is k. Else all heads share any second key
+    chunk: int = 0  # as `describe.window` has it
+    ranks: int = 1  # among which the keys of a causal call are dealt out, as `describe.dealt` has it
+    rank: int = 0
+    by_heads: bool = False  # the result and the gradients lie head by head in memory
 
 
 class Captured(NamedTuple):
@@ -44,6 +48,8 @@ class Captured(NamedTuple):
     leftpad: Tensor | None = None
     table: Tensor | None = None
     slopes: Tensor | None = None  # [heads], perhaps after a batch dimension
+    sinks: Tensor | None = None  # [heads]
+    totals: Tensor | None = None  # each sequence's keys on all ranks
     scale: Tensor | None = None  # in the place of the conventions'
     softcap: Tensor | None = None  # these two are a graph's, for numbers that vary
     dropout: Tensor | None = None
@@ -111,9 +117,15 @@ def call(
     if "slopes" in at:
         slope = make("load", tuple(map(index, range(2 - held["slopes"][1], 3))), torch.float32, at["slopes"])
         logits = apply("sub", wide, logits, describe.alibi(slope, diagonal, wide))
-    second = Second(at["q_rope"], at["k_rope"], const(rope), () if given.cached else (1,)) if rope else None
-    attention = describe.attention(logits, describe.window(left, right, diagonal), dropout)
+    shared = (1,) if given.mla and not given.cached else ()
+    second = Second(at["q_rope"], at["k_rope"], const(rope), shared) if rope else None
+    mask = describe.window(left, right, diagonal, given.chunk)
+    if "totals" in at:
+        mask = describe.dealt(make("load", (index(0),), held["totals"][0], at["totals"]), given.ranks, given.rank)
+    sink = make("load", (index(1), index(2)), held["sinks"][0], at["sinks"]) if "sinks" in at else None
+    attention = describe.attention(logits, mask, dropout, sink)
     attention = replace(attention, varlen=varlen, cache=cache, second=second, latent=given.mla and given.cached)
+    attention = replace(attention, order=describe.BY_HEADS) if given.by_heads else attention
     pins = Pins(
         "sdpa" if not kernels else "mla" if given.mla else "cheapest",
         splits=given.splits,
@@ -121,5 +133,5 @@ def call(
         cuda_graphs=given.cached,  # as decoding mostly is, and the plan must not change between warm-up and capture
         lengths="varying",
     )
-    by_heads = ((at["slopes"], -1),) if "slopes" in at else ()
+    by_heads = tuple((at[name], -1) for name in ("slopes", "sinks") if name in at)
     return Call(attention, GROUP, pins, "tokens", packed, by_heads, lse=results > OUT, weights=results > LSE)

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from attnfuse.ir.attention import ABSORBING, Attention, Mask
 from attnfuse.ir.build import apply, both, cast, where
@@ -13,6 +14,8 @@ from attnfuse.ir.layout import Cache
 from attnfuse.ir.sdpa import SAFE_FILL
 
 GROUP = (2,)
+BY_TOKENS, BY_HEADS = (0, 3, 1, 2), (0, 1, 2, 3)  # the orders of a result in memory
+Broadcast = tuple | None  # a tensor's type, and whether it varies along each of [batch, heads, queries, keys]
 _INT = torch.int64
 
 
@@ -29,9 +32,20 @@ class Leaves:
     def load(self, dtype: torch.dtype, *indices: Expr) -> Expr:
         return make("load", indices, dtype, self.tensor())
 
+    def broadcast(self, held: Broadcast) -> Expr | None:
+        if held is None:
+            return None
+        dtype, batch, heads, *rest = held
+        varies = zip((0, 1, 2, QUERY, KEY), (batch, heads, heads, *rest), strict=True)
+        return self.load(dtype, *(index(axis) if moves else const(0) for axis, moves in varies))
+
     def size(self, op: str = "size", dtype: torch.dtype = _INT) -> Expr:
         self.sizes += 1
         return make(op, (), dtype, self.sizes - 1)
+
+
+def broadcast_of(x: torch.Tensor | None) -> Broadcast:
+    return None if x is None else (x.dtype, *[guard_scalar(size != 1) for size in x.shape])
 
 
 def plus(a: Expr, b: Expr) -> Expr:
@@ -55,8 +69,20 @@ def band(low: Expr | None, high: Expr | None, first: Expr | None = None, last: E
     return Mask(bound("maximum", low, first), bound("minimum", high, last))
 
 
-def window(left: Expr | None, right: Expr | None, diagonal: Expr) -> Mask:
-    return band(left and minus(diagonal, left), right and plus(diagonal, right))
+def window(left: Expr | None, right: Expr | None, diagonal: Expr, chunk: int = 0) -> Mask:
+    """With a `chunk`, the keys are cut into runs of so many, and a query sees only into the run where it stands."""
+    first = last = None
+    if chunk:
+        place = plus(index(QUERY), diagonal)
+        first = minus(place, apply("mod", _INT, place, const(chunk)))
+        last = plus(first, const(chunk - 1))
+    return band(left and minus(diagonal, left), right and plus(diagonal, right), first, last)
+
+
+def dealt(total: Expr, ranks: int, rank: int) -> Mask:
+    """Causal, where a `total` of keys is dealt out among the ranks in turn, and these are the keys of one."""
+    place = plus(index(QUERY), minus(total, count(QUERY)))
+    return Mask(upper=apply("floordiv", _INT, minus(place, const(rank)), const(ranks)))
 
 
 def alibi(slope: Expr, diagonal: Expr, wide: torch.dtype) -> Expr:
@@ -82,9 +108,7 @@ def scaled(dtype: torch.dtype, scale: Expr, softcap: Expr | None = None) -> Expr
 
 def attention(logits: Expr, mask: Mask, dropout: Expr | None = None, sink: Expr | None = None) -> Attention:
     """A row with no key gives zeros, and the result lies token by token."""
-    return Attention(
-        logits, mask, logits, logits, "zero", True, sink and cast(sink, logits.dtype), (0, 3, 1, 2), dropout
-    )
+    return Attention(logits, mask, logits, logits, "zero", True, sink and cast(sink, logits.dtype), BY_TOKENS, dropout)
 
 
 def keeping(described: Attention, *tests: Expr) -> Attention:

@@ -16,7 +16,7 @@ from attnfuse.ir.view import View
 class Varlen:
     """Sequences lie end to end along the queries. Batch axis 0 has size 1 in every operand, and indexes the sequence.
 
-    The mask must be diagonal. Tokens of no sequence get zeros, as results and as gradients.
+    The backward kernels need a diagonal mask. Tokens of no sequence get zeros, as results and as gradients.
     """
 
     query_offsets: int  # the position among the captured tensors of sequences + 1 offsets

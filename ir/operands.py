@@ -13,9 +13,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from attnfuse.ir.call import Call, Summary
+from attnfuse.ir.describe import BY_HEADS
 from attnfuse.ir.view import View
 
 Form = tuple[tuple[Any, ...], tuple[int, ...]]  # of a new tensor: its shape, and its dimensions' order in memory
+_SWAPPED = 0, 2, 1, 3
 
 
 class Operands(NamedTuple):
@@ -64,12 +66,16 @@ def factors(call: Call, leading: Sequence[Any], sizes: Sequence[Any]) -> Sequenc
     return q, k, v
 
 
+def with_groups(call: Call, captured: Sequence[Any], kv_heads: Any) -> list[Any]:
+    """The first captured tensors, with any dimension of all query heads cut in two."""
+    dims = dict(call.by_heads)
+    return [_split_heads(x, dims[at], kv_heads) if at in dims else x for at, x in enumerate(captured)]
+
+
 def operands(call: Call, tensors: Sequence[Any], sizes: Sequence[Any]) -> Operands:
     q, k, v = factors(call, tensors[: call.leading], sizes)
     end = len(tensors) - len(call.summaries)
-    captured = list(tensors[call.leading : end])
-    for at, dim in call.by_heads:
-        captured[at] = _split_heads(captured[at], dim, k.shape[1])
+    captured = with_groups(call, tensors[call.leading : end], k.shape[1])
     if call.layout and (second := call.attention.second):
         captured[second.q] = rows(call, captured[second.q], k.shape[1])
         captured[second.k] = _from_tokens(captured[second.k], k.shape[1], captured[second.k].ndim + 1 < k.ndim)
@@ -99,14 +105,16 @@ def result_form(call: Call, q: Any, v: Any) -> Form:
     if not call.layout:
         return (*q.shape[:-1], v.shape[-1]), (*call.attention.order, q.ndim - 1)
     batch, kv_heads, group, tokens, _ = q.shape
-    return _in_order((batch, tokens, kv_heads * group, v.shape[-1])[call.attention.varlen is not None :])
+    shape = (batch, tokens, kv_heads * group, v.shape[-1])[call.attention.varlen is not None :]
+    return (shape, _SWAPPED) if call.attention.order == BY_HEADS else _in_order(shape)
 
 
 def as_result(call: Call, out: Any) -> Any:
     """A tensor that is arranged as q, in the `result_form`."""
     shape, order = result_form(call, out, out)
-    if call.layout:
-        return out.permute(0, 3, 1, 2, 4).reshape(shape).contiguous()
+    out = out.permute(0, 3, 1, 2, 4).reshape(shape) if call.layout else out
+    if order == tuple(range(len(order))):
+        return out.contiguous()
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
@@ -119,8 +127,8 @@ def lse_shape(call: Call, q: Any) -> tuple[Any, ...]:
 
 def gradient_forms(call: Call, leading: Sequence[Any]) -> list[Form]:
     """The kernels sum those of k and v over the group, and over no other axis."""
-    if call.layout == "heads":
-        return [(tuple(x.shape), (0, 2, 1, 3)) for x in leading]
+    if call.layout and (call.layout == "heads") != (call.attention.order == BY_HEADS):
+        return [(tuple(x.shape), _SWAPPED) for x in leading]
     if call.layout or call.packed or call.backward_in_pytorch:
         return [_in_order(x.shape) for x in leading]
     q, _, v = leading

@@ -51,6 +51,7 @@ class Pins:
     reproducible: bool = False  # whether the backward must sum in a fixed order, as a `deterministic` one does too
     deterministic: bool = False
     cuda_graphs: bool = False  # known to be replayed, so that the host's time does not count
+    stands_in: bool = False  # for an uncompiled call of SDPA, which may keep it, with gradients and dropout too
     lengths: Literal["fixed", "varying", "growing"] = "fixed"  # if "growing", each step brings a new count of keys
 
     @property

@@ -116,7 +116,7 @@ def pieces(offsets: Tensor, total: int) -> list[int]:
 
 
 def _behind_the_window(attention: Attention, queries: int, keys: int, sizes: Sequence[int]) -> int:
-    """How many leading keys no query sees. The rest of a description counts from the last key, so they can go."""
+    """How many leading keys no query sees."""
     if attention.mask.lower is None:
         return 0
     first_row = _substituted(of_one_sequence(attention, (queries, keys), sizes, None), {index(QUERY): const(0)})
@@ -124,7 +124,10 @@ def _behind_the_window(attention: Attention, queries: int, keys: int, sizes: Seq
 
 
 def _gathered(attention: Attention, given: Operands, queries: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each sequence's keys, joined to any second ones, and its values. No unused slot is read."""
+    """Each sequence's keys, joined to any second ones, and its values. No unused slot is read.
+
+    Keys behind a diagonal window can go, as it counts from the last key. Under another mask zeros take their place.
+    """
     (_, k, v, tensors, sizes, _), cache, sequences = given, attention.cache, len(queries)
     assert cache is not None
     capacity = number(cache.capacity, sizes)
@@ -133,11 +136,14 @@ def _gathered(attention: Attention, given: Operands, queries: Sequence[int]) -> 
     firsts, stops = (end.flatten().expand(sequences).tolist() for end in ends)
     pages, slots = (x[:, 0, 0].expand(sequences, capacity) for x in cache_indices(cache, k, evaluate)[-2:])
     for page, slot, first, stop, rows in zip(pages, slots, firsts, stops, queries, strict=True):
-        first += _behind_the_window(attention, rows, stop - first, sizes)
+        first += (behind := _behind_the_window(attention, rows, stop - first, sizes))
         at = ..., page[first:stop], slot[first:stop], slice(None)
         keys = k[at]
         values = keys if attention.latent else v[at]
-        yield torch.cat([keys, tensors[attention.second.k][at]], -1) if attention.second else keys, values
+        keys = torch.cat([keys, tensors[attention.second.k][at]], -1) if attention.second else keys
+        if behind and not attention.mask.is_diagonal:
+            keys, values = (torch.nn.functional.pad(x, (0, 0, behind, 0)) for x in (keys, values))
+        yield keys, values
 
 
 def joined(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> tuple[Tensor, Tensor]:
@@ -193,6 +199,14 @@ def attend(
     attention: Attention, given: Operands, with_lse: bool = False, seeded: bool = True, dense: Dense = written_out
 ) -> Results:
     """Any description, cut into dense ones. The host reads the offsets and lengths of a varlen batch or a cache."""
+    out, lse = _attend(attention, given, with_lse, seeded, dense)
+    if lse is not None and attention.sink:  # which is all that a row with no key sums
+        sink = Evaluator((*lse.shape, 1), given.captured, given.sizes, lse.device)(attention.sink)
+        lse = torch.where(lse == -math.inf, sink.to(lse.dtype).expand(*lse.shape, 1)[..., 0], lse)
+    return out, lse
+
+
+def _attend(attention: Attention, given: Operands, with_lse: bool, seeded: bool, dense: Dense) -> Results:
     (q, k, v, tensors, sizes, _), cache = given, attention.cache
     if attention.is_empty(q.shape, v.shape, sizes):
         return _nothing(q, k, v)

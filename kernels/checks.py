@@ -29,7 +29,7 @@ else:
 
 
 @triton.jit
-def _ends(Offsets: tl.tensor, stride: tl.tensor, at: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+def ends_of(Offsets: tl.tensor, stride: tl.tensor, at: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     """The lengths of these sequences, and whether each lies among the tokens."""
     start, stop = tl.load(Offsets + at.to(tl.int64) * stride), tl.load(Offsets + (at + 1).to(tl.int64) * stride)
     return stop - start, (start >= 0) & (start <= stop) & (stop <= tokens)
@@ -45,7 +45,8 @@ def _check_cache(
     stop = PROGRAM("stop", 0, at, 0, env, False) if C.layout.stop else zero + places
     first = PROGRAM("first", 0, at, 0, env, False) if C.layout.first else zero
     if C.layout.stop and C.layout.varlen:
-        require((stop >= 0) & (stop <= places), "attnfuse: cu_seqlens_k must rise by 0 to the places of block_table")
+        fits = (stop >= 0) & (stop <= places)
+        require(fits, "attnfuse: cu_seqlens_k, seqused_k or cache_seqlens must give a sequence 0 to its places of keys")
     elif C.layout.stop:
         require((stop >= 0) & (stop <= places), "attnfuse: cache_seqlens must be from 0 to the places of a sequence")
     if C.layout.first:
@@ -79,10 +80,10 @@ def check_indices(
         queries = extent.queries
         if C.layout.varlen:
             at = number if C.layout.cached else tl.minimum(number * LANES + tl.arange(0, LANES), sequences - 1)
-            queries, inside = _ends(tensors[C.layout.query_offsets], layout.query_stride, at, extent.queries)
+            queries, inside = ends_of(tensors[C.layout.query_offsets], layout.query_stride, at, extent.queries)
             require(inside, "attnfuse: cu_seqlens_q must never decrease, and be from 0 to the number of tokens")
             if not C.layout.cached:
-                _keys, inside = _ends(tensors[C.layout.key_offsets], layout.key_stride, at, extent.keys)
+                _keys, inside = ends_of(tensors[C.layout.key_offsets], layout.key_stride, at, extent.keys)
                 require(inside, "attnfuse: cu_seqlens_k must never decrease, and be from 0 to the number of tokens")
         if C.layout.cached:
             env = Env(tensors, numbers, extent.keys, queries)

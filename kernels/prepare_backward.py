@@ -30,7 +30,7 @@ from attnfuse.kernels.portable.empty import MOMENTS, SIDE, SPAN, attnfuse_empty_
 from attnfuse.kernels.portable.rare import attnfuse_backward_rare
 from attnfuse.kernels.shares import attnfuse_sum_shares
 from attnfuse.kernels.static import Static
-from attnfuse.kernels.stats import stats_of
+from attnfuse.kernels.stats import ROWS, attnfuse_stats
 from attnfuse.kernels.steps import Steps
 
 _LARGE_PROGRAMS = 256  # enough to fill a GPU, and few enough to cost nothing when no row is large
@@ -143,6 +143,11 @@ class BackwardPass(Attending):
         summary, records = self.summary(self.call.summary(part, plan))
         return self.scratch._replace(summary=summary), records
 
+    def stats_from(self, lse: View) -> None:
+        (static, code), plane = self.static(self.small), self.extent.plane
+        tensors, fixed = (lse, self.saved.stats, self.captured), (self.numbers, plane, code, static)
+        self.steps.launch(Launch(attnfuse_stats, cdiv(plane, ROWS.value), tensors, fixed))
+
     def delta(self, todo: View | None, large: View | None) -> None:
         """It clears the counters, and checks the offsets, as there may have been no forward."""
         out, stats, grad, grad_lse = self.saved
@@ -246,7 +251,7 @@ class BackwardPass(Attending):
         """Adds the steps for the gradients of the captured tensors at these positions."""
         attention, given = self.attention, self.steps.arguments[self.call.leading :]
         loads = [load for load in attention.logits.find("load") if load.value in wanted]
-        if self.varlen and (loads or attention.sink):
+        if self.varlen and loads:
             raise RuntimeError("attnfuse: a score program's tensors get no gradient in a varlen batch")
         second = (self.dq[1], self.dk[1]) if attention.second else ()
         like, totals = [given[at] for at in wanted], tuple([self.of_load(x, roomy) for x in loads])
@@ -326,15 +331,18 @@ def backward(
         grad = steps.copy(grad, dtype, order)
     if grad_lse and grad_lse.strides != dense_strides(grad_lse.shape):
         grad_lse = steps.copy(grad_lse, grad_lse.dtype)
+    lse = None
     if not call.gradients:
-        like = View((4 * stats.numel(),), (1,), stats.dtype)
-        (stats,) = steps.work(stats_of, call.attention, dtype, stats, tuple(given.captured), given.sizes, like=[like])
+        lse = stats if stats.strides == dense_strides(stats.shape) else steps.copy(stats, stats.dtype)
+        stats = steps.buffer([4 * lse.numel()], lse.dtype)
     sums: list[View] = []
     for piece, cut in common.pieces(call, given.v, widest):
         own = [steps.buffer(x.shape, x.dtype, order) for x in sums[:2]] or grads[:2]
         saved = Saved(cut(out), stats, cut(grad), None if sums else grad_lse)
         small, fma, operands = plans.get("rest", SMALL), plans["dkv"].fma, given._replace(v=cut(given.v))
         one = BackwardPass(steps, piece, operands, saved, (*own, cut(grads[2])), small, fma)
+        if lse and not sums:
+            one.stats_from(lse)
         one.run(plans)
         found = [*own, *(one.of_captured(wanted, plans["dkv"].family == "sm90" and small is SMALL) if wanted else ())]
         for total, part in zip(sums, found, strict=False):

@@ -1,14 +1,16 @@
 """Between the rows' statistics, and the log-sum-exps and largest logits that a caller gives or gets."""
 
 import math
-from collections.abc import Sequence
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from attnfuse.ir.attention import Attention, split_scale
-from attnfuse.ir.evaluate import scalar
-from attnfuse.kernels.softmax import HUGE, LARGE
+from attnfuse.kernels.arguments import Env
+from attnfuse.kernels.softmax import HUGE, LARGE, LOG2E, coarse, factor_of
+
+ROWS = tl.constexpr(1024)  # of a program
 
 
 def write_largest(largest: Tensor, stats: Tensor, lse: Tensor) -> None:
@@ -16,20 +18,34 @@ def write_largest(largest: Tensor, stats: Tensor, lse: Tensor) -> None:
     torch.sub(lse, stats.view(4, *lse.shape)[1], alpha=math.log(2), out=largest)
 
 
-def stats_of(
-    attention: Attention, dtype: torch.dtype, lse: Tensor, captured: tuple, sizes: Sequence[int]
-) -> list[Tensor]:
-    """What `backward` needs of a forward pass that left only its log-sum-exps (`gradient.py`).
+@triton.jit
+def attnfuse_stats(
+    Lse: tl.tensor,
+    Stats: tl.tensor,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    plane: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """What the backward needs of a forward pass that left only its log-sum-exps (`gradient.py`).
 
     A large one is taken a few roundings lower, so that the best key does not lose its weight to them.
     """
-    row_max, empty = lse.flatten(), lse.flatten().isinf()
-    if dtype == torch.float32:
-        return [torch.nn.functional.pad(row_max.masked_fill(empty, math.inf), (0, 3 * row_max.numel()))]
-    row_max, zeros = row_max * math.log2(math.e), torch.zeros_like(row_max)
-    large, lower = (row_max.abs() >= LARGE.value) & ~empty, row_max - 2.0**-21 * row_max.abs()
-    factor = (zeros[:1] + scalar(split_scale(attention.shown)[1], captured, sizes)).mul(math.log2(math.e))
-    coarse = ((factor.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)  # as in `softmax.py`
-    raised = lower * (coarse / factor)
-    lower = torch.where(raised.abs() < HUGE.value, lower, raised)
-    return [torch.cat([row_max.masked_fill(empty | large, math.inf), zeros, torch.where(large, lower, 0.0), zeros])]
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row_max = tl.load(Lse + row, row < plane, 0.0)
+    apart = tl.abs(row_max) == float("inf")
+    best = 0.0
+    if C.pass_.base2:
+        row_max *= LOG2E
+        large = (tl.abs(row_max) >= LARGE) & ~apart
+        lower = row_max - 2.0**-21 * tl.abs(row_max)
+        factor = factor_of("shown", Env(tensors, numbers, 0, 0), PROGRAM)
+        raised = lower * tl.div_rn(coarse(factor), factor)
+        best = tl.where(large, tl.where(tl.abs(raised) < HUGE, lower, raised), 0.0)
+        apart |= large
+    size = tl.cast(plane, tl.int64)
+    tl.store(Stats + row, tl.where(apart, float("inf"), row_max), row < plane)
+    tl.store(Stats + size + row, 0.0, row < plane)
+    tl.store(Stats + 2 * size + row, best, row < plane)
+    tl.store(Stats + 3 * size + row, 0.0, row < plane)

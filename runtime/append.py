@@ -7,30 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.runtime import bind, eager, modes
+from attnfuse.runtime import bind, eager, modes, rotary
 from attnfuse.runtime.library import define, ops
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    half, wide = cos.shape[1], torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table[positions].unsqueeze(2).to(wide) for table in (cos, sin))
-    a, b = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
-    out = x.clone()
-    out[..., a], out[..., b] = x[..., a] * cos - x[..., b] * sin, x[..., b] * cos + x[..., a] * sin
-    return out
+def _tokens(x: Tensor, offsets: Tensor | None) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor]:
+    """Of those that belong to a sequence: their first two indices, the sequence, and their number within it."""
+    if offsets is None:
+        outer, inner = torch.ones(x.shape[:2], device=x.device).nonzero(as_tuple=True)
+        return (outer, inner), outer, inner
+    inner = torch.arange(int(offsets[0]), int(offsets[-1]), device=x.device)
+    sequence = torch.repeat_interleave(offsets.diff().long())
+    return (torch.zeros_like(inner), inner), sequence, inner - offsets[sequence]
 
 
 def _in_pytorch(tensors: tuple, interleaved: bool, advances: bool) -> None:
-    k_cache, v_cache, turned, k, v, q, cos, sin, lengths, rows, table = tensors
-    slots, start = k_cache.shape[1], lengths.long()[:, None]
-    place = start + torch.arange(k.shape[1], device=k.device)
+    k_cache, v_cache, turned, k, v, q, cos, sin, lengths, rows, table, new_offsets, query_offsets, turned_from = tensors
+    slots, start = k_cache.shape[1], lengths.long() - (0 if new_offsets is None else new_offsets.diff())
+    at, sequence, number = _tokens(k, new_offsets)
+    k, v, place, first = k[at], v[at], start[sequence] + number, start if turned_from is None else turned_from
     if turned is not None:
-        turned.copy_(_turn(q, cos, sin, start + advances * torch.arange(q.shape[1], device=q.device), interleaved))
-        k = _turn(k, cos, sin, place, interleaved)
-    if table is None:
-        page = (torch.arange(len(k), device=k.device) if rows is None else rows)[:, None].expand(place.shape)
-    else:
-        page = table.gather(1, place // slots)
+        k = rotary.turn(k, cos[position := first[sequence] + number], sin[position], interleaved)
+        at, asking, number = _tokens(q, query_offsets)
+        turned[at] = rotary.turn(q[at], cos[position := first[asking] + advances * number], sin[position], interleaved)
+    page = table[sequence, place // slots] if table is not None else sequence if rows is None else rows[sequence]
     for cache, new in ((k_cache, k), (v_cache, v)):
         cache[page, place % slots] = new
 
@@ -66,11 +66,13 @@ def append(tensors: Sequence[Tensor | None], interleaved: bool, advances: bool, 
     ops.append.default(*tensors, interleaved, advances, kernels)
 
 
-# `turned` gets the turned q.
+# `turned` gets the turned q. A tensor with offsets has one row for all sequences. With `new_offsets`, `lengths` count
+# the new keys already. `turned_from` is the position of each sequence's first new key, if that is not its place.
 define(
     "append",
     "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? turned, Tensor k, Tensor v, Tensor q, Tensor? cos, "
-    "Tensor? sin, Tensor lengths, Tensor? rows, Tensor? table, bool interleaved, bool advances, bool kernels) -> ()",
+    "Tensor? sin, Tensor lengths, Tensor? rows, Tensor? table, Tensor? new_offsets, Tensor? query_offsets, "
+    "Tensor? turned_from, bool interleaved, bool advances, bool kernels) -> ()",
     _append,
     lambda *_: None,
 )

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -155,6 +155,14 @@ def _compact(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else eager.step(Tensor.contiguous, x)
 
 
+def _in_lines(x: Tensor) -> Tensor:
+    return eager.step(emit.in_lines, x)  # type: ignore[no-any-return]
+
+
+def _summaries(call: Call, sizes: Sequence[int], shape: tuple, device: torch.device, *masks: Tensor) -> list[Tensor]:
+    return emit.summaries(call, operands.with_groups(call, masks, shape[1]), sizes, shape, device)
+
+
 @dataclass(slots=True)
 class Launcher:
     """The route through our operator, with the masks as it takes them."""
@@ -169,7 +177,7 @@ class Launcher:
         factors, rest, by_heads = given[: call.leading], given[call.leading + len(masks) :], call.layout == "heads"
         # Without a cache each element is read many times, so strided channels cost more than a copy.
         if not (call.in_pytorch or call.attention.cache):
-            factors, rest = list(map(_compact, factors)), list(map(emit.in_lines, rest)) if by_heads else rest
+            factors, rest = list(map(_compact, factors)), list(map(_in_lines, rest)) if by_heads else rest
         seed = [draws.seed(given[0])] if by_heads and call.attention.dropout else []
         return launch(call, [*factors, *masks, *rest, *seed, *self.summaries], self.sizes)[: 1 + call.lse]
 
@@ -198,14 +206,14 @@ def prepare(decided: Decided, tensors: Sequence[Tensor], sizes: Sequence[int], t
     end, by_heads = lead + call.attention.mask.count("load"), call.layout == "heads"
     masks, summaries = list(tensors[lead:end]), []
     if by_heads and not call.in_pytorch:
-        masks = list(map(emit.in_lines, masks))
+        masks = list(map(_in_lines, masks))
     if call.gradients and not traced:  # the caller may refill one before the backward
-        masks = [x.clone() if x is given else x for x, given in zip(masks, tensors[lead:end], strict=True)]
+        pairs = zip(masks, tensors[lead:end], strict=True)
+        masks = [eager.step(Tensor.clone, x) if x is given else x for x, given in pairs]
     if call.summaries:
-        q, _, v, read, *_ = operands.operands(
-            replace(call, summaries=()), [*tensors[:lead], *masks, *tensors[end:]], sizes
-        )
-        summaries = emit.summaries(call, read, sizes, operands.scores(call, q, v, sizes), tensors[0].device)
+        q, _, v = operands.shapes(call, tensors, sizes)
+        shape = operands.scores(call, q, v, sizes)
+        summaries = eager.step(partial(_summaries, call, sizes, shape, tensors[0].device), *masks)
     if by_heads and call.attention.dropout and not call.seeded:
         call = replace(call, seeded=True)
     return Launcher(call, sizes, masks, summaries)

@@ -40,8 +40,8 @@ class _Tape:
 
     def repeater(self, result: Any) -> Callable[[list[Tensor]], Any] | None:
         steps, single = self.steps, isinstance(result, Tensor)
-        returned = self.places([result] if single else result)
-        if not self.repeatable:
+        returned = self.places([result] if single else result or ())
+        if not (self.repeatable and returned):
             return None
 
         def repeat(held: list[Tensor]) -> Any:

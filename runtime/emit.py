@@ -52,3 +52,11 @@ def in_lines(x: Tensor) -> Tensor:
     if x.shape[2] != 1 and keys != 1 and not statically_known_true(keys % LINE == 0):
         x = F.pad(x, (0, (keys + LINE - 1) // LINE * LINE - keys))
     return x.contiguous()
+
+
+def compact(x: Tensor) -> Tensor:
+    """Without the repeats that `expand` made, unless each is owed a gradient."""
+    for dim in range(0 if x.requires_grad else 3):
+        if statically_known_true(x.stride(dim) == 0):
+            x = x.narrow(dim, 0, 1)
+    return x

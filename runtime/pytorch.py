@@ -16,6 +16,7 @@ from attnfuse.ir import operands, reference, sdpa
 from attnfuse.ir.attention import ABSORBING, Attention
 from attnfuse.ir.call import Call
 from attnfuse.ir.derive import by_score
+from attnfuse.ir.describe import BY_HEADS
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import Expr, number
 from attnfuse.ir.reference import Results, product
@@ -78,7 +79,8 @@ class Route:
             and not (first.is_cpu and not self.traced)
             and (out := self._at_once(tensors)) is not None
         ):
-            return [out.transpose(1, 2).contiguous()]
+            by_heads = call.attention.order == BY_HEADS
+            return [out.contiguous().transpose(1, 2) if by_heads else out.transpose(1, 2).contiguous()]
         given = operands.operands(call, tensors, self.sizes)
         dense = self._dense if call.pins.kernel == "sdpa" else reference.written_out
         reads = call.layout == "tokens" and call.pins.kernel == "sdpa" and first.is_cpu and not self.traced

@@ -1,4 +1,4 @@
-"""flash-attn's functions, with its names, arguments, layouts and conventions, and latent attention in the same."""
+"""flash-attn's functions and PyTorch's SDPA, with their arguments and conventions, and latent attention."""
 
 from attnfuse.functional.batches import (
     flash_attn_func,
@@ -13,6 +13,7 @@ from attnfuse.functional.kvcache import flash_attn_with_kvcache
 from attnfuse.functional.merge import merge_attention_states
 from attnfuse.functional.mla import mla_attention, mla_decode, mla_varlen_attention
 from attnfuse.functional.mla_backward import mla_dense_backward, mla_varlen_backward
+from attnfuse.functional.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "check_indices",
@@ -29,4 +30,5 @@ __all__ = [
     "mla_dense_backward",
     "mla_varlen_attention",
     "mla_varlen_backward",
+    "scaled_dot_product_attention",
 ]

@@ -13,7 +13,7 @@ from attnfuse.cost_model.tiles import WIDEST_HEAD
 from attnfuse.runtime import eager
 from attnfuse.runtime.modes import is_traced, is_transformed
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FAR = 1 << 28  # a window this wide hides nothing
 _NUMBERS: Any = (float, int, torch.SymFloat, Real)
 INDICES = torch.int32, torch.int64
@@ -46,7 +46,7 @@ def shaped(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
 
 def autocast(x: Any, dtype: torch.dtype | None = None) -> Any:
     """Cast as autocast casts the operands of SDPA, but to `dtype` if that is given."""
-    if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor) or x.dtype not in _FLOATS:
+    if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor) or x.dtype not in FLOATS:
         return x
     kind = x.device.type
     if not torch.is_autocast_enabled(kind) or x.dtype == (wanted := dtype or torch.get_autocast_dtype(kind)):
@@ -56,7 +56,7 @@ def autocast(x: Any, dtype: torch.dtype | None = None) -> Any:
 
 def operands(names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], kv_dims: Sequence[str]) -> None:
     ranked(names[0], q, dims)
-    if q.dtype not in _FLOATS and (q.dtype != torch.float64 or q.is_cuda):
+    if q.dtype not in FLOATS and (q.dtype != torch.float64 or q.is_cuda):
         raise bad(names[0], "have dtype float16, bfloat16 or float32 (or float64, on a CPU)", q.dtype, TypeError)
     tensor(names[1], k, kv_dims, (q.dtype,), q)
     tensor(names[2], v, kv_dims, (q.dtype,), q)
@@ -96,26 +96,33 @@ def _item(x: Any) -> Any:
     return x.detach().item()
 
 
-def splits(given: Any) -> int:
+def counted(name: str, given: Any, least: int = 0) -> int:
     count = whole(_item(given))
-    if not isinstance(count, Whole) or count < 0:
-        raise bad("num_splits", "be an int from 0 up", repr(given))
+    if not isinstance(count, Whole) or count < least:
+        raise bad(name, f"be an int from {least} up", repr(given))
     return count  # type: ignore[return-value]
+
+
+def per_sequence(name: str, x: Any, q: Tensor, sequences: int) -> None:
+    if x is not None:
+        tensor(name, x, ("batch",), INDICES, q)
+        shaped(name, x, (sequences,))
 
 
 def longest(name: str, given: Any, bound: int) -> Any:
     """A `max_seqlen` as a number. Reading a tensor would make the host wait, so `bound` stands for it."""
-    if isinstance(given, Tensor):
+    if given is None or isinstance(given, Tensor):
         return bound
     if not isinstance(whole(given), Whole):
         raise bad(name, "be an int or a tensor", type(given).__name__, TypeError)
     return whole(given)
 
 
-def block_table(table: Any, name: str, k: Tensor, q: Tensor, sequences: int) -> None:
-    tensor("block_table", table, ("batch", "pages per sequence"), INDICES, q)
+def block_table(called: str, table: Any, name: str, k: Tensor, q: Tensor, sequences: int) -> None:
+    """`called` is the table's name, and `name` that of k."""
+    tensor(called, table, ("batch", "pages per sequence"), INDICES, q)
     if table.shape[0] != sequences or table.shape[1] == 0:
-        raise bad("block_table", f"have shape [{sequences}, at least 1]", list(table.shape))
+        raise bad(called, f"have shape [{sequences}, at least 1]", list(table.shape))
     if k.shape[1] == 0:
         raise bad(name, "have a page size of at least 1", 0)
 
@@ -155,8 +162,11 @@ def scores(softmax_scale: Any, causal: bool, window: Any, softcap: Any) -> tuple
     """The first four `Conventions`."""
     if isinstance(window, Tensor):
         eager.spoil()
+    window = (-1, -1) if window is None else window
     listed = isinstance(window, (tuple, list)) or (isinstance(window, (Tensor, np.ndarray)) and window.ndim > 0)
-    sides = [side if type(side) is int else whole(_item(side)) for side in window] if listed else []
+    sides = (
+        [side if type(side) is int else -1 if side is None else whole(_item(side)) for side in window] if listed else []
+    )
     if not (len(sides) == 2 and isinstance(sides[0], Whole) and isinstance(sides[1], Whole)):
         raise bad("window_size", "be two ints, (left, right)", window, TypeError)
     left, right = [side if 0 <= side < _FAR else -1 for side in sides]

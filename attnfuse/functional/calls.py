@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
 
 from attnfuse import door
 from attnfuse.ir.attention import SCALES
@@ -59,7 +59,9 @@ def _described(
         fixed, widths = tuple([guard_scalar(x) for x in fixed]), tuple(map(guard_scalar, widths))  # type: ignore[assignment]
     held = tuple([None if x is None else (x.dtype, x.ndim) for x in captured])
     window = [side for side, kind in zip((left, right), sides, strict=True) if kind > 0]
-    form = fixed, held, q.dtype, widths, packed, results, uses_kernels(q)
+    # With no key at all no kernel runs, which could give the sinks as the log-sum-exp.
+    only_sinks = captured.sinks is not None and guard_or_false(tensors[-1].numel() == 0)
+    form = fixed, held, q.dtype, widths, packed, results, uses_kernels(q) and not only_sinks
     return form, [*tensors, *[x for x in captured if x is not None]], [*sizes, *window, *values]
 
 

@@ -29,11 +29,35 @@ class Limits(NamedTuple):
     pages: int = 0  # or rows
     slots: int = 0
     left: int = -1  # how far back the window reaches
-    new: int = 0  # keys that are about to be written
+    chunk: int = 0
+    new: int = 0  # keys that are about to be written, to each sequence or with offsets to all
     positions: int = 0  # of the rotary tables
-    turned: int = 0  # how many of those are read, from a sequence's length on
+    advances: int = 0  # 1 if each query is turned by a position of its own
     longest_query: int = 1 << 31
     longest_key: int = 1 << 31
+
+
+class Names(NamedTuple):
+    """Of the arguments that go by several."""
+
+    query_offsets: str = "cu_seqlens_q"
+    key_offsets: str = "cu_seqlens_k"
+    longest_query: str = "max_seqlen_q"
+    longest_key: str = "max_seqlen_k"
+    lengths: str = "cache_seqlens"
+    table: str = "block_table"
+
+
+class Others(NamedTuple):
+    """The indices that a description does not read itself."""
+
+    used_queries: Tensor | None = None
+    used_keys: Tensor | None = None
+    new_offsets: Tensor | None = None  # with these, the lengths count the new keys already
+    turned_from: Tensor | None = None
+
+
+NAMES, NO_OTHERS = Names(), Others()
 
 
 @contextmanager
@@ -64,13 +88,18 @@ def _within(name: str, at: Sequence[int], x: Any, low: Any, high: Any, why: str,
         raise bad(f"{name}{list(at) or ''}", f"be from {low} to {high} ({why.format(*sizes)})", x)
 
 
-def length(x: Any, limits: Limits, at: Sequence[int] = ()) -> None:
+def _turnable(name: str, x: Any, limits: Limits, at: Sequence[int]) -> None:
+    """The position from which a sequence is turned."""
+    if limits.positions:
+        read = max(limits.new, limits.queries if limits.advances else 1)
+        _within(name, at, x, 0, limits.positions - read, "rotary_cos has {} positions", limits.positions)
+
+
+def length(x: Any, limits: Limits, at: Sequence[int] = (), name: str = "cache_seqlens") -> None:
     """One of `cache_seqlens`."""
     why = "{} new keys must fit in {} places" if limits.new else "the places of a sequence"
-    _within("cache_seqlens", at, x, 0, limits.keys - limits.new, why, limits.new, limits.keys)
-    if limits.turned:
-        why = "rotary_cos has {} positions"
-        _within("cache_seqlens", at, x, 0, limits.positions - limits.turned, why, limits.positions)
+    _within(name, at, x, 0, limits.keys - limits.new, why, limits.new, limits.keys)
+    _turnable(name, x, limits, at)
 
 
 def _lengths(name: str, ends: list[int], tokens: int | None, longest: int) -> list[int]:
@@ -83,40 +112,61 @@ def _lengths(name: str, ends: list[int], tokens: int | None, longest: int) -> li
     return [stop - start for start, stop in pairwise(ends)]
 
 
-def _check(given: Sequence[Tensor | None], limits: Limits, names: Sequence[str]) -> None:
-    query_ends, key_ends, lengths, rows, leftpad, table = ([] if x is None else x.tolist() for x in given)
+def _used(name: str, used: list[int], lengths: list[int]) -> list[int]:
+    for at, x in enumerate(used):
+        _within(name, [at], x, 0, lengths[at], "the tokens between its offsets")
+    return used or lengths
+
+
+def _check(given: Sequence[Tensor | None], limits: Limits, names: Names) -> None:
+    listed = [[] if x is None else x.tolist() for x in given]
+    query_ends, key_ends, lengths, rows, leftpad, table, used_queries, used_keys, new_ends, turned_from = listed
     count = len(lengths or rows or leftpad or table)
-    queries, stops = [limits.queries] * count, [limits.keys] * count
+    queries, stops, news = [limits.queries] * count, [limits.keys] * count, [limits.new] * count
     if query_ends:
-        queries = _lengths(names[0], query_ends, limits.queries, min(limits.longest_query, limits.queries))
-        stops = _lengths(names[1], key_ends, None if table else limits.keys, min(limits.longest_key, limits.keys))
-    for at in range(count):
-        first, stop = leftpad[at] if leftpad else 0, lengths[at] + limits.new if lengths else stops[at]
+        longest = limits.queries if used_queries else min(limits.longest_query, limits.queries)
+        queries = _used("seqused_q", used_queries, _lengths(names.query_offsets, query_ends, limits.queries, longest))
+    if key_ends:
+        longest = limits.keys if used_keys else min(limits.longest_key, limits.keys)
+        stops = _used(
+            "seqused_k", used_keys, _lengths(names.key_offsets, key_ends, None if table else limits.keys, longest)
+        )
+    if new_ends:
+        news = _lengths("cu_seqlens_k_new", new_ends, limits.new, limits.new)
+        lengths = [stop - new for stop, new in zip(lengths, news, strict=True)]
+    for at, new in enumerate(news):
+        first, stop = leftpad[at] if leftpad else 0, lengths[at] + new if lengths else stops[at]
+        own = limits._replace(queries=queries[at], new=new)
         if lengths:
-            length(lengths[at], limits, [at])
+            length(lengths[at], own._replace(positions=0) if turned_from else own, [at], names.lengths)
+        if turned_from:
+            _turnable("rotary_seqlens", turned_from[at], own, [at])
         if leftpad and (stop or first < 0):  # a sequence of no keys is padding
             _within("cache_leftpad", [at], first, 0, stop, "the length")
-        seen = max(first, stop - queries[at] - limits.left) if limits.left >= 0 else first
-        if (start := min(seen if queries[at] else stop, stop - limits.new)) == stop:
+        ahead = stop - first - queries[at]  # where the first query stands
+        behind = max(
+            ahead - limits.left if limits.left >= 0 else 0, ahead - ahead % limits.chunk if limits.chunk else 0
+        )
+        if (start := min(first + max(behind, 0) if queries[at] else stop, stop - new)) == stop:
             continue
         if rows:
             _within("cache_batch_idx", [at], rows[at], 0, limits.pages - 1, "the rows of the cache")
         if table:
             for entry in range(start // limits.slots, (stop - 1) // limits.slots + 1):
                 if not 0 <= (page := table[at][entry]) < limits.pages:
-                    _within("block_table", [at, entry], page, 0, limits.pages - 1, "the pages of the cache")
+                    _within(names.table, [at, entry], page, 0, limits.pages - 1, "the pages of the cache")
 
 
-def checked(q: Tensor, where: Captured, limits: Limits, names: Sequence[str] = ("", "")) -> Captured:
-    """For tensors `on_host`. `names` are those of the offsets. Using the result keeps the check in a graph."""
-    given = list(where[:_INDICES])
+def checked(q: Tensor, where: Captured, limits: Limits, names: Names = NAMES, others: Others = NO_OTHERS) -> Captured:
+    """For tensors `on_host`. Using the result keeps the check in a graph."""
+    given = [*where[:_INDICES], *others]
     eager.spoil()
     if not (torch.compiler.is_compiling() or is_traced(q)):
         _check(given, limits, names)
         return where
-    present = [at for at, x in enumerate(given) if x is not None]
-    copies = torch.ops.attnfuse.checked.default(given, list(limits), names[0], names[1]) if present else []
-    return where._replace(**{Captured._fields[at]: x for at, x in zip(present, copies, strict=True)})
+    present = [at for at, x in enumerate(given[:_INDICES]) if x is not None]
+    copies = torch.ops.attnfuse.checked.default(given, list(limits), " ".join(names)) if present else []
+    return where._replace(**{Captured._fields[at]: x for at, x in zip(present, copies, strict=False)})
 
 
 def refuse_keys(name: str, lengths: Tensor) -> None:
@@ -125,8 +175,8 @@ def refuse_keys(name: str, lengths: Tensor) -> None:
     torch._assert_async(~lengths.any(), f"attnfuse: {name} must give no sequence a key, as there is none")
 
 
-def _checked(given: list[Tensor | None], limits: list[int], *names: str) -> list[Tensor]:
-    _check(given, Limits(*limits), names)
+def _checked(given: list[Tensor | None], limits: list[int], names: str) -> list[Tensor]:
+    _check(given, Limits(*limits), Names(*names.split()))
     return [x.clone(memory_format=torch.contiguous_format) for x in given if x is not None]
 
 
@@ -143,7 +193,7 @@ def _covering(x: Tensor, tokens: int, name: str) -> Tensor:
 _ON_THE_HOST = torch.Tag.cudagraph_unsafe
 define(
     "checked",
-    "(Tensor?[] indices, SymInt[] limits, str query_name, str key_name) -> Tensor[]",
+    "(Tensor?[] indices, SymInt[] limits, str names) -> Tensor[]",
     _checked,
     lambda given, *_: [x.new_empty(x.shape) for x in given if x is not None],
     _ON_THE_HOST,

@@ -9,8 +9,8 @@ from torch import Tensor
 from attnfuse.cost_model.tiles import WIDEST_HEAD, WIDEST_SECOND
 from attnfuse.functional import arguments, caches, calls
 from attnfuse.functional.arguments import Whole, autocast, bad
-from attnfuse.functional.batches import DENSE, PAGED, VARLEN, check_sequences
 from attnfuse.functional.calls import detached
+from attnfuse.functional.sequences import DENSE, PAGED, VARLEN, check_sequences
 from attnfuse.ir.conventions import LSE, OUT, Captured, Conventions
 from attnfuse.runtime import eager
 from attnfuse.runtime.eager import replayed
@@ -162,9 +162,9 @@ def mla_decode(
         _check_rope(("k_cache", "rope_cache"), q, k_cache, rope, k_cache.shape[-2], dims)
     q, q_rope = _split(q, k_cache.shape[-1])
     arguments.operands(("q", "k_cache", "k_cache"), q, k_cache, k_cache, DENSE, dims)
-    where = caches.places(q, k_cache, cache_seqlens, block_table)
+    where = caches.places(q, k_cache, q.shape[0], cache_seqlens, block_table)
     scale = arguments.scale("softmax_scale", softmax_scale)
-    conventions = conventions_of(scale, causal, False, arguments.splits(num_splits), cached=True)
+    conventions = conventions_of(scale, causal, False, arguments.counted("num_splits", num_splits), cached=True)
     where, sizes = caches.checked(q, k_cache, where)
     captured = where._replace(q_rope=q_rope, k_rope=rope) if rope.shape[-1] else where
     results = LSE if return_softmax_lse else OUT

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attnfuse.functional import arguments, calls, indices
 from attnfuse.functional.arguments import autocast
-from attnfuse.functional.batches import DENSE, VARLEN, check_sequences
 from attnfuse.functional.mla import conventions_of
+from attnfuse.functional.sequences import DENSE, VARLEN, check_sequences
 from attnfuse.ir.conventions import Captured
 
 
@@ -70,7 +70,7 @@ def mla_varlen_backward(
     `validate_inputs` waits for the GPU, and raises unless the offsets start at 0, never decrease and end at the count
     of tokens. Without it, tokens of no sequence get zeros.
     """
-    operands, names = _operands(do, q, k, v, o, lse, VARLEN), ("cu_seqlens_q", "cu_seqlens_kv", "q", "k")
+    operands, names = _operands(do, q, k, v, o, lse, VARLEN), indices.Names(key_offsets="cu_seqlens_kv")
     where, (sequences, *_) = check_sequences(q, k, (cu_seqlens_q, cu_seqlens_kv, q.shape[0], k.shape[0]), None, names)
     conventions = conventions_of(arguments.scale("sm_scale", sm_scale), is_causal, deterministic)
     if validate_inputs:

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from attnfuse.functional import calls, indices, kvcache
+from attnfuse.functional import caches, calls, indices
 from tests.support import DEVICE, DTYPES, GPU
 
 KERNELS = [(DEVICE, dtype) for dtype in DTYPES]
@@ -29,7 +29,7 @@ def cases(*lists):
 
 
 def without_kernels(monkeypatch):
-    for module in (calls, kvcache):
+    for module in (calls, caches):
         monkeypatch.setattr(module, "uses_kernels", lambda q: q.is_cuda)
 
 

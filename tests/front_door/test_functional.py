@@ -194,7 +194,7 @@ def test_signatures():
         "func": f"q k v {tail}",
         "qkvpacked_func": f"qkv {tail}",
         "kvpacked_func": f"q kv {tail}",
-        "varlen_func": f"q k v {cu} {tail} block_table=None",
+        "varlen_func": f"q k v {cu.replace(' ', '=None ')}=None {tail} block_table=None **more",
         "varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {tail}",
         "varlen_kvpacked_func": f"q kv {cu} {tail}",
         "with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "

@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attnfuse.cost_model import profiles
-from attnfuse.functional import calls, kvcache
+from attnfuse.functional import caches, calls
 from attnfuse.kernels.launch import Launch
 
 SCALARS = 2  # loads of a sequence's length
@@ -74,4 +74,4 @@ def pretend(capability, device, label, wanted=lambda name: True, optimised=lambd
     triton.runtime.driver.set_active(Driver(capability))
     Launch._start = compile_only
     profiles.of = profiles.for_kernels = lambda _: device
-    calls.uses_kernels = kvcache.uses_kernels = lambda _: True
+    calls.uses_kernels = caches.uses_kernels = lambda _: True

@@ -52,6 +52,12 @@ for d in (7, 72, 192) if CAPABILITY == 90 else (80,):
         attnfuse.explain(attention(), kernel="split_kv")(*qkv(2, 3, 1, 50, d, kv_heads=1, dtype=torch.bfloat16))
 label = "append"
 attnfuse.functional.flash_attn_with_kvcache(q, k, v, k[:, :1], v[:, :1], k[0, :, 0, :8], k[0, :, 0, :8], lengths)
+ends = {"cu_seqlens_q": offsets, "cu_seqlens_k_new": offsets, "rotary_seqlens": lengths, "cache_seqlens": lengths}
+new = k[0, :2], v[0, :2], None, k[0, :, 0, :2], k[0, :, 0, :2]
+if CAPABILITY == 80:
+    attnfuse.flash_attn_interface.flash_attn_with_kvcache(q[:, 0], k, v, *new, **ends, causal=True, attention_chunk=6)
+    label = "backward alone"
+    attnfuse.functional.mla_dense_backward(k, k, k, k, k, torch.zeros(2, 1, 16))
 label = "varlen"
 varlen = [x[0].transpose(0, 1) for x in qkv(1, 8, 8192, 8192, 64, dtype=torch.bfloat16)]
 gradients(lambda *x: attnfuse.functional.flash_attn_varlen_func(*x, offsets, offsets, 4096, 4096, causal=True), varlen)

@@ -35,10 +35,11 @@ def test_kernels_compile(capability):
     rows = compiled("offline", capability)
     names = {"flash", "split_kv", "merge", "summary", "survey", "summary_of_survey", "repair", "append", "check"}
     names |= {"delta", "backward_dkv", "backward_dq", "backward_rare", "sum_shares"}
-    names |= {"summary_by_keys", "backward_captured", "empty_moments", "empty_gradients"} if capability == 80 else set()
+    if capability == 80:
+        names |= {"summary_by_keys", "backward_captured", "empty_moments", "empty_gradients", "stats"}
     assert {row["kernel"] for row in rows} == {f"attnfuse_{name}" for name in names}
     main = [row for row in rows if row["kernel"] in ("attnfuse_flash", "attnfuse_split_kv")]
-    assert len(main) == (16 if capability == 90 else 24)
+    assert len(main) == (16 if capability == 90 else 25)
     for row in (row for row in main if row["case"].startswith(("paged", "contiguous"))):
         aligned = int(row["case"].split()[1]) % 8 == 0
         assert (row["wide"] > 0, row["narrow"] == 0) == (aligned, aligned), row

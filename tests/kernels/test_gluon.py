@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from triton.compiler.errors import CompilationError
 
 import attnfuse
+from attnfuse import flash_attn_interface as FA3
 from attnfuse.cost_model import ours
 from attnfuse.ir.attention import Attention, Mask
 from attnfuse.ir.build import apply
@@ -18,7 +19,7 @@ from attnfuse.kernels import direct, families
 from attnfuse.kernels.launch import Launch
 from attnfuse.kernels.sm90 import trust
 from attnfuse.runtime import bind
-from tests.front_door import loops, test_mla, test_paged, test_varlen
+from tests.front_door import loops, test_mla, test_paged, test_sdpa, test_servers, test_varlen
 from tests.kernels import steer, test_backward, test_forward
 from tests.kernels import test_large_logits as large
 from tests.kernels.test_forward import HALF, LAYOUTS, hidden
@@ -339,6 +340,21 @@ def test_a_ragged_batch_in_pages_of_which_some_are_given_away(ran, size, monkeyp
         q,
     )
     assert FORWARD in ran
+
+
+SERVED = {
+    "chunks": lambda: test_servers.test_dense_with_chunks_and_sinks(loops.HALF, 70, 150, True, 48),
+    "unused tokens": lambda: test_servers.test_unused_tokens_get_zeros_whatever_they_hold(loops.HALF, True, 0),
+    "a step": lambda: test_servers.test_a_step_of_vllm(loops.HALF, FA3.flash_attn_varlen_func, 16, 1, 32, lambda: None),
+    "by heads": lambda: test_sdpa.test_the_operators_keep_to_their_meta_kernels_and_conventions((0, 2, 1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_what_servers_and_pytorch_pass(ran, name, monkeypatch):
+    monkeypatch.setattr(ours, "KERNELS", ("flash",))
+    SERVED[name]()
+    assert FORWARD in ran and (BACKWARD in ran) == (name != "a step")
 
 
 def test_a_sink_and_rows_that_see_no_key(ran):

@@ -1,0 +1,220 @@
+"""FlashAttention-3's functions, with its order of arguments and its results.
+
+Layouts and conventions are those of `attnfuse.functional`. `more` are the keywords that vLLM's and SGLang's forks add,
+such as `sinks`, `out` and `return_softmax_lse`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.functional import arguments, batches, caches, kvcache, sequences, servers
+from attnfuse.functional.arguments import bad
+from attnfuse.functional.caches import New, Places, Queries
+from attnfuse.functional.indices import Names
+from attnfuse.functional.merge import merge_attention_states
+from attnfuse.functional.settings import Settings
+from attnfuse.runtime import eager
+from attnfuse.runtime.eager import replayed
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+
+
+def _settings(scale: Any, causal: Any, window: Any, chunk: Any, softcap: Any, steady: Any, lse: Any) -> Settings:
+    return Settings(0.0, scale, causal, window, softcap, None, steady, return_softmax_lse=lse, attention_chunk=chunk)
+
+
+@replayed
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+    **more: Any,
+) -> Any:
+    """Attention over q [batch, queries, heads, size] and k, v [batch, keys, kv heads, size].
+
+    The product of `qv` [batch, queries, heads, v's size] with v adds to the score. `attention_chunk` cuts the keys
+    into runs of so many, and a query sees only into its own. With `return_attn_probs` the result is (out, lse).
+    """
+    settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
+    return servers.dense((q, k, v), servers.sort(settings, {**more, "qv": qv, "num_splits": num_splits})[0])
+
+
+@replayed
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on qkv [batch, tokens, 3, heads, size].
+
+    With `num_heads_q`, qkv may be [batch, tokens, those + 2 * kv heads, size].
+    """
+    settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
+    if not (isinstance(qkv, Tensor) and qkv.ndim == 4):
+        return sequences.attend(("qkv", "qkv", "qkv"), [batches.packed("qkv", qkv, sequences.DENSE)], settings)
+    heads = arguments.counted("num_heads_q", num_heads_q, 1)
+    if (rest := qkv.shape[2] - heads) <= 0 or rest % 2:
+        raise bad("num_heads_q", f"leave an even number of the {qkv.shape[2]} heads of qkv, for k and v", heads)
+    return servers.dense(eager.step(lambda x: x.split([heads, rest // 2, rest // 2], 2), qkv), settings)
+
+
+@replayed
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+    **more: Any,
+) -> Any:
+    """`flash_attn_func` on sequences that lie end to end, [tokens, heads, size], between offsets [batch + 1].
+
+    Only the first `seqused_q` queries and `seqused_k` keys of each take part, and the rest get zeros.
+    """
+    settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
+    given = {**more, "seqused_q": seqused_q, "seqused_k": seqused_k, "qv": qv, "num_splits": num_splits}
+    return servers.varlen(q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), settings, given)
+
+
+@replayed
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    **more: Any,
+) -> Any:
+    """Writes k and v into the caches at `cache_seqlens`, then attends over the caches. No gradient flows through it.
+
+    With `cu_seqlens_q`, or `cu_seqlens_k_new`, the sequences of q, or of k and v, lie end to end. `rotary_seqlens`
+    takes the place of `cache_seqlens` as the first position of the rotary embedding. With `return_softmax_lse` the
+    result is (out, lse, and two empty tensors).
+    """
+    settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, False, return_softmax_lse)
+    given = {**more, "qv": qv, "num_splits": num_splits, "page_table": page_table}
+    settings, rest = servers.sort(settings, given, ("block_table", "only_qv", "max_seqlen_k"))
+    tensors, settings = caches.without_gradients(*servers.operands(q, k_cache, v_cache, settings, rest["only_qv"]))
+    table, rows = rest["block_table"], cache_batch_idx
+    if isinstance(table, Tensor) and rows is not None:
+        arguments.tensor("cache_batch_idx", rows, ("batch",), arguments.INDICES, table)
+        table, rows = eager.step(lambda x, at: x.index_select(0, at), table, rows), None
+    found = caches.attend(
+        kvcache.CALLED,
+        tensors,
+        settings,
+        Places(cache_seqlens, table, rows, cache_leftpad),
+        Queries(cu_seqlens_q, max_seqlen_q, rest["max_seqlen_k"]),
+        New(k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens),
+        Names(table="page_table"),
+    )
+    if not return_softmax_lse:
+        return found
+    return *found, *eager.step(lambda x: (x.new_empty(0), x.new_empty(0)), found[1])
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Merges [splits, batch, queries, heads, size] by their log-sum-exps [splits, batch, queries, heads]."""
+    dims = "splits", *sequences.DENSE
+    arguments.ranked("out_partial", out_partial, dims)
+    arguments.ranked("lse_partial", lse_partial, dims[:-1])
+    arguments.shaped("lse_partial", lse_partial, out_partial.shape[:-1])
+    merged, lse = merge_attention_states(out_partial, lse_partial.mT)
+    if out is None:
+        return merged.to(out_dtype or merged.dtype), lse.mT
+    arguments.tensor("out", out, dims[1:], (out_dtype or out_partial.dtype,), out_partial)
+    arguments.shaped("out", out, merged.shape)
+    return out.copy_(merged), lse.mT
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """An empty int32 tensor, since the kernels here schedule themselves and `scheduler_metadata` is not read."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
