@@ -55,6 +55,10 @@ class Backend:
         """Dynamo reuses compiled code only for an equal backend."""
         return isinstance(other, Backend) and self.options == other.options and self.report is other.report
 
+    def __deepcopy__(self, _: Any) -> "Backend":
+        """transformers copies the configuration that holds one."""
+        return self
+
     def __hash__(self) -> int:
         return hash(tuple(sorted(self.options)))
 

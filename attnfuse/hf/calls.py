@@ -13,32 +13,20 @@ from attnfuse.hf.layer import Layer, Numbers
 from attnfuse.ir import describe
 from attnfuse.ir.build import apply
 from attnfuse.ir.call import Call
-from attnfuse.ir.describe import GROUP, Leaves
-from attnfuse.ir.expr import KEY, QUERY, Expr, const, index
+from attnfuse.ir.describe import GROUP, Broadcast, Leaves, broadcast_of
+from attnfuse.ir.expr import const
 from attnfuse.ir.plan import Pins
 from attnfuse.runtime.dispatch import repeater, uses_kernels
 from attnfuse.runtime.modes import Shared, constant, once
 
-Held = tuple | None  # a tensor's type, and whether it varies along each axis
-
-
-def _held(x: Tensor | None) -> Held:
-    return None if x is None else (x.dtype, *[guard_scalar(size != 1) for size in x.shape])
-
-
-def _load(held: Held, leaves: Leaves) -> Expr | None:
-    if held is None:
-        return None
-    dtype, batch, heads, *rest = held
-    varies = zip((0, 1, 2, QUERY, KEY), (batch, heads, heads, *rest), strict=True)
-    return leaves.load(dtype, *(index(axis) if moves else const(0) for axis, moves in varies))
-
 
 @lru_cache(maxsize=256)
-def _call(dtype: torch.dtype, given: tuple, band: tuple, held: tuple[Held, ...], kernels: bool, replayed: bool) -> Call:
+def _call(
+    dtype: torch.dtype, given: tuple, band: tuple, held: tuple[Broadcast, ...], kernels: bool, replayed: bool
+) -> Call:
     """A side of the `band` is None, or whether it is among the sizes; else it is 0. The tensors are a `Layer`'s."""
     numbers, leaves, wide = Numbers(*given), Leaves(), torch.promote_types(dtype, torch.float32)
-    first, last, present, dense, bias, sink = (_load(each, leaves) for each in held)
+    first, last, present, dense, bias, sink = map(leaves.broadcast, held)
     low, high = (None if side is None else leaves.size() if side else const(0) for side in band)
     cap = const(numbers.softcap, wide) if numbers.softcap else None
     logits = describe.scaled(dtype, const(numbers.scale / (numbers.softcap or 1), wide), cap)
@@ -80,13 +68,13 @@ def attend(layer: Layer, shared: Shared, note: Callable[[Any], None] | None = No
     if torch.compiler.is_compiling():
         # transformers replays its compiled steps over a static cache in CUDA graphs.
         replayed, (band, sizes) = statically_known_true(q.shape[2] == 1) and not numbers.growing, _band(layer)
-        given, held = tuple([guard_scalar(x) for x in numbers]), tuple([_held(x) for x in captured])
+        given, held = tuple([guard_scalar(x) for x in numbers]), tuple([broadcast_of(x) for x in captured])
         return door.in_graph(_text(q.dtype, given, band, held, uses_kernels(q), replayed), tensors, sizes)[0]
 
     def prepare() -> Any:
         band, sizes = _band(layer)
         return door.prepare(
-            _call(q.dtype, numbers, band, tuple(map(_held, captured)), uses_kernels(q), False), tensors, sizes
+            _call(q.dtype, numbers, band, tuple(map(broadcast_of, captured)), uses_kernels(q), False), tensors, sizes
         )
 
     added = [None if x is None else (x.shape, x.dtype, x.requires_grad) for x in (bias, sink)]

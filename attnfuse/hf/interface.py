@@ -5,19 +5,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from attnfuse.hf import calls, compilers, keywords, models, packing, plain, repeats, sharing
+from attnfuse import compilers
+from attnfuse.hf import batching, calls, keywords, models, packing, plain, repeats, sharing, towers
 from attnfuse.hf.layer import Layer, Numbers, Shape
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
 from attnfuse.hf.notes import Notes, altered, notes_of
-from attnfuse.hf.visible import Visible, compact
+from attnfuse.hf.visible import Visible
 from attnfuse.ir.attention import ABSORBING
 from attnfuse.patterns.memory import is_dtensor
-from attnfuse.rewriter.sharding import sdpa_is_replaced
 from attnfuse.runtime.checkpoints import Routes, may_be_checkpointed
+from attnfuse.runtime.emit import compact
 from attnfuse.runtime.modes import Shared, once
 
 _weighted: WeakKeyDictionary[torch.nn.Module, Routes] = WeakKeyDictionary()  # the calls that gave their weights
@@ -92,16 +92,6 @@ def _selected(visible: Visible, indices: Tensor, shape: Shape) -> Visible:
     return visible.with_dense(torch.where(chosen, dense, -math.inf) if dense.is_floating_point() else dense & chosen)
 
 
-@torch.compiler.assume_constant_result
-def _sdpa_is_distributed() -> bool:
-    return sdpa_is_replaced()
-
-
-def _sdpa_is_hooked() -> bool:
-    """The comparison leaves a guard, so that a graph compiled outside `context_parallel` does not serve inside."""
-    return F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention and _sdpa_is_distributed()
-
-
 def _across_ranks(layer: Layer, asks_more: bool) -> Tensor:
     if asks_more or not (layer.suits_sdpa and layer.visible.is_plain and layer.bias is None):
         raise NotImplementedError(
@@ -142,6 +132,11 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     """`_attention` has the other arguments."""
     like = None
+    if kwargs.get("cu_seq_lens_q") is not None:
+        if kwargs.get("write_index") is not None:
+            return batching.attend(module, *_operands(query, key, value), *args, **kwargs), None
+        if towers.is_one(type(module)):
+            return towers.attend(_attention, module, _operands(query, key, value), attention_mask, **kwargs), None
     if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
         like, repeat = repeats.find(module, query, key, value, attention_mask, args, kwargs)
         if repeat:
@@ -219,7 +214,7 @@ def _attention(
     layer = Layer(q, k, v, visible, bias, sink, numbers)
 
     weighted = _wants_weights(output_attentions, module)
-    if _sdpa_is_hooked() or is_dtensor(q):
+    if compilers.sdpa_is_hooked() or is_dtensor(q):
         # A window that cuts nothing from this rank's keys may still cut the others'.
         return _across_ranks(layer, weighted or sliding_window is not None or cu_seq_lens_q is not None), None
     if weighted:

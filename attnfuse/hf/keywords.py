@@ -51,10 +51,10 @@ def _operands(function: Any, *kinds: str) -> set[str]:
     return {x for item in found for x in (item if isinstance(item, tuple) else [item])}
 
 
-def _strings(code: CodeType) -> set[str]:
+def strings(code: CodeType) -> set[str]:
     """These include the keywords of its calls."""
     found = [x for item in code.co_consts for x in (item if isinstance(item, tuple | frozenset) else [item])]
-    return {x for x in found if type(x) is str}.union(*(_strings(x) for x in found if isinstance(x, CodeType)))
+    return {x for x in found if type(x) is str}.union(*(strings(x) for x in found if isinstance(x, CodeType)))
 
 
 def _functions(items: Any) -> list[Any]:
@@ -98,7 +98,7 @@ def _read_by_eager(layer: type) -> set[str]:
     functions = _eager(layer)
     for function in functions:
         spec, used = inspect.getfullargspec(function), _operands(function, "LOAD_FAST", "LOAD_DEREF")
-        names |= {*spec.args, *spec.kwonlyargs} - (_INERT - used) | _strings(function.__code__)
+        names |= {*spec.args, *spec.kwonlyargs} - (_INERT - used) | strings(function.__code__)
         if spec.varkw in used:
             functions += [x for x in dict.fromkeys(_callees(function, layer)) if x not in functions]
     return names
@@ -106,7 +106,7 @@ def _read_by_eager(layer: type) -> set[str]:
 
 def _named(layer: type) -> set[str]:
     """These include the keywords that the layer passes by itself."""
-    return set().union(*(_strings(method.__code__) for method in _methods(layer)))
+    return set().union(*(strings(method.__code__) for method in _methods(layer)))
 
 
 def _is_passed_instead(layer: type, name: str) -> bool:

@@ -8,11 +8,12 @@ from torch import Tensor
 from transformers import masking_utils as library
 from transformers.utils.import_utils import is_tracing
 
-from attnfuse.hf import compilers, documents
+from attnfuse import compilers
+from attnfuse.hf import documents
 from attnfuse.hf.lazy import lazy_mask
 from attnfuse.hf.notes import Notes, noted
-from attnfuse.hf.visible import Visible, compact
-from attnfuse.runtime.emit import in_lines
+from attnfuse.hf.visible import Visible
+from attnfuse.runtime.emit import compact, in_lines
 from attnfuse.runtime.modes import is_transformed
 
 Term = tuple[str, Any]

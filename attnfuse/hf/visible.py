@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
 class Visible(NamedTuple):
@@ -68,11 +67,3 @@ class Visible(NamedTuple):
             dense = self.dense[..., :keys]
             tests.append(dense > torch.finfo(dense.dtype).min if dense.is_floating_point() else dense)
         return reduce(torch.bitwise_and, tests) if tests else None
-
-
-def compact(x: Tensor) -> Tensor:
-    """Without the repeats that `expand` made, unless each is owed a gradient."""
-    for dim in range(0 if x.requires_grad else 3):
-        if statically_known_true(x.stride(dim) == 0):
-            x = x.narrow(dim, 0, 1)
-    return x

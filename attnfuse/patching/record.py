@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from attnfuse import _restore
+from attnfuse.patching import generate
 from attnfuse.patching.forward import ATTRIBUTE, Forward, Stage
 from attnfuse.patching.frames import Settings, join
+from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.globs import paths_in
 from attnfuse.rewriter.report import Report, Site, fold_paths
 
@@ -69,12 +71,15 @@ class Patch:
         self._settings = Settings(options)
         self._forwards: dict[str, Forward] = {}
         self._warned = False
+        self._generating = Report()  # the sites of the steps that `generate` compiles
+        generate.follow()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, ("patch",), {"_settings": self._settings, "_forwards": self._forwards, "_warned": self._warned}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _generating=Report())
+        generate.follow()
         for forward in self._forwards.values():
             forward.patch = weakref.ref(self)
 
@@ -86,7 +91,14 @@ class Patch:
     @property
     def sites(self) -> list[Site]:
         """An entry for each softmax or SDPA call in each graph that has been compiled."""
-        return [site for forward in self._forwards.values() if forward.compiled for site in forward.compiled.sites]
+        own = (site for forward in self._forwards.values() if forward.compiled for site in forward.compiled.sites)
+        return [*own, *self._generating.sites]
+
+    def backend_for(self, model: nn.Module) -> Backend | None:
+        """What compiles `model` as a whole, with the same options. None if the globs are not read from there."""
+        if self._settings.parsed.globs and self._forwards[""].module is not model:
+            return None
+        return Backend(self._settings.options, self._generating)
 
     def __repr__(self) -> str:
         def listed(paths: list[str]) -> str:

@@ -1,9 +1,11 @@
-"""Tells whether the graph that is being traced is better served by PyTorch's operators than by ours."""
+"""Tells whether a call, or the graph that is being traced, is better served by PyTorch's operators than by ours."""
 
 import torch
+import torch.nn.functional as F
 from torch._guards import active_fake_mode
 
 from attnfuse.rewriter import everywhere
+from attnfuse.rewriter.sharding import sdpa_is_replaced
 from attnfuse.runtime.modes import constant
 
 _WRAPPED = "_torchdynamo_orig_backend", "compiler_fn"
@@ -34,3 +36,13 @@ def is_faking() -> bool:
 def wants_pytorch() -> bool:
     """Our backend reads them by meaning, under the user's options; and an exported program should run anywhere."""
     return torch.compiler.is_compiling() and (is_exporting() or _goes_to_our_backend())
+
+
+@constant
+def _sdpa_is_distributed() -> bool:
+    return sdpa_is_replaced()
+
+
+def sdpa_is_hooked() -> bool:
+    """The comparison leaves a guard, so that a graph compiled outside `context_parallel` does not serve inside."""
+    return F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention and _sdpa_is_distributed()

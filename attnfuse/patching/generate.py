@@ -1,0 +1,37 @@
+"""Keeps a patched model fused where transformers' `generate` compiles its decode step, which passes over the patch."""
+
+import copy
+import sys
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+
+from attnfuse.patching.forward import Forward, Stage
+
+
+def _backend(model: nn.Module) -> Any:
+    forwards = (x for x in map(Forward.of, model.modules()) if x and x.stage is not Stage.OFF and x.patch)
+    record = next((x.patch() for x in forwards if x.patch), None)
+    return record and record.backend_for(model)
+
+
+@cache
+def _wrap(base: Any) -> None:
+    compiled_call = base.get_compiled_call
+
+    @wraps(compiled_call)
+    def fused_call(self: Any, compile_config: Any) -> Any:
+        config = compile_config or self._default_compile_config()
+        if config.backend == "inductor" and (backend := _backend(self)):
+            compile_config = copy.copy(config)
+            compile_config.backend = backend
+        return compiled_call(self, compile_config)
+
+    base.get_compiled_call = fused_call
+
+
+def follow() -> None:
+    """For each patch. A model of transformers has loaded the module by then."""
+    if module := sys.modules.get("transformers.modeling_utils"):
+        _wrap(module.PreTrainedModel)
