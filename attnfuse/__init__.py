@@ -6,8 +6,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attnfuse import functional, mlir, paddle, testing
+    from attnfuse import flash_attn_interface, functional, mlir, paddle, testing
     from attnfuse.api import backend, disable, enable, explain, rewrite
+    from attnfuse.diffusion import register_diffusers
+    from attnfuse.flash_attn import register_flash_attn
     from attnfuse.hf import register_transformers
     from attnfuse.patching import patch, unpatch
     from attnfuse.tools.traces.registry import register_perf_model
@@ -17,10 +19,13 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "flash_attn_interface",
     "functional",
     "mlir",
     "paddle",
     "patch",
+    "register_diffusers",
+    "register_flash_attn",
     "register_perf_model",
     "register_transformers",
     "rewrite",
@@ -36,6 +41,8 @@ _HOMES = {
     "rewrite": "api",
     "patch": "patching",
     "unpatch": "patching",
+    "register_diffusers": "diffusion",
+    "register_flash_attn": "flash_attn",
     "register_transformers": "hf",
     "register_perf_model": "tools.traces.registry",
 }
@@ -67,6 +74,7 @@ def _restore(kind: str, *args: Any) -> Any:
 def _import_all() -> None:
     for name in __all__:
         _resolve(name)
+    importlib.import_module(f"{__name__}.flash_switch")
 
 
 def _is_the_command() -> bool:
