@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, cycle, islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -95,6 +96,21 @@ class Case:
             return (j <= i) & (i - j < self.keys // 4), None
         return (data if self.mask in ("none", "tensor") else j <= i), None
 
+    def for_sdpa(
+        self, q: Tensor, k: Tensor, v: Tensor, data: Tensor | None = None, pages: Tensor | None = None
+    ) -> tuple[Any, ...]:
+        """The arguments of the call, to which `enable_gqa` is to be added if it has no mask."""
+        if pages is not None:
+            k, v = (x[pages].flatten(1, 2).transpose(1, 2) for x in (k, v))
+        if self.mask == "none" or (self.mask in ("causal", "rope") and self.queries in (1, self.keys)):
+            return q, k, v, None, self.dropout, self.mask != "none"
+        keep, bias = self._mask(q, data)
+        mask = keep if bias is None else bias if keep is None else bias.masked_fill(~keep, -math.inf)
+        return q, self._repeated(k), self._repeated(v), mask, self.dropout
+
+    def _repeated(self, x: Tensor) -> Tensor:
+        return x[:, :, None].expand(-1, -1, self.heads // x.shape[1], -1, -1).flatten(1, 2)
+
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, data: Tensor | None = None, pages: Tensor | None = None
     ) -> Tensor:
@@ -104,14 +120,10 @@ class Case:
             return mla.expanded(q, k, v, data)
         if self.mask == "rope":
             k, data = torch.cat([k, data.expand(*k.shape[:-1], 64)], -1), None
-        whole = self.queries in (1, self.keys) or self.mask == "none"
-        if self.spelling == "sdpa" and self.mask in ("none", "causal", "rope") and whole:
-            return F.scaled_dot_product_attention(q, k, v, None, self.dropout, self.mask != "none", enable_gqa=True)
-        k, v = (x[:, :, None].expand(-1, -1, self.heads // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
-        keep, bias = self._mask(q, data)
         if self.spelling == "sdpa":
-            mask = keep if bias is None else bias if keep is None else bias.masked_fill(~keep, -math.inf)
-            return F.scaled_dot_product_attention(q, k, v, mask, self.dropout)
+            given = self.for_sdpa(q, k, v, data)
+            return F.scaled_dot_product_attention(*given, enable_gqa=given[3] is None)
+        k, v, (keep, bias) = self._repeated(k), self._repeated(v), self._mask(q, data)
         scores = q @ k.mT * self.channels**-0.5
         scores = torch.tanh(scores / 30) * 30 if self.mask == "cap" else scores if bias is None else scores + bias
         scores = scores if keep is None else scores.masked_fill(~keep, torch.finfo(scores.dtype).min)

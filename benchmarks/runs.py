@@ -15,6 +15,8 @@ from benchmarks.timing import Measure, alone, check, wall_clock
 
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+QWEN_TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": 3584}
+_BATCHING: dict[str, Any] = {"max_memory_percent": 0.4}  # for the cache, since two models share the GPU
 _NEW_TOKENS, _STEPS = 64, 4
 
 
@@ -80,6 +82,44 @@ def generate(job: Job, config: dict[str, Any] = LLAMA_1B, device: str = "cuda") 
     seconds, results = _first(runs)
     check("the logits", *results, allowed=3e-2)
     return _by_the_clock(runs, seconds)
+
+
+def generate_batch(
+    prompts: int = 64, longest: int = 4000, config: dict[str, Any] = LLAMA_1B, device: str = "cuda"
+) -> Measure:
+    models, lengths = _models("interface", config, device), torch.linspace(longest // 40, longest, prompts).long()
+    models["sdpa"].set_attn_implementation("paged|sdpa")  # or transformers would look for flash-attn
+    given = [torch.randint(3, 100, (length,)).tolist() for length in lengths[torch.randperm(prompts)].tolist()]
+    options = tf.GenerationConfig(max_new_tokens=_NEW_TOKENS, do_sample=False, eos_token_id=-1)
+
+    def run(model: Any) -> Tensor:
+        """The first new tokens. Rounding may change some of those, and more of the later ones."""
+        sizes = tf.ContinuousBatchingConfig(**_BATCHING)
+        found = model.generate_batch(given, options, continuous_batching_config=sizes, progress_bar=False).values()
+        assert [len(x.generated_tokens) for x in found] == [_NEW_TOKENS] * prompts
+        return torch.tensor([x.generated_tokens[0] for x in found])
+
+    runs = {label: partial(run, model.eval()) for label, model in models.items()}
+    ours, theirs = (run() for run in runs.values())
+    assert (ours == theirs).float().mean() > 0.75, "the first tokens differ"
+    return lambda: {label: time / 1e3 for label, time in wall_clock(runs, 1, 1).items()}
+
+
+def tower(side: int = 1008, config: dict[str, Any] = QWEN_TOWER, device: str = "cuda") -> Measure:
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+    attnfuse.register_transformers()
+    with torch.device(device):
+        theirs = qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(qwen.Qwen2_5_VLVisionConfig(**config))
+        image = torch.randn((side // 14) ** 2, 1176).bfloat16(), torch.tensor([[1, side // 14, side // 14]])
+    ours = copy.deepcopy(theirs.bfloat16().eval())
+    ours.set_attn_implementation("attnfuse")
+    runs = {label: lambda x=x: x(*image).pooler_output for label, x in (("attnfuse", ours), ("sdpa", theirs))}
+    check("the features", *(run() for run in runs.values()), allowed=5e-2)
+    return _by_the_clock(runs, {})
+
+
+SWITCHES = {"generate_batch": generate_batch, "vision tower": tower}
 
 
 def train(job: Job, config: dict[str, Any] = LLAMA_1B, device: str = "cuda") -> Measure:

@@ -47,6 +47,7 @@ SUITES = {
     "patched": Suite(models.patched, models.PATCHED, "patched", "eager", 8),
     "generate": Suite(lambda name: runs.generate(runs.GENERATE[name]), runs.GENERATE, "attnfuse", "sdpa", 12),
     "train": Suite(lambda name: runs.train(runs.TRAIN[name]), runs.TRAIN, "attnfuse", "sdpa", 22),
+    "switches": Suite(lambda name: runs.SWITCHES[name](), runs.SWITCHES, "attnfuse", "sdpa", 40),
     "calls": Suite(calls.call, calls.ROWS, "attnfuse", "SDPA", 5),
     "fast-code": Suite(fast_code.fast_code, fast_code.ROWS, "attnfuse", "Inductor", 4),
     "long-context": Suite(models.long_context, models.LONG, "attnfuse", None, 6),

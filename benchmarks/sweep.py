@@ -5,7 +5,7 @@ import random
 import statistics
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from attnfuse.cost_model.contest import LEAVE
+from attnfuse.functional import scaled_dot_product_attention
 from attnfuse.patching.frames import clone
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.report import Report
@@ -26,6 +27,7 @@ from benchmarks.timing import Run, check, wall_clock
 
 _FLOOR = 0.97
 _SPAN = 3e3  # µs of calls between two waits for the GPU
+Runs = Callable[[Case], dict[str, Run]]
 
 
 class Result(NamedTuple):
@@ -77,16 +79,32 @@ def _runs(case: Case) -> dict[str, Run]:
     return {name: case.step(function, args) for name, function in _functions(case).items()}
 
 
-def warm(case: Case) -> None:
-    results = {name: run().float() for name, run in _runs(case).items()}
+def has_an_sdpa(case: Case) -> bool:
+    return case.mask not in ("ragged", "cap")
+
+
+def uncompiled(case: Case, device: str = "cuda") -> dict[str, Run]:
+    """Our SDPA function and PyTorch's, on operands and masks that are made beforehand."""
+    q, k, v, *rest = case.for_sdpa(*case.inputs(device))
+    leaves = [x.detach().requires_grad_(case.backward) for x in (q, k, v)]
+
+    def step(function: Callable[..., Tensor]) -> Run:
+        call = partial(function, *leaves, *rest, enable_gqa=rest[0] is None)
+        return (lambda: torch.autograd.grad(call(), leaves, q)[0]) if case.backward else call
+
+    return {"auto": step(scaled_dot_product_attention), LEAVE: step(torch.nn.functional.scaled_dot_product_attention)}
+
+
+def warm(case: Case, make: Runs = _runs) -> None:
+    results = {name: run().float() for name, run in make(case).items()}
     if case.dropout:  # the draws differ
         results = {name: x.std() for name, x in results.items()}
     for name, got in results.items():
         check(name, got, results[LEAVE], 3e-2)
 
 
-def measure(case: Case) -> Result:
-    runs = _runs(case)
+def measure(case: Case, make: Runs = _runs) -> Result:
+    runs = make(case)
     rounds = [{name: gpu_time(run) for name, run in runs.items()} for _ in range(3)]
     captured = {name: statistics.median(times[name] for times in rounds) for name in runs}
     calls = _SPAN / max(captured[LEAVE], host_time(runs[LEAVE], 3))
@@ -116,17 +134,20 @@ def main() -> int:
     parser.add_argument("--calls", type=int, default=150)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a new one")
     parser.add_argument("--out", type=Path, default=page.PAGE.parent, help="the folder to write to (default: docs)")
+    parser.add_argument("--function", action="store_true", help="time our SDPA function beside PyTorch's, uncompiled")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
     cases, results = draw(args.seed, args.calls, ORDINARY), []
-    for event in pool.run(pool.Work([[case] for case in cases], warm, measure), pool.processes()):
+    cases, make = (list(filter(has_an_sdpa, cases)), uncompiled) if args.function else (cases, _runs)
+    work = pool.Work([[case] for case in cases], partial(warm, make=make), partial(measure, make=make))
+    for event in pool.run(work, pool.processes()):
         print(event.kind, event.job, event.result if event.kind == "failed" else "", file=sys.stderr, flush=True)
         results += [event.result] if event.kind == "measured" else []
     slower = [x for x in results if min(t[LEAVE] / t["auto"] for t in (x.clock, x.captured)) < _FLOOR]
     print(*(f"slower: {x}" for x in slower), text := f"{table(results)}\n\nSeed {args.seed}.", sep="\n")
     args.out.mkdir(parents=True, exist_ok=True)
-    page.fill({"sweep": text}, args.out)
+    page.fill({"sweep-function" if args.function else "sweep": text}, args.out)
     return int(bool(slower) or len(results) < len(cases))
 
 

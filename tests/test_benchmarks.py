@@ -61,6 +61,8 @@ def test_a_call_of_the_sweep_is_attention(kind):
         with torch.enable_grad():
             assert_fused(case.function(), *(args := case.inputs("cpu")), kernel="reference", then="eager")
             assert case.step(case.function(), args)().numel() == args[0].numel()
+            if sweep.has_an_sdpa(case):
+                sweep.warm(case, partial(sweep.uncompiled, device="cpu"))
 
 
 def test_the_sweeps_table():
@@ -74,6 +76,15 @@ def test_a_whole_run_is_checked_and_timed(monkeypatch, run, door):
     monkeypatch.setattr(runs, "_NEW_TOKENS", 2)
     config = runs.LLAMA_1B | {"hidden_size": 256, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 128}
     assert {"attnfuse", "sdpa"} < run(runs.Job(door, 2, 16, True), config, "cpu")().keys()
+
+
+def test_continuous_batching_and_a_tower_are_checked_and_timed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(runs, "_NEW_TOKENS", 2)
+    monkeypatch.setattr(runs, "_BATCHING", {"num_blocks": 8, "max_batch_tokens": 64})
+    config = runs.LLAMA_1B | {"hidden_size": 256, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 128}
+    tower = runs.QWEN_TOWER | {"depth": 1, "hidden_size": 128, "intermediate_size": 8, "out_hidden_size": 8}
+    assert runs.generate_batch(2, 40, config, "cpu")().keys() == runs.tower(56, tower, "cpu")().keys()
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
