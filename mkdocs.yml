@@ -39,6 +39,7 @@ nav:
       - options.md
       - patching.md
       - transformers.md
+      - switches.md
       - fast-code.md
       - training.md
       - distributed.md

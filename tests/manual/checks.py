@@ -100,7 +100,7 @@ def _agrees(written: str, function: object) -> bool:
     # `*args` and `**options` may be left out, or be given as what they take, as in `patch(model, strict=True)`.
     names = {one.name for one in real}
     for variadic in [one for one in real if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]:
-        if not any(one.kind == variadic.kind for one in shown):
+        if not cut and not any(one.kind == variadic.kind for one in shown):
             by_keyword = variadic.kind == variadic.VAR_KEYWORD
             real.remove(variadic)
             shown = [one for one in shown if one.name in names or (one.default is one.empty) == by_keyword]
