@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation import continuous_batching
-from transformers.generation.continuous_batching import continuous_api, initialization
+from transformers.generation.continuous_batching import continuous_api, initialization, model_runner
 
 from attnfuse.functional import caches, flash_attn_varlen_func, flash_attn_with_kvcache, kvcache
 from attnfuse.functional.caches import New, Places, Queries
@@ -38,6 +38,24 @@ def _imported(imports: Callable[..., Any], ours: Any, name: str, *args: Any, **k
     return ours if name in _NAMES else imports(name, *args, **kwargs)
 
 
+def _with_few_keys(compute: Callable[..., Any], stream: Any, model: Any, given: dict[str, Any]) -> Any:
+    ends = given["cu_seq_lens_k"]
+    with torch.cuda.stream(stream):
+        for x in ends.values() if isinstance(ends, dict) else [ends]:
+            x.copy_(given["cu_seq_lens_q"])
+    return compute(model, given)
+
+
+def _warm_up(warm_up: Callable[..., Any], runner: Any, model: Any) -> Any:
+    """A warm-up sets a full step against the whole cache, for seconds, and drops the result. Only its sizes count."""
+    if model.config._attn_implementation in _NAMES:
+        runner.compute_batch = partial(_with_few_keys, runner.compute_batch, runner.inputs_and_outputs.compute_stream)
+    try:
+        return warm_up(runner, model)
+    finally:
+        vars(runner).pop("compute_batch", None)
+
+
 @cache
 def admit() -> None:
     """Continuous batching gives offsets, block tables and CUDA graphs only to a name with "flash" in it.
@@ -49,6 +67,10 @@ def admit() -> None:
             module.is_flash_attention_requested = partial(_takes_offsets, module.is_flash_attention_requested)
     for name in _IMPORTS.keys() & vars(initialization).keys():
         setattr(initialization, name, partial(_imported, getattr(initialization, name), _IMPORTS[name]))
+    if _UPDATES:  # later releases keep the warm-up short themselves
+        runner: Any = model_runner.ModelRunner
+        warm_up = runner.warmup
+        runner.warmup = wraps(warm_up)(lambda self, model: _warm_up(warm_up, self, model))
 
 
 def _window(layer: Any) -> int | None:
@@ -59,6 +81,7 @@ def _window(layer: Any) -> int | None:
 
 def _update(layer: Any, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """What a layer does itself in later releases. k and v are [1, heads, tokens, size]."""
+    v = torch.nn.functional.pad(v, (0, k.shape[3] - v.shape[3])) if v.shape[3] < k.shape[3] else v  # as the pages are
     pages, kind = given["cache"], "sliding_attention" if _window(layer) else "full_attention"
     for name, old in (("cu_seq_lens_k", "cu_seq_lens_k"), ("max_length_k", "max_seqlen_k")):
         given[name] = given[old][kind] if isinstance(given[old], dict) else given[old]
@@ -92,6 +115,7 @@ def attend(
     **given: Any,
 ) -> Tensor:
     """Each sequence is causal, as under "flash_attention_2", and no mask is read."""
+    size = v.shape[3]
     k, v = _update(layer, k, v, given) if _UPDATES else (k, v)
     ends, table = (given.pop("cu_seq_lens_q"), given.pop("cu_seq_lens_k")), given.pop("block_table", None)
     pages = [given.pop(f"{x}_cache", None) for x in "kv"]
@@ -103,6 +127,6 @@ def attend(
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     settings = Settings(dropout, scaling, True, (window - 1 if window else -1, 0), softcap or 0.0, sinks=s_aux)
     if table is not None:
-        return _decode([q, *pages], k, v, settings, ends, table)[None]  # type: ignore[no-any-return]
+        return _decode([q, *pages], k, v, settings, ends, table)[None, ..., :size]  # type: ignore[no-any-return]
     longest = given["max_length_q"], given["max_length_k"]
-    return flash_attn_varlen_func(q, k, v, *ends, *longest, *settings[:5], s_aux=s_aux)[None]  # type: ignore[no-any-return]
+    return flash_attn_varlen_func(q, k, v, *ends, *longest, *settings[:5], s_aux=s_aux)[None, ..., :size]  # type: ignore[no-any-return]

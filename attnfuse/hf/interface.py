@@ -129,14 +129,15 @@ def attention(
     attention_mask: Any = None,
     *args: Any,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Any]:
     """`_attention` has the other arguments."""
     like = None
     if kwargs.get("cu_seq_lens_q") is not None:
         if kwargs.get("write_index") is not None:
             return batching.attend(module, *_operands(query, key, value), *args, **kwargs), None
         if towers.is_one(type(module)):
-            return towers.attend(_attention, module, _operands(query, key, value), attention_mask, **kwargs), None
+            kwargs["output_attentions"] = _wants_weights(kwargs.get("output_attentions"), module)
+            return towers.attend(_attention, module, _operands(query, key, value), attention_mask, **kwargs)
     if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
         like, repeat = repeats.find(module, query, key, value, attention_mask, args, kwargs)
         if repeat:

@@ -93,16 +93,18 @@ def is_one(layer: Any) -> bool:
     return any(kind in _converted for kind in layer.__mro__)
 
 
-def attend(each: Callable[..., Any], layer: Any, qkv: Sequence[Tensor], mask: Any, **given: Any) -> Tensor:
-    """`each` is the attention function, for the calls that must go window by window after all."""
+def attend(each: Callable[..., Any], layer: Any, qkv: Sequence[Tensor], mask: Any, **given: Any) -> tuple[Tensor, Any]:
+    """`each` is the attention function, for calls that go window by window. Their weights come as a list."""
     ends, _, longest, _ = [given.pop(name, None) for name in _OFFSETS]
     q, plain = qkv[0], mask is None and all(given.get(name) is None for name in _MORE)
     plain = plain and given.get("is_causal") is False and given.get("dropout", 0) < 1 and not compilers.sdpa_is_hooked()
-    if not (plain and type(q) in PLAIN and q.shape[0] == 1 and (q.dtype != torch.float64 or q.is_cpu)):
+    weighted = given["output_attentions"]
+    if weighted or not (plain and type(q) in PLAIN and q.shape[0] == 1 and (q.dtype != torch.float64 or q.is_cpu)):
         parts = zip(*(x.split(ends.diff().tolist(), 2) for x in qkv), strict=True)
-        return torch.cat([each(None, layer, *part, mask, **given)[0] for part in parts], 1)
+        outs, weights = zip(*[each(None, layer, *part, mask, **given) for part in parts], strict=True)
+        return torch.cat(outs, 1), list(weights) if weighted else None
     dropout, scale, sinks, _ = [given.pop(name, None) for name in ("dropout", "scaling", "s_aux", "is_causal")]
     keywords.check(type(layer), given)
     longest = longest or (None if indices.wanted() else 0)  # at 0, the plan is made for the mean length
     (q, k, v), ends = [x[0].transpose(0, 1) for x in qkv], ends.to(q.device)
-    return flash_attn_varlen_func(q, k, v, ends, ends, longest, longest, dropout or 0.0, scale, s_aux=sinks)[None]  # type: ignore[no-any-return]
+    return flash_attn_varlen_func(q, k, v, ends, ends, longest, longest, dropout or 0.0, scale, s_aux=sinks)[None], None

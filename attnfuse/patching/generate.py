@@ -5,15 +5,13 @@ import sys
 from functools import cache, wraps
 from typing import Any
 
-from torch import nn
-
 from attnfuse.patching.forward import Forward, Stage
 
 
-def _backend(model: nn.Module) -> Any:
-    forwards = (x for x in map(Forward.of, model.modules()) if x and x.stage is not Stage.OFF and x.patch)
-    record = next((x.patch() for x in forwards if x.patch), None)
-    return record and record.backend_for(model)
+def _backend(model: Any) -> Any:
+    forwards = (x for x in map(Forward.of, model.modules()) if x and x.stage is not Stage.OFF)
+    records = dict.fromkeys(x.patch() for x in forwards if x.patch)
+    return next(filter(None, (x.backend_for(model, model.get_decoder()) for x in records if x)), None)
 
 
 @cache

@@ -94,9 +94,10 @@ class Patch:
         own = (site for forward in self._forwards.values() if forward.compiled for site in forward.compiled.sites)
         return [*own, *self._generating.sites]
 
-    def backend_for(self, model: nn.Module) -> Backend | None:
-        """What compiles `model` as a whole, with the same options. None if the globs are not read from there."""
-        if self._settings.parsed.globs and self._forwards[""].module is not model:
+    def backend_for(self, model: nn.Module, part: nn.Module) -> Backend | None:
+        """What compiles `model` with the same options, if all of `part` is patched and any globs start at `model`."""
+        top = self._forwards[""].module
+        if part not in top.modules() or (self._settings.parsed.globs and top is not model):
             return None
         return Backend(self._settings.options, self._generating)
 

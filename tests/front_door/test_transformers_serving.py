@@ -12,7 +12,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 import attnfuse
 from attnfuse.functional import calls
-from attnfuse.hf import towers
+from attnfuse.hf import batching, towers
 from tests import models
 from tests.front_door.hf_support import assert_close, pair
 from tests.support import DEVICE, GPU
@@ -44,6 +44,15 @@ def test_generate_batch(name, called, monkeypatch):
     page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
     sizes = transformers.ContinuousBatchingConfig(num_blocks=40, max_batch_tokens=32, use_cuda_graph=GPU, **{page: 8})
     monkeypatch.setattr(model_runner.logger, "warning", (warnings := []).append)
+    compute, runners, warmed = model_runner.ModelRunner.compute_batch, [], []
+
+    def noted(runner, model, given):
+        compute(runner, model, given)
+        ends = given["cu_seq_lens_k"]
+        runners.append(runner)
+        warmed.append((ends["full_attention"] if isinstance(ends, dict) else ends).max().item())
+
+    monkeypatch.setattr(model_runner.ModelRunner, "compute_batch", noted)
     if not GPU:
         monkeypatch.setattr(model_runner.ModelRunner, "pad_inputs", property(bool, lambda *_: None), raising=False)
         monkeypatch.setattr(initialization, "torch", _WithCuda())
@@ -55,7 +64,23 @@ def test_generate_batch(name, called, monkeypatch):
         assert result.generated_tokens == eager(tokens).logits[0, -5:-1].argmax(-1).tolist()
     assert ours.config._attn_implementation == "attnfuse"
     assert not [x for x in warnings if "attnfuse" in x]  # an error in its warm-up is only logged
+    assert "compute_batch" not in vars(runners[0]) and warmed[0] <= 32 + 8  # keys, of the cache's 320
     assert {x.table is not None for x in called} == {False, name == "llama"}  # a sliding cache has no block table
+
+
+@pytest.mark.skipif(not batching.PREFIXED, reason="its cache refuses values of another size")
+def test_generate_batch_with_narrower_values():
+    attnfuse.register_transformers()
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 24, "v_head_dim": 16, "vocab_size": 64}
+    layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_layer_types": ["dense"]}
+    config = transformers.MiMoV2FlashConfig(num_attention_heads=2, num_key_value_heads=1, **sizes, **layers)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="attnfuse").to(DEVICE).eval()
+    options = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    batches = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    (found,) = model.generate_batch(PROMPTS[:1], options, continuous_batching_config=batches).values()
+    model.set_attn_implementation("eager")
+    tokens = torch.tensor([PROMPTS[0] + found.generated_tokens], device=DEVICE)
+    assert found.generated_tokens == model(tokens).logits[0, -4:-1].argmax(-1).tolist()
 
 
 def _without_graphs(cb_config, **_):
@@ -121,6 +146,20 @@ def test_a_tower_goes_window_by_window_for_what_one_call_does_not_serve(called):
     assert not called
 
 
+def test_a_tower_gives_the_weights_of_each_image():
+    attnfuse.register_transformers()
+    config = transformers.VideoLlama3VisionConfig(
+        hidden_size=32, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=2
+    )
+    model, found = transformers.VideoLlama3VisionModel(config).to(DEVICE), []
+    images = torch.randn(24, 12), torch.tensor([[1, 4, 4], [1, 2, 4]]), torch.tensor([2, 2])
+    for name in ("attnfuse", "eager"):
+        model.set_attn_implementation(name)
+        found += model(*(x.to(DEVICE) for x in images), output_attentions=True).attentions
+    assert towers.is_one(type(model.encoder.layers[0].self_attn))
+    torch.testing.assert_close(*found)
+
+
 def test_a_forward_under_a_decorator(called):
     modeling = importlib.import_module("transformers.models.qwen2_5_vl.modeling_qwen2_5_vl")
 
@@ -156,3 +195,12 @@ def test_a_patched_model_stays_fused_where_generate_compiles():
     for other in (plain, attnfuse.unpatch(model)):
         other.get_compiled_call(config)
         assert other._last_compile_config.backend == "inductor"
+
+
+def test_a_patch_of_one_layer_does_not_take_over_the_decode_step():
+    model, config = models.build("llama"), transformers.CompileConfig()
+    for part, whole in ((model.model.layers[0], False), (model.model, True)):
+        attnfuse.patch(part)
+        model.get_compiled_call(config)
+        assert (model._last_compile_config.backend != "inductor") == whole
+        attnfuse.unpatch(part)
