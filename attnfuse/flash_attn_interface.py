@@ -59,7 +59,8 @@ def flash_attn_func(
     into runs of so many, and a query sees only into its own. With `return_attn_probs` the result is (out, lse).
     """
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
-    return servers.dense((q, k, v), servers.sort(settings, {**more, "qv": qv, "num_splits": num_splits})[0])
+    settings, rest = servers.sort(settings, {**more, "qv": qv, "num_splits": num_splits}, ("only_qv",))
+    return servers.dense(*servers.operands(q, k, v, settings, rest["only_qv"]))
 
 
 @replayed
@@ -170,11 +171,14 @@ def flash_attn_with_kvcache(
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, False, return_softmax_lse)
     given = {**more, "qv": qv, "num_splits": num_splits, "page_table": page_table}
     settings, rest = servers.sort(settings, given, ("block_table", "only_qv", "max_seqlen_k"))
+    if rest["only_qv"] and (k is not None or v is not None):
+        raise bad("only_qv", "be False where k and v are appended", True)
     tensors, settings = caches.without_gradients(*servers.operands(q, k_cache, v_cache, settings, rest["only_qv"]))
     table, rows = rest["block_table"], cache_batch_idx
     if isinstance(table, Tensor) and rows is not None:
         arguments.tensor("cache_batch_idx", rows, ("batch",), arguments.INDICES, table)
-        table, rows = eager.step(lambda x, at: x.index_select(0, at), table, rows), None
+        batch = tensors[0].shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+        table, rows = eager.step(lambda x, at: x.index_select(0, at[:batch]), table, rows), None
     found = caches.attend(
         kvcache.CALLED,
         tensors,

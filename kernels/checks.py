@@ -81,10 +81,12 @@ def check_indices(
         if C.layout.varlen:
             at = number if C.layout.cached else tl.minimum(number * LANES + tl.arange(0, LANES), sequences - 1)
             queries, inside = ends_of(tensors[C.layout.query_offsets], layout.query_stride, at, extent.queries)
-            require(inside, "attnfuse: cu_seqlens_q must never decrease, and be from 0 to the number of tokens")
+            require(inside, "attnfuse: cu_seqlens_q must never decrease or leave the tokens, and seqused_q must fit")
             if not C.layout.cached:
                 _keys, inside = ends_of(tensors[C.layout.key_offsets], layout.key_stride, at, extent.keys)
-                require(inside, "attnfuse: cu_seqlens_k must never decrease, and be from 0 to the number of tokens")
+                require(
+                    inside, "attnfuse: cu_seqlens_k must never decrease or leave the tokens, and seqused_k must fit"
+                )
         if C.layout.cached:
             env = Env(tensors, numbers, extent.keys, queries)
             _check_cache(number, env, layout.pages, layout.slots, PROGRAM, C)

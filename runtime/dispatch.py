@@ -46,11 +46,11 @@ def uses_kernels(q: Tensor) -> bool:
     return q.is_cuda or (os.environ.get("TRITON_INTERPRET") == "1" and q.dtype in (torch.float16, torch.float32))
 
 
-def profile(where: torch.device) -> tuple[Device | None, bool]:
+def profile(where: torch.device, on: frozenset[str] | None = None) -> tuple[Device | None, bool]:
     """What prices the call, and whether our kernels are to run at any price, as in the interpreter."""
     if where.type != "cuda":
         return profiles.for_kernels(where) if where.type == "cpu" else None, True
-    on = switches.now()  # under `sdpa_kernel`, nothing may take a mask
+    on = on or switches.now()  # under `sdpa_kernel`, nothing may take a mask
     return switches.live(where, on), on | {"cudnn"} != switches.ALL
 
 
@@ -82,7 +82,8 @@ def priced(
         return decided
     if settled:
         return settled[0]
-    if entries.usage.by_hand or not (rivals := entries.contest.rivals()):
+    unlike = call.attention.dropout or learns  # a trial drops no weights, and gives no bias a gradient
+    if unlike or entries.usage.by_hand or not (rivals := entries.contest.rivals()):
         settled.append(decided)
         return decided
     lined = [None] * call.leading + [3 if size else None for size in copied]
@@ -129,7 +130,8 @@ def decide(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: 
         call = call.training
     if call.in_pytorch or call.layout == "tokens":
         return Decided(call)
-    device, only_ours = profile(tensors[0].device)
+    where = tensors[0].device  # a stand-in's choice outlives any `sdpa_kernel`
+    device, only_ours = profile(where, switches.ALL) if call.pins.stands_in else profile(where)
     if device is None or not tensors[0].numel() or not tensors[2].numel():
         return Decided(call.pinning(kernel="sdpa"), Choice("sdpa", repeats=True))
     q, _, v = tensors[:3]

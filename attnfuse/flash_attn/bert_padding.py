@@ -1,8 +1,18 @@
 """Between padded batches and sequences that lie end to end, with the names and results of flash-attn's module."""
 
+from importlib import import_module
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def __getattr__(name: str) -> Any:
+    """Programs import these two of einops from here."""
+    if name in ("rearrange", "repeat"):
+        return getattr(import_module("einops"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

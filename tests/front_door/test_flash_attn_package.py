@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,6 +35,14 @@ def test_the_imports_work(absent):
     assert unpad_input is bert_padding.unpad_input and importlib.util.find_spec("flash_attn")
     with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.ops"):
         importlib.import_module("flash_attn.ops")
+
+
+def test_einops_is_handed_on(absent, monkeypatch):
+    attnfuse.register_flash_attn()
+    monkeypatch.setitem(sys.modules, "einops", SimpleNamespace(rearrange=print))
+    from flash_attn.bert_padding import rearrange
+
+    assert rearrange is print and not hasattr(bert_padding, "reduce")
 
 
 @pytest.mark.parametrize("file", ["__init__.py", "cute.py"])

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 from attnfuse.cost_model import profiles
+from attnfuse.cost_model.contest import Contest
 from attnfuse.functional import scaled_dot_product_attention as sdpa
-from attnfuse.runtime import bind, dispatch
+from attnfuse.runtime import bind, dispatch, trials
 from tests.front_door import loops
 from tests.front_door.loops import HALF, assert_accurate, randn
 from tests.support import DEVICE, GPU, fixed, needs_gpu
@@ -22,7 +24,7 @@ from tests.support import DEVICE, GPU, fixed, needs_gpu
 def ran(monkeypatch):
     """Our kernels take all that they serve. Gives the passes that they were bound for."""
     found, profile = [], dispatch.profile
-    monkeypatch.setattr(dispatch, "profile", lambda where: (profile(where)[0], True))
+    monkeypatch.setattr(dispatch, "profile", lambda *args: (profile(*args)[0], True))
     for name in ("forward", "backward"):
         real = getattr(bind, name)
         monkeypatch.setattr(bind, name, lambda *args, name=name, real=real: found.append(name) or real(*args))
@@ -146,17 +148,30 @@ def test_the_cost_model_leaves_small_calls_to_pytorch(monkeypatch, length, train
     def prepare(*_):
         raise Chosen
 
-    monkeypatch.setattr(dispatch, "profile", lambda _: (profiles.target("h100"), False))
+    monkeypatch.setattr(dispatch, "profile", lambda *_: (profiles.target("h100"), False))
     monkeypatch.setattr(dispatch, "prepare", prepare)
     q = torch.zeros(1, 16, length, 96, dtype=torch.float16, device=DEVICE, requires_grad=trains)
     with torch.set_grad_enabled(trains), pytest.raises(Chosen) if ours else torch.enable_grad():
         sdpa(q, q, q, is_causal=True)
 
 
+@pytest.mark.parametrize(("dropout", "learns"), [(0.0, False), (0.1, False), (0.0, True)])
+def test_no_trial_stands_for_dropout_or_a_learned_bias(monkeypatch, dropout, learns):
+    device, asked = replace(profiles.target("h100"), asks=lambda *_: "cudnn"), []
+    monkeypatch.setattr(dispatch, "profile", lambda *_: (device, False))
+    monkeypatch.setattr(trials, "is_allowed", lambda *_: True)
+    monkeypatch.setattr(Contest, "rivals", lambda self: self.allowed * ("sdpa" in self.allowed))
+    monkeypatch.setattr(trials, "settle", lambda *args: asked.append(args))
+    q, bias = randn(HALF, 1, 2, 20, 16), randn(HALF, 1, 2, 20, 20).requires_grad_(learns)
+    with torch.enable_grad():
+        sdpa(q, q, q, bias, dropout)
+    assert bool(asked) == (not dropout and not learns)
+
+
 @pytest.mark.parametrize("priced", [False, True])
 def test_a_reentrant_checkpoint_drops_the_same_weights(monkeypatch, priced, ran):
     if priced:
-        monkeypatch.setattr(dispatch, "profile", lambda _: (profiles.target("h100"), False))
+        monkeypatch.setattr(dispatch, "profile", lambda *_: (profiles.target("h100"), False))
 
     def layer(x):
         outs.append(sdpa(x * 2, x * 2, x, dropout_p=0.5))

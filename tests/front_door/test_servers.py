@@ -263,6 +263,20 @@ def test_with_no_key_at_all_the_sinks_are_the_log_sum_exp(place):
     assert not out.any() and torch.equal(lse, sinks[None, :, None].expand(1, 2, 3))
 
 
+def test_the_product_with_v_alone():
+    qv, v = torch.randn(2, 1, 3, 2, 16)
+    want = FA3.flash_attn_func(qv, v, v, 0.5)
+    torch.testing.assert_close(FA3.flash_attn_func(v, v, v, 0.5, qv=qv, only_qv=True), want)
+    with pytest.raises(ValueError, match="only_qv must be False where k and v are appended"):
+        FA3.flash_attn_with_kvcache(v, v, v, v, v, qv, cache_seqlens=0, only_qv=True)
+
+
+def test_rows_of_a_page_table_beyond_the_batch_are_not_read():
+    q, (k, v), table = torch.randn(1, 1, 2, 16), torch.randn(2, 2, 4, 2, 16), torch.tensor([[0], [1]])
+    got = FA3.flash_attn_with_kvcache(q, k, v, cache_seqlens=4, cache_batch_idx=torch.tensor([1, 0]), page_table=table)
+    torch.testing.assert_close(got, FA3.flash_attn_func(q, k[1:], v[1:]))
+
+
 def test_combine():
     q, (k, v) = torch.randn(2, 3, 2, 8), torch.randn(2, 2, 6, 2, 8)
     parts = [FA3.flash_attn_func(q, *x, return_attn_probs=True) for x in zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)]
