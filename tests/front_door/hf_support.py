@@ -50,7 +50,7 @@ def pair(name, **changes):
 def take(route, monkeypatch):
     """Sends every call to the "kernels" or to "pytorch", whatever their prices."""
     monkeypatch.setattr(
-        dispatch, "profile", lambda where: (profiles.for_kernels(where) if route == "kernels" else None, True)
+        dispatch, "profile", lambda where, *_: (profiles.for_kernels(where) if route == "kernels" else None, True)
     )
     return route
 
