@@ -429,7 +429,7 @@ def test_training_under_the_callers_addend_does_not_go_to_sdpa(chosen):
 
 
 def test_a_bias_is_charged_for_the_copy_that_our_kernels_read(chosen):
-    q = meta(4, 12, 1024, 64)
+    q = meta(1, 12, 1024, 64)
     for bias in (meta(1, 12, 1024, 1024), meta(1, 1024, 1024, 12).permute(0, 3, 1, 2)):  # T5's lies as the second does
         attention(LAYER, q, q, q, position_bias=bias)
     assert ["attnfuse" in name for name in chosen] == [True, False]
@@ -440,7 +440,7 @@ def test_a_gpus_sdpa_gets_a_bias_in_qs_type_at_an_aligned_address(held, monkeypa
     masks, q = [], meta(2, 8, 64, 64).half()
     monkeypatch.setattr(calls, "uses_kernels", lambda q: False)
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, mask, *_, **__: masks.append(mask) or q)
-    monkeypatch.setattr("attnfuse.hf.interface._sdpa_is_hooked", lambda: False)
+    monkeypatch.setattr("attnfuse.compilers.sdpa_is_hooked", lambda: False)
     for mask in (None, meta(2, 1, 1, 64).bool()):
         attention(LAYER, q, q, q, mask, position_bias=meta(1, 8, 99, 99).to(held)[..., 3:67, 3:67])
     assert [(x.dtype, x.storage_offset(), x.stride(2)) for x in masks] == [(torch.float16, 0, 64)] * 2

@@ -151,12 +151,14 @@ def test_near_misses(why):
     assert why in site.reason
 
 
-@pytest.mark.parametrize(("target", "kernels"), [("h100", ["flash", None]), ("a100", [None])])
-def test_each_is_priced_against_itself(target, kernels):
+@pytest.mark.parametrize(
+    ("target", "size", "kernels"), [("h100", 64, ["flash", None]), ("h100", 128, ["flash"] * 2), ("a100", 128, [None])]
+)
+def test_each_is_priced_against_itself(target, size, kernels):
     def fn(*x):
         return FORWARDS["2, with empty rows"](*x), three._flash_attn_forward(*x, causal=True)[0]
 
-    args = [torch.empty(4, 4096, 32, 128, dtype=torch.bfloat16, device="meta")] * 3
+    args = [torch.empty(4, 4096, 32, size, dtype=torch.bfloat16, device="meta")] * 3
     sites = attnfuse.explain(fn, target=target)(*args).sites
     assert [site.kernel for site in sites[: len(kernels)]] == kernels  # version 3 is for Hopper
 
