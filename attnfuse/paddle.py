@@ -111,7 +111,7 @@ def flash_attn_varlen_qkvpacked(
         for label, most in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
             if qkv.shape[0] != count * (room if isinstance(most, Tensor) else most):
                 raise bad("qkv", f"have {count} * {label} ({most}) tokens if varlen_padded", qkv.shape[0])
-        sizes = [3 * count, room, room]
+        sizes = [sequences.PARTS * count, room, room]
         offsets = _with_padding(offsets[0], offsets[1], room)
     captured = Captured(offsets[0], offsets[1], seed=_seed(qkv, conventions, fixed_seed_offset, rng_name))
     found = calls.attend([qkv], conventions, captured, sizes, WEIGHTS if return_softmax else OUT, "qkv")

@@ -44,6 +44,10 @@ def shaped(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
         raise bad(name, f"have shape {list(shape)}", list(x.shape))
 
 
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) <= len(to) and all(n == 1 or n == size for n, size in zip(shape[::-1], to[::-1], strict=False))
+
+
 def autocast(x: Any, dtype: torch.dtype | None = None) -> Any:
     """Cast as autocast casts the operands of SDPA, but to `dtype` if that is given."""
     if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor) or x.dtype not in FLOATS:

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from attnfuse import compilers, door
 from attnfuse.cost_model.tiles import WIDEST_HEAD
-from attnfuse.functional.arguments import FLOATS, autocast
+from attnfuse.functional.arguments import FLOATS, autocast, broadcasts
 from attnfuse.ir import describe
 from attnfuse.ir.attention import Mask
 from attnfuse.ir.build import apply
@@ -56,10 +56,6 @@ def _text(*args: Any) -> str:
     return _call(*args).text
 
 
-def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
-    return len(shape) <= len(to) and all(n == 1 or n == size for n, size in zip(shape[::-1], to[::-1], strict=False))
-
-
 def _heads(x: Tensor) -> int:
     return x.shape[-3] if x.ndim > 2 else 1
 
@@ -83,10 +79,10 @@ def _serves(tensors: Sequence[Any], dropout: Any, causal: Any, scale: Any, group
     if not (q.numel() and v.numel() and max(q.shape[-1], v.shape[-1]) <= WIDEST_HEAD and uses_kernels(q)):
         return False
     shares = _heads(k) == 1 or _heads(k) == _heads(q) or (grouped and _heads(q) % _heads(k) == 0)
-    if not (shares and k.ndim <= q.ndim and _broadcasts(k.shape[:-3], q.shape[:-3])):
+    if not (shares and k.ndim <= q.ndim and broadcasts(k.shape[:-3], q.shape[:-3])):
         return False
     scores, kinds = (*q.shape[:-1], k.shape[-2]), (torch.bool, torch.float32, q.dtype)
-    return all(not causal and x.dtype in kinds and _broadcasts(x.shape, scores) for x in masks)
+    return all(not causal and x.dtype in kinds and broadcasts(x.shape, scores) for x in masks)
 
 
 def _at_rank_4(batch: Sequence[int], x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
 from attnfuse import compilers
+from attnfuse.functional.arguments import broadcasts
 from attnfuse.hf import batching, calls, keywords, models, packing, plain, repeats, sharing, towers
 from attnfuse.hf.layer import Layer, Numbers, Shape
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
@@ -47,7 +48,7 @@ def _broadcast(name: str, x: Tensor, shape: Shape) -> Tensor:
     """`x` at rank 4."""
     if not isinstance(x, Tensor):
         raise TypeError(f"attnfuse: {name} must be a tensor, not {type(x).__name__}")
-    if x.ndim > 4 or any(n != 1 and n != size for n, size in zip(x.shape[::-1], shape[::-1], strict=False)):
+    if not broadcasts(x.shape, shape):
         raise ValueError(f"attnfuse: {name} has the shape {tuple(x.shape)}, which does not broadcast to {tuple(shape)}")
     return compact(x if x.ndim == 4 else x[(None,) * (4 - x.ndim)])
 
