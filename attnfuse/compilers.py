@@ -33,9 +33,12 @@ def is_faking() -> bool:
     return not torch.compiler.is_compiling() and active_fake_mode() is not None
 
 
-def wants_pytorch() -> bool:
-    """Our backend reads them by meaning, under the user's options; and an exported program should run anywhere."""
-    return torch.compiler.is_compiling() and (is_exporting() or _goes_to_our_backend())
+def wants_pytorch(quantises: bool) -> bool:
+    """Our backend reads them by meaning, under the user's options; and an exported program should run anywhere.
+
+    They could not tell the backend that a call `quantises`.
+    """
+    return torch.compiler.is_compiling() and (is_exporting() or (not quantises and _goes_to_our_backend()))
 
 
 @constant

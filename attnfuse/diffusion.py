@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from attnfuse.functional import scaled_dot_product_attention
+from attnfuse.functional.arguments import quantises
 
 _NAME = "attnfuse"
+_precision: str | None = None
 
 
 def _attend(
@@ -29,18 +31,26 @@ def _attend(
     if isinstance(attn_mask, Tensor) and attn_mask.shape == (query.shape[0], key.shape[1]):  # as "native" reads it
         attn_mask = attn_mask[:, None, None]
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa).transpose(1, 2)
+    out = scaled_dot_product_attention(
+        q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision=_precision
+    )
+    return out.transpose(1, 2)
 
 
-def register_diffusers() -> None:
+def register_diffusers(precision: str | None = None) -> None:
     """Lets diffusers' models take `set_attention_backend("attnfuse")`, and its `attention_backend` that name too.
 
     Their attention then goes through `attnfuse.functional.scaled_dot_product_attention`, with the masks and the results
     of the "native" backend. It changes no model that does not ask for it, and calling it again is harmless.
 
+    Args:
+        precision: `"fp8"` lets the backend [quantise](fp8.md), until the next call of this function.
+
     Raises:
         ImportError: If diffusers 0.35 or later is not installed.
     """
+    global _precision
+    _precision = precision if quantises(precision) else None
     try:
         from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
     except ImportError as error:

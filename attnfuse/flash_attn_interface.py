@@ -1,7 +1,7 @@
 """FlashAttention-3's functions, with its order of arguments and its results.
 
 Layouts and conventions are those of `attnfuse.functional`. `more` are the keywords that vLLM's and SGLang's forks add,
-such as `sinks`, `out` and `return_softmax_lse`.
+such as `sinks`, `out` and `return_softmax_lse`, and our own `precision`.
 """
 
 from typing import Any
@@ -59,6 +59,7 @@ def flash_attn_func(
     into runs of so many, and a query sees only into its own. With `return_attn_probs` the result is (out, lse).
     """
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
+    settings = settings._replace(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     settings, rest = servers.sort(settings, {**more, "qv": qv, "num_splits": num_splits}, ("only_qv",))
     return servers.dense(*servers.operands(q, k, v, settings, rest["only_qv"]))
 
@@ -78,12 +79,15 @@ def flash_attn_qkvpacked_func(
     num_heads_q: int | None = None,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    precision: str | None = None,
 ) -> Any:
     """`flash_attn_func` on qkv [batch, tokens, 3, heads, size].
 
     With `num_heads_q`, qkv may be [batch, tokens, those + 2 * kv heads, size].
     """
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
+    settings = settings._replace(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, precision=precision)
     if not (isinstance(qkv, Tensor) and qkv.ndim == 4):
         return sequences.attend(("qkv", "qkv", "qkv"), [batches.packed("qkv", qkv, sequences.DENSE)], settings)
     heads = arguments.counted("num_heads_q", num_heads_q, 1)
@@ -124,6 +128,7 @@ def flash_attn_varlen_func(
     Only the first `seqused_q` queries and `seqused_k` keys of each take part, and the rest get zeros.
     """
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
+    settings = settings._replace(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     given = {**more, "seqused_q": seqused_q, "seqused_k": seqused_k, "qv": qv, "num_splits": num_splits}
     return servers.varlen(q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), settings, given)
 
@@ -169,6 +174,7 @@ def flash_attn_with_kvcache(
     result is (out, lse, and two empty tensors).
     """
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, False, return_softmax_lse)
+    settings = settings._replace(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     given = {**more, "qv": qv, "num_splits": num_splits, "page_table": page_table}
     settings, rest = servers.sort(settings, given, ("block_table", "only_qv", "max_seqlen_k"))
     if rest["only_qv"] and (k is not None or v is not None):

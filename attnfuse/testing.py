@@ -14,6 +14,8 @@ from attnfuse.rewriter.report import Report, Site
 
 __all__ = ["assert_fused", "assert_not_fused"]
 
+_FP8_ERROR = 2.0**-3  # of the largest value: one rounding of a weight and one of v
+
 
 def assert_fused(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
     """Fails unless all the attention in `fn(*args)` is rewritten, and the results and inputs end up as eager's do.
@@ -82,14 +84,15 @@ def _run_and_compare(fn: Callable[..., Any], args: Sequence[Any], options: dict[
         want, got, exact = _outcome(fn, _copy(args)), _outcome(rewritten, _copy(args)), _in_fp64(fn, args)
     if len(got) != len(want):
         raise AssertionError(f"{len(got)} tensors came back, and eager gives {len(want)}\n{reports[0]}")
+    least = _FP8_ERROR if any(site.precision for site in reports[0].sites) else 1e-5
     for at, (ours, eager) in enumerate(zip(got, want, strict=True)):
-        if fault := _difference(ours, eager, exact[at] if exact and len(exact) == len(want) else None):
+        if fault := _difference(ours, eager, exact[at] if exact and len(exact) == len(want) else None, least):
             raise AssertionError(f"tensor {at} of the results and arguments {fault}\n{reports[0]}")
     return reports[0]
 
 
-def _difference(ours: Tensor, eager: Tensor, exact: Tensor | None) -> str | None:
-    """Allowed: twice eager's own error against fp64, plus 1e-5 of the largest value."""
+def _difference(ours: Tensor, eager: Tensor, exact: Tensor | None, least: float = 1e-5) -> str | None:
+    """Allowed: twice eager's own error against fp64, plus the `least` share of the largest value."""
     if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         return f"is {ours.dtype}{list(ours.shape)}, and eager's is {eager.dtype}{list(eager.shape)}"
     if not eager.is_floating_point() or not eager.numel():
@@ -117,5 +120,5 @@ def _difference(ours: Tensor, eager: Tensor, exact: Tensor | None) -> str | None
         allowed = 2 * (eager - exact).masked_fill(moved, precision * largest).abs().max().item()
     else:
         target, allowed = eager, 4 * precision * largest
-    error, allowed = (ours - target).abs().max().item(), allowed + 1e-5 * largest
+    error, allowed = (ours - target).abs().max().item(), allowed + least * largest
     return None if error <= allowed else f"is off by {error:.3g}, where {allowed:.3g} is allowed"

@@ -55,6 +55,10 @@ class Choice:
     repeats: bool = False  # whether SDPA gets k and v repeated, as its fused kernels here take no groups
     measured: tuple[str, ...] = ()  # the candidates whose prices come from a trial
 
+    @property
+    def in_fp8(self) -> bool:
+        return self.offer is not None and any(plan.fp8 for plan in self.offer.plans.values())
+
 
 def offer(
     problem: Problem, device: Device, pins: Pins, gradients: bool, trains: bool | None = None, share: float = 1.0

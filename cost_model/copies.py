@@ -33,4 +33,5 @@ def join_channels(problem: Problem, device: Device) -> Cost:
 def gather(problem: Problem, device: Device) -> Cost:
     """Copying k and v out of a cache, hidden keys included."""
     shared = problem.latent * problem.items * problem.keys * problem.value_channels * problem.itemsize
-    return _copy(_kv_bytes(problem) - shared, 2, device)
+    read = problem.kv_itemsize / problem.itemsize
+    return _copy(round((_kv_bytes(problem) - shared) * (1 + read) / 2), 2, device)

@@ -106,7 +106,7 @@ def describe(
         keys,
         total,
         channels[1],
-        itemsize,
+        max(itemsize, 2) if attention.descales else itemsize,
         max(_diagonal(mask.lower, (queries, keys), sizes, min, -queries), 1 - queries),
         min(_diagonal(mask.upper, (queries, keys), sizes, max, keys), keys - 1),
         *_program(attention),
@@ -122,6 +122,8 @@ def describe(
         latent=attention.latent and first == channels[1],
         addressable=addressable,
         bias=bias.dtype.itemsize if (bias := bias_of(attention, shape)) else 0,
+        fp8_kv=attention.descales is not None,
+        fp8_q=attention.descales is not None and itemsize == 1,
     )
 
 

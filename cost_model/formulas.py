@@ -11,6 +11,7 @@ from attnfuse.cost_model.problem import Problem
 
 _SIZES = sympy.symbols("items group queries keys channels value_channels itemsize low high edges latent second sharing")
 items, group, queries, keys, channels, value_channels, itemsize, low, high, edges, latent, second, sharing = _SIZES
+_SIZES += (kv_itemsize := sympy.Symbol("kv_itemsize"),)
 _sizes_of = attrgetter(*map(str, _SIZES))
 block_q, block_kv, packed = _TILE = sympy.symbols("block_q block_kv packed")  # packed: group members that are rows
 
@@ -28,7 +29,7 @@ def _at_or_under(diagonal: sympy.Expr) -> sympy.Expr:
 PAIRS = Max(_at_or_under(high) - _at_or_under(low - 1), 0)  # of one head, inside the band
 FLOPS = 2 * items * group * PAIRS * (channels + value_channels)
 KEYS_IN_BAND = Max(Min(keys, high + queries) - Max(0, low), 0)
-_KEY_BYTES = (channels - second + second / sharing + (1 - latent) * value_channels) * itemsize  # for each item
+_KEY_BYTES = (channels - second + second / sharing + (1 - latent) * value_channels) * kv_itemsize  # for each item
 KV_BYTES = items * KEYS_IN_BAND * _KEY_BYTES
 BYTES = KV_BYTES + items * group * queries * (channels + value_channels) * itemsize
 # The least that a backward needs: the scores again, and two products over the channels of each of k and v.

@@ -54,7 +54,8 @@ def _times(kernel: str, problem: Problem, tile: Tile, device: Device) -> tuple[f
     # The merge, the repair, and what clears the counter of tickets.
     followers = (tile.plan.splits > 1) + problem.repair + tiles.counts_tickets(tile.plan, problem)
     gpu = tiles.time(problem, tile, problem.group if kernel == "split_kv" else 1, device) + followers * device.launch
-    return gpu, Host.OPERATOR + (1 + followers) * Host.LAUNCH + tile.plan.tma * Host.TMA
+    before = families.fp8.preparing(problem, device) if tile.plan.fp8 else FREE
+    return gpu + before.time, before.host + Host.OPERATOR + (1 + followers) * Host.LAUNCH + tile.plan.tma * Host.TMA
 
 
 def _estimate(kernel: str, problem: Problem, tile: Tile, device: Device) -> Estimate:

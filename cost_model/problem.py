@@ -40,11 +40,17 @@ class Problem:
     singles: float = 0.0  # the share of the items that have one query
     addressable: bool = True  # whether Hopper's copy engine can address the operands as they lie
     bias: int = 0  # bytes of an element of the one that Hopper's kernels fetch (`ir/bias.py`)
+    fp8_kv: bool = False  # k and v are held in 8 bits. `itemsize` is that of the products, and of the result
+    fp8_q: bool = False  # and so is q
 
     @property
     def uneven(self) -> bool:
         """Whether the lengths are data. `queries` and `keys` are then the longest."""
         return self.varlen or self.cached
+
+    @property
+    def kv_itemsize(self) -> int:
+        return 1 if self.fp8_kv else self.itemsize
 
     @property
     def scores(self) -> int:

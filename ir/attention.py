@@ -91,6 +91,18 @@ class Second:
 
 
 @dataclass(frozen=True)
+class Descales:
+    """k and v are held in 8 bits, and these are their factors in fp32 (`ir/fp8.py`). None stands for 1.
+
+    An element times its factor is rounded to the type of the products. No factor varies within a group.
+    """
+
+    k: Expr | None = None
+    v: Expr | None = None
+    out: Expr | None = None  # a factor of v that the result takes in its place
+
+
+@dataclass(frozen=True)
 class Attention:
     """softmax(logits) @ v, where `logits` is a pointwise program of the score q . k."""
 
@@ -111,6 +123,7 @@ class Attention:
     latent: bool = False  # v is k, or its leading channels, in the same memory
     shallow: bool = False  # large scores can take a row's visible keys down to the logits of its hidden ones
     muted: Expr | None = None  # of a shallow one: the hidden keys, if their weights are set to 0 after the softmax
+    descales: Descales | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -139,6 +152,8 @@ class Attention:
         yield from filter(None, (self.sink, self.muted, self.dropout))
         if self.cache is not None:
             yield from self.cache.parts.values()
+        if self.descales is not None:
+            yield from filter(None, vars(self.descales).values())
 
     @cached_property
     def leaves(self) -> tuple[Expr, ...]:

@@ -59,6 +59,7 @@ class Call:
     Where q, k and v are `packed`, the buffers that hold them take their place. `operands.py` has the layouts.
     Its results are the output, then any `lse`, `largest` and `weights`. The output has v's dtype. That may be fp32
     beside 16-bit q and k, to spare it and v's gradient their rounding. The kernels then read v in q's dtype.
+    Where v has 8 bits, the output has the type of the products (`fp8.working`).
     """
 
     attention: Attention
@@ -84,7 +85,7 @@ class Call:
 
     @cached_property
     def training(self) -> "Call":
-        return replace(self, gradients=True)
+        return replace(self.pinning(quantises=False), gradients=True)
 
     @property
     def leading(self) -> int:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnfuse.ir import describe
-from attnfuse.ir.attention import Second
+from attnfuse.ir import describe, fp8
+from attnfuse.ir.attention import Attention, Second
 from attnfuse.ir.build import apply, cast
 from attnfuse.ir.call import Call
 from attnfuse.ir.describe import BOTTOM_RIGHT, GROUP, Leaves, minus, plus
-from attnfuse.ir.expr import KEY, Expr, const, index, make
+from attnfuse.ir.expr import CHANNEL, KEY, Expr, const, index, make
 from attnfuse.ir.layout import Cache, Varlen
 from attnfuse.ir.plan import Pins
 
@@ -36,6 +36,8 @@ class Conventions(NamedTuple):
     ranks: int = 1  # among which the keys of a causal call are dealt out, as `describe.dealt` has it
     rank: int = 0
     by_heads: bool = False  # the result and the gradients lie head by head in memory
+    fp8: bool = False  # k and v have 8 bits
+    quantises: bool = False  # as `Pins` has it
 
 
 class Captured(NamedTuple):
@@ -50,6 +52,10 @@ class Captured(NamedTuple):
     slopes: Tensor | None = None  # [heads], perhaps after a batch dimension
     sinks: Tensor | None = None  # [heads]
     totals: Tensor | None = None  # each sequence's keys on all ranks
+    q_descale: Tensor | None = None  # these three are [batch, kv heads]
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    latent_descale: Tensor | None = None  # laid out as the cache is, with a number for each group of channels
     scale: Tensor | None = None  # in the place of the conventions'
     softcap: Tensor | None = None  # these two are a graph's, for numbers that vary
     dropout: Tensor | None = None
@@ -77,6 +83,20 @@ def _cache(held: dict[str, Any], page_size: int, leaves: Leaves) -> Cache:
     return replace(cache, first=cast(load("leftpad"), torch.int64)) if "leftpad" in held else cache
 
 
+def _descaled(attention: Attention, at: dict[str, int], pages: Expr | None) -> Attention:
+    """`at` has the positions of the captured tensors."""
+    if pages and (cache := attention.cache):
+        page = apply("minimum", torch.int64, cast(cache.page, torch.int64), minus(pages, const(1)))
+        group = apply("floordiv", torch.int64, CHANNEL, const(fp8.LATENT_GROUP))
+        place = apply("maximum", torch.int64, page, const(0)), cache.slot, index(1), group
+        return fp8.descaled(attention, *[make("load", place, torch.float32, at["latent_descale"])] * 2)
+    q, k, v = (
+        make("load", (index(0), index(1)), torch.float32, at[name]) if name in at else None
+        for name in ("q_descale", "k_descale", "v_descale")
+    )
+    return fp8.descaled(attention, apply("mul", torch.float32, q, k) if q and k else q or k, v)
+
+
 @lru_cache(maxsize=1024)
 def call(
     conventions: tuple,
@@ -91,7 +111,8 @@ def call(
     is divided by any cap, the cap and the dropout are each a constant or `LATER`.
 
     The sizes are: if varlen, the sequences and the longest query and key; if cached, the capacity, and with `lengths`
-    the count of keys just appended; then the sides of the window that are above 0, and the uncaptured floats.
+    the count of keys just appended; with a `latent_descale`, the pages; then the sides of the window that are above 0,
+    and the uncaptured floats.
     """
     given, (rope, page_size), leaves = Conventions(*conventions), widths, Leaves()
     held = {name: each for name, each in zip(Captured._fields, captured, strict=True) if each}
@@ -101,6 +122,7 @@ def call(
         key_offsets = None if given.cached else at["key_offsets"]
         varlen = Varlen(at["query_offsets"], key_offsets, leaves.size(), leaves.size(), leaves.size())
     cache = _cache(held, page_size, leaves) if given.cached else None
+    pages = leaves.size() if "latent_descale" in at else None
     diagonal = const(0) if given.top_left else BOTTOM_RIGHT
     left, right = (None if side < 0 else leaves.size("value") if side else const(0) for side in given[1:3])
 
@@ -126,11 +148,13 @@ def call(
     attention = describe.attention(logits, mask, dropout, sink)
     attention = replace(attention, varlen=varlen, cache=cache, second=second, latent=given.mla and given.cached)
     attention = replace(attention, order=describe.BY_HEADS) if given.by_heads else attention
+    attention = _descaled(attention, at, pages) if given.fp8 else attention
     pins = Pins(
         "sdpa" if not kernels else "mla" if given.mla else "cheapest",
         splits=given.splits,
         deterministic=given.deterministic,
         cuda_graphs=given.cached,  # as decoding mostly is, and the plan must not change between warm-up and capture
+        quantises=given.quantises,
         lengths="varying",
     )
     by_heads = tuple((at[name], -1) for name in ("slopes", "sinks") if name in at)

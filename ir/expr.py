@@ -7,6 +7,7 @@ Leaves, with what `value` holds:
     index   a batch axis by position, `QUERY` or `KEY`
     size    a whole number known at run time, by position
     value   the same, or a positive float by its `bits`. One kernel serves all, where Triton would tell some sizes apart
+    channel a channel of k or v, in one of the `Descales`
     count   how many queries or keys the sequence has: `QUERY` or `KEY`
     load    a captured tensor, by position; `args` index its dimensions
 
@@ -60,7 +61,7 @@ class Expr:
     @cached_property
     def is_uniform(self) -> bool:
         """Whether it is one number for the whole call."""
-        return not self.has("score", "product", "index", "count")
+        return not self.has("score", "product", "index", "count", "channel")
 
     @property
     def is_const(self) -> bool:
@@ -136,3 +137,4 @@ def transform(expr: Expr, visit: Callable[[Expr, tuple[Expr, ...]], Expr]) -> Ex
 
 
 TRUE, FALSE = const(True, torch.bool), const(False, torch.bool)
+CHANNEL = make("channel", (), torch.int64)

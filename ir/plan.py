@@ -43,7 +43,7 @@ class Pins:
     """
 
     kernel: str = "cheapest"
-    family: str = ""  # "portable", or "sm90" wherever that serves
+    family: str = ""  # "portable", or "sm90" or "fp8" wherever that serves
     blocks: BlockSizes = BlockSizes()
     splits: int = 0  # of the keys
     shares: int = 0  # of the rows, in the backward's pass over keys
@@ -52,6 +52,7 @@ class Pins:
     deterministic: bool = False
     cuda_graphs: bool = False  # known to be replayed, so that the host's time does not count
     stands_in: bool = False  # for an uncompiled call of SDPA, which may keep it, with gradients and dropout too
+    quantises: bool = False  # whether operands of 16 bits may be rounded to 8 (`ir/quantise.py`). Never with gradients
     lengths: Literal["fixed", "varying", "growing"] = "fixed"  # if "growing", each step brings a new count of keys
 
     @property
@@ -73,6 +74,7 @@ class Plan:
     resident: int = 1  # its programs on one multiprocessor
     abreast: int = 0  # if its fused backward sums dq in a fixed order: the items of k whose jobs take turns
     fma: bool = False  # fp32 is multiplied without the tensor cores, whose three passes need a second copy of a tile
+    fp8: bool = False  # both products take 8 bits
 
     def smaller(self) -> "Plan | None":
         """The next to try, if this one does not fit."""

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse.ir import dropout
-from attnfuse.ir.attention import SUNK, Attention
+from attnfuse.ir import dropout, fp8
+from attnfuse.ir.attention import SUNK, Attention, Descales
 from attnfuse.ir.build import apply, both, rebuild
 from attnfuse.ir.evaluate import Evaluator, cache_indices, visible
-from attnfuse.ir.expr import KEY, QUERY, Expr, const, count, index, make, number, transform
+from attnfuse.ir.expr import CHANNEL, KEY, QUERY, Expr, const, count, index, make, number, transform
 from attnfuse.ir.layout import Cache
 from attnfuse.ir.operands import Operands
 
@@ -81,8 +83,11 @@ def written_out(
 
 def _nothing(q: Tensor, k: Tensor, v: Tensor) -> Results:
     """For rows that see no key. It reads no operand, yet gives each a gradient of zeros."""
-    zero = (q[..., :0].sum() + k[..., :0].sum() + v[..., :0].sum()).to(torch.promote_types(q.dtype, torch.float32))
-    return zero.to(v.dtype).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(q.shape[:-1])
+    wide = torch.promote_types(q.dtype, torch.float32)
+    zero = q[..., :0].to(wide).sum() + k[..., :0].to(wide).sum() + v[..., :0].to(wide).sum()
+    return zero.to(fp8.result_dtype(q.dtype, v.dtype)).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(
+        q.shape[:-1]
+    )
 
 
 def _mapped(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention:
@@ -123,6 +128,35 @@ def _behind_the_window(attention: Attention, queries: int, keys: int, sizes: Seq
     return max(number(first_row.mask.lower or const(0), ()), 0)
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in fp8.FP8 else x
+
+
+def _dequantised(
+    dense: Dense,
+    dtype: torch.dtype,
+    channels: int,
+    attention: Attention,
+    qkv: Sequence[Tensor],
+    evaluate: Evaluator,
+    *rest: Any,
+) -> Results:
+    """`dense`, in fp32 or better, for products of this `dtype`. Beyond so many `channels`, k has a second key."""
+    q, k, v = (x.to(qkv[0].dtype) for x in qkv)
+    descales = attention.descales or Descales()
+
+    def times(x: Tensor, factor: Expr | None) -> Tensor:
+        if factor is None:
+            return x
+        own = Evaluator((*evaluate.shape[:-2], *x.shape[:-3:-1]), evaluate.tensors, evaluate.sizes, x.device)
+        return (x * own(factor, known={CHANNEL: own(index(QUERY))}).mT).to(dtype).to(x.dtype)
+
+    first = times(k[..., :channels], descales.k)
+    k = torch.cat([first, k[..., channels:]], -1) if k.shape[-1] > channels else first
+    out, lse = dense(replace(attention, descales=None), (q, k, times(v, descales.v)), evaluate, *rest)
+    return out * evaluate(descales.out) if descales.out else out, lse
+
+
 def _gathered(attention: Attention, given: Operands, queries: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """Each sequence's keys, joined to any second ones, and its values. No unused slot is read.
 
@@ -138,8 +172,8 @@ def _gathered(attention: Attention, given: Operands, queries: Sequence[int]) -> 
     for page, slot, first, stop, rows in zip(pages, slots, firsts, stops, queries, strict=True):
         first += (behind := _behind_the_window(attention, rows, stop - first, sizes))
         at = ..., page[first:stop], slot[first:stop], slice(None)
-        keys = k[at]
-        values = keys if attention.latent else v[at]
+        keys = _widened(k[at])
+        values = keys if attention.latent else _widened(v[at])
         keys = torch.cat([keys, tensors[attention.second.k][at]], -1) if attention.second else keys
         if behind and not attention.mask.is_diagonal:
             keys, values = (torch.nn.functional.pad(x, (0, 0, behind, 0)) for x in (keys, values))
@@ -199,7 +233,12 @@ def attend(
     attention: Attention, given: Operands, with_lse: bool = False, seeded: bool = True, dense: Dense = written_out
 ) -> Results:
     """Any description, cut into dense ones. The host reads the offsets and lengths of a varlen batch or a cache."""
+    if attention.descales:
+        dtype = fp8.working(given.q.dtype)
+        given = given._replace(q=given.q.to(torch.promote_types(dtype, torch.float32)))
+        dense = partial(_dequantised, dense, dtype, given.k.shape[-1])
     out, lse = _attend(attention, given, with_lse, seeded, dense)
+    out = out.to(dtype) if attention.descales else out
     if lse is not None and attention.sink:  # which is all that a row with no key sums
         sink = Evaluator((*lse.shape, 1), given.captured, given.sizes, lse.device)(attention.sink)
         lse = torch.where(lse == -math.inf, sink.to(lse.dtype).expand(*lse.shape, 1)[..., 0], lse)

@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from attnfuse.ir.attention import Attention, Mask, Second
+from attnfuse.ir.attention import Attention, Descales, Mask, Second
 from attnfuse.ir.expr import Expr, make
 from attnfuse.ir.layout import Cache, Varlen
 from attnfuse.ir.plan import BlockSizes, Pins
 
 Record = TypeVar("Record", bound=type)
-_RECORDS: dict[str, type] = {x.__name__: x for x in (Mask, Attention, Varlen, Cache, Second, Pins, BlockSizes)}
+_RECORDS: dict[str, type] = {
+    x.__name__: x for x in (Mask, Attention, Varlen, Cache, Second, Descales, Pins, BlockSizes)
+}
 
 
 def record(kind: Record) -> Record:

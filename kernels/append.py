@@ -1,4 +1,7 @@
-"""Writes new keys and values into a cache, with rotary embedding of the keys and the queries, in one launch."""
+"""Writes new keys and values into a cache, with rotary embedding of the keys and the queries, in one launch.
+
+For a cache of 8 bits they are divided by their descales, and saturate.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,9 +9,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attnfuse.ir.fp8 import E5M2
 from attnfuse.ir.plan import padded
 from attnfuse.kernels.checks import ends_of, require
 from attnfuse.kernels.common import cdiv
+from attnfuse.kernels.fp8 import encoded
 from attnfuse.kernels.launch import Launch
 from attnfuse.kernels.sequences import clamp
 from attnfuse.kernels.steps import Steps
@@ -33,6 +38,8 @@ class AppendStrides(NamedTuple):
     new_offsets: tuple
     query_offsets: tuple
     turned_from: tuple
+    k_descale: tuple
+    v_descale: tuple
 
 
 class Token(NamedTuple):
@@ -77,6 +84,25 @@ def _turned(
         c = tl.load(cos + position * strides.cos[0] + pair * strides.cos[1], turns, 0).to(tl.float32)
         s = tl.load(sin + position * strides.sin[0] + pair * strides.sin[1], turns, 0).to(tl.float32)
         x = tl.where(turns, (x.to(tl.float32) * c + tl.where(second, other, -other) * s).to(x.dtype), x)
+    return x
+
+
+@triton.jit
+def _as_held(
+    x: tl.tensor,
+    cache: tl.tensor,
+    descale: tl.tensor,
+    strides: tl.tuple,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    written: tl.tensor,
+    E5M2: tl.constexpr,
+) -> tl.tensor:
+    if cache.dtype.element_ty == tl.uint8:
+        x = x.to(tl.float32)
+        if descale is not None:
+            x = tl.div_rn(x, tl.load(descale + sequence * strides[0] + head * strides[1], written, 1.0))
+        x = encoded(x, E5M2)
     return x
 
 
@@ -128,6 +154,8 @@ def attnfuse_append(
     new_offsets: tl.tensor,
     query_offsets: tl.tensor,
     turned_from: tl.tensor,
+    k_descale: tl.tensor,
+    v_descale: tl.tensor,
     strides: AppendStrides,
     sequences: int,
     new: int,
@@ -146,6 +174,8 @@ def attnfuse_append(
     HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     STEPS: tl.constexpr,
+    K_E5M2: tl.constexpr,
+    V_E5M2: tl.constexpr,
 ) -> None:
     """A program takes some heads of one new key, and of one query."""
     new_stride, query_stride = strides.new_offsets[0], strides.query_offsets[0]
@@ -170,10 +200,12 @@ def attnfuse_append(
     known = (position >= 0) & (position < positions) | ~key.real
     source, at = _heads(k, strides.k, key.outer, key.inner, head), clamp(position, 0, positions - 1)
     keys = _turned(source, strides.k[3], channel, inside, cos, sin, strides, at, HALF, INTERLEAVED)
+    keys = _as_held(keys, k_cache, k_descale, strides.k_descale, key.sequence, head, written, K_E5M2)
     tl.store(_heads(k_cache, strides.k_cache, page, slot, head) + channel * strides.k_cache[3], keys, inside)
 
     inside = written & (channel < VALUE_CHANNELS)
     values = tl.load(_heads(v, strides.v, key.outer, key.inner, head) + channel * strides.v[3], inside, 0)
+    values = _as_held(values, v_cache, v_descale, strides.v_descale, key.sequence, head, written, V_E5M2)
     tl.store(_heads(v_cache, strides.v_cache, page, slot, head) + channel * strides.v_cache[3], values, inside)
 
     if HALF > 0:
@@ -200,7 +232,7 @@ def attnfuse_append(
 
 def append(steps: Steps, views: Sequence[Any], interleaved: bool, advances: bool) -> None:
     """`views` are the kernel's tensors. If it `advances`, each query stands one position after the last."""
-    k_cache, _, turned, k, v, q, cos, _, lengths, _, table, new_offsets, *_ = views
+    k_cache, v_cache, turned, k, v, q, cos, _, lengths, _, table, new_offsets, *_ = views
     (pages, slots, kv_heads, channels), (batch, queries, q_heads, _) = k_cache.shape, q.shape
     sequences, tokens, heads = lengths.shape[0], k.shape[0] * k.shape[1], kv_heads
     if turned is not None:
@@ -212,5 +244,8 @@ def append(steps: Steps, views: Sequence[Any], interleaved: bool, advances: bool
     strides = AppendStrides(*((0,) if x is None else x.strides for x in views))
     sizes = sequences, k.shape[1], queries, pages, slots, slots * (1 if table is None else table.shape[1]), positions
     static = q_heads, kv_heads, channels, v.shape[-1], cdiv(heads, tile), tile, width, half, interleaved, int(advances)
+    formats = k_cache.dtype == E5M2, v_cache.dtype == E5M2
     if sequences and (programs := tokens * cdiv(heads, tile)):
-        steps.launch(Launch(attnfuse_append, programs, tuple(views), (strides, *sizes, *static), asserts=True))
+        steps.launch(
+            Launch(attnfuse_append, programs, tuple(views), (strides, *sizes, *static, *formats), asserts=True)
+        )

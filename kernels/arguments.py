@@ -40,6 +40,7 @@ class Strides(NamedTuple):
     dq2: tuple = ()
     dk2: tuple = ()
     bias: tuple = ()
+    scales: tuple = ()
     summary: tuple = ()
 
 
@@ -62,6 +63,8 @@ class Scratch(NamedTuple):
     stats: Any  # for the backward; `gradient.py` describes the planes
     lse: Any
     counter: Any  # of a Gluon kernel's tickets
+    row_scales: Any = None  # these two are those of `sm90/quantise.py`
+    key_scales: Any = None
 
 
 class BackwardScratch(NamedTuple):

@@ -8,7 +8,7 @@ from operator import methodcaller
 
 import torch
 
-from attnfuse.ir import dropout
+from attnfuse.ir import dropout, fp8
 from attnfuse.ir.attention import ONE, Attention, Mask, split_scale
 from attnfuse.ir.build import cast
 from attnfuse.ir.call import Call, Summary
@@ -56,7 +56,7 @@ class Attending:
     def __init__(self, steps: Steps, call: Call, given: Operands, row_axes: tuple[int, ...] = ()) -> None:
         self.steps, self.call, self.attention, self.given, self.row_axes = steps, call, call.attention, given, row_axes
         self.q, self.k, *self.second = products(call.attention, given.q, given.k, given.captured)
-        self.v, self.captured = given.v, tuple(given.captured)
+        self.v, self.captured, self.dtype = given.v, tuple(given.captured), fp8.working(given.q.dtype)
         self.shape = scores(call, given.q, given.v, given.sizes)
         self.extent = extent(self.shape, row_axes)
         self.items = self.extent.plane // self.extent.rows
@@ -79,14 +79,14 @@ class Attending:
         """The static fields and the program's parts that forward and backward kernels have alike."""
         channels = self.q.shape[-1], self.second[0].shape[-1] if self.second else 0, self.v.shape[-1]
         tile = plan.block_q, plan.block_kv, self.shape[-1] % plan.block_kv != 0
-        return _constants(self.attention, self.q.dtype, channels, self.row_axes, *tile, plan.fma)
+        return _constants(self.attention, self.dtype, channels, self.row_axes, *tile, plan.fma)
 
     def program(self, parts: Parts, fetched: Expr | None = None) -> object:
         return program.write(parts, self.captured, self.shape, fetched)
 
     def small_tile(self, budget: int, most: Plan) -> int:
         """The side of the tiles of a kernel that seldom runs: at most `budget` bytes of an operand."""
-        line = padded(max(self.given.q.shape[-1], self.v.shape[-1])) * self.q.dtype.itemsize
+        line = padded(max(self.given.q.shape[-1], self.v.shape[-1])) * self.dtype.itemsize
         return max(16, min(most.block_q, budget // line))
 
     def summary(self, wanted: Summary | None) -> tuple[View | None, tuple[int, ...]]:
@@ -160,6 +160,7 @@ def _constants(
         second_width=padded(second),
         latent=attention.latent and channels == value_channels,
         precision="tf32x3" if dtype == torch.float32 and not fma else "ieee",  # both are as accurate as fp32
+        halves=base2,
         bf16=dtype == torch.bfloat16,
         base2=base2,
         any_size=any_size,
@@ -176,6 +177,12 @@ def _constants(
             dropout.threshold(attention.dropout),
             dropout.scale(attention.dropout),
         )
+    if descales := attention.descales:
+        static = static.having(**{f"{name}_descale": x is not None for name, x in vars(descales).items()})
+        parts |= {f"{name}_descale": x for name, x in vars(descales).items()}
+        if dtype == torch.bfloat16 and not (second or descales.k or descales.v):
+            static = static.having(bf16=False, narrowed=True)
+        parts["k2_descale"] = fp8.from_channel(descales.k, channels) if second else None
     return static, parts | {name: cast(x, torch.float32) for name, x in factors.items()} | (
         cache.parts if cache else {}
     )
@@ -192,6 +199,12 @@ def pieces(call: Call, v: View, widest: int) -> list[tuple[Call, Callable[[View]
     """A call for each piece of v, and what cuts that piece from a tensor of v's channels. They share their weights."""
     if (channels := v.shape[-1]) <= widest:
         return [(call, lambda x: x)]
-    call = replace(call, attention=replace(call.attention, latent=False))
-    cuts = (methodcaller("narrow", -1, at, min(widest, channels - at)) for at in range(0, channels, widest))
-    return [(call, cut) for cut in cuts]
+
+    def piece(first: int) -> Call:
+        descales = call.attention.descales
+        descales = descales and replace(descales, v=fp8.from_channel(descales.v, first))
+        return replace(call, attention=replace(call.attention, latent=False, descales=descales))
+
+    return [
+        (piece(at), methodcaller("narrow", -1, at, min(widest, channels - at))) for at in range(0, channels, widest)
+    ]

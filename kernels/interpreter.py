@@ -3,9 +3,35 @@
 from typing import Any
 
 import numpy as np
+import torch
 import triton
 
+from attnfuse.ir.fp8 import E4M3, E5M2, FP8, saturated
 from attnfuse.kernels.program import INTERPRETED
+
+# NumPy lacks these, so the interpreter holds their bits.
+_AS_BITS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (E4M3, torch.uint8), "fp8e5": (E5M2, torch.uint8)}
+
+
+def numbers(data: np.ndarray, dtype: Any) -> np.ndarray:
+    """What the interpreter's array of this Triton type stands for."""
+    found = _AS_BITS.get(dtype.scalar.name)
+    return torch.from_numpy(data.copy()).view(found[0]).float().numpy() if found else data
+
+
+def _mend_roundings() -> None:
+    """It truncates to bf16, and in 8 bits neither carries into the exponent nor saturates."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def convert(builder: Any, x: Any, kind: Any, *_: Any) -> Any:
+        wide = TensorHandle(numbers(x.data, x.dtype), triton.language.float32)
+        if (found := _AS_BITS.get(kind.scalar.name)) is None:
+            return builder.cast_impl(wide, kind)
+        given = torch.from_numpy(np.array(wide.data))
+        narrow = saturated(given, found[0]) if found[0] in FP8 else given.to(found[0])
+        return TensorHandle(narrow.view(found[1]).numpy(), kind.scalar)
+
+    InterpreterBuilder.create_fp_to_fp = InterpreterBuilder.create_fp_ext = InterpreterBuilder.create_fp_trunc = convert
 
 
 def _mend_loop_bounds() -> None:
@@ -38,7 +64,7 @@ def _mend_products() -> None:
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     def dot(_: Any, a: Any, b: Any, total: Any, *__: Any) -> Any:
-        product = np.matmul(a.data, b.data, dtype=np.float64) + total.data
+        product = np.matmul(numbers(a.data, a.dtype), numbers(b.data, b.dtype), dtype=np.float64) + total.data
         return TensorHandle(product.astype(total.data.dtype), total.dtype.scalar)
 
     InterpreterBuilder.create_dot = dot
@@ -47,5 +73,6 @@ def _mend_products() -> None:
 if INTERPRETED:
     _mend_masks()
     _mend_products()
+    _mend_roundings()
     if triton.__version__.startswith("3.6."):
         _mend_loop_bounds()

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attnfuse.ir import symbols
+from attnfuse.ir.fp8 import FP8
 from attnfuse.ir.layout import copy_engine_steps
 from attnfuse.ir.plan import padded
 from attnfuse.ir.view import View
@@ -23,6 +25,13 @@ class TooLarge(OutOfResources):
     def __init__(self, required: int, limit: int, name: str, part: str = "") -> None:
         super().__init__(required, limit, name)
         self.part = part
+
+
+def _as_bytes(x: Any) -> Any:
+    """Before sm_89, Triton has no pointer to e4m3."""
+    if isinstance(x, tuple):
+        return getattr(type(x), "_make", tuple)(map(_as_bytes, x))
+    return x.view(torch.uint8) if isinstance(x, torch.Tensor) and x.dtype in FP8 else x
 
 
 class Launch:
@@ -51,6 +60,7 @@ class Launch:
 
     def __call__(self, *tensors: Any) -> None:
         """With real tensors and descriptors, of the first call's types and 16-byte alignment."""
+        tensors = _as_bytes(tensors)
         if self.compiled is not None:
             direct.in_context(self.compiled[self.grid_now()], *tensors, *self.fixed)
         else:
@@ -92,7 +102,7 @@ class Launch:
 def stride_unit(*views: View) -> int:
     """The elements, up to 16 bytes of them, that divide every stride but the channels'."""
     steps = [step for x in views for step in x.broadcast_strides[:-1]]
-    return int(symbols.call(math.gcd, 16 // views[0].dtype.itemsize, *steps))
+    return int(symbols.call(math.gcd, 16 // min([x.dtype.itemsize for x in views]), *steps))
 
 
 class Tiling(NamedTuple):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from attnfuse.ir import operands
+from attnfuse.ir import fp8, operands
 from attnfuse.ir.call import Call
 from attnfuse.ir.operands import Operands
 from attnfuse.ir.plan import Plan, Plans, padded
@@ -39,6 +39,7 @@ class ForwardPass(Attending):
         wanted = call.summary("forward", plan, kernel)
         bits, unit = bool(wanted and wanted.bits), stride_unit(*self.operands)
         self.static = static.having(split=plan.splits > 1, unit=unit, bits=bits)
+        self.static = self.static.having(k_e5m2=self.k.dtype == fp8.E5M2, v_e5m2=self.v.dtype == fp8.E5M2)
         redone = attention.logits if attention.repair == "redo" else None
         self.parts = {**parts, "logits": redone, "sink": attention.sink}
         self.code = self.program(self.parts)
@@ -92,7 +93,7 @@ class ForwardPass(Attending):
 def results(steps: Steps, call: Call, given: Operands, zeros: bool = False) -> tuple[View, tuple]:
     """Allocates a call's results. Gives the output as the kernels take it, and the rows' statistics and log-sum-exp."""
     shape, order = operands.result_form(call, given.q, given.v)
-    steps.results.append(steps.buffer(shape, given.v.dtype, order, zeros))
+    steps.results.append(steps.buffer(shape, fp8.result_dtype(given.q.dtype, given.v.dtype), order, zeros))
     stats = lse = None
     if call.lse or call.gradients:
         lse = steps.buffer(operands.lse_shape(call, given.q), torch.float32)
@@ -112,7 +113,7 @@ def nothing(steps: Steps, call: Call, given: Operands) -> None:
 def forward(steps: Steps, call: Call, given: Operands, kernel: str, plans: Plans, widest: int) -> None:
     """v is taken `widest` channels at a time."""
     out, marks = results(steps, call, given)
-    if given.v.dtype != given.q.dtype:
+    if given.v.dtype != given.q.dtype and not call.attention.descales:
         given = given._replace(v=steps.copy(given.v, given.q.dtype))
     for piece, cut in common.pieces(call, given.v, widest):
         one = ForwardPass(steps, piece, given._replace(v=cut(given.v)), kernel, plans["forward"], cut(out), marks)

@@ -3,7 +3,8 @@
     program(PART, score, at, key, env, EDGE)
 
 `PART` names the expression. `at` holds the batch indices, then the query index; each is a scalar or a column.
-`key` is a row. `env` is an `Env`. Keys run past their count only if `EDGE`.
+`key` is a row. `env` is an `Env`. Keys run past their count only if `EDGE`. A descale gets the
+channel in the place of the score.
 """
 
 import hashlib
@@ -117,7 +118,7 @@ def _statements(expr: Expr, shapes: Lined, part: str) -> list[str]:
     lines, round_score = [], part.startswith("logits")
     for node in expr.walk():
         args = [names[arg] for arg in node.args]
-        if node.op == "score":
+        if node.op in ("score", "channel"):
             text = "score"
         elif node.is_const:
             text = _literal(node)

@@ -31,7 +31,12 @@ class TileStatic(_Constants):
     value_second: int = 0  # those of a second piece of v, which `value_channels` then leaves out
     latent: bool = False  # the tile of k serves as v
     precision: str = "ieee"
+    halves: bool = False  # the products take 16 bits, or 8
     bf16: bool = False
+    narrowed: bool = False  # q comes in bf16 and is multiplied in fp16, to which 8 bits widen at a fifth of the cost
+    fp8: bool = False  # both products take 8 bits
+    quantised: bool = False  # and their operands have the scales of `ir/quantise.py`
+    linear: bool = False  # and the logits are the score times a positive number
     stages: int = 0  # of a Gluon kernel: buffers for the tiles that stream by
     buffers: int = 0  # and for the tile that a program holds
     registers: int = 0  # of a consumer's thread
@@ -54,6 +59,7 @@ class MaskStatic(_Constants):
     overhangs_rows: bool = True  # and the last row tile past the queries
     one_loop: bool = False  # over full and edge tiles alike, with a branch
     muted: bool = False
+    pivot: bool = False  # whether `ir/quantise.py` finds one
     repair: str = ""  # `Attention.repair`
     zero_if_empty: bool = False
 
@@ -77,6 +83,11 @@ class LayoutStatic(_Constants):
     bias: bool = False  # its tiles are fetched
     by_runs: bool = False  # a Gluon kernel has the copy engine fetch those, in all but a few tiles
     strip: bool = False  # from a strip of rows, as it goes by distance
+    k_e5m2: bool = False  # of an operand in 8 bits: whether it has that format, and not e4m3
+    v_e5m2: bool = False
+    k_descale: bool = False  # which of the `Descales` there are
+    v_descale: bool = False
+    out_descale: bool = False
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,7 @@ class Lifter:
         self.value_channel: Run = ()
         self.spine: set[fx.Node] = set()
         self._flat_loads = True  # whether to capture a tensor where it has been flattened
+        self._bytes = False  # whether tensors of 8 bits may be looked at
         self.stops: list[Stop] = []
         self.done: dict[tuple, Expr] = {}
         self._summed: dict[tuple, Run] = {}
@@ -146,6 +147,15 @@ class Lifter:
             yield spine
         finally:
             self.spine, self._flat_loads = spine, True
+
+    @contextmanager
+    def reading_bytes(self) -> Iterator[None]:
+        """For steps that build no expression, as none can hold 8 bits."""
+        self._bytes = True
+        try:
+            yield
+        finally:
+            self._bytes = False
 
     def read(self, reader: fx.Node, node: fx.Node, at: Sequence[Index]) -> Read:
         sizes = shape(node)
@@ -306,7 +316,8 @@ class Lifter:
             raise Stop("it is a tensor subclass, or lies under a torch.func transform", node)
         if value.layout != torch.strided or value.is_nested or value.is_complex() or value.is_quantized:
             raise Stop("it is not a dense tensor of real numbers", node)
-        if (value.is_floating_point() and value.element_size() == 1) or not self.memory.is_legible(node):
+        narrow = value.is_floating_point() and value.element_size() == 1
+        if (narrow and not self._bytes) or not self.memory.is_legible(node):
             raise Stop("it is held in 8 bits, or its shape is changed in place", node)
 
     def can_capture(self, read: Read) -> bool:

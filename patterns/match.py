@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
+from itertools import takewhile
 from typing import NamedTuple
 
 import sympy
@@ -13,7 +14,7 @@ from torch import fx
 from attnfuse.ir.attention import Attention, split_scale
 from attnfuse.ir.build import apply, rebuild, where
 from attnfuse.ir.expr import Expr, const, make, transform
-from attnfuse.patterns import latent, masks, operands, packing, paging, sites
+from attnfuse.patterns import descaling, latent, masks, operands, packing, paging, sites
 from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.latent import Absorption, Form
@@ -198,7 +199,7 @@ class Matcher:
                 lifter.differentiable,
                 escapes,
                 None if apart else packing.pack(buffers, roles, terms[0].channel, form.keyed, self.hints),
-                _paged(pages[form] if apart or len(terms) == 1 else [], roles, tensors, sizes),
+                _paged(pages[form] if apart or len(terms) == 1 else [], form, roles, tensors, sizes),
                 form.absorption,
                 apart,
             )
@@ -436,20 +437,34 @@ def _is_held_as(x: Operand, dtype: torch.dtype) -> bool:
 
 def _pages(lifter: Lifter, form: Form, dtype: torch.dtype) -> list[Pages]:
     """The caches behind the keys and the values, if all of them have one."""
+    keyed = _keyed(form)
+    if len(form.terms) == 1 and not lifter.differentiable:
+        narrow = list(takewhile(bool, (paging.follow_to_fp8(lifter, *each, dtype) for each in keyed)))
+        if len(narrow) == len(keyed) and all(torch.promote_types(x.dtype, dtype) == dtype for x, _ in keyed):
+            return narrow  # type: ignore[return-value]
     found = []
-    for x, channel in [*((t.k, t.channel) for t in form.terms), *[(form.v, form.value_channel)] * (not form.latent)]:
+    for x, channel in keyed:
         if not _is_held_as(x, dtype) or (pages := paging.follow(lifter, x, channel)) is None:
             return []
         found.append(pages)
     return found
 
 
+def _keyed(form: Form) -> list[tuple[Operand, Run]]:
+    return [*((t.k, t.channel) for t in form.terms), *[(form.v, form.value_channel)] * (not form.latent)]
+
+
 def _paged(
-    held: Sequence[Pages], roles: Roles, tensors: Sequence[fx.Node], sizes: Sequence[sympy.Expr]
+    held: Sequence[Pages], form: Form, roles: Roles, tensors: Sequence[fx.Node], sizes: Sequence[sympy.Expr]
 ) -> Paged | None:
     if not held or (layout := paging.cache(held, roles)) is None:
         return None
     tensors, sizes = list(tensors), list(sizes)
     capacity, page, slot = (_numbered(x, tensors, sizes) for x in (layout.capacity, layout.page, layout.slot))
     layout = replace(layout, capacity=capacity, page=page, slot=slot)
-    return Paged(tuple(held), layout, tuple(tensors), tuple(sizes))
+    factors = [
+        pages.factor and _numbered(descaling.resolved(pages.factor, roles, channel), tensors, sizes)
+        for pages, (_, channel) in zip(held, _keyed(form), strict=True)
+        if pages.format
+    ]
+    return Paged(tuple(held), layout, tuple(tensors), tuple(sizes), (*factors[:1], *factors[-1:]))

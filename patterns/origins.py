@@ -7,12 +7,13 @@ from typing import NamedTuple
 import sympy
 from torch import fx
 
-from attnfuse.patterns.axes import Index, combine, is_view, position, size_expr, through_view
+from attnfuse.patterns.axes import Index, broadcast, combine, is_view, position, size_expr, through_view
 from attnfuse.patterns.lift import Lifter, Read
 from attnfuse.patterns.lookups import GATHERS
 from attnfuse.patterns.memory import is_dtensor
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape, symbolic
 
+PRODUCTS = {"mul", "div"}
 CATS = {"cat", "concat", "concatenate"}
 _AT_INDICES = {"tensor_split", "hsplit", "vsplit", "dsplit"}
 CUTS = {"unbind", "split", "split_with_sizes", "chunk", *_AT_INDICES}
@@ -20,7 +21,7 @@ CUTS |= {"unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 
 
 class Step(NamedTuple):
-    """Each element of `node` is an element that `source` held at `time`."""
+    """Each element of `node` is an element that `source` held at `time`, or in `descaling.py` stands for one."""
 
     node: fx.Node
     source: fx.Node
@@ -34,6 +35,8 @@ class Step(NamedTuple):
             at = GATHERS[aten_name(self.node)](lifter, self.node, at)
         elif _is_piece(self.node):
             at = _through_cut(self.node, at)
+        elif aten_name(self.node) in PRODUCTS:
+            at = broadcast(self.node, self.source, at)
         return lifter.read(self.node, self.source, at).at
 
     def is_intact(self, lifter: Lifter) -> bool:

@@ -1,19 +1,21 @@
-"""Recognises k and v that are gathered from a cache, which the kernels can then read in place."""
+"""Recognises k and v that are gathered from a cache or widened from 8 bits, for the kernels to read in place."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import sympy
+import torch
 from torch import fx
 
 from attnfuse.ir.expr import Expr, const
 from attnfuse.ir.layout import Cache
+from attnfuse.patterns import descaling
 from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
 from attnfuse.patterns.lift import Lifter
 from attnfuse.patterns.lookups import GATHERS
-from attnfuse.patterns.nodes import Stop, aten_name, shape
+from attnfuse.patterns.nodes import Stop, aten_name, example, shape
 from attnfuse.patterns.operands import Operand
-from attnfuse.patterns.origins import trail
+from attnfuse.patterns.origins import Step, trail
 from attnfuse.patterns.parts import Part, StandIns, as_part
 from attnfuse.patterns.roles import Roles
 
@@ -25,6 +27,8 @@ class Pages(NamedTuple):
     parts: tuple[Part, ...]
     axes: tuple[Run, ...]  # its pages and its slots
     address: tuple[Expr, ...]  # the page and the slot of a key
+    format: torch.dtype | None = None  # if it has 8 bits, which the node may hold as integers
+    factor: Expr | None = None  # of each of those
 
 
 class Paged(NamedTuple):
@@ -34,6 +38,7 @@ class Paged(NamedTuple):
     cache: Cache
     tensors: tuple[fx.Node, ...]
     sizes: tuple[sympy.Expr, ...]
+    factors: tuple[Expr | None, ...] = ()  # of k and of v, if they have 8 bits
 
 
 def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
@@ -41,19 +46,33 @@ def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
     steps = list(trail(lifter, operand.node))
     while steps and not (aten_name(steps[-1].node) in GATHERS and steps[-1].is_intact(lifter)):
         steps.pop()
-    if not steps:
-        return None
-    stand_ins = StandIns()
+    return _behind(lifter, steps, operand, channel) if steps else None
+
+
+def follow_to_fp8(lifter: Lifter, operand: Operand, channel: Run, dtype: torch.dtype) -> Pages | None:
+    """Likewise, for one that a product in `dtype` reads from 8 bits. It need not be gathered."""
+    steps = descaling.trail(lifter, operand.node, dtype)
+    ends = [at for at, step in enumerate(steps) if example(step.source).itemsize == 1 and step.is_intact(lifter)]
+    gathers = [at for at in ends if aten_name(steps[at].node) in GATHERS]
+    found = (_behind(lifter, steps[: at + 1], operand, channel) for at in (*gathers[-1:], *ends[:1]))
+    pages = next(filter(None, found), None)
+    return pages and pages._replace(format=descaling.format_of(steps))
+
+
+def _behind(lifter: Lifter, steps: Sequence[Step], operand: Operand, channel: Run) -> Pages | None:
+    stand_ins, factor = StandIns(), None
     dims = tuple(map(stand_ins.run, operand.at, shape(operand.node)))
     try:
         with lifter.addressing():
             for step in steps:
+                factor = descaling.times(lifter, factor, step, dims)
                 dims = tuple(map(stand_ins.run, step.back(lifter, dims), shape(step.source)))
             held = (set(used(map(stand_ins.value, leaves(run)))) for run in dims)
             if sum(not axes.isdisjoint(leaves(channel)) for axes in held) > 1:
                 raise Stop("joining its channels would copy the cache")
             places = [(axis.size, stand_ins.value(axis)) for axis in used(dims)]
-            return _pages(lifter, steps[-1].source, places, operand.axes, leaves(channel))
+            pages = _pages(lifter, steps[-1].source, places, operand.axes, leaves(channel))
+            return pages._replace(factor=factor and stand_ins.resolved(factor))
     except Stop:
         return None
 

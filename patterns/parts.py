@@ -42,11 +42,14 @@ class StandIns:
     def value(self, axis: Axis) -> Expr:
         """An axis's index in terms of the site's own axes."""
         if axis in self._meanings:
-            return transform(self._meanings[axis], self._visit)
+            return self.resolved(self._meanings[axis])
         if axis.whole is None or not self._covers(axis):
             return index(axis)
         inner = axis.whole.parts[1]
         return apply("mod" if axis is inner else "floordiv", torch.int64, self.value(axis.whole), size_expr(inner.size))
+
+    def resolved(self, expr: Expr) -> Expr:
+        return transform(expr, self._visit)
 
     def _covers(self, axis: Axis) -> bool:
         return axis in self._meanings or (axis.whole is not None and self._covers(axis.whole))

@@ -1,5 +1,6 @@
 """Prices a matched site's candidates and picks one."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,6 +16,7 @@ from attnfuse.cost_model.contest import LEAVE, MLA, OURS, PACKED, Contest
 from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
+from attnfuse.ir import quantise
 from attnfuse.ir.call import Call
 from attnfuse.ir.plan import BlockSizes, Pins
 from attnfuse.ir.sdpa import SdpaForm
@@ -23,10 +25,11 @@ from attnfuse.patterns.nodes import Hints, example
 from attnfuse.rewriter import close_calls, forms, regimes, scales
 from attnfuse.rewriter.fused import Fused
 from attnfuse.rewriter.options import BLOCKS, OptionError, Options
-from attnfuse.rewriter.pricing import Context, Pricer
+from attnfuse.rewriter.pricing import Context, Pricer, quantises
 from attnfuse.runtime import switches
 
 _WIDEST_FP32_LATENT = 256
+IN_FP8 = "; products in FP8"
 _NOT_MLA = Mla(None, None, "it runs on DTensors", False)
 
 
@@ -44,6 +47,11 @@ class Decision:
     form: Match | None = None  # the site as the kernel takes it, if that is not as it was matched
     plain: bool = False  # whether PyTorch's operators compute `mla`
     alone: bool = False  # no other site could share its summaries, so its operator makes them
+
+    @property
+    def precision(self) -> str | None:
+        rounds = self.pins.quantises if self.kernel == "reference" else self.kernel and self.choice.in_fp8
+        return "fp8" if rounds else None
 
 
 def _why_no_triton(dtypes: Iterable[torch.dtype], options: Options, device: Device) -> str | None:
@@ -82,6 +90,13 @@ def _impossible_sizes(pricer: Pricer, problem: Problem) -> OptionError | None:
     return OptionError(f"attnfuse: block_sizes={blocks.pinned()} need more shared memory than this GPU has; halve them")
 
 
+def _with_widening(in_place: Pricer, hints: Hints, pricer: Pricer) -> float:
+    """Hopper's kernels for many queries read no cache of 8 bits, and may be worth a copy of it in 16."""
+    offers = (pricer.offer(kernel, pricer.problem(hints), pricer.pins) for kernel in ours.KERNELS)
+    least = min((offer.cost.time for offer in offers if offer), default=math.inf)
+    return least + (pricer is not in_place) * in_place.gather(hints).time
+
+
 class _Candidates:
     """All that could serve a site. `kernels` has the pricer of the form that each of ours would take."""
 
@@ -94,6 +109,8 @@ class _Candidates:
         self.no_triton = _why_no_triton(chain([match.dtype], dtypes), options, self.source.device)
         scaled = scales.on_queries(match, hints) if self.source.training else match
         own = self.source if scaled is match else make(scaled)
+        if own.match.attention.descales and not self.no_triton and options.kernel != "split_kv":
+            own = min(own, make(replace(match, paged=None)), key=partial(_with_widening, own, hints))
         self.kernels = {} if self.no_triton else self._triton(own, expanded, hints)
         if not self.kernels and not self.no_triton:
             problem = self.source.problem(hints)
@@ -216,7 +233,10 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
     if options.kernel == "reference":
         form = absorbed or mla.expanded
         reason = "asked for by kernel='reference'" + forms.remark(mla, form, bool(absorbed))
-        return Decision("reference", reason, form=form and forms.for_kernel(form, False))
+        rounds = quantises(match, options, context) and match.dtype.itemsize == 2
+        rounds = rounds and quantise.serves((form or match).attention)
+        form, pins = form and forms.for_kernel(form, False), Pins(quantises=rounds)
+        return Decision("reference", reason + IN_FP8 * rounds, pins=pins, form=form)
     if device is None:
         return _no_kernels(where)
     if match.is_flex and not device.is_gpu and options.kernel == "auto":
@@ -266,7 +286,8 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
     if best == "sdpa":
         choice = replace(choice, repeats=pricer.usages(hints)[best].repeats)
         return Decision(best, reason, choice, pricer.pins, pricer.sdpa, pricer.checked, pricer.bounded)
-    reason += "; its pages are read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
+    held = "cache of 8 bits is" if pricer.match.attention.descales else "pages are"
+    reason += f"; its {held} read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
     choice, form = replace(choice, offer=pricer.offer(best, pricer.problem(hints), pricer.pins)), pricer.match
     reason += in_gluon(choice, context.needs_gradients)
     differs = pricer.paged or form.apart or form.query_factor
@@ -280,13 +301,14 @@ def in_gluon(choice: Choice, trains: bool) -> str:
     plans = choice.offer.plans if choice.offer else {}
     passes = [("forward", "forward"), *[("backward", "dkv")] * trains]
     names = " and ".join(name for name, part in passes if part in plans and plans[part].family == "sm90")
-    return f"; {names} in Gluon" if names else ""
+    return IN_FP8 * choice.in_fp8 + (f"; {names} in Gluon" if names else "")
 
 
 def call_of(match: Match, decision: Decision) -> Call:
     """For the operator of a decision, or for the reference that mends SDPA."""
     kernel = "plain" if decision.plain else "reference" if decision.kernel == "sdpa" else str(decision.kernel)
     attention, pins = match.attention, replace(decision.pins, kernel=kernel)
+    pins = replace(pins, quantises=False) if decision.kernel == "sdpa" else pins
     if kernel in ("plain", "reference") and match.differentiable and attention.empty_rows != "none":
         attention = replace(attention, empty_rows="redo")  # an empty row's gradient depends on how it was emptied
     packed: Any = "places" if match.packed else ""

@@ -8,10 +8,10 @@ from torch import fx
 
 from attnfuse.cost_model import profiles
 from attnfuse.cost_model.contest import MLA, OURS, PACKED
-from attnfuse.ir import text
+from attnfuse.ir import quantise, text
 from attnfuse.ir.call import Call
 from attnfuse.patterns.nodes import example
-from attnfuse.rewriter.choose import in_gluon
+from attnfuse.rewriter.choose import IN_FP8, in_gluon
 from attnfuse.rewriter.options import Options
 from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Site, module_of, source_of
@@ -39,6 +39,7 @@ def under(call: Call, options: Options, context: Context) -> Call:
         kernel=kernel,
         blocks=replace(pins.blocks, **options.block_sizes.pinned()),
         deterministic=pins.deterministic or options.deterministic,
+        quantises=(pins.quantises or options.precision == "fp8") and not call.gradients,
         cuda_graphs=pins.cuda_graphs or context.cuda_graphs,
     )
 
@@ -56,11 +57,10 @@ def settle(node: fx.Node, options: Options, context: Context) -> Site:
     reason = "it is a call of attnfuse" if options.kernel == "auto" else f"asked for by kernel={options.kernel!r}"
     if call.in_pytorch or not all(x.numel() for x in tensors[: call.leading] if isinstance(x.numel(), int)):
         kernel = call.pins.kernel if call.in_pytorch else "sdpa"
-        return replace(
-            site,
-            kernel=kernel,
-            reason=_ON_A_CPU if kernel == "sdpa" != options.kernel and tensors[0].is_cpu else reason,
-        )
+        if quantise.is_modelled(call.training if trains else call, tensors[0].dtype):
+            return replace(site, kernel=kernel, reason=reason + IN_FP8, precision="fp8")
+        reason = _ON_A_CPU if kernel == "sdpa" != options.kernel and tensors[0].is_cpu else reason
+        return replace(site, kernel=kernel, reason=reason)
     device, only_ours = (options.target, False) if options.target else dispatch.profile(tensors[0].device)
     with torch.no_grad():
         _, choice = dispatch.priced(
@@ -71,6 +71,5 @@ def settle(node: fx.Node, options: Options, context: Context) -> Site:
     prices = {kernel if name == choice.winner else name: time for name, time in choice.prices.items()}
     if call.layout == "tokens":  # SDPA is no candidate there
         prices = {kernel: prices[kernel]}
-    return replace(
-        site, kernel=kernel, reason=reason + in_gluon(choice, trains), candidates=prices, measured=choice.measured
-    )
+    site = replace(site, kernel=kernel, reason=reason + in_gluon(choice, trains), candidates=prices)
+    return replace(site, measured=choice.measured, precision="fp8" if choice.in_fp8 else None)

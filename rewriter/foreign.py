@@ -32,8 +32,12 @@ def take_over(node: fx.Node, options: Options, context: Context) -> Site:
         return replace(site, matched=False, reason=f"it is a fused operator already, and {stop}")
     if not options.allows(site.module):
         return site
-    fused = fused._replace(call=described.under(fused.call, replace(options, target=None), context))
+    precision = None if fused.trains or fused.is_backward or context.open_ended else options.precision
+    fused = fused._replace(
+        call=described.under(fused.call, replace(options, target=None, precision=precision), context)
+    )
     decision = choose_fused(fused, options, context)
     if decision.kernel and not options.target:
         fused.replace(fused.call)
-    return replace(site, kernel=decision.kernel, reason=decision.reason, candidates=dict(decision.choice.prices))
+    site = replace(site, kernel=decision.kernel, reason=decision.reason, precision=decision.precision)
+    return replace(site, candidates=dict(decision.choice.prices))

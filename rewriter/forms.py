@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from attnfuse.cost_model import latent
+from attnfuse.ir import fp8
 from attnfuse.ir.attention import Attention, Second
 from attnfuse.ir.build import apply, rebuild
 from attnfuse.ir.expr import KEY, QUERY, Expr, const, index, make, transform
@@ -54,6 +55,8 @@ def for_kernel(match: Match, paged: bool) -> Match:
         attention = replace(attention, order=tuple(sorted(range(len(axes)), key=lambda at: not heads[at])))
         if match.absorption.k.biases:
             attention, count = _shifted(attention, count, torch.promote_types(match.dtype, torch.float32)), count + 1
+    if paged and match.paged and match.paged.factors:
+        attention = fp8.descaled(attention, *match.paged.factors)
     if match.apart and len(match.terms) == 2:
         width = extent(match.terms[1].channel)
         channels = const(int(width)) if width.is_Integer else make("size", (), torch.int64, len(sizes))

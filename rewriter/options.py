@@ -29,6 +29,7 @@ class Options:
     exclude: tuple[str, ...] = ()
     block_sizes: BlockSizes = field(default_factory=BlockSizes)
     deterministic: bool = False
+    precision: str | None = None
     inductor: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -118,6 +119,7 @@ def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
         ("kernel", KERNELS),
         ("strict", (False, True)),
         ("deterministic", (False, True)),
+        ("precision", (None, "fp8")),
     ):
         if name in ours:
             _one_of(name, ours[name], known)

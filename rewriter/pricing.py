@@ -75,6 +75,12 @@ def _in_lines(match: Match) -> bool:
     return all(suits(*side) for side in (*sides, (match.v, match.roles.value_channel)))
 
 
+def quantises(match: Match, options: Options, context: Context) -> bool:
+    """Whether a site may be rounded to 8 bits. Those kernels keep no largest logit, and write no fp32."""
+    exact = match.wide or bool(match.reductions and match.reductions.largest)
+    return options.precision == "fp8" and not (context.needs_gradients or match.differentiable or exact)
+
+
 class Pricer:
     """`kernel_device` is the profile that prices our kernels. PyTorch's operators compute a `plain` form."""
 
@@ -100,6 +106,7 @@ class Pricer:
             reproducible=self.reproducible,
             deterministic=options.deterministic,
             cuda_graphs=context.cuda_graphs,
+            quantises=quantises(match, options, context),
             lengths="varying" if varies else "fixed",
         )
         call = sdpa.express(match.attention, match.dtype)
@@ -258,7 +265,7 @@ class Pricer:
 
     def pytorch(self, hints: Hints) -> dict[str, Cost]:
         """The costs of the `usages`."""
-        match, problem = self.match, replace(self.problem(hints), cached=False)
+        match, problem = self.match, replace(self.problem(hints), cached=False, fp8_kv=False)
         found = {name: pytorch.price(problem, usage, self.device) for name, usage in self.usages(hints).items()}
         if "sdpa" in found:
             found["sdpa"] += self.joined(problem)

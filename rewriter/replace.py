@@ -200,7 +200,10 @@ class Replacer:
 
     def _cache(self, match: Match, pages: Pages, channel: Run) -> fx.Node:
         """A view of a cache as [*batch, pages, slots, channels]."""
-        node = self._cut(self._source(pages.node, match), pages.parts)
+        node = self._source(pages.node, match)
+        if pages.format not in (None, example(node).dtype):
+            node = self.add(aten.view.dtype, node, pages.format)
+        node = self._cut(node, pages.parts)
         groups = [*((axis,) for axis in match.roles.batch), *pages.axes, channel]
         return self._arrange(node, [part.run for part in pages.parts], groups, [False] * len(groups))
 

@@ -33,6 +33,7 @@ class Site:
     _problem: Problem | None = field(default=None, repr=False)  # of a site that was priced for a target
     _backward: bool = field(default=False, repr=False)  # whether the prices cover the backward
     measured: tuple[str, ...] = ()  # the candidates that were timed on the GPU. The other prices are predicted
+    precision: str | None = None  # "fp8" if its products take 8 bits, at the sizes that were traced
 
 
 @dataclass

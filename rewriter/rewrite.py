@@ -93,7 +93,7 @@ class Pass:
             (node, described.settle(node, self.options, self.context)) for node in place if described.is_one(node)
         ]
         taken: set[Any] = set()
-        found += [(node, site) for node in place for site in self._fused(module, node, taken)]
+        found += [(node, site) for node in place for site in self._fused(module, node, taken, self.options)]
         if taken and not self.options.target:
             extend_policy(module, False, False, taken)
         if calls := list(filter(sites.may_hold_an_anchor, module.graph.nodes)):
@@ -108,23 +108,23 @@ class Pass:
             module.recompile()
         return [site for _, site in sorted(found, key=lambda pair: place[pair[0]])]
 
-    def _fused(self, module: fx.GraphModule, node: fx.Node, taken: set[Any]) -> list[Site]:
+    def _fused(self, module: fx.GraphModule, node: fx.Node, taken: set[Any], options: Options) -> list[Site]:
         """The operators of other libraries that a node is, or holds in the two passes of an `autograd.Function`.
 
         Those that are replaced join `taken`.
         """
         if self.takes_over and foreign.is_one(node):
             try:
-                operator, site = foreign.operator_of(node), foreign.take_over(node, self.options, self.context)
+                operator, site = foreign.operator_of(node), foreign.take_over(node, options, self.context)
                 taken.update([operator] * bool(site.kernel))
                 return [site]
             except Exception as error:
                 return [_site(node, False, None, _failed(error, self.options))]
         if sites.is_foreign(node) or sites.is_jagged(node):
             return [_site(node, False, None, "it is a fused operator already")]
-        found = []
+        found, exact = [], replace(options, precision=None)  # a backward follows
         for body in _bodies(module, node) if name(node) == "autograd_function_apply" else ():
-            inner = [site for each in list(body.graph.nodes) for site in self._fused(body, each, taken)]
+            inner = [site for each in list(body.graph.nodes) for site in self._fused(body, each, taken, exact)]
             found += [replace(site, module=site.module or module_of(node)) for site in inner]
             body.recompile()
         return found
@@ -238,7 +238,8 @@ class Pass:
         if decision.kernel is not None:
             chosen.append((match, decision, copies))
         site = _site(anchor, True, decision.kernel, decision.reason)
-        site = replace(site, candidates=dict(decision.choice.prices), measured=decision.choice.measured)
+        choice = decision.choice
+        site = replace(site, candidates=dict(choice.prices), measured=choice.measured, precision=decision.precision)
         if not (target := self.options.target):
             return site
         pricer = Pricer(decision.form or priced, self.options, target, target, context)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse.ir.fp8 import FP8, saturated
 from attnfuse.runtime import bind, eager, modes, rotary
 from attnfuse.runtime.library import define, ops
 
@@ -22,7 +23,8 @@ def _tokens(x: Tensor, offsets: Tensor | None) -> tuple[tuple[Tensor, Tensor], T
 
 
 def _in_pytorch(tensors: tuple, interleaved: bool, advances: bool) -> None:
-    k_cache, v_cache, turned, k, v, q, cos, sin, lengths, rows, table, new_offsets, query_offsets, turned_from = tensors
+    k_cache, v_cache, turned, k, v, q, cos, sin, lengths, rows, table, new_offsets, query_offsets, *rest = tensors
+    turned_from, *descales = rest
     slots, start = k_cache.shape[1], lengths.long() - (0 if new_offsets is None else new_offsets.diff())
     at, sequence, number = _tokens(k, new_offsets)
     k, v, place, first = k[at], v[at], start[sequence] + number, start if turned_from is None else turned_from
@@ -31,7 +33,9 @@ def _in_pytorch(tensors: tuple, interleaved: bool, advances: bool) -> None:
         at, asking, number = _tokens(q, query_offsets)
         turned[at] = rotary.turn(q[at], cos[position := first[asking] + advances * number], sin[position], interleaved)
     page = table[sequence, place // slots] if table is not None else sequence if rows is None else rows[sequence]
-    for cache, new in ((k_cache, k), (v_cache, v)):
+    for cache, new, descale in zip((k_cache, v_cache), (k, v), descales, strict=True):
+        if cache.dtype in FP8:
+            new = saturated(new if descale is None else new / descale[sequence, :, None], cache.dtype)
         cache[page, place % slots] = new
 
 
@@ -72,7 +76,7 @@ define(
     "append",
     "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? turned, Tensor k, Tensor v, Tensor q, Tensor? cos, "
     "Tensor? sin, Tensor lengths, Tensor? rows, Tensor? table, Tensor? new_offsets, Tensor? query_offsets, "
-    "Tensor? turned_from, bool interleaved, bool advances, bool kernels) -> ()",
+    "Tensor? turned_from, Tensor? k_descale, Tensor? v_descale, bool interleaved, bool advances, bool kernels) -> ()",
     _append,
     lambda *_: None,
 )

@@ -18,6 +18,7 @@ from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import coarse
 from attnfuse.ir import operands, reference
 from attnfuse.ir.call import Call
+from attnfuse.ir.fp8 import E4M3
 from attnfuse.ir.plan import LINE
 from attnfuse.runtime import (
     bind,
@@ -43,7 +44,7 @@ class Decided(NamedTuple):
 
 
 def uses_kernels(q: Tensor) -> bool:
-    return q.is_cuda or (os.environ.get("TRITON_INTERPRET") == "1" and q.dtype in (torch.float16, torch.float32))
+    return q.is_cuda or (os.environ.get("TRITON_INTERPRET") == "1" and q.dtype in (E4M3, torch.float16, torch.float32))
 
 
 def profile(where: torch.device, on: frozenset[str] | None = None) -> tuple[Device | None, bool]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from attnfuse.runtime import bind, modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-SCALARS = {type(None), bool, int, float}
+SCALARS = {type(None), bool, int, float, str}
 _KINDS = "cuda", "cpu"  # of device
 _C = torch._C
 

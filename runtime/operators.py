@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.ir import operands, text
+from attnfuse.ir import fp8, operands, text
 from attnfuse.ir.call import Call
 from attnfuse.runtime import bind, eager, modes, pytorch
 from attnfuse.runtime.autograd import Attend, Recipe, attend, operator_of
@@ -37,16 +37,17 @@ def _forward(tensors: list[Tensor], sizes: list[int], described: str) -> list[Te
     return bind.forward(call, tensors, sizes).run(*tensors)
 
 
-def _empty(form: operands.Form, like: Tensor) -> Tensor:
-    return torch.empty_permuted(*form, dtype=like.dtype, device=like.device)
+def _empty(form: operands.Form, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_permuted(*form, dtype=dtype or like.dtype, device=like.device)
 
 
 def forward_fake(tensors: list[Tensor], sizes: list[int], described: str, *_: Any) -> list[Tensor]:
     call = text.loads(described)
     like = tensors[call.leading - 1]
     q, _, v = operands.shapes(call, tensors, sizes)  # type: ignore[assignment]
-    rows, results = operands.lse_shape(call, q), [_empty(operands.result_form(call, q, v), like)]
-    wide = torch.promote_types(like.dtype, torch.float32)
+    dtype = fp8.result_dtype(q.dtype, v.dtype)
+    rows, results = operands.lse_shape(call, q), [_empty(operands.result_form(call, q, v), like, dtype)]
+    wide = torch.promote_types(dtype, torch.float32)
     results += [like.new_empty(rows, dtype=wide) for _ in range(call.lse + call.largest)]
     if call.gradients:
         results.append(like.new_empty(0 if call.in_pytorch else 4 * math.prod(rows), dtype=torch.float32))

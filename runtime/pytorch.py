@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from attnfuse.ir import operands, reference, sdpa
+from attnfuse.ir import operands, quantise, reference, sdpa
 from attnfuse.ir.attention import ABSORBING, Attention
 from attnfuse.ir.call import Call
 from attnfuse.ir.derive import by_score
@@ -83,6 +83,8 @@ class Route:
             return [out.contiguous().transpose(1, 2) if by_heads else out.transpose(1, 2).contiguous()]
         given = operands.operands(call, tensors, self.sizes)
         dense = self._dense if call.pins.kernel == "sdpa" else reference.written_out
+        if quantise.is_modelled(call, first.dtype):
+            dense = quantise.of_fp8 if call.attention.descales else partial(quantise.of_halves, call.group)
         reads = call.layout == "tokens" and call.pins.kernel == "sdpa" and first.is_cpu and not self.traced
         attention = reference.with_scalars_read(call.attention, given.captured) if reads else call.attention
         out, lse = reference.attend(attention, given, call.lse, call.seeded, dense)

@@ -16,7 +16,22 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.runtime import interpreter
 
-_MODULES = ("pipes", "tickets", "rows", "cache", "keys", "forward", "sums", "queries", "dq", "backward", "latent")
+from attnfuse.kernels.interpreter import numbers
+
+_MODULES = (
+    "pipes",
+    "tickets",
+    "rows",
+    "cache",
+    "fp8",
+    "keys",
+    "forward",
+    "sums",
+    "queries",
+    "dq",
+    "backward",
+    "latent",
+)
 
 
 def _int(x):
@@ -46,7 +61,7 @@ class Shared:
     def _reinterpret(self, dtype, shape, layout):
         """Tiles as smaller ones. Each lies in strips of their width. As another type, they are lost."""
         if dtype != self.dtype:
-            self.data[...] = np.nan
+            _spoiled(self)
             return _allocate(dtype, shape, layout)
         count, rows, width = map(_int, shape)
         tiles, starts = (
@@ -69,7 +84,13 @@ def _allocate(dtype, shape, layout):
     shape = list(map(_int, shape))
     if dtype == tl.int64:  # barriers
         return Shared(np.empty(shape, object), dtype)
-    return Shared(np.full(shape, np.nan if dtype.is_floating() else -12345, interpreter._get_np_dtype(dtype)), dtype)
+    return _spoiled(Shared(np.empty(shape, interpreter._get_np_dtype(dtype)), dtype))
+
+
+def _spoiled(tile):
+    """Bits that are all set are NaN in every format."""
+    tile.data[...] = np.array(-1 if tile.dtype.is_floating() else -101, f"i{tile.data.itemsize}").view(tile.data.dtype)
+    return tile
 
 
 class Barrier:
@@ -158,7 +179,7 @@ def _load(addresses, inside, tile):
 
 
 def _fetch(descriptor, corner, barrier, tile):
-    box, tile.data[...] = _box(descriptor, corner), np.nan
+    box, tile = _box(descriptor, corner), _spoiled(tile)
     barrier.data[0].copies.append(lambda: (_load(*box, tile), barrier.data[0].note(size=-tile.data.nbytes)))
 
 
@@ -184,7 +205,7 @@ def _finish(pending, left=0):
 
 
 def _copy(tile, pointers, inside):
-    tile.data[...] = np.nan
+    _spoiled(tile)
     _me().copies.append(lambda: _load(pointers.handle.data, inside.handle.data, tile))
 
 
@@ -200,10 +221,11 @@ class Product:
 
 def _multiply(a, b, total, use_acc=True, is_async=False):
     def finish():
-        left = a.data if isinstance(a, Shared) else a.handle.data
+        left = numbers(a.data if isinstance(a, Shared) else a.handle.data, a.dtype)
         assert len(left) == 64
         before = _value(total).handle.data if use_acc else 0
-        product.value = _tensor((left.astype("f8") @ b.data + before).astype("f4"), tl.float32)
+        found = left.astype("f8") @ numbers(b.data, b.dtype) + before
+        product.value = _tensor(found, tl.int32 if b.dtype == tl.int8 else tl.float32)
 
     product = Product()
     _me().products.append(finish)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.cost_model.tiles import WIDEST_HEAD
+from attnfuse.ir.fp8 import E4M3, FP8, working
 from attnfuse.runtime import eager
 from attnfuse.runtime.modes import is_traced, is_transformed
 
@@ -49,21 +50,26 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 
 def autocast(x: Any, dtype: torch.dtype | None = None) -> Any:
-    """Cast as autocast casts the operands of SDPA, but to `dtype` if that is given."""
+    """Cast as autocast casts the operands of SDPA, but to `dtype` if that is given and has over 8 bits."""
     if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor) or x.dtype not in FLOATS:
         return x
-    kind = x.device.type
+    kind, dtype = x.device.type, None if dtype in FP8 else dtype
     if not torch.is_autocast_enabled(kind) or x.dtype == (wanted := dtype or torch.get_autocast_dtype(kind)):
         return x
     return eager.step(lambda x: x.to(wanted), x)
 
 
-def operands(names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], kv_dims: Sequence[str]) -> None:
+def operands(
+    names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], kv_dims: Sequence[str], fp8: bool = False
+) -> None:
+    """With `fp8`, k and v may have 8 bits, and q too if all are e4m3."""
     ranked(names[0], q, dims)
-    if q.dtype not in FLOATS and (q.dtype != torch.float64 or q.is_cuda):
-        raise bad(names[0], "have dtype float16, bfloat16 or float32 (or float64, on a CPU)", q.dtype, TypeError)
-    tensor(names[1], k, kv_dims, (q.dtype,), q)
-    tensor(names[2], v, kv_dims, (q.dtype,), q)
+    if q.dtype not in FLOATS and (q.dtype != torch.float64 or q.is_cuda) and not (fp8 and q.dtype == E4M3):
+        kinds = "float16, bfloat16, float32 or float8_e4m3fn" if fp8 else "float16, bfloat16 or float32"
+        raise bad(names[0], f"have dtype {kinds} (or float64, on a CPU)", q.dtype, TypeError)
+    narrow = FP8 if fp8 and q.dtype in FLOATS else ()
+    tensor(names[1], k, kv_dims, (q.dtype, *narrow), q)
+    tensor(names[2], v, kv_dims, narrow if k.dtype in narrow else (q.dtype,), q)
     (heads, channels), keys, values = q.shape[-2:], k.shape, v.shape
     if keys[-1] != channels:
         raise bad(names[1], f"have the head size of {names[0]}, {channels}", keys[-1])
@@ -74,6 +80,12 @@ def operands(names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], 
     for name, size in ((names[0], channels), (names[2], values[-1])):
         if not 0 < size <= WIDEST_HEAD:
             raise bad(name, f"have a head size from 1 to {WIDEST_HEAD}", size)
+
+
+def quantises(precision: Any) -> bool:
+    if precision is not None and not (isinstance(precision, str) and precision == "fp8"):
+        raise bad("precision", "be None or 'fp8'", repr(precision))
+    return precision is not None
 
 
 def same_batch(names: Sequence[str], q: Tensor, k: Tensor) -> None:
@@ -157,7 +169,7 @@ def scales(x: Any, q: Tensor) -> tuple[Any, Tensor | None]:
         return x, None
     if x.is_cpu and not (torch.compiler.is_compiling() or is_transformed() or is_traced(x.data)):
         return x, None
-    wide = torch.promote_types(q.dtype, torch.float32)
+    wide = torch.promote_types(working(q.dtype), torch.float32)
     device, copy = q.device, torch.is_grad_enabled()  # a backward reads it again
     return None, eager.step(lambda x: x.detach().reshape(()).to(device, wide, copy=copy), x)
 

@@ -9,7 +9,7 @@ from attnfuse.functional import arguments, servers
 from attnfuse.functional.arguments import autocast
 from attnfuse.functional.indices import Names
 from attnfuse.functional.sequences import DENSE, VARLEN, attend
-from attnfuse.functional.settings import Settings
+from attnfuse.functional.settings import DESCALES, Settings
 from attnfuse.runtime.eager import replayed
 
 _SELF = Names("cu_seqlens", "cu_seqlens", "max_seqlen", "max_seqlen")
@@ -20,6 +20,13 @@ def packed(name: str, x: Any, dims: Sequence[str]) -> Tensor:
     arguments.ranked(name, x, (*dims[:-2], str(len(name)), *dims[-2:]))
     arguments.shaped(name, x, (*x.shape[:-3], len(name), *x.shape[-2:]))
     return autocast(x)
+
+
+def _with(given: tuple, more: dict[str, Any]) -> Settings:
+    for name in more:
+        if name not in (*DESCALES, "precision"):
+            raise TypeError(f"attnfuse: got an unexpected keyword argument {name!r}")
+    return Settings(*given, **more)
 
 
 @replayed
@@ -35,6 +42,7 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **more: Any,
 ) -> Any:
     """Attention over q [batch, queries, heads, size] and k, v [batch, keys, kv heads, size].
 
@@ -42,9 +50,12 @@ def flash_attn_func(
     p - left to p + right, and `alibi_slopes` takes slope * |p - key| from each score. A row with no key gives zeros.
     With `return_attn_probs` the result is (out, lse [batch, heads, queries], weights). The weights are negative where
     they were dropped, and an empty tensor without dropout.
+
+    `more` are the keywords for [8 bits](fp8.md): `q_descale`, `k_descale` and `v_descale` [batch, kv heads] for
+    operands that have them, and `precision="fp8"`, which lets those of 16 bits be quantised.
     """
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return attend(("q", "k", "v"), [autocast(q), autocast(k), autocast(v)], Settings(*settings))
+    return attend(("q", "k", "v"), [autocast(q), autocast(k), autocast(v)], _with(settings, more))
 
 
 @replayed
@@ -58,10 +69,11 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **more: Any,
 ) -> Any:
     """`flash_attn_func` on qkv [batch, tokens, 3, heads, size], whose gradient is written in one piece."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return attend(("qkv", "qkv", "qkv"), [packed("qkv", qkv, DENSE)], Settings(*settings))
+    return attend(("qkv", "qkv", "qkv"), [packed("qkv", qkv, DENSE)], _with(settings, more))
 
 
 @replayed
@@ -76,10 +88,11 @@ def flash_attn_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **more: Any,
 ) -> Any:
     """`flash_attn_func` with kv [batch, keys, 2, kv heads, size]."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return attend(("q", "kv", "kv"), [autocast(q), packed("kv", kv, DENSE)], Settings(*settings))
+    return attend(("q", "kv", "kv"), [autocast(q), packed("kv", kv, DENSE)], _with(settings, more))
 
 
 @replayed
@@ -128,11 +141,12 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **more: Any,
 ) -> Any:
     """`flash_attn_varlen_func` on qkv [tokens, 3, heads, size]."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    return attend(("qkv", "qkv", "qkv"), [packed("qkv", qkv, VARLEN)], Settings(*settings), sequences, None, _SELF)
+    return attend(("qkv", "qkv", "qkv"), [packed("qkv", qkv, VARLEN)], _with(settings, more), sequences, None, _SELF)
 
 
 @replayed
@@ -151,8 +165,9 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **more: Any,
 ) -> Any:
     """`flash_attn_varlen_func` with kv [tokens, 2, kv heads, size]."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return attend(("q", "kv", "kv"), [autocast(q), packed("kv", kv, VARLEN)], Settings(*settings), sequences)
+    return attend(("q", "kv", "kv"), [autocast(q), packed("kv", kv, VARLEN)], _with(settings, more), sequences)

@@ -12,8 +12,9 @@ from attnfuse.functional.arguments import Whole, autocast, bad
 from attnfuse.functional.calls import detached
 from attnfuse.functional.indices import NAMES, NO_OTHERS, Limits, Names, Others
 from attnfuse.functional.sequences import DENSE, PAGED, PARTS, VARLEN, count_of, only_used
-from attnfuse.functional.settings import Settings, read, run
+from attnfuse.functional.settings import DESCALES, Settings, read, run
 from attnfuse.ir.conventions import Captured
+from attnfuse.ir.fp8 import FP8, working
 from attnfuse.ir.plan import WIDEST_PIECE
 from attnfuse.runtime import eager
 from attnfuse.runtime.append import append
@@ -104,9 +105,13 @@ def checked(
     return where, [capacity] if where.lengths is None else [capacity, limits.new if others.new_offsets is None else 0]
 
 
+def _new_dtypes(q: Tensor, cache: Tensor) -> tuple[torch.dtype, ...]:
+    return (working(q.dtype), cache.dtype) if cache.dtype in FP8 else (q.dtype,)
+
+
 def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: New, batch: int, lengths: Any) -> None:
     for name, x, cache in (("k", new.k, k_cache), ("v", new.v, v_cache)):
-        arguments.tensor(name, x, DENSE if new.offsets is None else VARLEN, (q.dtype,), q)
+        arguments.tensor(name, x, DENSE if new.offsets is None else VARLEN, _new_dtypes(q, cache), q)
         arguments.shaped(name, x, (batch, new.k.shape[-3], *cache.shape[2:])[-x.ndim :])
     if new.offsets is not None:
         arguments.offsets("cu_seqlens_k_new", new.offsets, q)
@@ -119,7 +124,7 @@ def _check_rotary(q: Tensor, new: New, batch: int) -> None:
     if new.k is None:
         raise bad("k and v", "be given with rotary_cos and rotary_sin", None)
     dims, cos = ("positions", "rotary size / 2"), new.cos
-    arguments.tensor("rotary_cos", cos, dims, (q.dtype, torch.float32), q)
+    arguments.tensor("rotary_cos", cos, dims, (working(q.dtype), torch.float32), q)
     arguments.tensor("rotary_sin", new.sin, dims, (cos.dtype,), q)
     arguments.shaped("rotary_sin", new.sin, cos.shape)
     if cos.shape[0] == 0 or not 0 < 2 * cos.shape[1] <= q.shape[-1]:
@@ -131,13 +136,19 @@ def _as_a_row(x: Any) -> Any:
     return x if x is None or x.ndim == 4 else eager.step(lambda x: x.unsqueeze(0), x)
 
 
+def _widened(x: Tensor) -> Tensor:
+    return eager.step(Tensor.bfloat16, x) if x.dtype in FP8 else x
+
+
 def _append(q: Tensor, caches: Sequence[Tensor], new: New, where: Captured, advances: bool) -> Tensor:
-    """Gives q, turned."""
-    turned = None if new.cos is None else eager.step(lambda q: q.new_empty(q.shape), q)
-    heads = [_as_a_row(detached(x)) for x in (turned, new.k, new.v, q)]
-    at = where.lengths, where.rows, where.table, new.offsets, where.query_offsets, new.turned_from
+    """Gives q, turned. New keys and values of 8 bits have been divided by their descales already."""
     flags = bool(new.interleaved), advances, uses_kernels(q)
-    append((*caches, *heads, detached(new.cos), detached(new.sin), *at), *flags)
+    descales = [None if x.dtype in FP8 else by for x, by in ((new.k, where.k_descale), (new.v, where.v_descale))]
+    k, v, q = _widened(new.k), _widened(new.v), q if new.cos is None else _widened(q)
+    turned = None if new.cos is None else eager.step(lambda q: q.new_empty(q.shape), q)
+    heads = [_as_a_row(detached(x)) for x in (turned, k, v, q)]
+    at = where.lengths, where.rows, where.table, new.offsets, where.query_offsets, new.turned_from
+    append((*caches, *heads, detached(new.cos), detached(new.sin), *at, *descales), *flags)
     return q if turned is None else turned
 
 
@@ -154,7 +165,7 @@ def attend(
     (q, k_cache, v_cache), varlen, dims = tensors, queries.offsets is not None, DENSE if given.table is None else PAGED
     arguments.ranked(called[1], k_cache, dims)
     q, k, v, qv = [autocast(x, k_cache.dtype) for x in (q, new.k, new.v, settings.qv)]
-    arguments.operands(called, q, k_cache, v_cache, VARLEN if varlen else DENSE, dims)
+    arguments.operands(called, q, k_cache, v_cache, VARLEN if varlen else DENSE, dims, fp8=True)
     batch = count_of(names.query_offsets, queries.offsets, q) if varlen else q.shape[0]
     arguments.per_sequence("seqused_q", queries.used, q, batch)
     where = places(q, k_cache, batch, *given, names)._replace(query_offsets=queries.offsets)
@@ -182,8 +193,8 @@ def attend(
         most = arguments.longest(names.longest_query, queries.longest, q.shape[0])
         sizes = [batch, most, arguments.longest(names.longest_key, queries.longest_key, sizes[0]), *sizes]
 
-    q = _append(q, (k_cache, v_cache), new, where, advances) if appends else q
     captured = Captured(*[y if x is None else x for x, y in zip(captured, where, strict=True)])
+    q = _append(q, (k_cache, v_cache), new, captured, advances) if appends else q
     if queries.used is not None:
         if where.table is None:
             captured = captured._replace(rows=eager.step(lambda x: torch.arange(len(x), device=x.device), queries.used))
@@ -193,7 +204,6 @@ def attend(
 
 def without_gradients(tensors: Sequence[Any], settings: Settings) -> tuple[list[Any], Settings]:
     """For the arguments of `attend`."""
-    q, k_cache, v_cache, sinks, qv = [
-        detached(x) if isinstance(x, Tensor) else x for x in (*tensors, settings.sinks, settings.qv)
-    ]
-    return [q, k_cache, v_cache], settings._replace(sinks=sinks, qv=qv)
+    names = "sinks", "qv", *DESCALES
+    found = [detached(x) if isinstance(x, Tensor) else x for x in (*tensors, *[getattr(settings, x) for x in names])]
+    return found[:3], settings._replace(**dict(zip(names, found[3:], strict=True)))

@@ -11,6 +11,7 @@ from attnfuse import door
 from attnfuse.ir.attention import SCALES
 from attnfuse.ir.conventions import LATER, OUT, Captured, Conventions, call
 from attnfuse.ir.expr import bits
+from attnfuse.ir.fp8 import working
 from attnfuse.runtime import eager
 from attnfuse.runtime.dispatch import uses_kernels
 from attnfuse.runtime.library import ops
@@ -50,7 +51,7 @@ def _described(
             if compiling and not has_static_value(x):  # a graph takes a float only as a tensor
                 one = q.new_ones((), dtype=torch.float64)  # torch 2.11 cannot take a quotient of two
                 made = one * scale / cap if name == "scale" and cap else one * x
-                captured = captured._replace(**{name: made.to(torch.promote_types(q.dtype, torch.float32))})
+                captured = captured._replace(**{name: made.to(torch.promote_types(working(q.dtype), torch.float32))})
             else:
                 values.append(_bits(x))
     sides = [-1 if side < 0 else 1 if side > 0 else 0 for side in (left, right)]
@@ -61,7 +62,7 @@ def _described(
     window = [side for side, kind in zip((left, right), sides, strict=True) if kind > 0]
     # With no key at all no kernel runs, which could give the sinks as the log-sum-exp.
     only_sinks = captured.sinks is not None and guard_or_false(tensors[-1].numel() == 0)
-    form = fixed, held, q.dtype, widths, packed, results, uses_kernels(q) and not only_sinks
+    form = fixed, held, working(q.dtype), widths, packed, results, uses_kernels(q) and not only_sinks
     return form, [*tensors, *[x for x in captured if x is not None]], [*sizes, *window, *values]
 
 

@@ -12,8 +12,11 @@ from attnfuse.functional.arguments import Whole, autocast, bad
 from attnfuse.functional.calls import detached
 from attnfuse.functional.sequences import DENSE, PAGED, VARLEN, check_sequences
 from attnfuse.ir.conventions import LSE, OUT, Captured, Conventions
+from attnfuse.ir.fp8 import E4M3, LATENT_GROUP
 from attnfuse.runtime import eager
 from attnfuse.runtime.eager import replayed
+
+_BYTES = torch.uint8, E4M3
 
 
 def conventions_of(
@@ -81,6 +84,7 @@ def mla_attention(
     k_rope: Tensor | None = None,
     deterministic: bool = False,
     return_softmax_lse: bool = False,
+    precision: str | None = None,
 ) -> Any:
     """Attention over q [batch, queries, heads, D], k [batch, keys, heads, D] and v [batch, keys, heads, Dv].
 
@@ -89,6 +93,7 @@ def mla_attention(
     (out, lse [batch, heads, queries]).
     """
     conventions = conventions_of(arguments.scale("softmax_scale", softmax_scale), causal, deterministic)
+    conventions = conventions._replace(quantises=arguments.quantises(precision))
     return _prefill(q, k, v, k_rope, (), conventions, return_softmax_lse)
 
 
@@ -107,6 +112,7 @@ def mla_varlen_attention(
     k_rope: Tensor | None = None,
     deterministic: bool = False,
     return_softmax_lse: bool = False,
+    precision: str | None = None,
 ) -> Any:
     """`mla_attention` on sequences that lie end to end, [tokens, heads, size], between offsets [batch + 1].
 
@@ -114,6 +120,7 @@ def mla_varlen_attention(
     """
     conventions = conventions_of(arguments.scale("softmax_scale", softmax_scale), causal, deterministic)
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    conventions = conventions._replace(quantises=arguments.quantises(precision))
     return _prefill(q, k, v, k_rope, sequences, conventions, return_softmax_lse)
 
 
@@ -126,6 +133,28 @@ def _cut(q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
         limits = f"an int from 1 to {WIDEST_HEAD} that leaves 0 to {WIDEST_SECOND} of the {channels} channels"
         raise bad("head_dim_v", f"be the size of the latent, {limits}", repr(latent))
     return _split(cache, latent)
+
+
+def _cut_bytes(q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
+    """The latent, the rope key and the scales in a cache of FlashMLA's format."""
+    if cache.dtype not in _BYTES or q.dtype != torch.bfloat16:
+        raise bad("q and k_cache", f"be bfloat16 and one of {_BYTES}", f"{q.dtype} and {cache.dtype}", TypeError)
+    whole = isinstance(latent, Whole) and latent % LATENT_GROUP == 0 and 0 < latent <= WIDEST_HEAD
+    if not (whole and 0 <= q.shape[-1] - latent <= WIDEST_SECOND):
+        limits = f"a multiple of {LATENT_GROUP} up to {WIDEST_HEAD} that leaves 0 to {WIDEST_SECOND} of q's channels"
+        raise bad("head_dim_v", f"be the size of the latent, {limits}", repr(latent))
+    sizes = [latent, 4 * (latent // LATENT_GROUP), 2 * (q.shape[-1] - latent)]
+    if cache.shape[-1] != sum(sizes):
+        parts = f"{sizes[0]} of e4m3, {sizes[1]} of fp32 scales and {sizes[2]} of bf16 rope"
+        raise bad("k_cache", f"have {sum(sizes)} bytes for each token: {parts}", cache.shape[-1])
+    if cache.stride(-1) != 1 or any(step % 4 for step in cache.stride()[:-1]):
+        raise bad("k_cache", "have each token's bytes together, from a multiple of 4 on", f"strides {cache.stride()}")
+
+    def cut(x: Tensor) -> Sequence[Tensor]:
+        values, scales, rope = x.view(torch.uint8).split(sizes, -1)
+        return values.view(E4M3), rope.view(torch.bfloat16), scales.view(torch.float32)
+
+    return eager.step(cut, cache)  # type: ignore[no-any-return]
 
 
 @replayed
@@ -148,12 +177,19 @@ def mla_decode(
     R = `head_dim_v` channels are also the values. With a `rope_cache` for the last Dr, it holds those R only.
     The result is [batch, queries, heads, R], or (out, lse [batch, heads, queries]) with `return_softmax_lse`.
     The scale defaults to (R + Dr) ** -0.5, as in FlashMLA. A model's own is another: pass it.
+
+    A `k_cache` of uint8 or e4m3 is [FlashMLA's FP8 latent](fp8.md#flashmlas-latent), beside a q in bf16.
     """
     dims, latent = DENSE if block_table is None else PAGED, arguments.whole(head_dim_v)
     arguments.ranked("q", q, DENSE)
     k_cache = detached(_with_heads("k_cache", k_cache, dims))
-    q = detached(autocast(q, k_cache.dtype))
-    if rope_cache is None:
+    in_bytes, scales = k_cache.element_size() == 1, None
+    q = detached(autocast(q, torch.bfloat16 if in_bytes else k_cache.dtype))
+    if in_bytes:
+        if rope_cache is not None:
+            raise bad("rope_cache", "be None beside a k_cache of 8 bits, which holds the rope key too", "a tensor")
+        k_cache, rope, scales = _cut_bytes(q, k_cache, latent)
+    elif rope_cache is None:
         k_cache, rope = _cut(q, k_cache, latent)
     else:
         if latent is not None and latent != k_cache.shape[-1]:
@@ -161,12 +197,15 @@ def mla_decode(
         rope = detached(_with_heads("rope_cache", rope_cache, dims))
         _check_rope(("k_cache", "rope_cache"), q, k_cache, rope, k_cache.shape[-2], dims)
     q, q_rope = _split(q, k_cache.shape[-1])
-    arguments.operands(("q", "k_cache", "k_cache"), q, k_cache, k_cache, DENSE, dims)
+    arguments.operands(("q", "k_cache", "k_cache"), q, k_cache, k_cache, DENSE, dims, in_bytes)
     where = caches.places(q, k_cache, q.shape[0], cache_seqlens, block_table)
     scale = arguments.scale("softmax_scale", softmax_scale)
     conventions = conventions_of(scale, causal, False, arguments.counted("num_splits", num_splits), cached=True)
     where, sizes = caches.checked(q, k_cache, where)
     captured = where._replace(q_rope=q_rope, k_rope=rope) if rope.shape[-1] else where
+    if in_bytes:
+        conventions, captured = conventions._replace(fp8=True), captured._replace(latent_descale=scales)
+        sizes = [*sizes, k_cache.shape[0]]
     results = LSE if return_softmax_lse else OUT
     found = calls.attend([q, k_cache, k_cache], conventions, captured, sizes, results)
     return tuple(found) if return_softmax_lse else found[0]

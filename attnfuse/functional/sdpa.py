@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from attnfuse import compilers, door
 from attnfuse.cost_model.tiles import WIDEST_HEAD
-from attnfuse.functional.arguments import FLOATS, autocast, broadcasts
+from attnfuse.functional.arguments import FLOATS, autocast, broadcasts, quantises
 from attnfuse.ir import describe
 from attnfuse.ir.attention import Mask
 from attnfuse.ir.build import apply
@@ -35,8 +35,8 @@ _NUMBERS = float, int, torch.SymFloat
 
 @lru_cache(maxsize=256)
 def _call(dtype: torch.dtype, numbers: tuple, mask: Broadcast, is_bias: bool, by_heads: bool, kernel: str) -> Call:
-    """`numbers` are the scale, the dropout and whether it is causal. Unlike a mask, a bias has no summary."""
-    (scale, dropout, causal), wide = numbers, torch.promote_types(dtype, torch.float32)
+    """`numbers` are the scale, the dropout, and whether it is causal and `quantises`. A bias has no summary."""
+    (scale, dropout, causal, quantises), wide = numbers, torch.promote_types(dtype, torch.float32)
     logits, load = describe.scaled(dtype, const(scale, wide)), Leaves().broadcast(mask)
     logits = apply("add", wide, logits, load) if load and is_bias else logits
     band = describe.band(None, const(0) if causal else None)
@@ -47,7 +47,7 @@ def _call(dtype: torch.dtype, numbers: tuple, mask: Broadcast, is_bias: bool, by
         attention = attention if is_bias else describe.adding(attention, load, torch.finfo(dtype).min)
         attention = describe.hiding_as_added(attention, Mask(), None)
     attention = replace(attention, order=describe.BY_HEADS) if by_heads else attention
-    pins = Pins(kernel, lengths="varying")
+    pins = Pins(kernel, quantises=quantises, lengths="varying")
     return Call(attention, GROUP, pins, "heads", by_heads=((0, 1),) if load else (), seeded=False)
 
 
@@ -98,7 +98,7 @@ def _as_a_mask(batch: Sequence[int], keys: int, x: Tensor) -> Tensor:
 
 
 def _described(
-    given: Sequence[Tensor], dropout: float, causal: bool, scale: float | None
+    given: Sequence[Tensor], dropout: float, causal: bool, scale: float | None, precision: Any
 ) -> tuple[tuple, list[Tensor]]:
     """The arguments of `_call` but its kernel, and the call's tensors."""
     batch, keys, masks = tuple(given[0].shape[:-3]), given[1].shape[-2], given[3:]
@@ -110,7 +110,7 @@ def _described(
     numbers = tuple([guard_scalar(x) for x in (guard_scalar(q.shape[3]) ** -0.5 if scale is None else scale, dropout)])
     is_bias = mask is not None and mask.is_floating_point() and (mask.requires_grad or guard_scalar(mask.shape[1] > 1))
     by_heads = guard_scalar(q.stride(1) > q.stride(2))  # as PyTorch's fused kernels do, the result follows q
-    return (q.dtype, (*numbers, causal), broadcast_of(mask), is_bias, by_heads), tensors
+    return (q.dtype, (*numbers, causal, quantises(precision)), broadcast_of(mask), is_bias, by_heads), tensors
 
 
 def _shaped(leading: Sequence[int], out: Tensor) -> Tensor:
@@ -118,23 +118,25 @@ def _shaped(leading: Sequence[int], out: Tensor) -> Tensor:
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 
-def _verdict(q: Tensor, k: Tensor, mask: Tensor | None, dropout: Any, causal: Any) -> bind.Bound:
+def _verdict(q: Tensor, k: Tensor, mask: Tensor | None, dropout: Any, causal: Any, precision: Any) -> bind.Bound:
     """Its `run` is whether ours are faster. Either answer is right for any call, so the key is short and quick.
 
     Under dropout it is one for both runs of a checkpoint, of which only the second may need gradients.
     """
-    return bind.table((q.shape, k.numel().bit_length(), q.dtype, mask is None, causal, dropout or q.requires_grad))
+    work = q.shape, k.numel().bit_length(), q.dtype, mask is None, causal, dropout or q.requires_grad, precision
+    return bind.table(work)
 
 
 @replayed
 def _uncompiled(
-    query: Any, key: Any, value: Any, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any
+    query: Any, key: Any, value: Any, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any, precision: Any
 ) -> Any:
     """None where PyTorch is to serve."""
     given = _cast(query, key, value, mask)
     if modes.is_transformed() or modes.is_traced(query) or not _serves(given, dropout, causal, scale, grouped):
         return None
-    (form, tensors), verdict = _described(given, dropout, causal, scale), _verdict(query, key, mask, dropout, causal)
+    form, tensors = _described(given, dropout, causal, scale, precision)
+    verdict = _verdict(query, key, mask, dropout, causal, precision)
     if verdict.run is None:
         asked = _call(*form, "auto").pinning(stands_in=True)
         verdict.run = not dispatch.decide(asked.training if dropout else asked, tensors, [], False).call.in_pytorch
@@ -144,12 +146,14 @@ def _uncompiled(
     return eager.step(partial(_shaped, query.shape[:-2]), out)
 
 
-def _compiled(query: Any, key: Any, value: Any, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any) -> Any:
+def _compiled(
+    query: Any, key: Any, value: Any, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any, precision: Any
+) -> Any:
     """None where PyTorch is to serve."""
     given = _cast(query, key, value, mask)
-    if compilers.wants_pytorch() or not _serves(given, dropout, causal, scale, grouped):
+    if compilers.wants_pytorch(quantises(precision)) or not _serves(given, dropout, causal, scale, grouped):
         return None
-    form, tensors = _described(given, dropout, causal, scale)
+    form, tensors = _described(given, dropout, causal, scale, precision)
     return _shaped(query.shape[:-2], door.in_graph(_text(*form, "auto"), tensors, [])[0])
 
 
@@ -162,22 +166,30 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    precision: str | None = None,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with its arguments, results and gradients.
 
     The cost model gives each call to the fused kernels or to PyTorch's own function, whichever is predicted to be
-    faster by the clock. A row that sees no key gives zeros.
+    faster by the clock. A row that sees no key gives zeros. `precision="fp8"` lets it [quantise](fp8.md).
     """
     sdpa, ours = _SDPA, None
+    if precision is not None:
+        quantises(precision)
     if F.scaled_dot_product_attention is not _SDPA and compilers.sdpa_is_hooked():
         sdpa = F.scaled_dot_product_attention
     elif torch.compiler.is_dynamo_compiling():
         ours = _compiled
     elif type(query) in modes.PLAIN and uses_kernels(query):
-        try:  # noqa: SIM105 (`suppress` would add a twentieth to a small call)
-            ours = None if _verdict(query, key, attn_mask, dropout_p, is_causal).run is False else _uncompiled
+        try:
+            theirs = _verdict(query, key, attn_mask, dropout_p, is_causal, precision).run is False
+            ours = None if theirs else _uncompiled
         except (AttributeError, RuntimeError, TypeError):  # an argument is nested, or of another type
             pass
-    if ours and (out := ours(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)) is not None:
+    if (
+        ours
+        and (out := ours(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision)) is not None
+    ):
         return out  # type: ignore[no-any-return]
     return sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

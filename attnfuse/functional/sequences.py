@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from attnfuse.functional import arguments, indices
 from attnfuse.functional.indices import NAMES, NO_OTHERS, Limits, Names, Others
-from attnfuse.functional.settings import Settings, read, run
+from attnfuse.functional.settings import DESCALES, Settings, read, run
 from attnfuse.ir.conventions import Captured, Conventions
 from attnfuse.runtime import eager
 
@@ -97,6 +97,7 @@ def only_used(where: Captured, used: Others) -> Captured:
         table=_step(spread, where.table),
         totals=_step(spread, where.totals),
         slopes=_step(spread, where.slopes) if each else where.slopes,
+        **{name: _step(spread, getattr(where, name)) for name in DESCALES},
     )
 
 
@@ -112,7 +113,7 @@ def attend(
     """`called` are the names of q, k and v, and `sequences` are both offsets and both longest lengths."""
     dims, packed = VARLEN if sequences else DENSE, called[1] if len(tensors) < 3 else ""
     q, k, v = (*tensors[:-1], *tensors[-1].unbind(-3)) if packed else tensors
-    arguments.operands(called, q, k, v, dims, dims if table is None else PAGED)
+    arguments.operands(called, q, k, v, dims, dims if table is None else PAGED, fp8=True)
     if not sequences:
         arguments.same_batch(called, q, k)
         return run(tensors, settings, *read(settings, q, v, q.shape[0], False), [], packed)

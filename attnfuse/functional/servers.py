@@ -16,8 +16,7 @@ from attnfuse.runtime import eager
 _CALLED = "q", "k", "v"
 _SAME = {"s_aux": "sinks", "q_v": "qv", "page_table": "block_table"}
 _SETTINGS = Settings._fields[:-1]
-# They steer its schedule, pick a build of it, or scale 8-bit operands, without which it ignores them too.
-_HINTS = "scheduler_metadata", "pack_gqa", "sm_margin", "fa_version", "ver", "q_descale", "k_descale", "v_descale"
+_HINTS = "scheduler_metadata", "pack_gqa", "sm_margin", "fa_version", "ver"  # they steer its schedule, or pick a build
 # FlashAttention-4's, which the servers pass as None to the others.
 _LATER = (
     *("mask_mod", "score_mod", "aux_tensors", "aux_tensor_leading_dims", "block_sparse_tensors", "dynamic_causal"),
@@ -51,7 +50,7 @@ def operands(q: Any, k: Any, v: Any, settings: Settings, only_qv: Any) -> tuple[
         return [q, k, v], settings
     if settings.qv is None:
         raise bad("qv", "be given with only_qv", None)
-    return [settings.qv, v, v], settings._replace(qv=None)
+    return [settings.qv, v, v], settings._replace(qv=None, k_descale=settings.v_descale)
 
 
 def _by_rows(tensors: Sequence[Any], given: Sequence[Any], settings: Settings, rest: dict, names: Names) -> Any:

@@ -10,7 +10,10 @@ from attnfuse.cost_model.tiles import WIDEST_SECOND
 from attnfuse.functional import arguments, calls
 from attnfuse.functional.arguments import bad
 from attnfuse.ir.conventions import LSE, OUT, WEIGHTS, Captured, Conventions
+from attnfuse.ir.fp8 import FP8, working
 from attnfuse.runtime import draws, eager
+
+DESCALES = "q_descale", "k_descale", "v_descale"
 
 
 class Settings(NamedTuple):
@@ -33,6 +36,10 @@ class Settings(NamedTuple):
     cp_world_size: Any = 1
     cp_rank: Any = 0
     cp_tot_seqused_k: Any = None
+    q_descale: Any = None
+    k_descale: Any = None
+    v_descale: Any = None
+    precision: Any = None
     by_heads: bool = False  # see `Conventions`
 
 
@@ -50,6 +57,20 @@ def _dealt(settings: Settings, conventions: Conventions) -> Conventions:
     return conventions._replace(ranks=ranks, rank=rank) if conventions.right == 0 else conventions
 
 
+def _descales(settings: Settings, q: Tensor, v: Tensor, sequences: int) -> dict[str, Any]:
+    """Those of the operands that have 8 bits. FlashAttention-3 ignores the others too."""
+    if v.dtype not in FP8:
+        return {}
+    if settings.qv is not None:
+        raise bad("qv (q_v)", "be None where k and v have 8 bits; mla_decode reads such a latent", "a tensor")
+    found = {name: getattr(settings, name) for name in DESCALES[q.dtype not in FP8 :]}
+    for name, x in found.items():
+        if x is not None:
+            arguments.tensor(name, x, ("batch", "kv heads"), (torch.float32,), q)
+            arguments.shaped(name, x, (sequences, v.shape[-2]))
+    return found
+
+
 def read(settings: Settings, q: Tensor, v: Tensor, sequences: int, cached: bool) -> tuple[Conventions, Captured]:
     """Checks them. The second result holds their tensors."""
     fixed, scale = arguments.scales(settings.softmax_scale, q)
@@ -62,27 +83,42 @@ def read(settings: Settings, q: Tensor, v: Tensor, sequences: int, cached: bool)
         mla=cached and settings.qv is not None,
         chunk=0 if settings.attention_chunk is None else arguments.counted("attention_chunk", settings.attention_chunk),
         by_heads=settings.by_heads,
+        fp8=v.dtype in FP8,
+        quantises=arguments.quantises(settings.precision),
     )
+    descales, dtype = _descales(settings, q, v, sequences), working(q.dtype)
+    if conventions.fp8 and conventions.dropout:
+        raise bad("dropout_p", "be 0 where k and v have 8 bits", settings.dropout_p)
     if cached and conventions.dropout:
         raise bad("dropout_p", "be 0 with a block_table or a cache", settings.dropout_p)
     arguments.slopes(settings.alibi_slopes, q, sequences)
     if settings.sinks is not None:
-        arguments.tensor("sinks (s_aux)", settings.sinks, ("heads",), (*arguments.FLOATS, q.dtype), q)
+        arguments.tensor("sinks (s_aux)", settings.sinks, ("heads",), (*arguments.FLOATS, dtype), q)
         arguments.shaped("sinks (s_aux)", settings.sinks, (q.shape[-2],))
     for name, x in (("qv (q_v)", settings.qv), ("out", settings.out)):
         if x is not None:
-            arguments.tensor(name, x, ("batch", "tokens", "heads", "head size of v")[-q.ndim :], (q.dtype,), q)
+            arguments.tensor(name, x, ("batch", "tokens", "heads", "head size of v")[-q.ndim :], (dtype,), q)
             arguments.shaped(name, x, (*q.shape[:-1], v.shape[-1]))
     if settings.qv is not None and q.shape[-1] > WIDEST_SECOND:
         raise bad("q", f"have a head size of at most {WIDEST_SECOND} beside qv", q.shape[-1])
     conventions = _dealt(settings, conventions)
     totals = settings.cp_tot_seqused_k if conventions.ranks > 1 else None
     arguments.per_sequence("cp_tot_seqused_k", totals, q, sequences)
-    return conventions, Captured(slopes=settings.alibi_slopes, sinks=settings.sinks, totals=totals, scale=scale)
+    captured = Captured(slopes=settings.alibi_slopes, sinks=settings.sinks, totals=totals, scale=scale, **descales)
+    return conventions, captured
 
 
 def _nothing(like: Tensor) -> Tensor:
     return like.new_empty(0)
+
+
+def _refuse_gradients(tensors: Sequence[Tensor], captured: Captured, packed: str) -> None:
+    names = ("qkv",) if packed == "qkv" else ("q", "kv") if packed else ("q", "k", "v")
+    others = [(name, getattr(captured, name)) for name in ("sinks", *DESCALES)]
+    for name, x in (*zip(names, tensors, strict=True), *others):
+        if x is not None and x.requires_grad:
+            cure = "Detach it or use torch.no_grad(), or train in 16 bits"
+            raise ValueError(f"attnfuse: {name} needs a gradient, and none passes through operands of 8 bits. {cure}")
 
 
 def run(
@@ -94,6 +130,8 @@ def run(
     packed: str = "",
 ) -> Any:
     """What the function returns. The other arguments are those of `calls.attend`."""
+    if conventions.fp8 and torch.is_grad_enabled():
+        _refuse_gradients(tensors, captured, packed)
     if conventions.dropout:
         captured = captured._replace(seed=draws.seed(tensors[0]))
     if captured.sinks is not None and captured.sinks.requires_grad and captured.sinks.element_size() < 4:

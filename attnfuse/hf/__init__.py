@@ -3,7 +3,7 @@
 NAME = "attnfuse"
 
 
-def register_transformers() -> None:
+def register_transformers(precision: str | None = None) -> None:
     """Lets transformers models take `attn_implementation="attnfuse"`.
 
     Attention then runs in the fused kernels with no `torch.compile`, or in PyTorch's SDPA where that is predicted to
@@ -14,6 +14,9 @@ def register_transformers() -> None:
     Call it before the model is loaded, or before `model.set_attn_implementation("attnfuse")`. It changes no model that
     does not ask for it, and calling it again is harmless.
 
+    Args:
+        precision: `"fp8"` lets the interface [quantise](fp8.md), until the next call of this function.
+
     Raises:
         ImportError: If transformers 5.17 or later is not installed.
     """
@@ -23,10 +26,12 @@ def register_transformers() -> None:
         raise ImportError(_needs("which cannot be imported")) from error
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
         raise ImportError(_needs(f"and found {transformers.__version__}"))
-    from attnfuse.hf import batching, towers
+    from attnfuse.functional.arguments import quantises
+    from attnfuse.hf import batching, layer, towers
     from attnfuse.hf.interface import attention
     from attnfuse.hf.masks import make_mask
 
+    layer.Registered.quantises = quantises(precision)
     for name in (NAME, *batching.PREFIXED):
         transformers.AttentionInterface.register(name, attention)
     transformers.AttentionMaskInterface.register(NAME, make_mask)

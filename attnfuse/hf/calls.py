@@ -41,7 +41,10 @@ def _call(
         finite = None if bias is None else dtype if dtype == torch.bfloat16 else wide
         attention = describe.hiding_as_added(attention, allowed, finite)
     pins = Pins(
-        "auto" if kernels else "sdpa", cuda_graphs=replayed, lengths="growing" if numbers.growing else "varying"
+        "auto" if kernels else "sdpa",
+        cuda_graphs=replayed,
+        quantises=numbers.quantises,
+        lengths="growing" if numbers.growing else "varying",
     )
     return Call(attention, GROUP, pins, "heads", by_heads=tuple((at, 1) for at in range(leaves.tensors)), seeded=False)
 

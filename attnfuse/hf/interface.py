@@ -11,7 +11,7 @@ from transformers.utils.output_capturing import _active_collector
 from attnfuse import compilers
 from attnfuse.functional.arguments import broadcasts
 from attnfuse.hf import batching, calls, keywords, models, packing, plain, repeats, sharing, towers
-from attnfuse.hf.layer import Layer, Numbers, Shape
+from attnfuse.hf.layer import Layer, Numbers, Registered, Shape
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
 from attnfuse.hf.notes import Notes, altered, notes_of
 from attnfuse.hf.visible import Visible
@@ -212,7 +212,7 @@ def _attention(
     if isinstance(scale, Tensor):
         q, scale = (q * scale).to(q.dtype), 1.0
     additive = bias is not None or (foreign and visible.addend is not None)
-    numbers = Numbers(float(scale), float(softcap or 0), float(dropout), growing, additive)
+    numbers = Numbers(float(scale), float(softcap or 0), float(dropout), growing, additive, Registered.quantises)
     layer = Layer(q, k, v, visible, bias, sink, numbers)
 
     weighted = _wants_weights(output_attentions, module)
@@ -223,7 +223,7 @@ def _attention(
         return plain.written_out(layer)
     if dropout == 1:
         return plain.written_out(layer)[0], None
-    if compilers.wants_pytorch():
+    if compilers.wants_pytorch(numbers.quantises):
         return plain.attend(layer), None
     as_given = like and q is query and k is key and v is value and mask is attention_mask and indices is None
     return calls.attend(layer, shared, repeats.noter(like, mask) if as_given else None), None

@@ -10,12 +10,19 @@ from attnfuse.hf.visible import Visible
 Shape = tuple[int, ...]  # of the scores: batch, heads, queries, keys
 
 
+class Registered:
+    """What `register_transformers` was told."""
+
+    quantises = False
+
+
 class Numbers(NamedTuple):
     scale: float
     softcap: float  # 0 for none
     dropout: float
     growing: bool  # each step brings a new count of keys
     additive: bool  # a row whose keys are all hidden gets what eager attention's additions give it, and not zeros
+    quantises: bool = False  # as `Pins` has it
 
 
 class Layer(NamedTuple):

@@ -10,6 +10,7 @@ from transformers.utils.import_utils import is_tracing
 
 from attnfuse import compilers
 from attnfuse.hf import documents
+from attnfuse.hf.layer import Registered
 from attnfuse.hf.lazy import lazy_mask
 from attnfuse.hf.notes import Notes, noted
 from attnfuse.hf.visible import Visible
@@ -153,7 +154,8 @@ def make_mask(
     flat = attention_mask is None or (attention_mask.ndim == 2 and attention_mask.shape[0] in (1, batch_size))
     if not (known and flat and _is_understood(kinds, use_vmap, not fresh or q_length != kv_length)):
         dense = library.sdpa_mask(**given, allow_is_causal_skip=False).bool()
-        dense = dense if compilers.wants_pytorch() else in_lines(compact(dense))  # once, for all layers of a graph too
+        if not compilers.wants_pytorch(Registered.quantises):
+            dense = in_lines(compact(dense))  # once, for all layers of a graph too
         return lazy_mask(Visible(dense=dense), shape, dtype, device, notes())
 
     visible, unpadded = _structure(terms, q_length, kv_length, q_offset, kv_offset), None

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
 from attnfuse.hf import sharing
+from attnfuse.hf.layer import Registered
 from attnfuse.hf.lazy import LazyMask
 from attnfuse.runtime import bind, switches
 from attnfuse.runtime.checkpoints import may_be_checkpointed
@@ -30,7 +31,7 @@ def find(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, args: tuple, kw
         return None, None
     if is_observed() or may_be_checkpointed() or _active_collector.get() or F.scaled_dot_product_attention is not _SDPA:
         return None, None
-    given = [*args, *kwargs.values()]
+    given = [*args, *kwargs.values(), Registered.quantises]
     try:
         like = (type(layer), torch.is_inference_mode_enabled(), *casts(), *kwargs, *bind.layouts((q, k, v)))
         if type(mask) is LazyMask and mask.written is None and not mask.copied:

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from attnfuse import compilers
 from attnfuse.functional import flash_attn_varlen_func, indices
 from attnfuse.hf import NAME, keywords
+from attnfuse.hf.layer import Registered
 from attnfuse.runtime.modes import PLAIN
 
 _QUESTION = "is_flash_attention_requested"
@@ -107,4 +108,5 @@ def attend(each: Callable[..., Any], layer: Any, qkv: Sequence[Tensor], mask: An
     keywords.check(type(layer), given)
     longest = longest or (None if indices.wanted() else 0)  # at 0, the plan is made for the mean length
     (q, k, v), ends = [x[0].transpose(0, 1) for x in qkv], ends.to(q.device)
-    return flash_attn_varlen_func(q, k, v, ends, ends, longest, longest, dropout or 0.0, scale, s_aux=sinks)[None], None
+    more = {"s_aux": sinks, "precision": "fp8" if Registered.quantises else None}
+    return flash_attn_varlen_func(q, k, v, ends, ends, longest, longest, dropout or 0.0, scale, **more)[None], None

@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def kernel(to: Any) -> None:
         to.add_argument("--kernel", choices=KERNELS, default="auto", help="the kernel option (default: auto)")
+        to.add_argument("--precision", choices=("fp8",), help="let sites that need no gradient be quantised")
 
     def output(to: Any) -> None:
         text = "also write the report to a .json, .csv or .html file; may be repeated"
@@ -154,7 +155,7 @@ def _compare(args: argparse.Namespace) -> None:
         why = "On the CPU" if has_gpu else "No GPU was found"
         print(f"{why}, so this is the CPU route: PyTorch's fused SDPA stands in for the Triton kernels.", flush=True)
     try:
-        print(compare(workload, device, {"kernel": args.kernel}))
+        print(compare(workload, device, {"kernel": args.kernel, "precision": args.precision}))
     except torch._dynamo.exc.BackendCompilerFailed as error:
         if not isinstance(error.inner_exception, OptionError):
             raise
@@ -168,7 +169,7 @@ def _run(args: argparse.Namespace) -> None:
         raise _BadInput("run needs a script, or -m and a module")
     if not args.module and not os.path.exists(args.script[0]):
         raise _BadInput(f"cannot run {args.script[0]}: there is no such file; for a module, write -m before it")
-    options = {name: getattr(args, name) for name in ("kernel", "include", "exclude")}
+    options = {name: getattr(args, name) for name in ("kernel", "precision", "include", "exclude")}
     run(["-m", *args.module, *args.script] if args.module else args.script, options)
 
 

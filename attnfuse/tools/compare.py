@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from itertools import accumulate
+from math import inf
 from typing import Any
 
 import torch
@@ -46,22 +47,26 @@ def _tensors(output: Any) -> list[Tensor]:
     return [x.clone() for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
 
 
-def _difference(got: list[Tensor], want: list[Tensor]) -> float:
-    """The largest difference. A NaN or inf that only one side has counts as infinite."""
-    gaps = (
-        torch.where((a == b) | (a.isnan() & b.isnan()), 0, a.float() - b.float())
-        for a, b in zip(got, want, strict=True)
-    )
-    return max((gap.abs().nan_to_num(float("inf"), float("inf")).max().item() for gap in gaps), default=0.0)
+def _errors(got: list[Tensor], want: list[Tensor]) -> tuple[float, float]:
+    """The largest difference, and the RMS of all over that of `want`. A NaN or inf on one side counts as infinite."""
+    largest = squares = whole = 0.0
+    for a, b in zip(got, want, strict=True):
+        gap = torch.where((a == b) | (a.isnan() & b.isnan()), 0, a.float() - b.float()).abs().nan_to_num(inf, inf)
+        largest, squares = max(largest, gap.max().item()), squares + gap.square().sum().item()
+        whole += b.float().nan_to_num(0, 0, 0).square().sum().item()
+    return largest, (squares / (whole or 1)) ** 0.5
 
 
 @torch.no_grad()
 def compare(workload: Workload, device: torch.device, options: dict[str, Any]) -> str:
-    report = Report()
+    """With a `precision`, attnfuse runs without it too, and the report is that of the run with it."""
+    report, precision = Report(), options.get("precision")
+    backends = {"attnfuse": Backend({**options, "precision": None}, Report())} if precision else {}
+    backends[precision or "attnfuse"] = Backend(options, report)
     models = {
         "eager": workload.model,
         "inductor": torch.compile(workload.model, dynamic=False),
-        "attnfuse": torch.compile(workload.model, backend=Backend(options, report), dynamic=False),
+        **{name: torch.compile(workload.model, backend=each, dynamic=False) for name, each in backends.items()},
     }
     runs = {name: lambda model=model: model(*workload.args, **workload.kwargs) for name, model in models.items()}
     outputs, failed = {}, {}
@@ -80,12 +85,11 @@ def compare(workload: Workload, device: torch.device, options: dict[str, Any]) -
         times = {name: statistics.median(one[name] for one in rounds) for name in runs}
         peaks = {name: _peak_bytes(run, device) for name, run in runs.items()}
 
-    lines = [str(report), "", f"{'':10}{'time ms':>10}{'speed-up':>10}{'peak MiB':>10}{'max |diff| from eager':>24}"]
+    head = f"{'':10}{'time ms':>10}{'speed-up':>10}{'peak MiB':>10}{'max |diff| from eager':>24}{'relative RMS':>14}"
+    lines = [str(report), "", head]
     for name, took in times.items():
-        gap = "" if name == "eager" else f"{_difference(outputs[name], outputs['eager']):.2g}"
-        lines.append(
-            f"{name:10}{took * 1e3:10.2f}{times['eager'] / took:9.2f}x{peaks[name] / 2**20:10.1f}{gap:>24}".rstrip()
-        )
+        errors = "" if name == "eager" else "{:24.2g}{:14.2g}".format(*_errors(outputs[name], outputs["eager"]))
+        lines.append(f"{name:10}{took * 1e3:10.2f}{times['eager'] / took:9.2f}x{peaks[name] / 2**20:10.1f}{errors}")
     lines += [f"{name:10}failed to compile: {cause}" for name, cause in failed.items()]
     largest = max((x.float().nan_to_num(0, 0, 0).abs().max().item() for x in outputs["eager"]), default=0.0)
     return "\n".join([*lines, f"The largest value in eager's output is {largest:.3g}."])

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from attnfuse.cost_model.families import portable, sm90
+from attnfuse.cost_model.families import fp8, portable, sm90
 from attnfuse.cost_model.problem import Problem
 from attnfuse.ir.plan import Pins
 
-FAMILIES: dict[str, Any] = {family.NAME: family for family in (portable, sm90)}
+FAMILIES: dict[str, Any] = {family.NAME: family for family in (portable, sm90, fp8)}
 
 
 def filed_as(kernel: str, family: str) -> str:
@@ -17,7 +17,8 @@ def filed_as(kernel: str, family: str) -> str:
 
 def parse(filed: str) -> tuple[str, str]:
     """The kernel and the family."""
-    return (filed.removeprefix(sm90.PREFIX), sm90.NAME) if filed.startswith(sm90.PREFIX) else (filed, portable.NAME)
+    family = next(family for family in (sm90, fp8, portable) if filed.startswith(family.PREFIX))
+    return filed.removeprefix(family.PREFIX), family.NAME
 
 
 def cheapest(price: Callable[[str, Problem], Any], problem: Problem, pins: Pins) -> Any:

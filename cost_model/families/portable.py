@@ -87,7 +87,7 @@ _UNEVEN = (
     (128, 8, 3, 0.60, 3.0, 1.02),  # pays by 6% for a lone chunk, and loses as much with decodes beside it
 )
 _WITHOUT_TMA = 0.93  # of the rate with it
-_GATHERED = 0.6  # likewise, for keys that are read row by row from a cache
+_GATHERED = 0.6  # likewise, for keys that are read row by row from a cache, or widened from 8 bits
 _HALVED, _FMA = 0.8, 0.25  # estimates of the same, for half of a tile, and for fp32 without the tensor cores
 
 
@@ -114,6 +114,7 @@ def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile
     fastest = measured(FLASH, problem)[0].rate * (1 if problem.itemsize == 2 else 0.75)
     tallest = max(16, min(64, 32768 // (line * problem.itemsize)))
     block_q, block_kv = min(padded(problem.group * problem.queries), tallest), max(16, min(64, 16384 // line))
+    block_kv *= 2 if problem.fp8_kv and block_q == 16 else 1  # as many bytes are then in flight
     row_tiles = formulas.total(formulas.ROW_TILES, problem, (block_q, block_kv, problem.group))
     for splits in split_counts(problem, block_q, block_kv, device, pinned):
         if problem.latent and problem.itemsize == 2 and width(problem) >= 512:
@@ -183,7 +184,7 @@ def offer(table: Table, problem: Problem, device: Device, sides: Sides, part: st
             busy = problem.program_tiles or problem.summary or problem.dropout
         if crowded and busy:
             continue
-        if problem.cached:
+        if problem.cached or problem.fp8_kv:
             found += [tile._replace(plan=replace(plan, tma=False), rate=tile.rate * _GATHERED)] * (not crowded)
             continue
         if plan.tma and device.has_wgmma:

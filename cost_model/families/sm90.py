@@ -12,7 +12,7 @@ from attnfuse.cost_model.tiles import Sides, Tile, key_width, split_counts
 from attnfuse.ir.plan import ONE_SWEEP, WIDEST_PIECE, Pins, Plan, padded, pieces
 
 NAME, PREFIX = "sm90", "gluon "  # the second heads the names of its timings in a profile
-_RESERVED = 768  # bytes of shared memory for barriers and notes
+RESERVED = 768  # bytes of shared memory for barriers and notes
 _NARROW = 16  # channels, up to which the portable kernels serve
 # TFLOP/s in the inner loop and the steps that a job adds, by the most channels of k and v together. They were
 # fitted on an H100; those of the backward hold while its rows stay in L2.
@@ -26,17 +26,21 @@ _MISSES = 0.2  # by how much the backward slows once the rows of one item overfl
 _HOP, _ORDERED = 1.5, 0.98  # steps by which a job follows another in an ordered sum, and the share of the rate
 _SUMMARY = 1.0  # steps for which a job waits to read its record
 _PAGED = 0.87  # of a rate, over a cache
-_LOADED = 0.75  # of a rate, if the program loads tiles: nothing fetches those ahead
+LOADED = 0.75  # of a rate, if the program loads tiles: nothing fetches those ahead
 
 
 def runs_on(device: Device) -> bool:
     return device.capability == 90 and not device.portable_only
 
 
-def _serves(problem: Problem, device: Device) -> bool:
+def can_copy(problem: Problem, device: Device) -> bool:
     """Its copies take whole lines of 16 bytes."""
-    aligned = not (problem.channels | problem.value_channels | problem.second) % 8
+    aligned = not (problem.channels | problem.value_channels | problem.second) * problem.kv_itemsize % 16
     return runs_on(device) and problem.itemsize == 2 and aligned and problem.addressable
+
+
+def _serves(problem: Problem, device: Device) -> bool:
+    return can_copy(problem, device) and not problem.fp8_kv
 
 
 def _widths(problem: Problem, device: Device) -> tuple[list[int], list[int]] | None:
@@ -47,7 +51,7 @@ def _widths(problem: Problem, device: Device) -> tuple[list[int], list[int]] | N
     return (list(map(padded, keys)), list(map(padded, pieces(problem.value_channels)))) if fits else None
 
 
-def _allows(sides: Sides, plan: Plan) -> bool:
+def allows(sides: Sides, plan: Plan) -> bool:
     return sides[0] in (None, plan.block_q) and sides[1] in (None, plan.block_kv)
 
 
@@ -58,10 +62,10 @@ def _first_that_fits(
     channels = sum(map(sum, _widths(problem, device) or ()))
     rate, overhead = next(found for most, found in rates.items() if channels <= most)
     rate *= (key_width(problem) + padded(problem.value_channels)) / channels
-    rate *= _LOADED if problem.program_tiles > bool(problem.bias) and problem.program else 1
+    rate *= LOADED if problem.program_tiles > bool(problem.bias) and problem.program else 1
     rate *= _PAGED if problem.cached else 1
     overhead += _SUMMARY * bool(problem.summary)
-    fit = (plan for plan in plans if _allows(sides, plan) and size(plan) + _RESERVED <= device.shared_memory)
+    fit = (plan for plan in plans if allows(sides, plan) and size(plan) + RESERVED <= device.shared_memory)
     return [Tile(plan, rate, overhead) for plan in islice(fit, 1)]
 
 
@@ -91,7 +95,7 @@ def _flash(problem: Problem, device: Device, sides: Sides) -> list[Tile]:
     blocks = blocks[-2:] if problem.gathering and not problem.bias and problem.keys % 128 else blocks  # or it spills
     plans = (_plan(128, block, *depths) for block in blocks for depths in ((4, 2), (3, 2), (2, 2), (2, 1)))
     plain = not (problem.program or problem.summary or problem.cached)  # it has few registers
-    short = keys == values == [64] and _allows(sides, _SHORT.plan) and plain
+    short = keys == values == [64] and allows(sides, _SHORT.plan) and plain
     return _first_that_fits(plans, size, _FORWARD, problem, device, sides) + [_SHORT] * short
 
 
@@ -134,5 +138,5 @@ def _in_order(tile: Tile, problem: Problem, device: Device) -> Tile:
 
 def _latent(problem: Problem, device: Device, sides: Sides, splits: Iterable[int]) -> list[Tile]:
     plan = Plan(64, 64, 8, 2, family=NAME)
-    suits = problem.latent and padded(problem.value_channels) == 512 and problem.second <= 64 and _allows(sides, plan)
+    suits = problem.latent and padded(problem.value_channels) == 512 and problem.second <= 64 and allows(sides, plan)
     return [Tile(replace(plan, splits=count), *_LATENT) for count in splits if suits and _serves(problem, device)]

@@ -8,6 +8,7 @@ import triton.language as tl
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.checks import check_indices
 from attnfuse.kernels.dropout import meeting_v
+from attnfuse.kernels.fp8 import as_factor, dequantised
 from attnfuse.kernels.memory import CacheExtent, Source, load_keys, load_queries, source_of, store_rows, store_tile
 from attnfuse.kernels.sequences import Sequence, cached_keys, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.softmax import (
@@ -30,6 +31,7 @@ class ForwardWork(NamedTuple):
 
     q: tl.tensor
     q2: tl.tensor
+    unit: tl.tensor  # of each row of q
     k: Source
     k2: Source
     v: Source
@@ -56,10 +58,14 @@ def visit(
     first = tl.multiple_of(tl.cast(tile, tl.int32) * C.tile.block_kv, C.tile.block_kv)
     column = tl.arange(0, C.tile.block_kv)[None, :]
     k = load_keys(work.k, first, cache, at, env, C.tile.channels, C.tile.width, OVERHANGS, PROGRAM, C)
+    k = dequantised(k, "k_descale", C.tile.channels, first, at, env, PROGRAM, C)
     score = tl.dot(work.q, k.T, input_precision=C.tile.precision)
     if C.tile.second:
         k2 = load_keys(work.k2, first, cache, at, env, C.tile.second, C.tile.second_width, OVERHANGS, PROGRAM, C)
+        k2 = dequantised(k2, "k2_descale", C.tile.second, first, at, env, PROGRAM, C)
         score = tl.dot(work.q2, k2.T, score, input_precision=C.tile.precision)
+    if C.tile.narrowed:
+        score *= work.unit
     logits = PROGRAM(PART, score, at, first + column, env, OVERHANGS).to(tl.float32)
     if edge:
         logits = hide(logits, float("-inf"), at, first, column, work.bounds, env, PROGRAM, C)
@@ -67,6 +73,7 @@ def visit(
         v = k
     else:
         v = load_keys(work.v, first, cache, at, env, C.tile.value_channels, C.tile.value_width, OVERHANGS, PROGRAM, C)
+        v = dequantised(v, "v_descale", C.tile.value_channels, first, at, env, PROGRAM, C)
     weights, rescale, row_max = weigh(state.row_max, logits, tl.max(logits, 1), factor_of(PART, env, PROGRAM), C)
     row_sum = state.row_sum * rescale + tl.sum(weights, 1)
     weights = meeting_v(weights, at, work.row_id, first, column, env, PROGRAM, C)
@@ -121,7 +128,8 @@ def attend(
     else:
         q2, k2_source = q, k_source
     row_id = row_id_of(item, row, sequence, extent.queries, extent.rows, C)
-    work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, row_id, bounds, env)
+    factor, unit = as_factor(q, C)
+    work = ForwardWork(factor, as_factor(q2, C)[0], unit, k_source, k2_source, v_source, cache, at, row_id, bounds, env)
 
     walk = walk_keys(scratch.summary, at, row_tile, bounds, keys, strides.summary, C)
     start = 0

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
+from attnfuse.kernels.fp8 import as_factor, dequantised
 from attnfuse.kernels.memory import CacheExtent, Source, load_keys, load_rows, source_of, store_rows
 from attnfuse.kernels.portable.forward import ForwardWork, visit
 from attnfuse.kernels.softmax import RowStats, begin, finish
@@ -35,8 +36,10 @@ def mean_value(
             PROGRAM,
             C,
         )
+        v = dequantised(v, "v_descale", C.tile.value_channels, tile * C.tile.block_kv, at, env, PROGRAM, C)
         total += v.to(tl.float32)
-    return tl.sum(total, 0)[None, :] / keys
+    mean = tl.sum(total, 0)[None, :] / keys
+    return mean * PROGRAM("out_descale", 0, at, 0, env, False) if C.layout.out_descale else mean
 
 
 @triton.jit
@@ -100,7 +103,10 @@ def attnfuse_repair(
                     k2_source = source_of(K2, corner, strides.k2, 0, C)
                 else:
                     q2, k2_source = q, k_source
-                work = ForwardWork(q, q2, k_source, k2_source, v_source, cache, at, row_id, 0, env)
+                factor, unit = as_factor(q, C)
+                work = ForwardWork(
+                    factor, as_factor(q2, C)[0], unit, k_source, k2_source, v_source, cache, at, row_id, 0, env
+                )
                 state = begin(C)
                 for tile in range(0, tl.cdiv(keys, C.tile.block_kv)):
                     state = visit(state, tile, True, work, "logits", PROGRAM, C)

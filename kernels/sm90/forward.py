@@ -14,8 +14,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.bits import load_words
 from attnfuse.kernels.memory import source_of
-from attnfuse.kernels.sequences import item_in, row_id_of
+from attnfuse.kernels.sequences import Sequence, item_in, row_id_of
 from attnfuse.kernels.sm90.cache import take_keys
+from attnfuse.kernels.sm90.fp8 import Scales, add_block, block_of, descaled, scales_of, shifted, soften_in_fp8
 from attnfuse.kernels.sm90.keys import Descriptors, ForwardGiven, ForwardPipes, produce
 from attnfuse.kernels.sm90.pipes import (
     Lane,
@@ -25,6 +26,7 @@ from attnfuse.kernels.sm90.pipes import (
     new_numbers,
     new_pieces,
     new_ring,
+    new_tiles,
     no_sums,
     pieces_of,
     product_layout,
@@ -53,8 +55,8 @@ from attnfuse.kernels.sm90.rows import (
     soften,
     warp_reaches,
 )
-from attnfuse.kernels.sm90.tickets import new_jobs, next_job, sequence_in
-from attnfuse.kernels.softmax import SoftmaxState, finish, leave_marks
+from attnfuse.kernels.sm90.tickets import TileJob, new_jobs, next_job, sequence_in
+from attnfuse.kernels.softmax import SoftmaxState, factor_of, finish, leave_marks
 from attnfuse.kernels.tiles import locate, row_bounds
 
 
@@ -64,7 +66,7 @@ def new_query_lane(q: tl.tuple, out: tl.tuple, C: tl.constexpr) -> tl.tuple:
     lane = Lane(new_ring(C.tile.buffers, 1, 1), new_pieces(C.tile.buffers, 64, q))
     results: tl.tuple = ()
     for piece in tl.static_range(len(out)):
-        if piece < len(q) and q[piece % len(q)].block_shape[-1] == out[piece].block_shape[-1]:
+        if not C.tile.fp8 and piece < len(q) and q[piece % len(q)].block_shape[-1] == out[piece].block_shape[-1]:
             results += (lane.tiles[piece],)
         else:
             results += new_pieces(C.tile.buffers, 64, (out[piece],))
@@ -110,6 +112,7 @@ def await_logits(
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
+    scales: tl.tuple = None,
 ) -> Logits:
     """So many `LATER` products run on. `told` is what `read_keys` gave."""
     note, edge, words = told
@@ -121,7 +124,53 @@ def await_logits(
     if C.layout.bias:
         gather_warps()
     release(k_lane.ring, slot)
+    if C.tile.fp8:
+        score = descaled(score, scales, C)
     return logits_of(score, note, work, PROGRAM, C, edge, words, bias if C.layout.bias else None)
+
+
+@triton.jit
+def attend_in_fp8(
+    PART: tl.constexpr,
+    pipes: ForwardPipes,
+    given: ForwardGiven,
+    job: TileJob,
+    sequence: Sequence,
+    q: tl.tuple,
+    sums: tl.tuple,
+    row: tl.tensor,
+    work: RowWork,
+    jobs_done: tl.tensor,
+    steps_done: tl.tensor,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """A job's sums, `row_max` and `row_sum`. The registers hold one product at a time; the other consumer fills in."""
+    q_lane, k_lane, v_lane = pipes.q_lanes[PART], pipes.k_lane, pipes.v_lane
+    row_max, row_sum = begin_rows(C)
+    peak = row_max
+    if C.tile.quantised:
+        Own, inside = given.scratch.row_scales + 2 * work.row_id, row < sequence.queries
+        row_scale, shift = tl.load(Own, inside, 1.0), tl.load(Own + 1, inside, 0.0)
+    for step in range(job.steps):
+        k_slot = take_keys(k_lane, steps_done + step, C)
+        told = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
+        scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
+        scales = Scales(0, 0, 0, 0)
+        if C.tile.quantised:
+            block = block_of(work.at, sequence.first_key, (told[0] >> 2) * C.tile.block_kv, C)
+            scales = scales_of(row_scale, shift, given.scratch.key_scales, given.strides.scales, work.at, block, C)
+        release_earlier(q_lane.ring, jobs_done, step == 0, C)
+        logits = await_logits(scoring, 0, k_lane, k_slot, told, work, PART, PROGRAM, C, scales)
+        weights, parts, rescale, row_max, peak = soften_in_fp8(logits, row_max, peak, scales, C)
+        row_sum = row_sum * narrowed(rescale)[:, None] + parts
+        v_slot = take_keys(v_lane, steps_done + step, C)
+        sums = add_block(sums, rescale, weights, in_slot(v_lane.tiles, v_slot))
+        release(v_lane.ring, v_slot)
+    release_earlier(q_lane.ring, jobs_done, job.steps == 0, C)
+    if C.tile.linear:
+        row_max, row_sum = shifted(row_max, row_sum, shift * factor_of("shown", work.env, PROGRAM), C)
+    return sums, row_max, row_sum
 
 
 @triton.jit
@@ -154,7 +203,24 @@ def consume(
         held = take(q_lane.ring, jobs_done)
         results = in_slot(pipes.results[PART], held)
         sums = no_sums(results)
-        if job.steps > 0:
+        if C.tile.fp8:
+            sums, row_max, row_sum = attend_in_fp8(
+                PART,
+                pipes,
+                given,
+                job,
+                sequence,
+                in_slot(q_lane.tiles, held),
+                sums,
+                row,
+                work,
+                jobs_done,
+                steps_done,
+                PROGRAM,
+                C,
+            )
+            steps_done += job.steps
+        elif job.steps > 0:
             q = in_slot(q_lane.tiles, held)
             k_slot = take_keys(k_lane, steps_done, C)
             told = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
@@ -257,7 +323,14 @@ def attnfuse_flash_gluon(
     if C.layout.bias:
         k_tiles += new_pieces(C.tile.stages, C.tile.block_q, (Bias,))
     k_lane = Lane(new_ring(C.tile.stages, 1, PARTS), k_tiles)
-    v_lane = Lane(new_ring(C.tile.stages, 1, PARTS), new_pieces(C.tile.stages, C.tile.block_kv, out))
+    v_ring = new_ring(C.tile.stages, 1, PARTS)
+    if C.tile.fp8:
+        v_tiles: tl.tuple = ()
+        for piece in tl.static_range(len(out)):
+            v_tiles += (new_tiles(C.tile.stages, out[piece].block_shape[-1], C.tile.block_kv, V.dtype),)
+    else:
+        v_tiles = new_pieces(C.tile.stages, C.tile.block_kv, out)
+    v_lane = Lane(v_ring, v_tiles)
     notes = new_numbers(C.tile.stages * (2 if C.mask.bits else 1), 1, tl.int32)
     pipes = ForwardPipes(new_jobs(PARTS, C), q_lanes, k_lane, v_lane, notes, results)
     operands = Descriptors(q, pieces_of(K, K2), pieces_of(V, V2), pieces_of(Bias, None), cache)

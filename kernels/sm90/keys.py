@@ -13,6 +13,7 @@ from attnfuse.kernels.memory import CacheExtent, corner, source_of
 from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, sequence_of, tile_count
 from attnfuse.kernels.sm90.bias import bias_corner
 from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces, fill
+from attnfuse.kernels.sm90.fp8 import fill_block
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     claim,
@@ -169,7 +170,10 @@ def produce(
                         PROGRAM,
                         C,
                     )
-                fill(v_lane, claim(v_lane.ring, steps_done), v, first, places, PROGRAM, C)
+                if C.tile.fp8:
+                    fill_block(v_lane, claim(v_lane.ring, steps_done), v, first, places, C)
+                else:
+                    fill(v_lane, claim(v_lane.ring, steps_done), v, first, places, PROGRAM, C)
                 if place == tl.maximum(count - _EARLY, 0):
                     ticket = next_ticket(given.scratch.counter, ticket)
                 first = following

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from attnfuse.ir.derive import by_score
-from attnfuse.ir.expr import KEY
+from attnfuse.ir.expr import KEY, make
 from attnfuse.ir.plan import ONE_SWEEP, WIDEST_PIECE, Plan, padded
+from attnfuse.ir.quantise import TILE, held
 from attnfuse.ir.view import View
 from attnfuse.kernels import common
-from attnfuse.kernels.arguments import LaneStrides
-from attnfuse.kernels.launch import Launch
+from attnfuse.kernels.arguments import LaneStrides, Scratch
+from attnfuse.kernels.launch import Addressed, Launch
 from attnfuse.kernels.prepare_backward import BackwardPass
 from attnfuse.kernels.prepare_forward import ForwardPass
-from attnfuse.kernels.sm90 import persistent
+from attnfuse.kernels.sm90 import persistent, prepare_fp8
 from attnfuse.kernels.sm90.backward import attnfuse_backward_gluon
 from attnfuse.kernels.sm90.bias import Bias, prepare
 from attnfuse.kernels.sm90.descriptors import cut, of_bias, of_keys, of_sums, tiled, two
@@ -24,6 +25,7 @@ from attnfuse.kernels.sm90.sums import attnfuse_dq_from_sums
 from attnfuse.kernels.sm90.tickets import attnfuse_clear
 from attnfuse.kernels.static import Static
 
+_SCORE = make("score", (), torch.float32)
 _OVERLAPPED = 96  # channels of v, over which its product is long enough to run beside the softmax
 _NARROW = 192  # channels of k and v, up to which their gradients leave room for a program's registers
 
@@ -64,27 +66,66 @@ def _counter(one: ForwardPass, checks: bool) -> View | None:
     return counter
 
 
+def _flash(
+    one: ForwardPass,
+    lanes: Sequence[Addressed],
+    caches: Sequence[Addressed],
+    bias: Bias | None,
+    scratch: Scratch,
+    static: Static,
+) -> None:
+    """`lanes` are q, k, v and the result, and `caches` are k and v."""
+    code, (bias_tiles, bias_strides) = one.program(one.parts, bias and bias.load), of_bias(bias, one.plan)
+    pointers = tuple([cache.args for cache in caches])
+    tensors = *[x for lane in lanes for x in two(lane.args)], bias_tiles, pointers, scratch, one.captured
+    steps = [lane.strides[0] for lane in lanes] + [x for lane in lanes[:2] for x in lane.strides[1:]]
+    numbers, strides, *schedule, _ = one.fixed(tuple(steps))
+    strides = strides._replace(
+        bias=bias_strides, scales=scratch.key_scales.broadcast_strides if scratch.key_scales else ()
+    )
+    cache_strides = common.by_operand(("v", "k", "k2"), (caches[1].strides[0], *caches[0].strides))
+    fixed = numbers, strides, cache_strides, *schedule, code
+    persistent.launch(one.steps, attnfuse_flash_gluon, one.programs, tensors, fixed, static, one.plan)
+
+
+def _in_fp8(one: ForwardPass) -> None:
+    bias, out = prepare(one, one.static), prepare_fp8.cut_values(one.out)
+    static = _shaped(one.static, [one.k, *one.second[1:]], out, bias)
+    static, counter = static.having(fp8=True), _counter(one, one.checks_first)
+    if one.q.dtype.itemsize > 1:
+        parts = one.parts
+        linear = parts["shown"] is parts["plain"] is _SCORE and parts["shown_scale"] is parts["plain_scale"]
+        static = static.having(quantised=True, linear=linear, any_size=False)
+    q, k, blocks, row_scales, key_scales = prepare_fp8.prepare(one, static)
+    widths, wide = ([held(x.shape[-1]) for x in pieces] for pieces in (q, out))
+    each = [tiled([x], rows, False) for x, rows in zip(blocks, wide, strict=True)]
+    values = Addressed(tuple([x.args[0] for x in each]), each[0].strides, True)
+    lanes = (
+        tiled(q, 64, one.varlen, widths),
+        tiled(k, TILE, one.varlen, widths),
+        values,
+        tiled(out, 64, one.varlen, wide),
+    )
+    scratch = one.scratch._replace(counter=counter, row_scales=row_scales, key_scales=key_scales)
+    _flash(one, lanes, [Addressed((), ((), ()), False)] * 2, bias, scratch, static)
+
+
 def forward(one: ForwardPass) -> None:
     """The registers hold 256 channels of the result, so a wider v takes a launch for each so many."""
     if one.kernel != "flash":
         return _latent(one)
+    if one.plan.fp8:
+        return _in_fp8(one)
     q, k, bias = cut(one.q, *one.second[:1]), cut(one.k, *one.second[1:]), prepare(one, one.static)
-    code, (bias_tiles, bias_strides) = one.program(one.parts, bias and bias.load), of_bias(bias, one.plan)
     for first in range(0, one.v.shape[-1], WIDEST_PIECE):
         channels = min(one.v.shape[-1] - first, WIDEST_PIECE)
         v, out = (cut(x.narrow(-1, first, channels)) for x in (one.v, one.out))
         (keys, k_cache), (values, v_cache) = of_keys(one, k), of_keys(one, v)
         lanes = tiled(q, 64, one.varlen), keys, values, tiled(out, 64, one.varlen)
         scratch = one.scratch._replace(counter=_counter(one, one.checks_first and not first))
-        caches = k_cache.args, v_cache.args
-        tensors = *[x for lane in lanes for x in two(lane.args)], bias_tiles, caches, scratch, one.captured
-        steps = [lane.strides[0] for lane in lanes] + [x for lane in lanes[:2] for x in lane.strides[1:]]
-        numbers, strides, *schedule, _ = one.fixed(tuple(steps))
-        cache_strides = common.by_operand(("v", "k", "k2"), (v_cache.strides[0], *k_cache.strides))
-        fixed = numbers, strides._replace(bias=bias_strides), cache_strides, *schedule, code
         static = _shaped(one.static, k, v, bias)
         static = static.having(lazy=_is_lazy(one), overlaps=channels > _OVERLAPPED, by_runs=keys.tma)
-        persistent.launch(one.steps, attnfuse_flash_gluon, one.programs, tensors, fixed, static, one.plan)
+        _flash(one, lanes, (k_cache, v_cache), bias, scratch, static)
 
 
 def _by_keys_static(one: BackwardPass, static: Static, plan: Plan, summed: int) -> Static:

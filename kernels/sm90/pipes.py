@@ -36,9 +36,9 @@ class Lane(NamedTuple):
 
 
 @triton.constexpr_function
-def product_layout(columns: int) -> Any:
-    """Of the 64 rows that one warpgroup's product leaves in its registers."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def product_layout(columns: int, bits: int = 16) -> Any:
+    """Of the 64 rows that one warpgroup's product leaves in its registers. The factors' `bits` only set its depth."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @triton.constexpr_function
@@ -88,7 +88,10 @@ def zeros(COLUMNS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def start_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return hopper.warpgroup_mma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)
+    COLUMNS: tl.constexpr = b.shape[1]
+    DTYPE: tl.constexpr = tl.int32 if b.dtype == tl.int8 else tl.float32
+    total = gl.zeros([64, COLUMNS], DTYPE, product_layout(COLUMNS, b.dtype.primitive_bitwidth))
+    return hopper.warpgroup_mma(a, b, total, use_acc=False, is_async=True)
 
 
 @triton.jit

@@ -141,11 +141,15 @@ def logits_of(
 
 
 @triton.jit
+def parts_of(weights: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    parts = tl.sum(weights.reshape(64, C.tile.block_kv // 8, 8), 1)
+    return gl.convert_layout(parts, product_layout(8), assert_trivial=True)
+
+
+@triton.jit
 def _summed(weights: tl.tensor, logits: Logits, work: RowWork, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """The weights that meet v, and the parts of the sum of all."""
-    parts = gl.convert_layout(
-        tl.sum(weights.reshape(64, C.tile.block_kv // 8, 8), 1), product_layout(8), assert_trivial=True
-    )
+    parts = parts_of(weights, C)
     if C.pass_.dropout:
         column = across(C.tile.block_kv, product_layout(C.tile.block_kv))
         weights = dropped(weights, work.row_id, logits.first_key, column, work.env, PROGRAM)
@@ -153,7 +157,7 @@ def _summed(weights: tl.tensor, logits: Logits, work: RowWork, PROGRAM: tl.const
 
 
 @triton.jit
-def _weigh(logits: Logits, row_max: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def weights_of(logits: Logits, row_max: tl.tensor, C: tl.constexpr) -> tl.tuple:
     SCORES: tl.constexpr = product_layout(C.tile.block_kv)
     best = best_of(logits.tile, across(C.tile.block_kv, SCORES))
     best = gl.convert_layout(best, gl.SliceLayout(1, SCORES), assert_trivial=True)
@@ -163,7 +167,7 @@ def _weigh(logits: Logits, row_max: tl.tensor, C: tl.constexpr) -> tl.tuple:
 @triton.jit
 def soften(logits: Logits, row_max: tl.tensor, work: RowWork, PROGRAM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """Weights, the parts of their sum, `rescale` and the new `row_max`."""
-    weights, rescale, row_max = _weigh(logits, row_max, C)
+    weights, rescale, row_max = weights_of(logits, row_max, C)
     weights, parts = _summed(weights, logits, work, PROGRAM, C)
     return weights, parts, rescale, row_max
 
@@ -181,7 +185,7 @@ def correct(
 ) -> tl.tuple:
     """As `soften`, after a `guess`. Rows that were guessed well stay as they are, so none depends on its neighbours."""
     heavy = gl.convert_layout(tl.max(parts, 1), gl.SliceLayout(1, product_layout(C.tile.block_kv))) >= HEAVY
-    new_max = tl.where(heavy, _weigh(logits, row_max, C)[2], row_max)
+    new_max = tl.where(heavy, weights_of(logits, row_max, C)[2], row_max)
     weights, parts = guess(logits, new_max, work, PROGRAM, C)
     return weights, parts, weight(row_max, new_max, C), new_max
 

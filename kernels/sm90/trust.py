@@ -1,7 +1,7 @@
 """Decides, at the first call of a pass, whether a plan for a Gluon kernel stands.
 
 Gluon is experimental, so a Triton that we have not tested might compile our kernels to something else. There, each
-must first give what the portable kernels give, for the same operands.
+must first give what the portable kernels give, for the same operands. Products in 8 bits have a list of their own.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from attnfuse.ir.fp8 import working
 from attnfuse.kernels import direct, families
 from attnfuse.kernels.families import Declined
 from attnfuse.kernels.fitting import Task, first_call
@@ -20,6 +21,8 @@ Outcome = tuple[
     list[Tensor], Steps | None
 ]  # of a first call: its results, and the steps unless the next must decide again
 TESTED = "3.6", "3.8"  # on a GPU
+TESTED_IN_FP8: tuple[str, ...] = ()
+_FP8_EPS = 2.0**-4
 _ROUNDINGS = 4  # of a result's largest element, by which two kernels may differ
 _NOISE = 1e-4  # of the largest of all results: where terms cancel, nothing but their rounding is left
 _verdicts: dict[tuple, bool] = {}
@@ -30,18 +33,23 @@ def begin(task: Task, portable: Callable[[], Task], tensors: Sequence[Tensor]) -
     if all(plan.family == "portable" for plan in task.plans.values()):
         return first_call(task, tensors)
     has_values = INTERPRETED or tensors[0].is_cuda  # or the kernels are only being compiled
+    tested = TESTED_IN_FP8 if _in_fp8(task) else TESTED
     with suppress(Declined):
-        if direct.RELEASE in TESTED or not has_values or _verdicts.get(_variant(task)):
+        if direct.RELEASE in tested or not has_values or _verdicts.get(_variant(task)):
             return first_call(task, tensors)
         if all(_verdicts.values()):  # one fault speaks against the compiler
             return _on_trial(task, portable(), tensors)
     return first_call(portable(), tensors)
 
 
+def _in_fp8(task: Task) -> bool:
+    return any(plan.fp8 for plan in task.plans.values())
+
+
 def _variant(task: Task) -> tuple:
     """What tells kernels apart. The lengths do not."""
     q, _, v = task.factors
-    plans = ((part, plan.block_q, plan.block_kv, plan.splits > 1) for part, plan in task.plans.items())
+    plans = ((part, plan.block_q, plan.block_kv, plan.splits > 1, plan.fp8) for part, plan in task.plans.items())
     return task.call.attention, q.dtype, q.shape[-1], v.shape[-1], *plans
 
 
@@ -62,9 +70,10 @@ def _on_trial(task: Task, portable: Task, tensors: Sequence[Tensor]) -> Outcome:
     with families.declining():
         results, steps = first_call(task, tensors)
     gaps, sizes = _compare(_values(task, results), expected)
-    dtype = torch.finfo(tensors[0].dtype)
+    dtype = torch.finfo(working(tensors[0].dtype))
+    eps = _FP8_EPS if _in_fp8(task) else dtype.eps
     for gap, size in zip(gaps, sizes, strict=True):
-        if not gap <= _ROUNDINGS * dtype.eps * (size + dtype.tiny) + _NOISE * max(sizes):
+        if not gap <= _ROUNDINGS * eps * (size + dtype.tiny) + _NOISE * max(sizes):
             _verdicts[_variant(task)] = False
             families.warn_of_gluon(f"disagrees with the portable one, by {gap:.3g} in values of up to {size:.3g}")
             raise Declined

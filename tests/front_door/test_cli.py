@@ -31,8 +31,8 @@ def test_the_built_in_model(capsys):
     assert ("CPU route" in out) != GPU
     assert "2 looked at, 2 matched" in out
     assert "compiling with attnfuse" in err
-    time, _, peak, difference = re.search(r"^attnfuse +(\S+) +(\S+)x +(\S+) +(\S+)$", out, re.MULTILINE).groups()
-    assert float(time) > 0 and float(peak) > 0 and float(difference) < 1e-4
+    time, _, peak, difference, relative = re.search(r"^attnfuse +(\S+) +(\S+)x" + r" +(\S+)" * 3, out, re.M).groups()
+    assert float(time) > 0 and float(peak) > 0 and float(difference) < 1e-4 and float(relative) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["llama", "bert", "vit"])

@@ -45,7 +45,7 @@ def _usage(kernel):
     found["narrow"] = len(re.findall(r"ld\.global\.(?:v\d\.)?b16|ld\.global\.v2", ptx))
     found["narrow"] += sum(int(size, 0) < 16 for size in copies) + max(ptx.count("ld.global.b32") - SCALARS, 0)
     if kernel.name.endswith("gluon"):  # each partition's code begins by setting its count of registers
-        parts = _read(kernel, triton.knobs.nvidia.nvdisasm, "-c").split("USETMAXREG")
+        parts = re.sub("[QI]GMMA", "HGMMA", _read(kernel, triton.knobs.nvidia.nvdisasm, "-c")).split("USETMAXREG")
         consumers = "".join(part for part in parts if "HGMMA" in part)
         found |= {name: consumers.count(word) for name, word in _COUNTED.items()}
         loops = (part[part.index("HGMMA") : part.rindex("HGMMA")] for part in parts if "HGMMA" in part)

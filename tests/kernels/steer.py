@@ -48,8 +48,8 @@ def plans(patch):
     return found
 
 
-def take_gluon(patch):
+def take_gluon(patch, family="sm90"):
     """Wherever a Gluon kernel serves, in the simulator too."""
     device = replace(profiles.interpreted(), portable_only=False)
     patch(profiles, "interpreted", lambda: device)
-    pin(patch, family="sm90")
+    pin(patch, family=family)

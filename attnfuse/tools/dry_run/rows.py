@@ -41,7 +41,7 @@ def _quiet() -> Iterator[None]:
 
 
 def table(request: Request) -> Table:
-    options: dict[str, Any] = {"target": request.target, "kernel": request.kernel}
+    options: dict[str, Any] = {"target": request.target, "kernel": request.kernel, "precision": request.precision}
     options |= {"triton.cudagraphs": True} if request.cuda_graphs else {}
     parse(options, pricing_only=True)
     name, fakes = request.model or "The built-in decoder", Fakes()

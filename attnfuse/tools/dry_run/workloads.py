@@ -31,6 +31,7 @@ class Request:
     dtype: torch.dtype | None = None
     attention: str | None = None
     kernel: str = "auto"
+    precision: str | None = None
     cuda_graphs: bool = False
 
 

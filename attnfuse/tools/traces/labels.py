@@ -26,6 +26,7 @@ class Labelled(Shape):
             "cached": problem.cached,
             "masked": problem.summary,
             "latent": problem.latent,
+            "fp8 keys": problem.fp8_kv and not problem.fp8_q,
         }
         extras = [word for word, applies in words.items() if applies]
         return ", ".join(extras if extras and super().variant == "full" else [super().variant, *extras])

@@ -58,7 +58,7 @@ def _peak(itemsize: int, device: Device) -> float:
 
 def _predicted(shape: Shape, device: Device) -> float | None:
     """None where our kernels cannot serve."""
-    if shape.itemsize == 1 or (shape.backward and shape.page) or ours.unfit(problem := shape.problem()):
+    if (shape.backward and shape.page) or ours.unfit(problem := shape.problem()):
         return None
     if shape.backward:
         return found.cost.time if (found := backward.price(problem, device, ON_THE_GPU)) else None

@@ -1,0 +1,49 @@
+"""The tiles of Hopper's forward where both products take 8 bits, and the price of preparing its operands.
+
+The rates are estimates. They count the tensor cores' and the other units' time for a step, and have not been timed.
+"""
+
+from attnfuse.cost_model.cost import Cost
+from attnfuse.cost_model.devices import Device, Host
+from attnfuse.cost_model.families import sm90
+from attnfuse.cost_model.problem import Problem
+from attnfuse.cost_model.tiles import Tile, key_width
+from attnfuse.ir.plan import Pins, Plan, padded
+
+NAME, PREFIX = "fp8", "fp8 "
+_TILE = 128
+# TFLOP/s in the inner loop, for operands that are e4m3 and for those that are quantised, by the most channels of both.
+_RATES: dict[int, tuple[float, float]] = {128: (620, 500), 256: (1100, 930), 512: (1250, 1000)}
+_OVERHEAD = 1.5  # steps
+_STREAMING = 0.8  # the share of the bandwidth that preparing gets
+
+
+def forward(kernel: str, problem: Problem, device: Device, pins: Pins) -> list[Tile]:
+    allowed = problem.fp8_q or (pins.quantises and not problem.fp8_kv)
+    suits = kernel == "flash" and not (problem.cached or problem.dropout or problem.latent)
+    sizes = problem.channels - problem.second, problem.value_channels
+    if not (allowed and suits and sm90.can_copy(problem, device) and min(sizes) > 32 and max(sizes) <= 256):
+        return []
+    keys, values = key_width(problem) + 16 * (0 < problem.second <= 16), padded(problem.value_channels)
+    rate = next((found for most, found in _RATES.items() if keys + values <= most), _RATES[512])[not problem.fp8_q]
+    rate *= sm90.LOADED if problem.program_tiles > bool(problem.bias) and problem.program else 1
+    for stages, buffers in (4, 2), (3, 2), (2, 2), (2, 1):
+        plan = Plan(_TILE, _TILE, 8, stages, tma=True, family=sm90.NAME, buffers=buffers, fp8=True)
+        size = _TILE * (buffers * (keys + 2 * values) + stages * (keys + values + _TILE * problem.bias))
+        if size + sm90.RESERVED <= device.shared_memory and sm90.allows(pins.blocks.of("forward"), plan):
+            return [Tile(plan, rate, _OVERHEAD + bool(problem.summary))]
+    return []
+
+
+def by_keys(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[Tile]:
+    return []
+
+
+def preparing(problem: Problem, device: Device) -> Cost:
+    """v is transposed in any case. Operands of 16 bits are all read, and written in 8."""
+    size, launches = 2 * problem.keys * problem.fill * problem.value_channels, 1
+    if not problem.fp8_q:
+        tokens = problem.group * problem.queries * (1 - problem.singles) + problem.keys * problem.fill
+        size, launches = 1.5 * size + tokens * (2 * problem.channels + key_width(problem)), 2
+    time = problem.items * size / (_STREAMING * device.bandwidth * 1e6) + launches * device.launch
+    return Cost(time, host=launches * Host.LAUNCH)

@@ -1,0 +1,243 @@
+"""Prepares the operands of products in 8 bits, as `ir/quantise.py` says. Of operands in e4m3, only v is touched.
+
+Such a product takes v only with its keys innermost. So v is written in *blocks*, each a transposed tile of keys,
+which a varlen batch numbers as `sequences.py` numbers its tiles. Among each 16 keys of a block, the order is that in
+which the threads hold their weights.
+
+A block's *scales* are three rows of fp32: k's scale, the power of two that is v's, and 1 over v's.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnfuse.ir import quantise
+from attnfuse.kernels.arguments import Env, Extent, Layout
+from attnfuse.kernels.sequences import item_in, row_id_of, sequence_of, tile_count
+from attnfuse.kernels.tiles import item_offset, locate
+
+_ROTATED, _POWERS, _SIGNS = map(tl.constexpr, (quantise.ROTATED, quantise.POWERS, quantise.SIGNS))
+_SEARCHED = tl.constexpr(1024)  # keys at a time, for the pivot
+_LEAST, _INF = tl.constexpr(quantise.LEAST), tl.constexpr(float("inf"))
+_WHOLE = tl.constexpr(1.5 * 2.0**23)  # adding it leaves a number's nearest integer in the last bits
+
+
+class Piece(NamedTuple):
+    """Of an operand. Its rows are whole lines of 16 bytes."""
+
+    given: tl.tensor
+    written: tl.tensor
+
+
+class QuantiseStrides(NamedTuple):
+    """A `Piece` of strides for each piece."""
+
+    q: tuple
+    k: tuple
+    v: tuple
+    scales: tuple
+
+
+@triton.jit
+def _rows(
+    X: tl.tensor, strides: tl.tuple, at: tl.tuple, row: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    LINE: tl.constexpr = 128 // X.dtype.element_ty.primitive_bitwidth
+    lines = item_offset(at, strides, C) // LINE + row.to(tl.int64) * (strides[len(strides) - 2] // LINE)
+    return X + lines * LINE + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def _read(
+    X: tl.tensor,
+    strides: tl.tuple,
+    at: tl.tuple,
+    row: tl.tensor,
+    inside: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    return tl.load(_rows(X, strides, at, row, WIDTH, C), inside & (tl.arange(0, WIDTH)[None, :] < CHANNELS), 0)
+
+
+@triton.jit
+def _finite(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x.to(tl.float32)) < _INF, x.to(tl.float32), 0.0)
+
+
+@triton.jit
+def _pivot(at: tl.tuple, env: Env, PROGRAM: tl.constexpr) -> tl.tensor:
+    """Its number, or the count of keys if no row sees any."""
+    start = tl.cast(0, tl.int32)
+    found = start + env.keys
+    while (start < env.keys) & (found == env.keys):
+        key = start + tl.arange(0, _SEARCHED)[None, :]
+        found = tl.min(tl.where((key < env.keys) & PROGRAM("pivot", 0, at, key, env, True), key, env.keys))
+        start += _SEARCHED
+    return found + tl.zeros([1, 1], tl.int32)
+
+
+@triton.jit
+def _rotated(x: tl.tensor) -> tl.tensor:
+    SIDE: tl.constexpr = min(x.shape[1], _ROTATED)
+    channel = tl.arange(0, SIDE).to(tl.uint32)
+    odd = channel[:, None] & channel[None, :]
+    for halved in tl.static_range(3):
+        odd ^= odd >> (4 >> halved)
+    odd ^= (channel * channel * _SIGNS >> 31)[:, None]
+    matrix = tl.where(odd & 1 != 0, -1.0, 1.0).to(x.dtype)
+    return tl.dot(x.reshape(x.shape[0] * x.shape[1] // SIDE, SIDE), matrix).reshape(x.shape) * SIDE**-0.5
+
+
+@triton.jit
+def _write_int8(
+    tiles: tl.tuple,
+    pieces: tl.tuple,
+    strides: tl.tuple,
+    at: tl.tuple,
+    row: tl.tensor,
+    inside: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Gives each row's scale, which is NaN unless the row is finite."""
+    step = tl.full(row.shape, 127 * _LEAST, tl.float32)
+    for piece in tl.static_range(len(tiles)):
+        size = tl.abs(tiles[piece])
+        step = tl.maximum(step, tl.max(tl.where(size < _INF, size, _INF), 1)[:, None])
+    step = tl.where(step < _INF, step / 127, float("nan"))
+    for piece in tl.static_range(len(tiles)):
+        rounded = (tiles[piece] * (1 / step) + _WHOLE).to(tl.int32, bitcast=True).to(tl.int8)
+        tl.store(_rows(pieces[piece].written, strides[piece].written, at, row, rounded.shape[1], C), rounded, inside)
+    return step
+
+
+@triton.constexpr_function
+def _either(piece: int, first: int, second: int) -> int:
+    return second if piece else first
+
+
+@triton.constexpr_function
+def _held(piece: int, first: int, second: int) -> int:
+    """The twin of `quantise.held`, which Triton cannot call."""
+    return max(1 << ((second if piece else first) - 1).bit_length(), 32)
+
+
+@triton.jit
+def _read_piece(
+    pieces: tl.tuple,
+    strides: tl.tuple,
+    PIECE: tl.constexpr,
+    at: tl.tuple,
+    row: tl.tensor,
+    inside: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Of q or of k."""
+    CHANNELS: tl.constexpr = _either(PIECE, C.tile.channels, C.tile.second)
+    WIDTH: tl.constexpr = _held(PIECE, C.tile.channels, C.tile.second)
+    return _read(pieces[PIECE].given, strides[PIECE].given, at, row, inside, CHANNELS, WIDTH, C)
+
+
+@triton.jit
+def attnfuse_quantise_queries(
+    q: tl.tuple,
+    k: tl.tuple,
+    Scales: tl.tensor,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: QuantiseStrides,
+    extent: Extent,
+    layout: Layout,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`Scales` gets each row's scale, and its product with the pivot, which is NaN unless the row is finite."""
+    tiles = tile_count(extent.rows, layout, C.tile.block_q, C)
+    item = tl.program_id(0) // tiles
+    sequence, tile, needed = sequence_of(tl.program_id(0) % tiles, tensors, extent, layout, False, C)
+    row = tile * C.tile.block_q + tl.arange(0, C.tile.block_q)[:, None]
+    at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, extent.queries, C)
+    inside, token = (row < sequence.queries) & needed, sequence.first_query + row
+    if C.mask.pivot:
+        pivot = _pivot(at, Env(tensors, numbers, sequence.keys, sequence.queries), PROGRAM)
+    shift = tl.zeros(row.shape, tl.float32)
+    rotated: tl.tuple = ()
+    for piece in tl.static_range(len(q)):
+        x = _read_piece(q, strides.q, piece, at, token, inside, C)
+        rotated += (_rotated(x),)
+        if C.mask.pivot:
+            centre = _read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)
+            shift += tl.sum(x.to(tl.float32) * _finite(centre), 1)[:, None]
+    Own = Scales + 2 * row_id_of(item, row, sequence, extent.queries, extent.rows, C)
+    step = _write_int8(rotated, q, strides.q, at, token, inside, C)
+    tl.store(Own, tl.where(step == step, step, 1.0), inside)
+    tl.store(Own + 1, tl.where(step == step, shift, step), inside)
+
+
+@triton.jit
+def attnfuse_quantise_keys(
+    k: tl.tuple,
+    v: tl.tuple,
+    Scales: tl.tensor,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    strides: QuantiseStrides,
+    extent: Extent,
+    layout: Layout,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """A program writes one block, with zeros past the last key. The group's axes are row axes."""
+    KEYS: tl.constexpr = C.tile.block_kv
+    blocks = tile_count(extent.keys, layout, KEYS, C)
+    item, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    sequence, tile, needed = sequence_of(block, tensors, extent, layout, True, C)
+    at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, extent.queries, C)
+    place = tl.arange(0, KEYS)[:, None]
+    place = place & ~14 | (place & 2) << 2 | (place & 12) >> 1
+    inside, token = (tile * KEYS + place < sequence.keys) & needed, sequence.first_key + tile * KEYS + place
+
+    values: tl.tuple = ()
+    for piece in tl.static_range(len(v)):
+        x = _read(
+            v[piece].given,
+            strides.v[piece].given,
+            at,
+            token,
+            inside,
+            _either(piece, C.tile.value_channels, C.tile.value_second),
+            _held(piece, C.tile.value_channels, C.tile.value_second),
+            C,
+        )
+        values += (x,)
+    if C.tile.quantised:
+        largest = tl.zeros(place.shape, tl.float32)
+        for piece in tl.static_range(len(v)):
+            largest = tl.maximum(largest, tl.max(tl.abs(_finite(values[piece])), 1)[:, None])
+        power = tl.minimum(tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 134, -_POWERS), _POWERS)
+        inverse = (127 - power << 23).to(tl.float32, bitcast=True)
+    for piece in tl.static_range(len(v)):
+        x = values[piece]
+        if C.tile.quantised:  # inf becomes NaN, and not the largest number
+            x = x.to(tl.float32)
+            x = tl.where(tl.abs(x) < _INF, x * inverse, float("nan")).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        channel = block * x.shape[1] + tl.arange(0, x.shape[1])[:, None]
+        tl.store(_rows(v[piece].written, strides.v[piece].written, at, channel, KEYS, C), x.T)
+
+    if C.tile.quantised:
+        if C.mask.pivot:
+            pivot = _pivot(at, Env(tensors, numbers, sequence.keys, sequence.queries), PROGRAM)
+        rotated: tl.tuple = ()
+        for piece in tl.static_range(len(k)):
+            x = _read_piece(k, strides.k, piece, at, token, inside, C)
+            turned = _rotated(x)
+            if C.mask.pivot:
+                centre = _read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)
+                turned -= _rotated(tl.broadcast_to(_finite(centre).to(x.dtype), x.shape))
+            rotated += (turned,)
+        Own = Scales + item_offset(at, strides.scales, C) + 3 * KEYS * block.to(tl.int64) + place
+        tl.store(Own, _write_int8(rotated, k, strides.k, at, token, inside, C))
+        tl.store(Own + KEYS, power.to(tl.float32))
+        tl.store(Own + 2 * KEYS, inverse)
