@@ -18,6 +18,18 @@ from attnfuse.patterns.roles import Roles
 _MOST_STEPS = 24
 
 
+def _may_be_widened(node: fx.Node, steps: int = 8) -> bool:
+    """It needs no lowering. Views, casts and gathers take their tensor first, and a product has two."""
+    if getattr(example(node), "dtype", None) in FP8:
+        return True
+    return steps > 0 and any(_may_be_widened(x, steps - 1) for x in node.all_input_nodes[:2])
+
+
+def held_sides(node: fx.Node) -> list[fx.Node]:
+    """Those operands of a product with a scale, or of a change of format, that may come of 8 bits."""
+    return [x for x in _sources(node) if _may_be_widened(x)] if source_of(node) is None else []
+
+
 def _sources(node: fx.Node) -> list[fx.Node]:
     """Those that may lead to 8 bits."""
     if aten_name(node) in PRODUCTS and arguments(node).get("rounding_mode") is None:

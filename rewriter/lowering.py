@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns import disguises, flow, origins, projections, sides, sites
+from attnfuse.patterns import descaling, disguises, flow, origins, projections, sides, sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
 from attnfuse.patterns.lookups import GATHERS
@@ -215,6 +215,8 @@ class Shadow:
                     masks = [*node.args[3:], *node.kwargs.values()] if fused else node.all_input_nodes
                     work += [(n, "operand") for n in operands]
                     work += [(n, "scores") for n in masks if isinstance(n, fx.Node) and (fused or n not in operands)]
+                elif role == "operand" and (held := descaling.held_sides(node)):
+                    work += [(n, role if n in held else "scores") for n in node.all_input_nodes]
                 elif sites.is_followed(node) and (role == "scores" or is_view(node) or _scales(node)):
                     work += [(n, role if getattr(example(n), "ndim", 0) else "scores") for n in node.all_input_nodes]
                 elif role == "operand" and (source := origins.source_of(node)) is not None:
