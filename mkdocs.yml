@@ -41,6 +41,7 @@ nav:
       - transformers.md
       - switches.md
       - fast-code.md
+      - fp8.md
       - training.md
       - distributed.md
       - testing.md

@@ -58,7 +58,7 @@ def test_signatures():
     for name, expected in {
         "func": f"q k v {options} {last} **more",
         "qkvpacked_func": f"qkv softmax_scale=None causal=False {scales} {tail} deterministic=False "
-        f"num_heads_q=None {last}",
+        f"num_heads_q=None {last} precision=None",
         "varlen_func": "q k v cu_seqlens_q=None cu_seqlens_k=None max_seqlen_q=None max_seqlen_k=None seqused_q=None "
         f"seqused_k=None {options} {last} **more",
         "with_kvcache": "q k_cache v_cache k=None v=None qv=None rotary_cos=None rotary_sin=None cache_seqlens=None "
@@ -320,7 +320,7 @@ PAGES = {"k": X.view(2, 2, 2, 16), "v": X.view(2, 2, 2, 16), "cu_seqlens_k": Non
         ({"only_qv": True}, ValueError, "qv must be given with only_qv"),
         ({"mask_mod": print}, NotImplementedError, "mask_mod is FlashAttention-4's"),
         ({"casual": True}, TypeError, "unexpected keyword argument 'casual'"),
-        ({"q": X.to(torch.float8_e4m3fn)}, TypeError, "q must have dtype float16"),
+        ({"q": X.to(torch.float8_e5m2)}, TypeError, "q must have dtype float16"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -30,6 +30,18 @@ def test_gluon_kernels_compile_and_the_main_ones_do_not_spill():
     assert len(main) == 8 and [row for row in main if row["spills"] > 8 * (row in lazy)] == []
 
 
+def test_kernels_for_8_bits_compile():
+    rows = {(row["case"], row["kernel"].removeprefix("attnfuse_")): row for row in compiled("offline_fp8")}
+    for capability in 80, 90:  # the first has no FP8 type
+        decoding = rows[f"paged {capability}", "split_kv"]
+        assert (f"paged {capability}", "append") in rows and decoding["wide"] > 10 * decoding["narrow"]
+    assert ("latent", "split_kv") in rows and ("main e4m3", "quantise_queries") not in rows
+    # For heads of 128, each of two consumers has two products of four instructions, which are 32 deep.
+    main = [rows[f"main {case}", "flash_gluon"] for case in ("e4m3", "quantised")]
+    assert [(row["products"], row["waits"]) for row in main] == [(16, 4)] * 2 and not main[0]["spills"]
+    assert rows["pieces", "flash_gluon"]["wgmma"]
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile(capability):
     rows = compiled("offline", capability)

@@ -124,7 +124,7 @@ def test_a_nan_reaches_the_rows_that_it_reaches_in_eager(ran, operand):
 
 
 def test_large_logits(ran):
-    q, k, v = qkv(1, 1, 200, 200, 64, dtype=HALF, device=DEVICE)
+    _, k, v = qkv(1, 1, 200, 200, 64, dtype=HALF, device=DEVICE)
     k = F.normalize(k.float(), dim=-1).to(HALF) * 3e4  # each row sees its own key alone, at a logit of 1e8
     assert error(compiled(F.scaled_dot_product_attention)(k, k, v), v) < 0.04 and KEYS in ran
 

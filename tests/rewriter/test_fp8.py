@@ -139,7 +139,7 @@ def test_a_scale_that_is_learned_gets_its_gradient():
 def test_a_page_out_of_range_fails_as_in_eager():
     *args, table, lengths = arguments()
     compiled = torch.compile(both(SPELLINGS["by tokens"]), backend=attnfuse.backend(kernel="split_kv", then="eager"))
-    with pytest.raises((RuntimeError, IndexError), match="index|range|bounds"):
+    with pytest.raises((RuntimeError, IndexError), match=r"index|range|bounds"):
         compiled(*args, table + PAGES, lengths)
 
 
