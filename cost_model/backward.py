@@ -106,9 +106,21 @@ def _formula(filed: str, problem: Problem, mask: int, device: Device) -> Estimat
     return found and Estimate(found[0], found[2]["dkv"])
 
 
+def _over_picks(problem: Problem, device: Device, pins: Pins) -> PricedBackward:
+    """An estimate. Each tile of rows adds to the gradients of all its keys, in fp32."""
+    tile = portable.over_picks(problem)
+    row_tiles = math.ceil(problem.group * problem.queries / tile.plan.block_q)
+    added = row_tiles * formulas.total(formulas.KV_BYTES, problem) * 4 / problem.itemsize / device.bandwidth / 1e6
+    gpu = tiles.time(problem, tile, problem.group, device, 2.5) + 2 * added + 4 * device.launch
+    cost = Cost(gpu, host=Host.OPERATOR + 2 * Host.LAUNCH + 4 * Host.POINTWISE, doubt=gpu / 2)
+    return PricedBackward(device.pace(gpu, cost.host, pins), cost, {"dkv": tile.plan})
+
+
 @lru_cache(maxsize=4096)
 def price(problem: Problem, device: Device, pins: Pins) -> PricedBackward | None:
     """None if the pinned tiles do not fit."""
+    if problem.picked:
+        return None if pins.in_order else _over_picks(problem, device, pins)
     return families.cheapest(lambda family, sizes: _price(family, sizes, device, pins), problem, pins)
 
 

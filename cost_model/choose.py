@@ -16,6 +16,7 @@ from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.pytorch import Usage
 from attnfuse.ir import sdpa
 from attnfuse.ir.call import Call
+from attnfuse.ir.fp8 import working
 from attnfuse.ir.plan import BlockSizes, Pins, Plans
 
 _LAYERS = 25  # of a typical model. They share a mask's summaries, and cuDNN's plan for a new length
@@ -84,10 +85,8 @@ def pose(
     call: Call, shape: Sequence[int], channels: tuple[int, int], dtype: torch.dtype, sizes: Sequence[int]
 ) -> Posed:
     """`shape` is that of the scores. Growing lengths are rounded, so that a step seldom pays for pricing."""
-    problem, form = (
-        describe(call.attention, shape, call.group, channels, dtype.itemsize, sizes),
-        sdpa.for_a_door(call.attention, dtype),
-    )
+    problem, dtype = describe(call.attention, shape, call.group, channels, dtype.itemsize, sizes), working(dtype)
+    form = sdpa.for_a_door(call.attention, dtype)
     problem = problem.rounded() if call.pins.lengths == "growing" else problem
     mask = elements(form.bias.axes, (*shape[:-2], problem.queries, problem.keys)) if form and form.bias else 0
     return Posed(problem, dtype, mask)

@@ -8,8 +8,8 @@ from attnfuse.cost_model.cost import Cost
 from attnfuse.cost_model.devices import Device
 
 LEAVE = "unchanged"  # the candidate that leaves the source alone
-PACKED, MLA = "packed_qkv", "mla"
-OURS = (PACKED, MLA, *ours.KERNELS)  # the earlier one wins a tie
+PACKED, MLA, SPARSE = "packed_qkv", "mla", "sparse"
+OURS = (PACKED, MLA, *ours.KERNELS, SPARSE)  # the earlier one wins a tie
 _PYTORCH = LEAVE, "sdpa"
 _SDPA_MARGIN, _MEASURED_MARGIN = 1.03, 1.015  # as `Device.margin`
 _SLACK = 0.7  # µs by which a predicted price may be off, however small the call

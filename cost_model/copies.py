@@ -4,6 +4,8 @@ from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.problem import Problem
 
+_LISTING = 60  # bytes of traffic for each entry, or as much time
+
 
 def _copy(size: int, launches: int, device: Device) -> Cost:
     time = 2 * size / device.bandwidth / 1e6 + launches * device.follow
@@ -28,6 +30,16 @@ def realign(size: int, device: Device) -> Cost:
 def join_channels(problem: Problem, device: Device) -> Cost:
     """Building k from two pieces. The source may build q so too, but that is not known."""
     return _copy(problem.items * problem.keys * problem.channels * problem.itemsize, 1, device)
+
+
+def scatter_picks(size: int, device: Device) -> Cost:
+    """Writing picks into a mask of this many elements."""
+    return _copy(size // 2, 2, device)
+
+
+def list_keys(entries: int, device: Device) -> Cost:
+    """Sorting so many, in rows, and moving the distinct ones to the front. An estimate."""
+    return _copy(_LISTING * entries, 8, device)
 
 
 def gather(problem: Problem, device: Device) -> Cost:

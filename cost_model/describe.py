@@ -94,7 +94,7 @@ def describe(
         sequences = max(number(varlen.sequences, sizes), 1)
         longest = number(varlen.longest_query, sizes), number(varlen.longest_key, sizes)
         queries, keys, fill, singles = varlen_lengths(sequences, (queries, keys), longest, bool(cache))
-    if cache:
+    if cache and not cache.picked:
         places = frozenset().union(*(expr.axes for expr in cache.parts.values())) - {KEY}
         fill = _CACHE_FILL + (1 - _CACHE_FILL) / max(sequences * elements(places, shape), 1)
     first = channels[0] if attention.second else leading(channels[0])
@@ -122,6 +122,7 @@ def describe(
         latent=attention.latent and first == channels[1],
         addressable=addressable,
         bias=bias.dtype.itemsize if (bias := bias_of(attention, shape)) else 0,
+        picked=attention.is_picked,
         fp8_kv=attention.descales is not None,
         fp8_q=attention.descales is not None and itemsize == 1,
     )

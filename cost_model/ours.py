@@ -30,7 +30,9 @@ def runs_as(kernel: str, latent: bool) -> tuple[str, ...]:
     """Those of `KERNELS` that an operator may launch. `latent` is the description's."""
     if kernel in ("cheapest", "auto"):
         return KERNELS
-    return ({"packed_qkv": "flash", "mla": "split_kv" if latent else "flash"}.get(kernel, kernel),)
+    return (
+        {"packed_qkv": "flash", "sparse": "split_kv", "mla": "split_kv" if latent else "flash"}.get(kernel, kernel),
+    )
 
 
 def unfit(problem: Problem) -> str | None:

@@ -42,6 +42,7 @@ class Problem:
     bias: int = 0  # bytes of an element of the one that Hopper's kernels fetch (`ir/bias.py`)
     fp8_kv: bool = False  # k and v are held in 8 bits. `itemsize` is that of the products, and of the result
     fp8_q: bool = False  # and so is q
+    picked: bool = False  # as `Cache` has it
 
     @property
     def uneven(self) -> bool:

@@ -143,6 +143,18 @@ class Attention:
         return "redo" if self.shallow or self.empty_rows == "redo" else "mean" if self.empty_rows == "mean" else None
 
     @property
+    def is_picked(self) -> bool:
+        return self.cache is not None and self.cache.picked
+
+    @cached_property
+    def repairing(self) -> Attention:
+        """As repaired rows see it. Over a `whole` cache, no row has a visible key."""
+        if self.cache is None or self.cache.whole is None:
+            return self
+        score = self.logits.find("score")[0]
+        return replace(self, cache=self.cache.whole, mask=Mask(upper=const(-1)), shown=score, plain=score)
+
+    @property
     def rank(self) -> int:
         """The number of batch axes."""
         return len(self.order) - 1
@@ -152,6 +164,7 @@ class Attention:
         yield from filter(None, (self.sink, self.muted, self.dropout))
         if self.cache is not None:
             yield from self.cache.parts.values()
+            yield from self.cache.whole.parts.values() if self.cache.whole else ()
         if self.descales is not None:
             yield from filter(None, vars(self.descales).values())
 

@@ -69,7 +69,7 @@ class Call:
     packed: Literal["", "kv", "qkv", "places"] = ""
     by_heads: tuple[tuple[int, int], ...] = ()  # captured tensors with a dimension of all query heads, and which one
     lse: bool = False
-    largest: bool = False  # beside the `lse` of a dense call with no sink: each row's best logit, with no gradient
+    largest: bool = False  # beside the `lse` of a call with no sink: each row's best logit, with no gradient
     weights: bool = False  # written out, and negative where they are dropped
     gradients: bool = False  # whether a backward may follow
     seeded: bool = True  # under dropout, whether the seed is among the tensors yet
@@ -84,8 +84,12 @@ class Call:
         return text.dumps(self)
 
     @cached_property
+    def exact(self) -> "Call":
+        return self.pinning(quantises=False)
+
+    @cached_property
     def training(self) -> "Call":
-        return replace(self.pinning(quantises=False), gradients=True)
+        return replace(self.exact, gradients=True)
 
     @property
     def leading(self) -> int:
@@ -98,8 +102,10 @@ class Call:
 
     @property
     def backward_in_pytorch(self) -> bool:
-        """The backward kernels read no cache, and a varlen batch has no summaries."""
+        """The backward kernels read no cache but a picked one, whose sums have no order. Varlen has no summaries."""
         attention = self.attention
+        if attention.is_picked:
+            return self.in_pytorch or self.pins.in_order
         return self.in_pytorch or bool(attention.cache or (attention.varlen and not attention.mask.is_diagonal))
 
     def pinning(self, **pins: Any) -> "Call":
@@ -109,7 +115,7 @@ class Call:
         """The one that a pass needs under this plan."""
         mask, by_keys = self.attention.mask, part == "dkv"
         row_axes = self.group if (part, kernel) == ("forward", "split_kv") else ()
-        if not mask.needs_summary(by_keys):
+        if not mask.needs_summary(by_keys) or (by_keys and self.attention.is_picked):
             return None
         # Bits pay where the heads share a mask that differs in every element, and that the logits do not read anyway.
         shared = mask.axes - {QUERY, KEY} <= ({0} if self.attention.rank > 1 else set()) and not row_axes

@@ -38,6 +38,7 @@ class Conventions(NamedTuple):
     by_heads: bool = False  # the result and the gradients lie head by head in memory
     fp8: bool = False  # k and v have 8 bits
     quantises: bool = False  # as `Pins` has it
+    picked: bool = False  # as `Cache` has it. The largest logits follow the log-sum-exp
 
 
 class Captured(NamedTuple):
@@ -122,6 +123,7 @@ def call(
         key_offsets = None if given.cached else at["key_offsets"]
         varlen = Varlen(at["query_offsets"], key_offsets, leaves.size(), leaves.size(), leaves.size())
     cache = _cache(held, page_size, leaves) if given.cached else None
+    cache = cache and replace(cache, picked=given.picked)
     pages = leaves.size() if "latent_descale" in at else None
     diagonal = const(0) if given.top_left else BOTTOM_RIGHT
     left, right = (None if side < 0 else leaves.size("value") if side else const(0) for side in given[1:3])
@@ -158,4 +160,4 @@ def call(
         lengths="varying",
     )
     by_heads = tuple((at[name], -1) for name in ("slopes", "sinks") if name in at)
-    return Call(attention, GROUP, pins, "tokens", packed, by_heads, lse=results > OUT, weights=results > LSE)
+    return Call(attention, GROUP, pins, "tokens", packed, by_heads, results > OUT, given.picked, results > LSE)

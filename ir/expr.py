@@ -41,7 +41,14 @@ class Expr:
     @cached_property
     def nodes(self) -> tuple[Expr, ...]:
         """Every node below this one once, operands first."""
-        return tuple(dict.fromkeys(node for arg in self.args for node in arg.walk()))
+        found: dict[Expr, None] = {}
+        path = [(self, iter(self.args))]
+        while path:
+            if (arg := next(path[-1][1], None)) is None:
+                found[path.pop()[0]] = None
+            elif arg not in found:
+                path.append((arg, iter(arg.args)))
+        return tuple(found)[:-1]
 
     def walk(self) -> Iterator[Expr]:
         yield from self.nodes

@@ -40,6 +40,8 @@ class Cache:
     first: Expr | None = None
     stop: Expr | None = None
     source: str = ""  # the argument of the functions that gives the pages: "block_table" or "cache_batch_idx"
+    picked: bool = False  # each item lists keys that many others read too. The kernels then give gradients
+    whole: "Cache | None" = None  # all the keys that it picks from. Repaired rows see those, and `logits` are theirs
 
     def together(self, block: int) -> int:
         """A tile of `block` keys is made of runs of so many, each in neighbouring slots of one page."""

@@ -129,7 +129,7 @@ def gradient_forms(call: Call, leading: Sequence[Any]) -> list[Form]:
     """The kernels sum those of k and v over the group, and over no other axis."""
     if call.layout and (call.layout == "heads") != (call.attention.order == BY_HEADS):
         return [(tuple(x.shape), _SWAPPED) for x in leading]
-    if call.layout or call.packed or call.backward_in_pytorch:
+    if call.layout or call.packed or call.backward_in_pytorch or call.attention.cache:
         return [_in_order(x.shape) for x in leading]
     q, _, v = leading
     keys = [*(1 if axis in call.group else size for axis, size in enumerate(q.shape[:-2])), v.shape[-2]]

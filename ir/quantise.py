@@ -54,7 +54,7 @@ def pivot(attention: Attention, group: tuple[int, ...]) -> Expr | None:
     mask = attention.mask
     tests = [test for test in (terms(mask.keep, "and") if mask.keep else ()) if KEY in test.axes]
     found = both(*tests, *([apply("le", torch.bool, mask.lower, index(KEY))] if mask.lower else ()))
-    may_hide = any(KEY in load.axes for load in attention.shown.find("load"))
+    may_hide = index(KEY) in attention.shown.nodes
     return None if may_hide or found.axes & {QUERY, *group} else found
 
 

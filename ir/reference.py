@@ -62,10 +62,14 @@ def softmax(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator, wit
 
 
 def largest(attention: Attention, given: Operands) -> Tensor:
-    """Each row's best logit, for a dense description."""
-    q, k, _, tensors, sizes, _ = given
-    with torch.no_grad(), torch._C._DisableAutocast():
-        return logits_of(attention, q, k, Evaluator((*q.shape[:-1], k.shape[-2]), tensors, sizes, q.device)).amax(-1)
+    """Each row's best logit."""
+
+    def best(attention: Attention, qkv: Sequence[Tensor], evaluate: Evaluator, *_: Any) -> Results:
+        q, k, v = qkv
+        return v.new_zeros(*q.shape[:-1], v.shape[-1]), logits_of(attention, q, k, evaluate).amax(-1)
+
+    with torch.no_grad():
+        return attend(attention, given, True, False, best)[1]  # type: ignore[return-value]
 
 
 def written_out(
@@ -249,6 +253,12 @@ def _attend(attention: Attention, given: Operands, with_lse: bool, seeded: bool,
     (q, k, v, tensors, sizes, _), cache = given, attention.cache
     if attention.is_empty(q.shape, v.shape, sizes):
         return _nothing(q, k, v)
+    if cache and cache.whole:
+        visible_keys = replace(attention, cache=replace(cache, whole=None), logits=attention.shown, shallow=False)
+        own = replace(visible_keys, empty_rows="zero", zero_if_empty=True), attention.repairing
+        (out, lse), (repaired, repaired_lse) = (_attend(each, given, True, seeded, dense) for each in own)
+        assert lse is not None and repaired_lse is not None
+        return out.where((lse > SUNK)[..., None], repaired), lse.where(lse > SUNK, repaired_lse)
     shape = (*q.shape[:-1], attention.keys(v.shape, sizes))
     with torch._C._DisableAutocast():
         if attention.varlen or (cache and (cache.first or cache.stop or cache.source)):

@@ -60,7 +60,36 @@ def constant_part(slope: Expr) -> Expr:
     return cast(slope if slope.is_uniform else ONE, torch.float32)
 
 
-class BackwardPass(Attending):
+class Differentiating(Attending):
+    """What the launches of any backward are compiled for."""
+
+    unit = 1
+
+    def static(
+        self, plan: Plan, exact: bool = False, large: bool = False, fetched: Expr | None = None, **parts: Expr
+    ) -> tuple[Static, object]:
+        """It, and the program."""
+        attention, (static, shared) = self.attention, self.constants(plan)
+        slope = by_score(attention.logits if exact else attention.shown)
+        static = static.having(
+            constant_slope=slope.is_uniform,
+            singular=_singular(slope),
+            overhangs_rows=self.varlen or self.shape[-2] % plan.block_q != 0,
+            exact=exact,
+            unit=self.unit,
+        )
+        if exact:
+            static = common.unmasked(attention, static, plan.block_q, plan.block_kv)
+            kept = {name: shared.get(name) for name in ("muted", "threshold", "kept_scale", "page", "slot")}
+            shared = {"logits": attention.logits, "logits_slope": slope, **kept}
+        if large:
+            static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
+        return static, self.program(
+            {"slope": slope, "constant_slope": constant_part(slope), **shared, **parts}, fetched
+        )
+
+
+class BackwardPass(Differentiating):
     """A family's `by_keys` takes one, and adds its launches. `dq` and `dk` have a part for each product."""
 
     def __init__(
@@ -87,29 +116,6 @@ class BackwardPass(Attending):
         self.todo = steps.buffer([self.marks], torch.int8) if attention.repair else None
         self.large = steps.buffer([self.marks], torch.int8) if self.constants(self.small)[0].pass_.any_size else None
         self.counters = steps.buffer([COUNTERS.value], torch.int32)
-
-    def static(
-        self, plan: Plan, exact: bool = False, large: bool = False, fetched: Expr | None = None, **parts: Expr
-    ) -> tuple[Static, object]:
-        """It, and the program."""
-        attention, (static, shared) = self.attention, self.constants(plan)
-        slope = by_score(attention.logits if exact else attention.shown)
-        static = static.having(
-            constant_slope=slope.is_uniform,
-            singular=_singular(slope),
-            overhangs_rows=self.varlen or self.shape[-2] % plan.block_q != 0,
-            exact=exact,
-            unit=self.unit,
-        )
-        if exact:
-            static = common.unmasked(attention, static, plan.block_q, plan.block_kv)
-            kept = {name: shared.get(name) for name in ("muted", "threshold", "kept_scale")}
-            shared = {"logits": attention.logits, "logits_slope": slope, **kept}
-        if large:
-            static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
-        return static, self.program(
-            {"slope": slope, "constant_slope": constant_part(slope), **shared, **parts}, fetched
-        )
 
     def over_keys(self, plan: Plan) -> tuple[tuple[int, int, int, int], int]:
         """The schedule of a pass over keys, (shares of k's items, section, group, shares), and its tiles."""
@@ -256,10 +262,10 @@ class BackwardPass(Attending):
         second = (self.dq[1], self.dk[1]) if attention.second else ()
         like, totals = [given[at] for at in wanted], tuple([self.of_load(x, roomy) for x in loads])
         known = self.call, self.shape, self.given.sizes, loads, [(at, given[at].shape) for at in wanted]
-        return self.steps.work(_scattered, *known, self.captured, totals, second, *self.scratch[:2], like=like)
+        return self.steps.work(scattered, *known, self.captured, totals, second, *self.scratch[:2], like=like)
 
 
-def _scattered(
+def scattered(
     call: Call,
     shape: Sequence[int],
     sizes: Sequence[int],
@@ -282,7 +288,7 @@ def _scattered(
             for x in attention.sink.find("load")
             if x.value in wanted
         ]
-    products = dict(zip((attention.second.q, attention.second.k), second, strict=True)) if attention.second else {}
+    products = dict(zip((attention.second.q, attention.second.k), second, strict=False)) if attention.second else {}
     ordered = call.pins.deterministic or torch.are_deterministic_algorithms_enabled()
     for at, given in wanted.items():
         shares = [scatter(load, grad, evaluate, ordered) for load, grad in found if load.value == at]

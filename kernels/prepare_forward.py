@@ -1,6 +1,7 @@
 """The steps of a forward pass: a family's kernel, and the portable ones that come before and after it."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -26,10 +27,10 @@ _OPERANDS = "q", "k", "v", "out", "q2", "k2"
 
 
 class ForwardPass(Attending):
-    """A family's `forward` takes one, and adds its launch."""
+    """A family's `forward` takes one, and adds its launch. `marks` has the buffers that all passes of a call share."""
 
     def __init__(
-        self, steps: Steps, call: Call, given: Operands, kernel: str, plan: Plan, out: View, marks: tuple
+        self, steps: Steps, call: Call, given: Operands, kernel: str, plan: Plan, out: View, marks: Scratch
     ) -> None:
         super().__init__(steps, call, given, call.group if kernel == "split_kv" else ())
         attention, plane = self.attention, self.extent.plane
@@ -44,10 +45,9 @@ class ForwardPass(Attending):
         self.parts = {**parts, "logits": redone, "sink": attention.sink}
         self.code = self.program(self.parts)
         summary, self.records = self.summary(wanted)
-        unfit = steps.buffer([plane], torch.int8) if attention.repair else None
         states = plane * plan.splits * (padded(self.v.shape[-1]) + 4)
         partial = steps.buffer([states], torch.float32) if plan.splits > 1 else None
-        self.scratch = Scratch(summary, unfit, partial, marks[0], marks[1], None)
+        self.scratch = marks._replace(summary=summary, partial=partial)
         self.programs = self.items * self.tile_count(self.extent.rows, plan.block_q) * plan.splits
         self.checks_first = bool(self.checkers) and plan.checks_apart
 
@@ -112,7 +112,9 @@ def nothing(steps: Steps, call: Call, given: Operands) -> None:
 
 def forward(steps: Steps, call: Call, given: Operands, kernel: str, plans: Plans, widest: int) -> None:
     """v is taken `widest` channels at a time."""
-    out, marks = results(steps, call, given)
+    out, (stats, lse) = results(steps, call, given)
+    unfit = steps.buffer([math.prod(given.q.shape[:-1])], torch.int8) if call.attention.repair else None
+    marks = Scratch(None, unfit, None, stats, lse, None)
     if given.v.dtype != given.q.dtype and not call.attention.descales:
         given = given._replace(v=steps.copy(given.v, given.q.dtype))
     for piece, cut in common.pieces(call, given.v, widest):
@@ -120,7 +122,10 @@ def forward(steps: Steps, call: Call, given: Operands, kernel: str, plans: Plans
         family(one.plan.family).forward(one)
         if one.plan.splits > 1:
             one.merge()
+        if (whole := piece.attention.repairing) is not piece.attention:
+            piece, plan = replace(piece, attention=whole), replace(one.plan, splits=1)
+            one = ForwardPass(steps, piece, one.given, kernel, plan, one.out, marks)
         if call.attention.repair:
             one.repair(plans.get("rest", SMALL))
     if call.largest:
-        steps.work(write_largest, steps.results[2], *marks)
+        steps.work(write_largest, steps.results[2], stats, lse)

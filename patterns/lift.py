@@ -110,10 +110,11 @@ class Lifter:
         weights: fx.Node | None,
         end: fx.Node,
         differentiable: bool,
+        device: torch.device | None = None,  # that of `end`, if it is a tensor
     ):
         self.differentiable = differentiable and end not in memory.without_grad
         self.memory, self.anchor, self.consumer, self.weights = memory, anchor, consumer, weights
-        self.end, self.device = memory.position[end], example(end).device
+        self.end, self.device = memory.position[end], device or example(end).device
         self.integers = Integers(lambda axis: axis.size)
         self.key: Run = ()
         self.along: Index = ()  # how the keys index the normalised dimension, which may also hold a sink

@@ -16,7 +16,7 @@ from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape, 
 
 def wraps(node: fx.Node) -> bool:
     """Whether a negative index of this look-up counts from the end."""
-    return aten_name(node) not in ("embedding", "gather", "index_select")
+    return aten_name(node) not in ("embedding", "gather", "index_select", "scatter", "scatter_add")
 
 
 def _pick(lifter: Lifter, node: fx.Node, indices: fx.Node, at: Sequence[Index], size: sympy.Expr) -> Index:

@@ -168,12 +168,12 @@ def _pick(op: str, a: Expr | None, b: Expr | None) -> Expr | None:
     return a if b is None else b if a is None else apply(op, torch.int64, a, b)
 
 
-def _interval(test: Expr, integers: Integers) -> Interval | None:
+def interval(test: Expr, integers: Integers) -> Interval | None:
     """Bounds on the key, free of the key, that say the same as `test`."""
     if KEY not in test.axes:
         return None, where(test, const(1 << 62), const(-1))
     if test.op in ("and", "or"):
-        a, b = (_interval(arg, integers) for arg in test.args)
+        a, b = (interval(arg, integers) for arg in test.args)
         if a is None or b is None:
             return None
         if test.op == "and":
@@ -182,7 +182,7 @@ def _interval(test: Expr, integers: Integers) -> Interval | None:
             return None, _pick("maximum", a[1], b[1])
         return (_pick("minimum", a[0], b[0]), None) if a[1] is None and b[1] is None else None
     if test.op == "eq" and all(map(integers.covers, test.args)):
-        return _interval(both(apply("le", torch.bool, *test.args), apply("le", torch.bool, *test.args[::-1])), integers)
+        return interval(both(apply("le", torch.bool, *test.args), apply("le", torch.bool, *test.args[::-1])), integers)
     slack = integers.slack(test)
     keyed = [] if slack is None else [part for part in integers.parts(slack) if KEY in part.axes]
     if slack is None or len(keyed) != 1:
@@ -197,12 +197,12 @@ def _interval(test: Expr, integers: Integers) -> Interval | None:
     inner = cast(part.args[0], torch.int64)
     if part.op == "abs" and factor == -1:
         below = apply("le", torch.bool, apply("neg", torch.int64, bound), inner)
-        return _interval(both(below, apply("le", torch.bool, inner, bound)), integers)
+        return interval(both(below, apply("le", torch.bool, inner, bound)), integers)
     if part.op == "floordiv" and part.args[1].is_const and part.args[1].value > 0:  # blocks of keys
         if factor == 1:
-            return _interval(apply("le", torch.bool, apply("mul", torch.int64, bound, part.args[1]), inner), integers)
+            return interval(apply("le", torch.bool, apply("mul", torch.int64, bound, part.args[1]), inner), integers)
         end = apply("mul", torch.int64, apply("add", torch.int64, bound, const(1)), part.args[1])
-        return _interval(apply("lt", torch.bool, inner, end), integers)
+        return interval(apply("lt", torch.bool, inner, end), integers)
     return None
 
 
@@ -223,7 +223,7 @@ def _tightest(bounds: list[Expr], op: str, integers: Integers) -> Expr | None:
 def _solve(keep: Expr, clear: Expr, integers: Integers, last_key: Expr) -> Mask:
     lowers, uppers, rest = [const(0)], [last_key], []
     for test in terms(keep, "and") if keep is not TRUE else ():
-        if (found := _interval(test, integers)) is None:
+        if (found := interval(test, integers)) is None:
             rest.append(test)
         else:
             lowers += terms(found[0], "maximum") if found[0] else []

@@ -19,8 +19,9 @@ from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.latent import Absorption, Form
 from attnfuse.patterns.lift import MAX_NODES, Lifter, Product, Read
+from attnfuse.patterns.lists import Lists
 from attnfuse.patterns.memory import Memory
-from attnfuse.patterns.nodes import DISGUISED, FLEX, SYMBOLIC, Stop, aten_name, example, hint, shape
+from attnfuse.patterns.nodes import DISGUISED, FLEX, SYMBOLIC, Hints, Stop, aten_name, example, hint, shape
 from attnfuse.patterns.normalisation import Softmax, recognise
 from attnfuse.patterns.operands import Operand, Term
 from attnfuse.patterns.packing import Packed
@@ -56,6 +57,8 @@ class Match:
     factor: Factor | None = None
     query_factor: Factor | None = None  # in the form that `rewriter/scales.py` makes
     reductions: Reductions | None = None
+    lists: Lists | None = None  # in a form that `sparse.py` makes
+    sparse: tuple["Match", ...] = ()  # those forms
     unserved: str = ""  # why the kernels cannot give what `escapes` take, if those are reductions
 
     @property
@@ -80,7 +83,8 @@ class Match:
     def group(self) -> tuple[int, ...]:
         """The batch axes along which both k and v are broadcast."""
         keyed = {axis for operand in (self.v, *(term.k for term in self.terms)) for axis in operand.axes}
-        return tuple(at for at, axis in enumerate(self.roles.batch) if axis not in keyed)
+        picks = self.lists.axes if self.lists else ()
+        return tuple(at for at, axis in enumerate(self.roles.batch) if axis not in keyed and at not in picks)
 
 
 @dataclass(frozen=True)
@@ -131,9 +135,11 @@ class Matcher:
         symbols = (n for n in numbers if isinstance(n, SYMBOLIC) and n.node.expr.is_Symbol)
         return {n.node.expr: sympy.Integer(hint(n)) for n in symbols if isinstance(n, torch.SymInt)}
 
-    def match(self, anchor: fx.Node, differentiable: bool = False, consumer: fx.Node | None = None) -> Match | Miss:
+    def match(
+        self, anchor: fx.Node, differentiable: bool = False, consumer: fx.Node | None = None, kind: type = Lifter
+    ) -> Match | Miss:
         """With `differentiable`, as if gradients were needed. `consumer` picks one of several products with values."""
-        if (key := (anchor, differentiable, consumer)) not in self._found:
+        if (key := (anchor, differentiable, consumer, kind)) not in self._found:
             self._found[key] = self._match(*key)
         return self._found[key]
 
@@ -141,7 +147,7 @@ class Matcher:
         """Whether it is a site that could be replaced by itself."""
         return isinstance(found := self.match(anchor), Match) and not found.escapes
 
-    def _match(self, anchor: fx.Node, differentiable: bool, wanted: fx.Node | None) -> Match | Miss:
+    def _match(self, anchor: fx.Node, differentiable: bool, wanted: fx.Node | None, kind: type) -> Match | Miss:
         try:
             consumer, weights, ends = sites.ending(anchor, self.memory, self.live, wanted)
         except Stop as stop:
@@ -150,7 +156,7 @@ class Matcher:
         for end in ends:
             try:
                 trains = differentiable or self.differentiable(end)
-                return self.lift(Lifter(self.memory, anchor, consumer, weights, end, trains), end)
+                return self.lift(kind(self.memory, anchor, consumer, weights, end, trains), end)
             except Stop as stop:
                 failure = stop
         assert failure is not None
@@ -170,14 +176,14 @@ class Matcher:
 
         # These may split axes, so they come before the roles.
         source = Form(terms, v, lifter.value_channel)
-        whole = len(terms) == 1 and all(_is_held_as(x, dtype) for x in (terms[0].q, terms[0].k, v))
+        whole = len(terms) == 1 and all(is_held_as(x, dtype) for x in (terms[0].q, terms[0].k, v))
         buffers = packing.shared(lifter, (terms[0].q, terms[0].k, v)) if whole else []
         found = latent.forms(lifter, source, dtype, self.live)
         pages = {form: _pages(lifter, form, dtype) for form in (source, found.expanded, found.absorbed) if form}
 
         @cache
         def described(roles: Roles) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:
-            return _number(_describe(softmax, logits, roles, _order(end, dims, roles)))
+            return number(_describe(softmax, logits, roles, order_of(end, dims, roles)))
 
         def as_match(form: Form) -> Match:
             hints = None if softmax.dropout else self.hints  # the roles number the rows, and so decide the draws
@@ -199,7 +205,7 @@ class Matcher:
                 lifter.differentiable,
                 escapes,
                 None if apart else packing.pack(buffers, roles, terms[0].channel, form.keyed, self.hints),
-                _paged(pages[form] if apart or len(terms) == 1 else [], form, roles, tensors, sizes),
+                _paged(pages[form] if apart or len(terms) == 1 else [], form, roles, tensors, sizes, self.hints),
                 form.absorption,
                 apart,
             )
@@ -224,7 +230,7 @@ class Matcher:
         if softmax.factor:
             tensors: list[fx.Node] = []
             sizes: list[sympy.Expr] = []
-            expr = _numbered(match.roles.resolve(softmax.factor), tensors, sizes)
+            expr = numbered(match.roles.resolve(softmax.factor), tensors, sizes)
             match = replace(match, factor=Factor(expr, tuple(tensors), tuple(sizes)))
         sources = [match.v.node, *(x.node for term in match.terms for x in (term.q, term.k)), *match.tensors]
         rows = (*match.roles.batch, *leaves(match.roles.query))
@@ -244,7 +250,7 @@ class Matcher:
         roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, keyed, core.logits, self.hints)
         if len(core.logits.nodes) > MAX_NODES:
             raise Stop(f"its score program has more than {MAX_NODES} steps")
-        attention, tensors, sizes = _number(_describe(core.softmax, core.logits, roles, _order(end, dims, roles)))
+        attention, tensors, sizes = number(_describe(core.softmax, core.logits, roles, order_of(end, dims, roles)))
         described = attention, roles, core.terms, core.v, core.dtype, tensors, sizes
         match = Match(
             lifter.anchor, end, dims, *described, frozenset(lifter.spine), lifter.differentiable, (), None, None
@@ -382,7 +388,7 @@ def _term(lifter: Lifter, product: Product, weight: float, scalable: bool) -> Te
     return Term(q, k, product.channel, weight)
 
 
-def _order(result: fx.Node, dims: tuple[Run, ...], roles: Roles) -> tuple[int, ...]:
+def order_of(result: fx.Node, dims: tuple[Run, ...], roles: Roles) -> tuple[int, ...]:
     """The batch and query dimensions in the order in which the source's result lies in memory."""
     strides = [hint(stride) for stride in example(result).stride()]
     axes = used(dims[dim] for dim in sorted(range(len(dims)), key=lambda dim: -strides[dim]))
@@ -413,7 +419,7 @@ def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ..
     return replace(attention, shallow=shallow, muted=muted)
 
 
-def _numbered(expr: Expr, tensors: list[fx.Node], sizes: list[sympy.Expr]) -> Expr:
+def numbered(expr: Expr, tensors: list[fx.Node], sizes: list[sympy.Expr]) -> Expr:
     """With positions in place of the captured nodes and sizes. New ones are added to the lists."""
 
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -425,13 +431,13 @@ def _numbered(expr: Expr, tensors: list[fx.Node], sizes: list[sympy.Expr]) -> Ex
     return transform(expr, visit)
 
 
-def _number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:
+def number(attention: Attention) -> tuple[Attention, tuple[fx.Node, ...], tuple[sympy.Expr, ...]]:
     tensors: list[fx.Node] = []
     sizes: list[sympy.Expr] = []
-    return attention.map(lambda expr: _numbered(expr, tensors, sizes)), tuple(tensors), tuple(sizes)
+    return attention.map(lambda expr: numbered(expr, tensors, sizes)), tuple(tensors), tuple(sizes)
 
 
-def _is_held_as(x: Operand, dtype: torch.dtype) -> bool:
+def is_held_as(x: Operand, dtype: torch.dtype) -> bool:
     return x.dtype == example(x.node).dtype == dtype
 
 
@@ -444,7 +450,7 @@ def _pages(lifter: Lifter, form: Form, dtype: torch.dtype) -> list[Pages]:
             return narrow  # type: ignore[return-value]
     found = []
     for x, channel in keyed:
-        if not _is_held_as(x, dtype) or (pages := paging.follow(lifter, x, channel)) is None:
+        if not is_held_as(x, dtype) or (pages := paging.follow(lifter, x, channel)) is None:
             return []
         found.append(pages)
     return found
@@ -455,15 +461,20 @@ def _keyed(form: Form) -> list[tuple[Operand, Run]]:
 
 
 def _paged(
-    held: Sequence[Pages], form: Form, roles: Roles, tensors: Sequence[fx.Node], sizes: Sequence[sympy.Expr]
+    held: Sequence[Pages],
+    form: Form,
+    roles: Roles,
+    tensors: Sequence[fx.Node],
+    sizes: Sequence[sympy.Expr],
+    hints: Hints,
 ) -> Paged | None:
-    if not held or (layout := paging.cache(held, roles)) is None:
+    if not held or (layout := paging.cache(held, roles, hints)) is None:
         return None
     tensors, sizes = list(tensors), list(sizes)
-    capacity, page, slot = (_numbered(x, tensors, sizes) for x in (layout.capacity, layout.page, layout.slot))
+    capacity, page, slot = (numbered(x, tensors, sizes) for x in (layout.capacity, layout.page, layout.slot))
     layout = replace(layout, capacity=capacity, page=page, slot=slot)
     factors = [
-        pages.factor and _numbered(descaling.resolved(pages.factor, roles, channel), tensors, sizes)
+        pages.factor and numbered(descaling.resolved(pages.factor, roles, channel), tensors, sizes)
         for pages, (_, channel) in zip(held, _keyed(form), strict=True)
         if pages.format
     ]

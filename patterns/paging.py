@@ -13,11 +13,13 @@ from attnfuse.patterns import descaling
 from attnfuse.patterns.axes import Run, extent, fresh, leaves, size_expr, used
 from attnfuse.patterns.lift import Lifter
 from attnfuse.patterns.lookups import GATHERS
-from attnfuse.patterns.nodes import Stop, aten_name, example, shape
+from attnfuse.patterns.nodes import Hints, Stop, aten_name, example, measure, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.origins import Step, trail
 from attnfuse.patterns.parts import Part, StandIns, as_part
 from attnfuse.patterns.roles import Roles
+
+_OFTEN = 4  # times that each key is gathered, on average, from which on the copy is too large to train on
 
 
 class Pages(NamedTuple):
@@ -106,9 +108,11 @@ def _unclamped(at: Expr, size: sympy.Expr) -> Expr:
     return at
 
 
-def cache(held: Sequence[Pages], roles: Roles) -> Cache | None:
+def cache(held: Sequence[Pages], roles: Roles, hints: Hints) -> Cache | None:
     """None unless a key, in all its pieces, and its value lie at the same address."""
     (page, slot), *others = (list(map(roles.resolve, pages.address)) for pages in held)
     alike = len(held) < 2 or [*map(extent, held[0].axes)] == [*map(extent, held[1].axes)]
     same = alike and all(other == [page, slot] for other in others)
-    return Cache(size_expr(extent(roles.key)), page, slot) if same else None
+    read, there = (measure(extent(run), hints) for run in (set(used(held[0].address)), used(held[0].axes)))
+    picked = read > _OFTEN * there and not held[0].format
+    return Cache(size_expr(extent(roles.key)), page, slot, picked=picked) if same else None

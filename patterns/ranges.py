@@ -16,7 +16,7 @@ from attnfuse.patterns.axes import combine, fresh, leaves, used
 from attnfuse.patterns.lift import Lifter
 from attnfuse.patterns.lookups import wraps
 from attnfuse.patterns.memory import Memory
-from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, shape
+from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, is_assignment, shape
 
 Range = tuple[sympy.Expr, sympy.Expr]  # both ends belong to it
 
@@ -32,10 +32,14 @@ def demands(node: fx.Node) -> list[Demand]:
     kind, picked = aten_name(node), {}
     if kind in ("index", "_unsafe_index"):
         picked = dict(enumerate(arguments(node)["indices"]))
-    elif kind in ("gather", "index_select"):
+    elif kind in ("gather", "index_select", "scatter", "scatter_add"):
         picked = {arguments(node)["dim"]: arguments(node)["index"]}
     elif kind == "embedding":
         picked = {0: arguments(node)["indices"]}
+    elif kind == "one_hot":
+        return [Demand(arguments(node)["self"], (sympy.S.Zero, shape(node)[-1] - 1))]
+    elif is_assignment(node) and isinstance(node.args[1], tuple) and len(node.args[1]) == example(node.args[0]).ndim:
+        picked = {dim: x for dim, x in enumerate(node.args[1]) if isinstance(example(x), torch.Tensor)}
     picked = {dim: x for dim, x in picked.items() if x is not None}
     if not picked or any(example(x).dtype not in (torch.int32, torch.int64) for x in picked.values()):
         return []  # a mask is never looked through
@@ -45,7 +49,7 @@ def demands(node: fx.Node) -> list[Demand]:
 
 def elements(memory: Memory, node: fx.Node, indices: fx.Node) -> tuple[Expr, list[sympy.Expr]] | None:
     """The `indices` as `node` reads them, and the sizes of that expression's axes, which it holds by position."""
-    lifter = Lifter(memory, node, node, None, node, False)
+    lifter = Lifter(memory, node, node, None, node, False, example(indices).device)
     try:
         with lifter.addressing():
             found = lifter.input(node, indices, list(map(fresh, shape(indices))))

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import fx
 
-from attnfuse.patterns import core, lookups, pointwise  # noqa: F401 (importing them registers their rules)
+from attnfuse.patterns import core, lookups, picking, pointwise  # noqa: F401 (importing them registers their rules)
 from attnfuse.patterns.axes import RESHAPES, is_view
 from attnfuse.patterns.lift import RULES, rule_name
 from attnfuse.patterns.memory import Memory, is_exp_in_place, overwritten, storages
-from attnfuse.patterns.nodes import DISGUISED, Stop, aten_name, example, is_assignment, is_flex, name, shape, written
+from attnfuse.patterns.nodes import DISGUISED, Stop, aten_name, example, is_flex, name, shape, written
 from attnfuse.patterns.products import PRODUCTS, SDPA, factors, summands
 
 EXPONENTIALS = {"exp", "exp2"}
@@ -28,7 +28,8 @@ _TAKE_A_TEMPLATE = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
 
 def is_followed(node: fx.Node) -> bool:
     """Whether lifting can look through this node."""
-    return is_view(node) or is_assignment(node) or rule_name(node) in RULES or f"{aten_name(node)}[0]" in RULES
+    known = rule_name(node) in RULES or f"{aten_name(node)}[0]" in RULES or picking.rule_for(node) is not None
+    return is_view(node) or known
 
 
 def is_product(node: fx.Node) -> bool:

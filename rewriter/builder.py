@@ -132,7 +132,7 @@ class Builder:
             return node if dim is None else self(aten.sym_size.int, node, dim)
         if rounding := _ROUNDINGS.get(type(size).__name__):
             return self(rounding, size.args[0])
-        numerator, denominator = size.as_numer_denom()
+        numerator, denominator = (size.args[0] if isinstance(size, sympy.floor) else size).as_numer_denom()
         if denominator != 1:
             return self(operator.floordiv, numerator, denominator)
         return reduce(lambda a, b: self(_ARITHMETIC[type(size).__name__], a, b), size.args)  # type: ignore[arg-type,return-value]

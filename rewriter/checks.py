@@ -21,7 +21,7 @@ from attnfuse.patterns import ranges, sites
 from attnfuse.patterns.axes import size_expr
 from attnfuse.patterns.match import Matcher
 from attnfuse.patterns.memory import is_dtensor, local, storages
-from attnfuse.patterns.nodes import FLEX, aten_name, example, measure, must_run, shape, written
+from attnfuse.patterns.nodes import FLEX, aten_name, example, is_assignment, measure, must_run, shape, written
 from attnfuse.patterns.ranges import Demand
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.lowering import Shadow
@@ -124,11 +124,11 @@ class Checks:
         computed = _computed(self.shadow.module.graph, removable) if nodes else set()
         for node in [node for node in nodes if self.shadow.carrier(node) not in computed]:
             for demand in ranges.demands(node):
-                if 0 not in shape(node):
+                if 0 not in shape(demand.indices if is_assignment(node) else node):
                     self._keep(node, demand, add)
 
     def _keep(self, node: fx.Node, demand: Demand, add: Builder) -> None:
-        memory, device = self.matcher.memory, example(node).device
+        memory, device = self.matcher.memory, example(demand.indices).device
         found = ranges.elements(memory, node, demand.indices)
         limits = {False: demand.allowed[0], True: demand.allowed[1]}
         if found:
@@ -152,7 +152,7 @@ class Checks:
             device = _CPU if tried is False else device  # the host then raises, and the GPU stays usable
         tensors: dict[Any, Any] = {x: self.shadow.real(x) for x in sources}
         add.forget()
-        with add.before(self.shadow.real(node)):
+        with add.before(self.shadow.real(node), self.shadow.real(demand.indices) if is_assignment(node) else None):
             if found:
                 evaluate = Evaluator(found[1], tensors, _Sizes(lambda size: size), device, add)  # type: ignore[arg-type]
                 holds = _Test(found[1], evaluate)(found[0], limits)

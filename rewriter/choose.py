@@ -12,7 +12,7 @@ import torch
 
 from attnfuse.cost_model import copies, ours, profiles
 from attnfuse.cost_model.choose import Choice
-from attnfuse.cost_model.contest import LEAVE, MLA, OURS, PACKED, Contest
+from attnfuse.cost_model.contest import LEAVE, MLA, OURS, PACKED, SPARSE, Contest
 from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import Problem
@@ -118,6 +118,7 @@ class _Candidates:
                 raise error
             self.no_triton = _why_unfit(problem)
 
+        self.sparse = self._sparse([make(form) for form in match.sparse], hints) if self.kernels else None
         self.steady = options.deterministic and not self.no_triton
         self.only_triton = not self.no_triton and (self.steady or self.source.reproducible)
         form, served = absorbed or self.mla.expanded, self.kernels.get(MLA)
@@ -138,6 +139,18 @@ class _Candidates:
                 return dict.fromkeys(fit, pricer)
         return {}
 
+    def _sparse(self, forms: list[Pricer], hints: Hints) -> Pricer | None:
+        """The cheapest that can serve."""
+        costs = {pricer: cost for pricer in forms if pricer.paged and (cost := self._over_picks(pricer, hints))}
+        expansion = max((x.projections(hints, False).time for x in costs if x.match.absorption), default=0)
+        return min(costs, key=lambda x: costs[x].time + expansion * (not x.match.absorption), default=None)
+
+    def _over_picks(self, pricer: Pricer, hints: Hints) -> Cost | None:
+        offer = pricer.offer(SPARSE, pricer.problem(hints), pricer.pins)
+        return offer and offer.cost + pricer.listing(hints)[0] + (
+            pricer.projections(hints, True) if pricer.match.absorption else FREE
+        )
+
     def costs(self, hints: Hints, alone: bool = False) -> dict[str, Cost]:
         """With `alone`, ours are priced without the rest of the batch."""
         source, whole = self.source, self.source.problem(hints)
@@ -153,6 +166,12 @@ class _Candidates:
                 cost += (FREE if name == PACKED else pricer.join(problem)) + pricer.joined(problem)
                 cost += pricer.learning(problem)
                 found[name] = cost + pricer.realign(hints) + (FREE if pricer.match.apart else building)
+        if self.sparse and (picking := self._over_picks(self.sparse, hints)):
+            spared = self.sparse.listing(hints)[1]
+            if self.sparse.match.absorption and not self.absorbed:
+                spared += self.sparse.projections(hints, False)
+            found = {name: other + spared for name, other in found.items()}
+            found[SPARSE] = picking + (FREE if self.sparse.match.absorption else expansion)
         copying = source.copying(hints)
         return {name: cost + copying * (name != LEAVE) for name, cost in found.items()}
 
@@ -164,6 +183,8 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
         return "SDPA cannot express its score program, sink, log-sum-exp, largest logit or rows with no visible key"
     if options.kernel == MLA and not mla.expanded:
         return f"it has no shared second key, and nothing to absorb: {mla.reason or forms.NO_GAIN}"
+    if options.kernel == SPARSE and not no_triton:
+        return "its mask is not made of picks, or the sparse kernel does not serve what else it does"
     if options.kernel == PACKED and not match.packed and not no_triton:
         return "q, k and v are not plain cuts that share out one dense tensor"
     return no_triton or "its tiles do not fit"
@@ -271,7 +292,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
 
     guard = context.guard if device.is_gpu or options.kernel == "auto" else None
     best = regimes.pick(merit, match.shape, hints, guard, within)
-    pricer = candidates.kernels.get(best, candidates.source)
+    pricer = (best == SPARSE and candidates.sparse) or candidates.kernels.get(best, candidates.source)
     remark = forms.remark(mla, pricer.match, bool(absorbed) or options.kernel not in ("auto", "triton", MLA))
     choice = Choice(best, contest.prices, measured=contest.measured)
     if one_way and best == LEAVE:
@@ -286,7 +307,8 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
     if best == "sdpa":
         choice = replace(choice, repeats=pricer.usages(hints)[best].repeats)
         return Decision(best, reason, choice, pricer.pins, pricer.sdpa, pricer.checked, pricer.bounded)
-    held = "cache of 8 bits is" if pricer.match.attention.descales else "pages are"
+    attention = pricer.match.attention
+    held = "cache of 8 bits is" if attention.descales else "picked keys are" if attention.is_picked else "pages are"
     reason += f"; its {held} read in place" * pricer.paged + "; PyTorch's operators compute it" * pricer.plain
     choice, form = replace(choice, offer=pricer.offer(best, pricer.problem(hints), pricer.pins)), pricer.match
     reason += in_gluon(choice, context.needs_gradients)

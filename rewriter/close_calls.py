@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from attnfuse.cost_model.contest import PACKED, Contest
+from attnfuse.cost_model.contest import PACKED, SPARSE, Contest
 from attnfuse.ir.call import Call
 from attnfuse.patterns.axes import extent
 from attnfuse.patterns.nodes import Hints, example, measure, symbolic
@@ -45,11 +45,13 @@ def _subject(pricer: Pricer, kernel: str, hints: Hints) -> Subject:
 
 
 def settled(contest: Contest, source: Pricer, kernels: Mapping[str, Pricer], hints: Hints) -> Contest:
-    """`kernels` has the form that each of ours would take. Those that read pages or absorb keep their predictions."""
+    """`kernels` has the form that each of ours would take. One that reads a cache, or absorbs, is not timed."""
     where = example(source.match.result).device
     if not (contest.device.asks and trials.is_allowed(where, source.pins.deterministic)):
         return contest
     if source.match.is_flex or not (rivals := contest.rivals()):
+        return contest
+    if SPARSE in rivals:
         return contest
     kernel = next((name for name in rivals if name in kernels), "flash")
     pricer = kernels[kernel] if kernel in rivals else source

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from attnfuse.cost_model import profiles
-from attnfuse.cost_model.contest import MLA, OURS, PACKED
+from attnfuse.cost_model.contest import MLA, OURS, PACKED, SPARSE
 from attnfuse.ir import quantise, text
 from attnfuse.ir.call import Call
 from attnfuse.patterns.nodes import example
@@ -33,7 +33,9 @@ def under(call: Call, options: Options, context: Context) -> Call:
         own = (
             MLA if call.attention.latent or call.attention.second else "auto" if call.layout == "heads" else "cheapest"
         )
-    kernel = {"triton": "cheapest", **dict.fromkeys(("auto", PACKED, MLA), own)}.get(options.kernel, options.kernel)
+    kernel = {"triton": "cheapest", **dict.fromkeys(("auto", PACKED, MLA, SPARSE), own)}.get(
+        options.kernel, options.kernel
+    )
     kernel = own if own == "sdpa" and kernel != "reference" else kernel
     return call.pinning(
         kernel=kernel,

@@ -11,7 +11,7 @@ from attnfuse.cost_model.devices import Device
 from attnfuse.ir.plan import BlockSizes
 from attnfuse.rewriter.globs import Globs
 
-KERNELS = ("auto", "triton", "flash", "split_kv", "packed_qkv", "mla", "sdpa", "reference")
+KERNELS = ("auto", "triton", "flash", "split_kv", "packed_qkv", "mla", "sparse", "sdpa", "reference")
 BLOCKS = (16, 32, 64, 128, 256)
 
 
@@ -131,7 +131,7 @@ def parse(given: Mapping[str, Any], pricing_only: bool = False) -> Options:
     if "block_sizes" in ours:
         ours["block_sizes"] = _block_sizes(ours["block_sizes"])
         if ours.get("kernel") in ("sdpa", "reference") and (given_sizes := ours["block_sizes"].pinned()):
-            tiled = "'auto', 'triton', 'flash', 'split_kv', 'packed_qkv' or 'mla'"
+            tiled = "'auto', 'triton', 'flash', 'split_kv', 'packed_qkv', 'mla' or 'sparse'"
             raise OptionError(
                 f"attnfuse: kernel={ours['kernel']!r} does not use {', '.join(given_sizes)}; {tiled} would"
             )

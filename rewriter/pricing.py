@@ -81,6 +81,12 @@ def quantises(match: Match, options: Options, context: Context) -> bool:
     return options.precision == "fp8" and not (context.needs_gradients or match.differentiable or exact)
 
 
+def _trains_in_place(match: Match, in_order: bool) -> bool:
+    """Over any other cache, the backward would gather all the same."""
+    picked = match.paged is not None and match.paged.cache.picked
+    return picked and not in_order and not scales.learned(match, match.attention.logits)
+
+
 class Pricer:
     """`kernel_device` is the profile that prices our kernels. PyTorch's operators compute a `plain` form."""
 
@@ -95,10 +101,11 @@ class Pricer:
     ) -> None:
         self.device, self.kernel_device, self.training = device, kernel_device, context.needs_gradients
         self.plain, self.sharers, self._copied = plain, context.sites, context.copied
-        self.paged = match.paged is not None and not (self.training or plain)  # the backward would gather all the same
+        self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
+        in_order = self.reproducible or options.deterministic
+        self.paged = match.paged is not None and not plain and (not self.training or _trains_in_place(match, in_order))
         self.match = for_kernel(match, self.paged)
         self._realigned = [] if plain else [example(self.match.tensors[at]) for at in realigned(self.match)]
-        self.reproducible = self.training and torch.are_deterministic_algorithms_enabled()
         self._addressable = _in_lines(self.match) and not match.wide
         varies = any(size.free_symbols for size in match.shape)
         self.pins = Pins(
@@ -203,6 +210,16 @@ class Pricer:
         """What a candidate pays that does not read this form's pages in place."""
         return copies.gather(self.problem(hints), self.kernel_device) if self.paged else FREE
 
+    def listing(self, hints: Hints) -> tuple[Cost, Cost]:
+        """Of a sparse form: what it pays for its lists, and what the others pay for the mask that it spares."""
+        lists = self.match.lists
+        assert lists is not None
+        *batch, _, slots = self.shape(hints)
+        count = math.prod(batch[axis] for axis in lists.axes)
+        return copies.list_keys(count * slots, self.kernel_device), copies.scatter_picks(
+            count * measure(lists.end, hints), self.device
+        )
+
     def projections(self, hints: Hints, absorbed: bool) -> Cost:
         """Of an absorbed form: the products with q and with the result, or else those with all keys."""
         match, times = self.match, []
@@ -265,7 +282,7 @@ class Pricer:
 
     def pytorch(self, hints: Hints) -> dict[str, Cost]:
         """The costs of the `usages`."""
-        match, problem = self.match, replace(self.problem(hints), cached=False, fp8_kv=False)
+        match, problem = self.match, replace(self.problem(hints), cached=False, fp8_kv=False, picked=False)
         found = {name: pytorch.price(problem, usage, self.device) for name, usage in self.usages(hints).items()}
         if "sdpa" in found:
             found["sdpa"] += self.joined(problem)

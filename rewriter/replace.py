@@ -11,13 +11,15 @@ import torch
 from torch import fx
 from torch.utils._sympy.functions import FloorDiv
 
-from attnfuse.cost_model.contest import MLA, OURS, PACKED
+from attnfuse.cost_model.contest import MLA, OURS, PACKED, SPARSE
 from attnfuse.cost_model.ours import runs_as
+from attnfuse.ir import picks
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import KEY
 from attnfuse.ir.plan import LINE
 from attnfuse.patterns import sites
 from attnfuse.patterns.axes import Run, extent, leaves, used
+from attnfuse.patterns.lists import COUNTS, KEYS, LISTED, Column, Lists
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import Memory, storages
 from attnfuse.patterns.nodes import dim_order, example, hint, name, shape
@@ -57,12 +59,13 @@ class Replacer:
     def replace(self, match: Match, decision: Decision, copies: Copies) -> None:
         self._copies = copies
         match = decision.form or replace(match, packed=match.packed if decision.kernel == PACKED else None, paged=None)
-        factors = filter(None, (match.factor, match.query_factor))
-        sources = [*_operand_nodes(match), *match.tensors, *(x for each in factors for x in each.tensors)]
+        factors: list[Factor | Lists] = [x for x in (match.factor, match.query_factor, match.lists) if x]
+        held = [node for node in match.tensors if node not in LISTED]
+        sources = [*_operand_nodes(match), *held, *(x for each in factors for x in each.tensors)]
         reductions, early = match.reductions or ((), None)
         for node in (*sources, match.result, *(x.node for x in reductions), *([early] if early else [])):
             self.shadow.real(node)
-        lists = [x for node in match.tensors if node.target is ops.blocks.default for x in node.all_input_nodes]
+        lists = [x for node in held if node.target is ops.blocks.default for x in node.all_input_nodes]
         for node in (*sources, *lists):
             version = self.memory.last_write(node, self.memory.position[match.result])
             if self._versions.get(node, version) != version:
@@ -278,7 +281,25 @@ class Replacer:
         terms = (self._read(match, bias, dims, [False] * len(dims)) for bias in side.biases)
         return reduce(partial(self.add, aten.add.Tensor), terms)
 
+    def _listed(self, match: Match, lists: Lists, kind: Any) -> fx.Node:
+        """[*batch, 1, slots], or one of the `COUNTS` for each of those rows. Layers with the same picks share them."""
+        add, device = self.add, example(match.result).device
+        rows = [size if axis in lists.axes else 1 for axis, size in enumerate(match.shape[:-1])]
+        loads = {x.value: x.dtype for column in (*lists.columns, lists.picks) for x in column.keys.find("load")}
+        tensors = {at: add.on(device, self._source(lists.tensors[at], match), dtype) for at, dtype in loads.items()}
+
+        def written(column: Column) -> fx.Node:
+            evaluate = Evaluator((*match.shape[:-1], column.length), tensors, lists.sizes, device, add)
+            return add(aten.expand.default, evaluate(column.keys), [*rows, column.length])
+
+        if kind not in (KEYS, COUNTS):
+            return picks.in_order(written(lists.picks), add)
+        keys = add(aten.cat.default, list(map(written, lists.columns)), -1)
+        return picks.listed(keys, lists.end, match.shape[-1], True, add)[kind == COUNTS]
+
     def _captured(self, match: Match, at: int, lined: int | None) -> fx.Node:
+        if match.lists and match.tensors[at] in LISTED:
+            return self._listed(match, match.lists, match.tensors[at])
         node, device = self._source(match.tensors[at], match), example(match.result).device
         loads = [load for expr in match.attention.expressions() for load in expr.find("load") if load.value == at]
         if getattr(example(node), "device", None) != device:
@@ -313,7 +334,7 @@ class Replacer:
         if match.absorption:
             side = match.absorption.v
             out = self._project(
-                match, out, dims, side.weight, side.channel, decision.kernel == MLA and not decision.plain
+                match, out, dims, side.weight, side.channel, decision.kernel in (MLA, SPARSE) and not decision.plain
             )
             dims = [*dims[:-1], side.channel]
             out = self.add(aten.add.Tensor, out, self._bias(match, side, dims)) if side.biases else out

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns import sites
+from attnfuse.patterns import sites, sparse
 from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
@@ -226,7 +226,7 @@ class Pass:
         copies = Copies(aliases, match, end, now, later, self.context.wrapped)
         context = replace(self.context, needs_gradients=trains, sites=count)
         context = context if shards else replace(context, copied=copies.size(count) + gains.extra_bytes(match, draft))
-        priced = shards.priced() if shards else match
+        priced = shards.priced() if shards else match if draft else replace(match, sparse=sparse.forms(matcher, match))
         decision = self.choose(priced, self.options, matcher.hints, context)
         if self.options.kernel == "auto" and gains.wants_one_sdpa(decision, match, draft, context):
             decision = self.choose(priced, replace(self.options, kernel="sdpa"), matcher.hints, context)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.ir.call import Call
+from attnfuse.runtime.checkpoints import may_be_checkpointed
 
 _loaded = cache(import_module)  # what needs the kernels is loaded at the first launch
 
@@ -68,6 +69,15 @@ def unplanned(
 
 def forward(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Bound:
     """It gives the call's results, and then what its backward needs."""
+    if not call.pins.quantises:
+        return _forward(call, tensors, sizes)
+    # A checkpoint's first run may have no gradients, and must still give what its second does.
+    either = Bound()
+    either.run = lambda *given: _forward(call.exact if may_be_checkpointed() else call, given, sizes).run(*given)
+    return either
+
+
+def _forward(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Bound:
     if (bound := table((call.text, *sizes, *(laid := layouts(tensors))))).run is None:
         prepare = partial(_loaded("attnfuse.runtime.passes").forward, call)
         _first(bound, (call.text,), prepare, sizes, laid, tensors[0].device)

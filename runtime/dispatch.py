@@ -182,7 +182,9 @@ class Launcher:
         if not (call.in_pytorch or call.attention.cache):
             factors, rest = list(map(_compact, factors)), list(map(_in_lines, rest)) if by_heads else rest
         seed = [draws.seed(given[0])] if by_heads and call.attention.dropout else []
-        return launch(call, [*factors, *masks, *rest, *seed, *self.summaries], self.sizes)[: 1 + call.lse]
+        return launch(call, [*factors, *masks, *rest, *seed, *self.summaries], self.sizes)[
+            : 1 + call.lse + call.largest
+        ]
 
 
 def repeater(route: Route, tensors: Sequence[Tensor]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:

@@ -12,7 +12,7 @@ from attnfuse.ir.call import Call
 from attnfuse.ir.layout import copy_engine_steps
 from attnfuse.ir.plan import Plans
 from attnfuse.ir.view import View
-from attnfuse.kernels import prepare_backward, prepare_forward
+from attnfuse.kernels import prepare_backward, prepare_forward, prepare_picked
 from attnfuse.kernels.fitting import Task
 from attnfuse.kernels.steps import Steps
 
@@ -50,12 +50,17 @@ def backward(call: Call, count: int, wanted: Sequence[int], ordered: bool, start
     given = operands.operands(call, start.arguments[:count], sizes)
     if call.attention.is_empty(given.q.shape, given.v.shape, sizes):
         return prepare_backward.nothing(start, call, wanted)  # type: ignore[func-returns-value]
+    if ordered and call.attention.is_picked:
+        raise RuntimeError("attnfuse: deterministic algorithms must be switched on before a sparse attention's forward")
     call = call.pinning(reproducible=True) if ordered else call
     saved, kv_heads = prepare_backward.Saved(*start.arguments[count:]), call.layout and given.k.shape[1]
     saved = saved._replace(out=operands.rows(call, saved.out, kv_heads), grad=operands.rows(call, saved.grad, kv_heads))
 
     def steps(plans: Plans, widest: int) -> Steps:
         made, own = start.anew(), given._replace(summaries=dict(given.summaries))
+        if call.attention.is_picked:
+            prepare_picked.backward(made, call, count, sizes, saved, wanted, plans["dkv"])
+            return made
         grads = operands.factors(call, prepare_backward.gradients(made, call), sizes)
         prepare_backward.backward(made, call, own, saved, grads, wanted, plans, widest)
         return made

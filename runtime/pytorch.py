@@ -21,6 +21,7 @@ from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import Expr, number
 from attnfuse.ir.reference import Results, product
 from attnfuse.ir.sdpa import ABSORBS, LARGEST_LOGIT, SAFE_FILL, SdpaForm
+from attnfuse.runtime.checkpoints import may_be_checkpointed
 from attnfuse.runtime.library import ops
 from attnfuse.runtime.modes import Shared, once
 
@@ -83,7 +84,7 @@ class Route:
             return [out.contiguous().transpose(1, 2) if by_heads else out.transpose(1, 2).contiguous()]
         given = operands.operands(call, tensors, self.sizes)
         dense = self._dense if call.pins.kernel == "sdpa" else reference.written_out
-        if quantise.is_modelled(call, first.dtype):
+        if quantise.is_modelled(call.exact if call.pins.quantises and may_be_checkpointed() else call, first.dtype):
             dense = quantise.of_fp8 if call.attention.descales else partial(quantise.of_halves, call.group)
         reads = call.layout == "tokens" and call.pins.kernel == "sdpa" and first.is_cpu and not self.traced
         attention = reference.with_scalars_read(call.attention, given.captured) if reads else call.attention

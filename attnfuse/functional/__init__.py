@@ -14,6 +14,7 @@ from attnfuse.functional.merge import merge_attention_states
 from attnfuse.functional.mla import mla_attention, mla_decode, mla_varlen_attention
 from attnfuse.functional.mla_backward import mla_dense_backward, mla_varlen_backward
 from attnfuse.functional.sdpa import scaled_dot_product_attention
+from attnfuse.functional.sparse import flash_mla_sparse_fwd
 
 __all__ = [
     "check_indices",
@@ -24,6 +25,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flash_mla_sparse_fwd",
     "merge_attention_states",
     "mla_attention",
     "mla_decode",

@@ -124,37 +124,60 @@ def mla_varlen_attention(
     return _prefill(q, k, v, k_rope, sequences, conventions, return_softmax_lse)
 
 
-def _cut(q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
+def _cut(names: Sequence[str], q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
     """A joined cache's latent and rope key."""
     channels = cache.shape[-1]
     if channels != q.shape[-1]:
-        raise bad("k_cache", f"have the head size of q, {q.shape[-1]}", channels)
+        raise bad(names[0], f"have the head size of q, {q.shape[-1]}", channels)
     if not (isinstance(latent, Whole) and 0 < latent <= WIDEST_HEAD and 0 <= channels - latent <= WIDEST_SECOND):
         limits = f"an int from 1 to {WIDEST_HEAD} that leaves 0 to {WIDEST_SECOND} of the {channels} channels"
-        raise bad("head_dim_v", f"be the size of the latent, {limits}", repr(latent))
+        raise bad(names[1], f"be the size of the latent, {limits}", repr(latent))
     return _split(cache, latent)
 
 
-def _cut_bytes(q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
+def _cut_bytes(names: Sequence[str], q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
     """The latent, the rope key and the scales in a cache of FlashMLA's format."""
     if cache.dtype not in _BYTES or q.dtype != torch.bfloat16:
-        raise bad("q and k_cache", f"be bfloat16 and one of {_BYTES}", f"{q.dtype} and {cache.dtype}", TypeError)
+        raise bad(f"q and {names[0]}", f"be bfloat16 and one of {_BYTES}", f"{q.dtype} and {cache.dtype}", TypeError)
     whole = isinstance(latent, Whole) and latent % LATENT_GROUP == 0 and 0 < latent <= WIDEST_HEAD
     if not (whole and 0 <= q.shape[-1] - latent <= WIDEST_SECOND):
         limits = f"a multiple of {LATENT_GROUP} up to {WIDEST_HEAD} that leaves 0 to {WIDEST_SECOND} of q's channels"
-        raise bad("head_dim_v", f"be the size of the latent, {limits}", repr(latent))
+        raise bad(names[1], f"be the size of the latent, {limits}", repr(latent))
     sizes = [latent, 4 * (latent // LATENT_GROUP), 2 * (q.shape[-1] - latent)]
     if cache.shape[-1] != sum(sizes):
         parts = f"{sizes[0]} of e4m3, {sizes[1]} of fp32 scales and {sizes[2]} of bf16 rope"
-        raise bad("k_cache", f"have {sum(sizes)} bytes for each token: {parts}", cache.shape[-1])
-    if cache.stride(-1) != 1 or any(step % 4 for step in cache.stride()[:-1]):
-        raise bad("k_cache", "have each token's bytes together, from a multiple of 4 on", f"strides {cache.stride()}")
+        raise bad(names[0], f"have {sum(sizes)} bytes for each token: {parts}", cache.shape[-1])
+    offset = 0 if torch.compiler.is_compiling() else cache.storage_offset()
+    if cache.stride(-1) != 1 or any(step % 4 for step in (offset, *cache.stride()[:-1])):
+        found = f"strides {cache.stride()} and an offset of {offset}"
+        raise bad(names[0], "have each token's bytes together, from a multiple of 4 on", found)
 
     def cut(x: Tensor) -> Sequence[Tensor]:
         values, scales, rope = x.view(torch.uint8).split(sizes, -1)
         return values.view(E4M3), rope.view(torch.bfloat16), scales.view(torch.float32)
 
     return eager.step(cut, cache)  # type: ignore[no-any-return]
+
+
+def cut_cache(
+    names: Sequence[str], q: Tensor, cache: Tensor, rope: Tensor | None, latent: Any
+) -> tuple[Tensor, Tensor, Captured]:
+    """The operands of the first product, and the rest. `names` are those of the cache and of the latent's size."""
+    in_bytes, scales = cache.element_size() == 1, None
+    if in_bytes and rope is not None:
+        raise bad("rope_cache", "be None beside a k_cache of 8 bits, which holds the rope key too", "a tensor")
+    if in_bytes:
+        cache, rope, scales = _cut_bytes(names, q, cache, latent)
+    elif rope is None:
+        cache, rope = _cut(names, q, cache, latent)
+    else:
+        if latent is not None and latent != cache.shape[-1]:
+            raise bad("head_dim_v", f"be None or the {cache.shape[-1]} channels of k_cache with a rope_cache", latent)
+        _check_rope(("k_cache", "rope_cache"), q, cache, rope, cache.shape[-2], PAGED)
+    q, q_rope = _split(q, cache.shape[-1])
+    arguments.operands(("q", names[0], names[0]), q, cache, cache, DENSE, PAGED, in_bytes)
+    captured = Captured(latent_descale=scales)
+    return q, cache, captured._replace(q_rope=q_rope, k_rope=rope) if rope.shape[-1] else captured
 
 
 @replayed
@@ -183,29 +206,16 @@ def mla_decode(
     dims, latent = DENSE if block_table is None else PAGED, arguments.whole(head_dim_v)
     arguments.ranked("q", q, DENSE)
     k_cache = detached(_with_heads("k_cache", k_cache, dims))
-    in_bytes, scales = k_cache.element_size() == 1, None
-    q = detached(autocast(q, torch.bfloat16 if in_bytes else k_cache.dtype))
-    if in_bytes:
-        if rope_cache is not None:
-            raise bad("rope_cache", "be None beside a k_cache of 8 bits, which holds the rope key too", "a tensor")
-        k_cache, rope, scales = _cut_bytes(q, k_cache, latent)
-    elif rope_cache is None:
-        k_cache, rope = _cut(q, k_cache, latent)
-    else:
-        if latent is not None and latent != k_cache.shape[-1]:
-            raise bad("head_dim_v", f"be None or the {k_cache.shape[-1]} channels of k_cache with a rope_cache", latent)
-        rope = detached(_with_heads("rope_cache", rope_cache, dims))
-        _check_rope(("k_cache", "rope_cache"), q, k_cache, rope, k_cache.shape[-2], dims)
-    q, q_rope = _split(q, k_cache.shape[-1])
-    arguments.operands(("q", "k_cache", "k_cache"), q, k_cache, k_cache, DENSE, dims, in_bytes)
+    q = detached(autocast(q, torch.bfloat16 if k_cache.element_size() == 1 else k_cache.dtype))
+    rope = None if rope_cache is None else detached(_with_heads("rope_cache", rope_cache, dims))
+    q, k_cache, captured = cut_cache(("k_cache", "head_dim_v"), q, k_cache, rope, latent)
     where = caches.places(q, k_cache, q.shape[0], cache_seqlens, block_table)
     scale = arguments.scale("softmax_scale", softmax_scale)
     conventions = conventions_of(scale, causal, False, arguments.counted("num_splits", num_splits), cached=True)
     where, sizes = caches.checked(q, k_cache, where)
-    captured = where._replace(q_rope=q_rope, k_rope=rope) if rope.shape[-1] else where
-    if in_bytes:
-        conventions, captured = conventions._replace(fp8=True), captured._replace(latent_descale=scales)
-        sizes = [*sizes, k_cache.shape[0]]
+    captured = captured._replace(lengths=where.lengths, table=where.table)
+    if captured.latent_descale is not None:
+        conventions, sizes = conventions._replace(fp8=True), [*sizes, k_cache.shape[0]]
     results = LSE if return_softmax_lse else OUT
     found = calls.attend([q, k_cache, k_cache], conventions, captured, sizes, results)
     return tuple(found) if return_softmax_lse else found[0]

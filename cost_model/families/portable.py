@@ -109,6 +109,14 @@ def by_rows(problem: Problem, device: Device, pins: Pins) -> list[Tile]:
     return offer(DQ, problem, device, pins.blocks.of("dq"), "dq")
 
 
+def over_picks(problem: Problem) -> Tile:
+    """The backward's. dq and one key tile's dk must fit in registers together. The rates are estimates."""
+    line = width(problem) * problem.itemsize
+    rows = min(padded(problem.group * problem.queries), 64 if line <= 512 else 32 if line <= 1280 else 16)
+    plan = Plan(rows, 32 if line <= 1280 else 16, 8 if line > 256 else 4, 2)
+    return Tile(plan, (2.5 if problem.itemsize == 2 else 0.5) * rows, 2.0)
+
+
 def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile]:
     line = padded(width(problem)) * problem.itemsize
     fastest = measured(FLASH, problem)[0].rate * (1 if problem.itemsize == 2 else 0.75)

@@ -37,7 +37,8 @@ def begin(task: Task, portable: Callable[[], Task], tensors: Sequence[Tensor]) -
     with suppress(Declined):
         if direct.RELEASE in tested or not has_values or _verdicts.get(_variant(task)):
             return first_call(task, tensors)
-        if all(_verdicts.values()):  # one fault speaks against the compiler
+        # One fault speaks against the compiler. In 8 bits it may lie in large operands, which are rounded coarsely.
+        if _variant(task) not in _verdicts and all(right or in_fp8 for (in_fp8, *_), right in _verdicts.items()):
             return _on_trial(task, portable(), tensors)
     return first_call(portable(), tensors)
 
@@ -50,7 +51,7 @@ def _variant(task: Task) -> tuple:
     """What tells kernels apart. The lengths do not."""
     q, _, v = task.factors
     plans = ((part, plan.block_q, plan.block_kv, plan.splits > 1, plan.fp8) for part, plan in task.plans.items())
-    return task.call.attention, q.dtype, q.shape[-1], v.shape[-1], *plans
+    return _in_fp8(task), task.call.attention, q.dtype, q.shape[-1], v.shape[-1], *plans
 
 
 def _capturing(x: Tensor) -> bool:
@@ -75,7 +76,10 @@ def _on_trial(task: Task, portable: Task, tensors: Sequence[Tensor]) -> Outcome:
     for gap, size in zip(gaps, sizes, strict=True):
         if not gap <= _ROUNDINGS * eps * (size + dtype.tiny) + _NOISE * max(sizes):
             _verdicts[_variant(task)] = False
-            families.warn_of_gluon(f"disagrees with the portable one, by {gap:.3g} in values of up to {size:.3g}")
+            cause = ", as rounding large logits to 8 bits can make it" * _in_fp8(task)
+            families.warn_of_gluon(
+                f"disagrees with the portable one, by {gap:.3g} in values of up to {size:.3g}{cause}"
+            )
             raise Declined
     if not sizes[0]:  # zeros prove nothing
         return results, None

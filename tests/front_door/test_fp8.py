@@ -70,8 +70,11 @@ def test_packed_operands_and_a_compiled_call(route):
     for fn in (
         AF.flash_attn_qkvpacked_func,
         torch.compile(FA3.flash_attn_qkvpacked_func, backend="aot_eager", fullgraph=True),
+        torch.compile(AF.flash_attn_qkvpacked_func, backend=attnfuse.backend(then="eager", strict=True)),
     ):
         assert_close(fn(packed, **given), want, torch.bfloat16)
+    (site,) = attnfuse.explain(AF.flash_attn_qkvpacked_func, target="h100")(packed, **given).sites
+    assert site.kernel in site.candidates
 
 
 def test_each_sequence_of_a_varlen_batch_has_its_own_scales(route):

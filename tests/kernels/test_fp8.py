@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import attnfuse
 from attnfuse import flash_attn_interface as FA3
@@ -182,6 +183,32 @@ def test_what_is_never_quantised(ran, why):
         precision = None if why == "not asked" else "fp8"
         AF.flash_attn_func(q.requires_grad_(why == "a gradient"), k, v, 0.1 * (why == "dropout"), precision=precision)
     assert ran and KEYS not in ran
+
+
+@pytest.mark.parametrize("kernel", ["flash", "reference"])
+def test_a_reentrant_checkpoint_keeps_its_precision_in_both_runs(kernel):
+    fn, (q, k, v) = compiled(causal, kernel), qkv(1, 1, 20, 20, 64, dtype=HALF, device=DEVICE)
+    exact = causal(q.float(), k.float(), v.float())
+    assert error(fn(q, k, v), exact) > 0.01
+    with torch.enable_grad():
+        assert error(checkpoint(fn, q.requires_grad_(), k, v, use_reentrant=True), exact) < 0.004
+
+
+def test_a_key_that_an_addend_of_positions_hides_is_no_pivot(ran):
+    fn = attention(lambda s, n: s + (grid(s)[1] < n) * -1e4)
+    q, k, v = qkv(1, 1, 20, 40, 64, dtype=HALF, device=DEVICE)
+    k[:, :, 0] *= 100
+    check(ran, fn, q, k, v, torch.tensor(10))
+
+
+def test_operands_that_round_badly_cost_no_other_call_its_8_bits(ran, monkeypatch):
+    monkeypatch.setattr(trust, "TESTED_IN_FP8", ())
+    monkeypatch.setattr(trust, "_verdicts", {})
+    q, k, v = (x.transpose(1, 2) for x in qkv(1, 1, 100, 100, 64, dtype=HALF, device=DEVICE))
+    with pytest.warns(UserWarning, match="rounding large logits"):
+        AF.flash_attn_func(20 * q, 20 * k, v, window_size=(90, 0), precision="fp8")
+    AF.flash_attn_func(q, k, v, causal=True, precision="fp8")
+    assert list(trust._verdicts.values()) == [False, True]
 
 
 def test_under_an_untested_triton_the_first_call_is_checked(ran, monkeypatch):

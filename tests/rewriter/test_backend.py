@@ -175,6 +175,13 @@ def test_an_unknown_fused_operator_is_listed_and_untouched():
     assert "fused operator already" in site.reason
 
 
+def test_grouped_heads_whose_counts_are_symbols():
+    fn = lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)  # noqa: E731
+    args = torch.randn(3, 4, 5, 16, device=DEVICE), *torch.randn(2, 3, 2, 20, 16, device=DEVICE)
+    backend = attnfuse.backend(then="eager", kernel="split_kv", strict=True)
+    torch.testing.assert_close(torch.compile(fn, backend=backend, dynamic=True)(*args), fn(*args))
+
+
 def test_a_symbolic_scale_is_not_baked_in():
     class Scaled(nn.Module):
         def forward(self, q, k, v):
