@@ -8,7 +8,7 @@ from attnfuse.cost_model.cost import Cost
 from attnfuse.cost_model.devices import Device
 
 LEAVE = "unchanged"  # the candidate that leaves the source alone
-PACKED, MLA, SPARSE = "packed_qkv", "mla", "sparse"
+PACKED, MLA, SPARSE, INDEXER = "packed_qkv", "mla", "sparse", "indexer"
 OURS = (PACKED, MLA, *ours.KERNELS, SPARSE)  # the earlier one wins a tie
 _PYTORCH = LEAVE, "sdpa"
 _SDPA_MARGIN, _MEASURED_MARGIN = 1.03, 1.015  # as `Device.margin`
@@ -57,7 +57,7 @@ class Contest:
     def merits(self) -> dict[str, float]:
         """The least wins. Each of PyTorch's candidates, and then each of ours, challenges PyTorch's best so far."""
         found, holder, clock = dict.fromkeys(self.allowed, float("inf")), None, 0.0
-        for name in (name for name in (*_PYTORCH, *OURS) if name in found and name in self.costs):
+        for name in (name for name in (*_PYTORCH, *OURS, INDEXER) if name in found and name in self.costs):
             cost, timed = self._cost(name)
             found[name], host = self._with_margin(name, cost.time, timed), cost.host * self.device.host
             saved = found[holder] - found[name] if holder else 0.0

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -14,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._sympy.functions import FloorDiv
 
 from attnfuse.ir.plan import LINE
+from attnfuse.patterns.axes import Run, extent, leaves, used
 from attnfuse.patterns.memory import local
 from attnfuse.patterns.nodes import dim_order, example, hint, shape, symbolic, with_example
 
@@ -90,6 +91,22 @@ class Builder:
         if getattr(example(node), "device", None) == device:
             return node
         return self(aten.mul.Tensor, self(aten.ones.default, [], dtype=dtype, device=device), node)
+
+    def arranged(self, node: fx.Node, dims: Sequence[Run], groups: Sequence[Run], full: Sequence[bool]) -> fx.Node:
+        """A tensor with the axes `dims`, viewed with one dimension for each of `groups`.
+
+        A group that the tensor lacks gets size 1, unless it must be `full`.
+        """
+        held, wanted = used(dims), [leaves(group) for group in groups]
+        flat = [axis for group in wanted for axis in group]
+        node = self(aten.reshape.default, node, [axis.size for axis in held])
+        node = self(aten.permute.default, node, [held.index(axis) for axis in flat if axis in held])
+        kept = [group if whole or set(group) & set(held) else () for group, whole in zip(wanted, full, strict=True)]
+        flat = [axis for group in kept for axis in group]
+        if len(flat) > len(held):
+            node = self(aten.reshape.default, node, [axis.size if axis in held else 1 for axis in flat])
+            node = self(aten.expand.default, node, [axis.size for axis in flat])
+        return self(aten.reshape.default, node, [extent(group) for group in kept])
 
     def innermost(self, node: fx.Node, dim: int) -> fx.Node:
         """The same tensor, with neighbours along `dim` side by side in memory."""

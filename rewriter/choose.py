@@ -54,7 +54,7 @@ class Decision:
         return "fp8" if rounds else None
 
 
-def _why_no_triton(dtypes: Iterable[torch.dtype], options: Options, device: Device) -> str | None:
+def why_no_triton(dtypes: Iterable[torch.dtype], options: Options, device: Device) -> str | None:
     if device.is_gpu:
         return None
     if options.kernel not in ("triton", *OURS):
@@ -106,7 +106,7 @@ class _Candidates:
         self.source, self.mla = make(match), match.mla or _NOT_MLA
         self.absorbed, expanded = (make(form) if form else None for form in (absorbed, self.mla.expanded))
         dtypes = (node.dtype for expr in match.attention.expressions() for node in expr.walk())
-        self.no_triton = _why_no_triton(chain([match.dtype], dtypes), options, self.source.device)
+        self.no_triton = why_no_triton(chain([match.dtype], dtypes), options, self.source.device)
         scaled = scales.on_queries(match, hints) if self.source.training else match
         own = self.source if scaled is match else make(scaled)
         if own.match.attention.descales and not self.no_triton and options.kernel != "split_kv":
@@ -190,7 +190,7 @@ def _why_not(match: Match, options: Options, no_triton: str | None) -> str:
     return no_triton or "its tiles do not fit"
 
 
-def _device(where: torch.device, options: Options, context: Context) -> Device | None:
+def device_for(where: torch.device, options: Options, context: Context) -> Device | None:
     return options.target or switches.live(where, context.sdpa)
 
 
@@ -198,7 +198,7 @@ def _for_kernels(device: Device) -> Device:
     return device if device.is_gpu else profiles.interpreted()
 
 
-def _no_kernels(where: torch.device) -> Decision:
+def no_kernels(where: torch.device) -> Decision:
     return Decision(None, f"there are no kernels for this {where.type} device: they need NVIDIA's sm_80 or later")
 
 
@@ -207,7 +207,7 @@ def _allowed(prices: Mapping[str, float], options: Options, only_ours: bool) -> 
     return tuple(name for name in wanted if name in prices)
 
 
-def _reason(best: str, contest: Contest, options: Options, trains: bool) -> str:
+def reason_for(best: str, contest: Contest, options: Options, trains: bool) -> str:
     known = "measured" if best in contest.measured else "predicted"
     if best == LEAVE:
         return f"no rewrite is {known} to be faster"
@@ -224,18 +224,18 @@ def _host_remark(best: str, contest: Contest) -> str:
 
 def choose_fused(fused: Fused, options: Options, context: Context) -> Decision:
     """Only our kernels take the place of somebody else's operator."""
-    if (device := _device(fused.device, options, context)) is None:
-        return _no_kernels(fused.device)
+    if (device := device_for(fused.device, options, context)) is None:
+        return no_kernels(fused.device)
     if options.kernel not in ("auto", "triton", *ours.KERNELS):
         return Decision(None, f"kernel={options.kernel!r} does not take over a fused operator")
-    if no_triton := _why_no_triton([fused.views[0].dtype], options, device):
+    if no_triton := why_no_triton([fused.views[0].dtype], options, device):
         return Decision(None, f"it is a fused operator already, and {no_triton}")
     costs, offer = fused.costs(device := _for_kernels(device))
     if not offer:
         return Decision(None, f"it is a fused operator already, and {_why_unfit(fused.problem())}")
     allowed = _allowed({name: cost.time for name, cost in costs.items()}, options, fused.call.pins.deterministic)
     contest = Contest(costs, allowed, device, context.cuda_graphs)
-    best, reason = contest.winner, _reason(contest.winner, contest, options, fused.trains)
+    best, reason = contest.winner, reason_for(contest.winner, contest, options, fused.trains)
     choice = Choice(best, contest.prices, offer)
     if best == LEAVE:
         return Decision(None, f"{reason} than this fused operator{_host_remark(best, contest)}", choice)
@@ -245,7 +245,7 @@ def choose_fused(fused: Fused, options: Options, context: Context) -> Decision:
 
 def choose(match: Match, options: Options, hints: Hints, context: Context) -> Decision:
     where, mla = example(match.result).device, match.mla or _NOT_MLA
-    device = _device(where, options, context)
+    device = device_for(where, options, context)
     absorbed, within = None, sympy.true
     if mla.absorbed and options.kernel in ("auto", "triton", MLA, "reference"):
         gain = forms.gain(mla.absorbed, bool(device and device.is_gpu))
@@ -259,7 +259,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
         form, pins = form and forms.for_kernel(form, False), Pins(quantises=rounds)
         return Decision("reference", reason + IN_FP8 * rounds, pins=pins, form=form)
     if device is None:
-        return _no_kernels(where)
+        return no_kernels(where)
     if match.is_flex and not device.is_gpu and options.kernel == "auto":
         return Decision(None, "it is FlexAttention, and the Triton kernels need a GPU")
     make = partial(Pricer, options=options, device=device, kernel_device=_for_kernels(device), context=context)
@@ -297,7 +297,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
     choice = Choice(best, contest.prices, measured=contest.measured)
     if one_way and best == LEAVE:
         return Decision(None, f"only our kernels take over dropout, and {no_triton}", choice)
-    reason, remark = _reason(best, contest, options, context.needs_gradients), remark + _host_remark(best, contest)
+    reason, remark = reason_for(best, contest, options, context.needs_gradients), remark + _host_remark(best, contest)
     if best == LEAVE:
         why = reason if len(prices) > 1 else f"SDPA cannot express it, and {no_triton}"
         return Decision(None, why + remark, choice)

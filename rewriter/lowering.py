@@ -8,7 +8,7 @@ checkpointing.
 import contextlib
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from attnfuse.patterns import descaling, disguises, flow, origins, projections, sides, sites
+from attnfuse.patterns import descaling, disguises, flow, indexers, origins, projections, sides, sites
 from attnfuse.patterns.axes import is_view
 from attnfuse.patterns.lift import rule_name
 from attnfuse.patterns.lookups import GATHERS
@@ -107,9 +107,9 @@ def autocast_regions(graph: fx.Graph) -> Iterator[tuple[fx.Node, tuple[tuple, ..
 
 
 class Shadow:
-    """`outer` holds the autocast regions that the whole graph lies in."""
+    """`outer` holds the autocast regions that the whole graph lies in. With `indexing`, it is the indexers' shadow."""
 
-    def __init__(self, module: fx.GraphModule, outer: tuple[tuple, ...] = ()) -> None:
+    def __init__(self, module: fx.GraphModule, outer: tuple[tuple, ...] = (), indexing: bool = False) -> None:
         self.module = module
         self.graph = fx.Graph(owning_module=module)
         self.origin: dict[fx.Node, fx.Node] = {}  # shadow node -> the node that it is, or is a part of
@@ -134,6 +134,22 @@ class Shadow:
                 names = self._names[node] = self._names.setdefault(target, [target])
                 names.append(node)
                 copies.update(dict.fromkeys(names, copy))
+        self.picks = self._lower_indexers() if indexing else []
+        if not indexing:
+            self._lower_attention()
+
+    def _lower_indexers(self) -> list[fx.Node]:
+        """The sum over heads looks like a product of its own, whose factors are scores too."""
+        wholes = [self.origin[self._lower(node)] for node in list(filter(indexers.may_be_one, self.graph.nodes))]
+        anchors = [x for x in self.graph.nodes if self.origin[x] in wholes and name(x) in indexers.PICKS]
+        for _ in range(2):
+            sums = (x for x, role in self._visited if role == "scores" and rule_name(x) in (*PRODUCTS, *indexers.SUMS))
+            self._spread(*(x for node in (*anchors, *sums) for x in node.all_input_nodes), roles=("scores",))
+        for node in [user for anchor in anchors for result in anchor.users for user in result.users]:
+            self._lower(node)
+        return anchors
+
+    def _lower_attention(self) -> None:
         for node in list(filter(sites.may_hold_an_anchor, self.graph.nodes)):
             self._lower(node)
         for node in list(filter(sites.may_hold_an_anchor, self.graph.nodes)):
@@ -196,9 +212,9 @@ class Shadow:
         """Whether the parts of a graph's node show it to have no side effect, whatever its name suggests."""
         return node in self.parts and not any(must_run(part) for part in self.parts[node] if aten_name(part))
 
-    def _spread(self, *starts: fx.Node) -> None:
+    def _spread(self, *starts: fx.Node, roles: Sequence[str] = ("scores", "weights")) -> None:
         """Lowers what matching may look through: back over the scores and operands, on over the weights and result."""
-        work = [(node, role) for node in starts for role in ("scores", "weights")]
+        work = [(node, role) for node in starts for role in roles]
         while work:
             node, role = work.pop()
             node = self._lower(node)

@@ -1,7 +1,7 @@
 """Puts a kernel in the place of a matched site."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from operator import getitem
@@ -18,7 +18,7 @@ from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import KEY
 from attnfuse.ir.plan import LINE
 from attnfuse.patterns import sites
-from attnfuse.patterns.axes import Run, extent, leaves, used
+from attnfuse.patterns.axes import Run, extent, used
 from attnfuse.patterns.lists import COUNTS, KEYS, LISTED, Column, Lists
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import Memory, storages
@@ -115,7 +115,7 @@ class Replacer:
         node = add(getitem, out.args[0], 1 + reduction.largest)
         node = add(aten.detach.default, node) if reduction.largest or reduction.detached else node
         rows = [*((axis,) for axis in match.roles.batch), match.roles.query]
-        node = self._arrange(node, rows, dims, [True] * len(dims))
+        node = self.add.arranged(node, rows, dims, [True] * len(dims))
         if further := [dim for dim in reduction.over if dims[dim]]:
             node = add(aten.amax.default if reduction.largest else aten.logsumexp.default, node, further)
         node = add(aten.to.dtype, add(aten.reshape.default, node, list(shape(reduction.node))), wanted.dtype)
@@ -133,11 +133,12 @@ class Replacer:
         dims = [*((axis,) for axis in match.roles.batch), match.roles.query, match.roles.value_channel]
         return self.add(aten.add.Tensor, out, self._read(match, addend, dims, [False] * len(dims)))
 
-    def clean_up(self, checks: Checks | None) -> None:
-        """Removes what the replaced sites no longer need."""
+    def clean_up(self, checks: Checks | None, spine: Iterable[fx.Node] = ()) -> None:
+        """Removes what the replaced sites no longer need, and the `spine` of anything else that was replaced."""
+        self._spines += spine
         if checks:
-            spine = set(self._spines)
-            checks.keep(lambda node: node in spine or self.shadow.is_removable(node), self.add)
+            spent = set(self._spines)
+            checks.keep(lambda node: node in spent or self.shadow.is_removable(node), self.add)
         self._remove_dead()
         for node in self._spines:  # some are still asked for their shape
             users = [user for user in node.users if sites.reads_only_the_shape(user, node)]
@@ -172,22 +173,6 @@ class Replacer:
     def _saved(self, node: fx.Node) -> fx.Node:
         return self._copies.operand(self.add, node)
 
-    def _arrange(self, node: fx.Node, dims: Sequence[Run], groups: Sequence[Run], full: Sequence[bool]) -> fx.Node:
-        """A tensor with the axes `dims`, viewed with one dimension for each of `groups`.
-
-        A group that the tensor lacks gets size 1, unless it must be `full`.
-        """
-        held, wanted = used(dims), [leaves(group) for group in groups]
-        flat = [axis for group in wanted for axis in group]
-        node = self.add(aten.reshape.default, node, [axis.size for axis in held])
-        node = self.add(aten.permute.default, node, [held.index(axis) for axis in flat if axis in held])
-        kept = [group if whole or set(group) & set(held) else () for group, whole in zip(wanted, full, strict=True)]
-        flat = [axis for group in kept for axis in group]
-        if len(flat) > len(held):
-            node = self.add(aten.reshape.default, node, [axis.size if axis in held else 1 for axis in flat])
-            node = self.add(aten.expand.default, node, [axis.size for axis in flat])
-        return self.add(aten.reshape.default, node, [extent(group) for group in kept])
-
     def _buffer(self, match: Match, cut: Packed) -> list[Any]:
         """The buffers and the places of `packed_qkv`. The places assume a layout, which `contiguous` makes sure of."""
         buffer = self.add(aten.permute.default, self._source(cut.buffer, match), list(cut.order))
@@ -208,13 +193,13 @@ class Replacer:
             node = self.add(aten.view.dtype, node, pages.format)
         node = self._cut(node, pages.parts)
         groups = [*((axis,) for axis in match.roles.batch), *pages.axes, channel]
-        return self._arrange(node, [part.run for part in pages.parts], groups, [False] * len(groups))
+        return self.add.arranged(node, [part.run for part in pages.parts], groups, [False] * len(groups))
 
     def _read(self, match: Match, x: Operand, groups: Sequence[Run], full: Sequence[bool]) -> fx.Node:
         """An operand in the site's dtype, arranged."""
         node = self._source(x.node, match)
         node = self.add(aten.to.dtype, self._cut(node, x.parts) if x.parts else node, x.dtype)
-        return self._arrange(self.add(aten.to.dtype, node, match.dtype), x.dims, groups, full)
+        return self.add.arranged(self.add(aten.to.dtype, node, match.dtype), x.dims, groups, full)
 
     def _operands(self, match: Match, decision: Decision) -> tuple[list[fx.Node], list[fx.Node]]:
         """q, k and v, and the tensors that `forms.for_kernel` has added to the captured ones."""
@@ -270,12 +255,12 @@ class Replacer:
         """Maps the last of `dims` to `channel`, by one product for each head with a view of its weights."""
         heads = tuple(axis for axis in used(dims[:-1]) if axis in weight.axes)
         rows = tuple(axis for axis in used(dims[:-1]) if axis not in heads)
-        vectors = self._arrange(node, dims, [heads, rows, dims[-1]], [True] * 3)
+        vectors = self.add.arranged(node, dims, [heads, rows, dims[-1]], [True] * 3)
         rows_first = last and heads and rows and not match.differentiable
         product = ops.rows_first_bmm.default if rows_first else aten.bmm.default
         matrices = self._read(match, weight, [heads, dims[-1], channel], [True] * 3)
         out = self.add(product, self._saved(vectors), self._saved(matrices))
-        return self._arrange(out, [heads, rows, channel], [*dims[:-1], channel], [True] * len(dims))
+        return self.add.arranged(out, [heads, rows, channel], [*dims[:-1], channel], [True] * len(dims))
 
     def _bias(self, match: Match, side: Projection, dims: Sequence[Run]) -> fx.Node:
         terms = (self._read(match, bias, dims, [False] * len(dims)) for bias in side.biases)
@@ -341,7 +326,7 @@ class Replacer:
             out = self._scaled(out, side.scale)
         order = dim_order(wanted)
         out = self.add(aten.to.dtype, out, wanted.dtype)
-        out = self._arrange(out, dims, [match.result_dims[dim] for dim in order], [True] * wanted.ndim)
+        out = self.add.arranged(out, dims, [match.result_dims[dim] for dim in order], [True] * wanted.ndim)
         if not example(out).is_contiguous():
             out = self.add(aten.contiguous.default, out)
         return self.add(aten.permute.default, out, [order.index(dim) for dim in range(wanted.ndim)])

@@ -10,14 +10,15 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from attnfuse.patterns import indexers as patterns
 from attnfuse.patterns import sites, sparse
 from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
-from attnfuse.rewriter import breaks, described, flex, foreign, reruns, sharding
+from attnfuse.rewriter import breaks, described, flex, foreign, indexers, reruns, sharding
 from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.checks import Checks
-from attnfuse.rewriter.choose import choose
+from attnfuse.rewriter.choose import Decision, choose
 from attnfuse.rewriter.copies import Copies
 from attnfuse.rewriter.drafts import gains
 from attnfuse.rewriter.drafts.sketch import Draft
@@ -104,9 +105,14 @@ class Pass:
                 found += [(node, _site(node, False, None, _failed(error, self.options))) for node in calls]
             else:
                 found += self._rewrite(shadow, matcher, whole)
+        if self.takes_over and (picks := list(filter(patterns.may_be_one, module.graph.nodes))):
+            try:
+                found += self._indexers(Shadow(module, autocast, indexing=True))
+            except Exception as error:
+                found += [(node, _site(node, False, None, _failed(error, self.options))) for node in picks]
         if any(described.is_one(node) or foreign.is_one(node) for node in place):
             module.recompile()
-        return [site for _, site in sorted(found, key=lambda pair: place[pair[0]])]
+        return [site for _, site in sorted(found, key=lambda pair: place.get(pair[0], len(place)))]
 
     def _fused(self, module: fx.GraphModule, node: fx.Node, taken: set[Any], options: Options) -> list[Site]:
         """The operators of other libraries that a node is, or holds in the two passes of an `autograd.Function`.
@@ -166,6 +172,29 @@ class Pass:
             shadow.module.graph.lint()
             shadow.module.recompile()
         return [(shadow.origin[anchor], site) for anchor, each in reported.items() for site in each]
+
+    def _indexers(self, shadow: Shadow) -> list[tuple[fx.Node, Site]]:
+        matcher = Matcher(shadow.graph, lambda end: self.context.open_ended or _needs_gradients(shadow, end))
+        found, spine = [], list[fx.Node]()
+        for anchor in (anchor for anchor in shadow.picks if anchor in matcher.live):
+            try:
+                match = patterns.match(matcher, anchor)
+            except Stop as stop:
+                found.append((shadow.origin[anchor], _site(anchor, False, None, f"as an indexer: {stop}")))
+                continue
+            decision = Decision(None, "its module is ruled out by include or exclude")
+            if self.options.allows(module_of(anchor)):
+                decision = indexers.choose(match, self.options, matcher.hints, self.context)
+            site = _site(anchor, True, decision.kernel, decision.reason)
+            found.append((shadow.origin[anchor], replace(site, candidates=dict(decision.choice.prices))))
+            if decision.kernel and not self.options.target:
+                indexers.put(match, decision, self.options, shadow, matcher.live)
+                spine += map(shadow.carrier, match.spent)
+        if spine:
+            Replacer(shadow, matcher.memory).clean_up(Checks(shadow, matcher, self.context.guard), spine)
+            shadow.module.graph.lint()
+            shadow.module.recompile()
+        return found
 
     def _drafts(self, shadow: Shadow, matcher: Matcher, judge: Callable[..., Site], count: int) -> Outcome:
         try:

@@ -206,7 +206,7 @@ def test_operands_that_round_badly_cost_no_other_call_its_8_bits(ran, monkeypatc
     monkeypatch.setattr(trust, "_verdicts", {})
     q, k, v = (x.transpose(1, 2) for x in qkv(1, 1, 100, 100, 64, dtype=HALF, device=DEVICE))
     with pytest.warns(UserWarning, match="rounding large logits"):
-        AF.flash_attn_func(20 * q, 20 * k, v, window_size=(90, 0), precision="fp8")
+        AF.flash_attn_func(q, k + 300, v, window_size=(90, 0), precision="fp8")
     AF.flash_attn_func(q, k, v, causal=True, precision="fp8")
     assert list(trust._verdicts.values()) == [False, True]
 
