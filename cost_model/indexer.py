@@ -32,7 +32,8 @@ def _written_out(x: Sizes, itemsize: int, passes: int, device: Device) -> float:
 def source(x: Sizes, itemsize: int, device: Device) -> Cost:
     """At its best: each head's scores are written once and read once."""
     passes = 2 if device.is_gpu or x.scores * itemsize > _CPU_CACHE else 0
-    return Cost(around=_written_out(x, itemsize, passes, device), host=(Host.MATMUL + Host.POINTWISE) * device.is_gpu)
+    host = (Host.MATMUL + 2 * Host.POINTWISE) * device.is_gpu
+    return Cost(around=_written_out(x, itemsize, passes, device), host=host)
 
 
 def ours(x: Sizes, itemsize: int, deterministic: bool, device: Device) -> Cost:
@@ -46,4 +47,4 @@ def ours(x: Sizes, itemsize: int, deterministic: bool, device: Device) -> Cost:
     arithmetic = 2 * work * width / (_SHARE[itemsize] * pytorch.matmul_rate(2, device))
     moved = x.items * (x.keys * (4 * x.queries + x.channels * itemsize) + x.queries * x.heads * x.channels * itemsize)
     time = max(arithmetic, moved / device.bandwidth) / 1e6 + device.launch
-    return Cost(kernels=time, host=Host.OPERATOR + Host.LAUNCH + 2 * Host.POINTWISE)
+    return Cost(kernels=time, host=Host.OPERATOR + Host.LAUNCH + Host.POINTWISE)

@@ -14,11 +14,13 @@ from torch import fx
 
 from attnfuse.ir.build import apply, both, cast, negate, rebuild, terms, where
 from attnfuse.ir.expr import CHANNEL, Expr, const, index, make, transform
-from attnfuse.patterns.axes import Index, Run, fresh, position, size_expr, used
+from attnfuse.patterns.axes import RESHAPES, Axis, Index, Run, fresh, is_view, position, size_expr, used
 from attnfuse.patterns.lift import SPINE, Lifter, Read
+from attnfuse.patterns.memory import Memory
 from attnfuse.patterns.nodes import Stop, arguments, aten_name, example, is_assignment, shape
 
 Rule = Callable[["Picking", fx.Node, Sequence[Index]], Expr | None]
+_REGROUP = {*RESHAPES - {"squeeze", "unsqueeze"}, "repeat_interleave"}
 _INT, _NONE = torch.int64, const(-1)
 
 
@@ -149,6 +151,14 @@ def rule_for(node: fx.Node) -> Rule | None:
     return RULES.get("setitem" if is_assignment(node) else aten_name(node))
 
 
+def may_be_written(memory: Memory, node: fx.Node, reader: fx.Node) -> bool:
+    """Whether one of the rules may apply to a captured tensor, or to what it was laid out from."""
+    if rule_for(node) or rule_for(memory.nodes[memory.last_write(node, memory.position[reader])]):
+        return True
+    onward = is_view(node) or aten_name(node) in ("eq", "ne", "gt", "bitwise_not", "logical_not")
+    return onward and may_be_written(memory, node.all_input_nodes[0], reader)
+
+
 def _compared(node: Expr, args: tuple[Expr, ...]) -> Expr:
     """A tally that is compared with zero, as a test of its own."""
     if node.op == "cast" and args[0].op == "tally" and node.dtype.itemsize > 1:
@@ -170,8 +180,25 @@ class Picking(Lifter):
         rule = node and rule_for(node)
         if node and rule and not example(read.node).requires_grad and (found := rule(self, node, read.at)):
             return cast(found, example(read.node).dtype)
-        found = super()._follow(read)
+        cut = node and aten_name(node) in _REGROUP and any(isinstance(at, Expr) and at.axes for at in read.at)
+        found = self._uncut(read) if cut else super()._follow(read)
         return transform(found, _compared) if found.has("tally") else found
+
+    def _uncut(self, read: Read) -> Expr:
+        """Of blocks that are laid end to end and then cut to length. The whole tensor's axes can be split."""
+        at = [fresh(n) if isinstance(x, Expr) else x for x, n in zip(read.at, shape(read.node), strict=True)]
+        places = {new[0]: old for new, old in zip(at, read.at, strict=True) if isinstance(old, Expr)}
+
+        def place(axis: Axis) -> Expr | None:
+            if axis in places or axis.whole is None or (whole := place(axis.whole)) is None:
+                return places.get(axis)
+            outer, inner = axis.whole.parts
+            return apply("floordiv" if axis is outer else "mod", _INT, whole, size_expr(inner.size))
+
+        found = self.value(read._replace(at=tuple(at)))
+        if not found.has("picked"):
+            raise Stop("it reshapes a dimension that was sliced or gathered")
+        return transform(found, lambda x, args: (place(x.value) if x.op == "index" else None) or rebuild(x, args))
 
     def _is_better_captured(self, read: Read, expr: Expr) -> bool:
         return not expr.has("picked") and super()._is_better_captured(read, expr)

@@ -38,9 +38,7 @@ _MOST_TERMS = 64
 
 def forms(matcher: Matcher, match: Match) -> tuple[Match, ...]:
     """One for each form that the site has as latent attention, too."""
-    memory = matcher.memory
-    writes = (memory.nodes[memory.last_write(node, memory.position[match.result])] for node in match.tensors)
-    if not any(map(picking.rule_for, (*match.tensors, *writes))):
+    if not any(picking.may_be_written(matcher.memory, node, match.result) for node in match.tensors):
         return ()
     again = matcher.match(match.anchor, match.differentiable, kind=picking.Picking)
     if not isinstance(again, Match) or again.result is not match.result or again.mla is None:

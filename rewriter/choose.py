@@ -15,7 +15,7 @@ from attnfuse.cost_model.choose import Choice
 from attnfuse.cost_model.contest import LEAVE, MLA, OURS, PACKED, SPARSE, Contest
 from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.devices import Device
-from attnfuse.cost_model.problem import Problem
+from attnfuse.cost_model.problem import LOAD_COST, Problem
 from attnfuse.ir import quantise
 from attnfuse.ir.call import Call
 from attnfuse.ir.plan import BlockSizes, Pins
@@ -161,6 +161,8 @@ class _Candidates:
         found = {name: cost + expansion + building + saved for name, cost in source.pytorch(hints).items()}
         for name, pricer in self.kernels.items():
             problem = pricer.problem(hints).alone() if alone else pricer.problem(hints)
+            if self.sparse and problem.program_tiles:  # picks leave no tile wholly visible, so each reads the mask
+                problem = replace(problem, program=problem.program + LOAD_COST)
             if offer := pricer.offer(name, problem, pricer.pins):
                 cost = offer.cost + (pricer.projections(hints, True) if pricer.match.absorption else expansion)
                 cost += (FREE if name == PACKED else pricer.join(problem)) + pricer.joined(problem)

@@ -294,7 +294,7 @@ class Shadow:
                 with torch.no_grad(), local(tensors[0]).fake_mode, enable_python_dispatcher():
                     if _distributes(node, template):
                         self._substitute(node, template)
-        return self._lowered[node]
+        return self._lower(node)  # a call that does nothing leaves its argument, which may be yet to be lowered
 
     def _template(self, node: fx.Node) -> fx.GraphModule | None:
         atomic = isinstance(node.target, OpOverload) and node.target not in SPELLED_OUT

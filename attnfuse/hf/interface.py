@@ -1,6 +1,5 @@
 """The attention interface: reads transformers' arguments as a `Layer`."""
 
-import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +9,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from attnfuse import compilers
 from attnfuse.functional.arguments import broadcasts
-from attnfuse.hf import batching, calls, keywords, models, packing, plain, repeats, sharing, towers
+from attnfuse.hf import batching, calls, keywords, models, packing, plain, repeats, sharing, sparse, towers
 from attnfuse.hf.layer import Layer, Numbers, Registered, Shape
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
 from attnfuse.hf.notes import Notes, altered, notes_of
@@ -78,19 +77,6 @@ def _given(mask: Tensor, shape: Shape, layer: Any) -> tuple[Visible, Tensor | No
     name = None if torch.compiler.is_compiling() else shape
     visible, shared = once(shared, name, lambda: (Visible(dense=_fitted(mask, shape).detach()), {}))
     return visible, None, shared
-
-
-def _selected(visible: Visible, indices: Tensor, shape: Shape) -> Visible:
-    """Sparse attention lists the keys of each query, as [batch, queries, count]. One out of range stands for none."""
-    batch, _, queries, keys = shape
-    if indices.ndim != 3 or indices.shape[:2] != (batch, queries):
-        raise ValueError(f"attnfuse: indices must be [{batch}, {queries}, count], not {list(indices.shape)}")
-    places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    chosen = places.new_zeros((batch, queries, keys + 1), dtype=torch.bool).scatter(2, places, True)[:, None, :, :keys]
-    if visible.dense is None:
-        return visible.with_dense(chosen)
-    dense = visible.dense[..., :keys]
-    return visible.with_dense(torch.where(chosen, dense, -math.inf) if dense.is_floating_point() else dense & chosen)
 
 
 def _across_ranks(layer: Layer, asks_more: bool) -> Tensor:
@@ -199,8 +185,9 @@ def _attention(
         notes = Notes(shape[2], *notes[1:])
     offsets = cu_seq_lens_q, cu_seq_lens_k
     visible, shared = packing.split(module, visible, shared, notes, position_ids, offsets, shape, q)
-    if indices is not None and keywords.is_meant(type(module), "indices"):
-        visible, shared = _selected(visible, indices, shape), {}
+    indices = indices if indices is not None and keywords.is_meant(type(module), "indices") else None
+    if indices is not None:
+        visible, shared = sparse.selected(visible, indices, shape), {}
 
     if position_bias is not None:
         position_bias = _broadcast("position_bias", position_bias, shape)
@@ -225,5 +212,7 @@ def _attention(
         return plain.written_out(layer)[0], None
     if compilers.wants_pytorch(numbers.quantises):
         return plain.attend(layer), None
+    if indices is not None and sparse.pays_to_gather(layer, indices):
+        return calls.attend(sparse.gathered(layer, indices), {}).view(shape[0], shape[2], shape[1], -1), None
     as_given = like and q is query and k is key and v is value and mask is attention_mask and indices is None
     return calls.attend(layer, shared, repeats.noter(like, mask) if as_given else None), None

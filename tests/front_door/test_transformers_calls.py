@@ -15,13 +15,13 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from transformers import masking_utils as library
 
 from attnfuse.cost_model import profiles
-from attnfuse.hf import calls
+from attnfuse.hf import calls, sparse
 from attnfuse.hf.interface import attention
 from attnfuse.hf.lazy import LazyMask
 from attnfuse.hf.masks import make_mask
 from attnfuse.runtime import dispatch, pytorch
 from tests.front_door.hf_support import Calls, assert_close, take
-from tests.support import DEVICE, DTYPES, GPU, Spy, gradients, qkv, repeat_kv
+from tests.support import DEVICE, DTYPES, GPU, INF, Spy, gradients, qkv, repeat_kv
 
 LAYER = torch.nn.Identity()
 CAUSAL, EVERY = library.causal_mask_function, library.bidirectional_mask_function
@@ -255,6 +255,19 @@ def test_selected_keys(route):
     args, indices = operands(3, 3, 1), tensor([[[0, 2], [1, -1], [0, 2]]])
     got = attention(LAYER, *args, make_mask(1, 3, 3, device=DEVICE), indices=indices)[0]
     assert_close(got, reference(tensor([[1, 0, 0], [0, 1, 0], [1, 0, 1]]).bool(), *args))
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_few_queries_read_only_their_selected_keys(route, monkeypatch, additive):
+    monkeypatch.setattr(sparse, "_LAUNCHES", 0)
+    (q, k, v), sinks = operands(2, 40), torch.randn(2, device=DEVICE)
+    indices = tensor([[[5, 5, 39, -1], [40, 7, 30, 2]], [[-1, -1, 0, 0], [3, 2, 1, 39]]])
+    picked = (indices[..., None] == torch.arange(40, device=DEVICE)).any(2)[:, None]
+    seen = torch.ones(2, 1, 2, 40, dtype=torch.bool, device=DEVICE).tril(38)
+    mask = torch.where(seen, torch.randn(40, device=DEVICE), torch.finfo(q.dtype).min) if additive else seen
+    want = attention(LAYER, q, k, v, torch.where(picked, mask, -INF) if additive else seen & picked, s_aux=sinks)
+    k[:, :, 20], v[:, :, 20] = torch.nan, torch.nan  # which a product with a weight of 0 would spread
+    assert_close(attention(LAYER, q, k, v, mask, indices=indices, s_aux=sinks)[0], want[0])
 
 
 def test_dropout(route):

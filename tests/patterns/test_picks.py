@@ -44,6 +44,8 @@ MASKS = {
     "one-hot": lambda picks: F.one_hot(picks, N).sum(2).bool(),
     "assigned": assigned,
     "blocks": lambda picks: blank(picks, N // 3).scatter(-1, picks // 3, True).repeat_interleave(3, -1),
+    "cut blocks": lambda picks: blank(picks, 5).scatter(-1, picks // 5, True).repeat_interleave(5, -1)[..., :N],
+    "left as it is": lambda picks: blank(picks).scatter(-1, picks, True)[..., :N].contiguous(),
     "a window too": lambda picks: blank(picks).scatter(-1, picks, True) | near(picks),
 }
 

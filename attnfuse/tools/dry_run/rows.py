@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from attnfuse.cost_model import formulas, profiles, pytorch
-from attnfuse.cost_model.contest import LEAVE, OURS
+from attnfuse.cost_model.contest import INDEXER, LEAVE, OURS
 from attnfuse.cost_model.problem import Problem
 from attnfuse.rewriter.options import OptionError, parse
 from attnfuse.rewriter.report import Site, fold, outcome
@@ -23,7 +23,7 @@ from attnfuse.tools.errors import ModelError, first_line
 from attnfuse.tools.models import Workload
 from attnfuse.tools.reports import Column, Roofline, Row, Table
 
-_CANDIDATES = (LEAVE, "sdpa", *OURS)
+_CANDIDATES = (LEAVE, "sdpa", *OURS, INDEXER)
 _WORK = ("heads", "kv_heads", "queries", "keys", "head_dim", "value_dim", "flops", "bytes")
 
 
