@@ -42,6 +42,7 @@ nav:
       - switches.md
       - fast-code.md
       - fp8.md
+      - sparse.md
       - training.md
       - distributed.md
       - testing.md

@@ -25,6 +25,7 @@ CONFIGS = {
     "mistral": lambda: tf.MistralConfig(sliding_window=1024, **_WIDE),
     "gemma2": lambda: tf.Gemma2Config(**_SMALL),
     "deepseek": lambda: tf.DeepseekV3Config(first_k_dense_replace=2, **_SMALL),
+    "deepseek-sparse": lambda: tf.DeepseekV32Config(**_SMALL | {"num_hidden_layers": 1}, mlp_layer_types=["dense"]),
     "t5": lambda: tf.T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=2, vocab_size=1024),
     "gpt2": tf.GPT2Config,
 }
@@ -92,7 +93,7 @@ def _hidden(step: Step, inputs: dict[str, Any], module: Callable[..., Any]) -> T
     return out if step.cache else out * inputs["attention_mask"][..., None]
 
 
-def _checked(step: Step) -> dict[str, Callable[[], Any]]:
+def checked(step: Step) -> dict[str, Callable[[], Any]]:
     """Both compiled steps. Ours may be twice as far from eager as Inductor's is, on the tokens that are no padding."""
     model, inputs = build(step)
     hidden = partial(_hidden, step, inputs)
@@ -109,7 +110,7 @@ def _time_and_memory(runs: dict[str, Callable[[], Any]], repeats: int = 5) -> di
 
 
 def models(name: str) -> Measure:
-    runs = _checked(MODELS[name])
+    runs = checked(MODELS[name])
     return partial(_time_and_memory, runs)
 
 
@@ -162,7 +163,7 @@ def training(name: str) -> Measure:
 
 
 def small_sites(name: str) -> Measure:
-    runs = _checked(SMALL_SITES[name])
+    runs = checked(SMALL_SITES[name])
     return partial(wall_clock, runs)
 
 

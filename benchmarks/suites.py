@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import calls, fast_code, fp8, host, kernels, layouts, mla, models, runs, shapes
+from benchmarks import calls, fast_code, fp8, host, kernels, layouts, mla, models, runs, shapes, sparse
 from benchmarks.timing import Measure
 
 
@@ -39,6 +39,9 @@ SUITES = {
     "fp8": Suite(fp8.in_e4m3, fp8.SHAPES, "attnfuse", "cuDNN"),
     "fp8-quantised": Suite(fp8.quantised, [*fp8.SHAPES, *fp8.MASKED], "fp8", "bf16"),
     "fp8-decode": Suite(fp8.decode, fp8.DECODE, "fp8", "bf16", 5),
+    "sparse": Suite(sparse.kernel, ["forward", "backward"], "attnfuse", None, 20),
+    "sparse-layer": Suite(sparse.layer, sparse.LAYER, "attnfuse", "Inductor", 45),
+    "sparse-long": Suite(sparse.long_layer, sparse.LONG, "attnfuse", None, 45),
     "host": Suite(host.host, host.ROWS, "attnfuse", "SDPA"),
     "training": Suite(models.training, models.TRAINING, "attnfuse", "Inductor", 5),
     "dense-backward": Suite(kernels.dense_backward, kernels.DENSE, "triton", "cuDNN"),

@@ -9,7 +9,6 @@ from attnfuse.ir.indexer import tile
 from attnfuse.ir.plan import padded
 
 _SHARE = {2: 0.5, 4: 0.08}  # of the rate of a large product in 16 bits, by the operands' bytes
-_CPU_CACHE = 1 << 25  # bytes. An allocator also maps anything larger anew, page by page
 
 
 class Sizes(NamedTuple):
@@ -24,22 +23,14 @@ class Sizes(NamedTuple):
         return self.items * self.heads * self.queries * self.keys
 
 
-def _written_out(x: Sizes, itemsize: int, passes: int, device: Device) -> float:
-    arithmetic = 2 * x.scores * x.channels / pytorch.matmul_rate(itemsize, device)
-    return (arithmetic + passes * x.scores * itemsize / device.bandwidth) / 1e6 + 2 * device.launch
-
-
 def source(x: Sizes, itemsize: int, device: Device) -> Cost:
     """At its best: each head's scores are written once and read once."""
-    passes = 2 if device.is_gpu or x.scores * itemsize > _CPU_CACHE else 0
-    host = (Host.MATMUL + 2 * Host.POINTWISE) * device.is_gpu
-    return Cost(around=_written_out(x, itemsize, passes, device), host=host)
+    time = 2 * x.scores * (x.channels / pytorch.matmul_rate(itemsize, device) + itemsize / device.bandwidth) / 1e6
+    return Cost(around=time + 2 * device.launch, host=Host.MATMUL + 2 * Host.POINTWISE)
 
 
 def ours(x: Sizes, itemsize: int, deterministic: bool, device: Device) -> Cost:
-    """With no tile taken to be hidden. On a CPU, PyTorch's operators work on a few rows at a time."""
-    if not device.is_gpu:
-        return Cost(around=_written_out(x, max(itemsize, 4), 1, device))
+    """With no tile taken to be hidden."""
     width = padded(x.channels)
     queries, heads, keys = tile(x.queries, x.heads, width * itemsize, deterministic)
     programs = x.items * -(-x.queries // queries) * -(-x.keys // keys)

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from attnfuse.cost_model import indexer as prices
+from attnfuse.cost_model import profiles
 from attnfuse.cost_model.choose import Choice
 from attnfuse.cost_model.contest import INDEXER, LEAVE, SPARSE, Contest
 from attnfuse.ir.indexer import WIDEST_HEAD
@@ -28,7 +29,7 @@ aten = torch.ops.aten
 def choose(found: Indexing, options: Options, hints: Hints, context: Context) -> Decision:
     where = example(found.term.q.node).device
     if options.kernel == "reference":
-        return Decision("reference", "it is an indexer; asked for by kernel='reference'", plain=True)
+        return Decision("reference", "it is an indexer; asked for by kernel='reference'")
     if options.kernel == "sdpa":
         return Decision(None, "it is an indexer, which kernel='sdpa' leaves alone")
     if (device := device_for(where, options, context)) is None:
@@ -36,20 +37,19 @@ def choose(found: Indexing, options: Options, hints: Hints, context: Context) ->
     sizes = prices.Sizes(*(max(measure(size, hints), 1) for size in extents(found)))
     dtypes = {found.dtype, *(x.dtype for expr in (found.indexer.term, found.indexer.total) for x in expr.walk())}
     asked = options.kernel in ("triton", SPARSE)
-    unfit = torch.float64 in (found.dtype, found.indexer.total.dtype) or sizes.channels > WIDEST_HEAD
-    if unfit and device.is_gpu:
+    if no_triton := why_no_triton(dtypes, options if asked else Options(), device):
+        return Decision(None, f"it is an indexer, and {no_triton}")
+    if torch.float64 in (found.dtype, found.indexer.total.dtype) or sizes.channels > WIDEST_HEAD:
         return Decision(None, f"it is an indexer in fp64, or with heads of more than {WIDEST_HEAD}")
-    plain = unfit or bool(why_no_triton(dtypes, options if asked else replace(options, kernel="auto"), device))
+    device = device if device.is_gpu else profiles.interpreted()
     costs = {
         LEAVE: prices.source(sizes, found.multiplied.itemsize, device),
         INDEXER: prices.ours(sizes, found.dtype.itemsize, options.deterministic, device),
     }
-    allowed = (INDEXER,) if asked or (options.deterministic and not plain) else (LEAVE, INDEXER)
-    contest = Contest(costs, allowed, device, context.cuda_graphs)
-    best = contest.winner
+    allowed = (INDEXER,) if asked or options.deterministic else (LEAVE, INDEXER)
+    best = (contest := Contest(costs, allowed, device, context.cuda_graphs)).winner
     reason = "it is an indexer; " + reason_for(best, contest, options if asked else Options(), False)
-    reason += "; PyTorch's operators compute it" * (plain and best == INDEXER)
-    return Decision(best if best == INDEXER else None, reason, Choice(best, contest.prices), plain=plain)
+    return Decision(best if best == INDEXER else None, reason, Choice(best, contest.prices))
 
 
 def put(found: Indexing, decision: Decision, options: Options, shadow: Shadow, live: set[fx.Node]) -> None:
@@ -63,7 +63,7 @@ def put(found: Indexing, decision: Decision, options: Options, shadow: Shadow, l
     count = symbolic(given["k"]) if found.in_chunks else None
     picks = roles.key if count is None else fresh(count)
     dims = [picks if dim == given["dim"] % len(found.dims) else run for dim, run in enumerate(found.dims)]
-    call = replace(found.indexer, in_pytorch=decision.plain, deterministic=options.deterministic)
+    call = replace(found.indexer, in_pytorch=decision.kernel == "reference", deterministic=options.deterministic)
     loads = {x.value: x.dtype for expr in (call.term, call.total) for x in expr.find("load")}
 
     def detached(node: fx.Node) -> fx.Node:

@@ -15,7 +15,7 @@ from attnfuse.runtime import bind
 from attnfuse.runtime.library import CALL, define, ops
 
 _KERNEL = 1 << 27, 64  # the scores of a chunk, and its least rows
-_PYTORCH = 1 << 20, 4  # likewise, with all their heads. They stay in a CPU's cache
+_PYTORCH = 1 << 24, 1  # likewise, with all their heads
 
 
 def _write(described: Indexer, steps: Any, sizes: Sequence[int]) -> None:

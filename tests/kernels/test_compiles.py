@@ -42,6 +42,13 @@ def test_kernels_for_8_bits_compile():
     assert rows["pieces", "flash_gluon"]["wgmma"]
 
 
+def test_kernels_for_sparse_attention_compile():
+    rows = {(row["case"], row["kernel"].removeprefix("attnfuse_")): row for row in compiled("offline_sparse")}
+    assert [rows[case, "indexer"]["stack"] for case in ("wide", "step", "prompt")] == [0, 0, 0]
+    assert rows["prompt", "indexer"]["wgmma"] and not rows["latent", "latent_gluon"]["spills"]
+    assert rows["latent", "backward_picked"]["mma"]
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile(capability):
     rows = compiled("offline", capability)
