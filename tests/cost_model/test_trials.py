@@ -124,7 +124,7 @@ class Bench:
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
     if not GPU:
-        monkeypatch.setattr("attnfuse.rewriter.choose._why_no_triton", lambda *_: None)
+        monkeypatch.setattr("attnfuse.rewriter.choose.why_no_triton", lambda *_: None)
     return Bench(monkeypatch, tmp_path)
 
 
