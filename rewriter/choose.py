@@ -47,6 +47,7 @@ class Decision:
     form: Match | None = None  # the site as the kernel takes it, if that is not as it was matched
     plain: bool = False  # whether PyTorch's operators compute `mla`
     alone: bool = False  # no other site could share its summaries, so its operator makes them
+    shards: Any = None  # on DTensors, the `Shards` that it was priced for
 
     @property
     def precision(self) -> str | None:
@@ -282,6 +283,8 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
         # Our kernels, SDPA and the source each draw their own. A checkpoint's two runs may be graphs that differ in
         # their gradients and in the sizes that they were traced at, so the choice may depend on neither.
         allowed = _allowed(prices, options, True) if candidates.kernels else (LEAVE,)
+    if context.exchanges:  # the other ranks count on its collectives, whatever this one's prices say
+        allowed = tuple(name for name in allowed if name != LEAVE) or allowed
     if not allowed:
         return Decision(None, _why_not(match, options, no_triton), Choice(LEAVE, prices))
 

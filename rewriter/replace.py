@@ -72,7 +72,7 @@ class Replacer:
                 self.add.forget()
             self._versions[node] = version
         old = self.shadow.real(match.result)
-        shards, spine = sharding.split(match), sharding.expendable(match, self.shadow)
+        shards, spine = decision.shards, sharding.expendable(match, self.shadow)
         spared = match.absorption.spared if match.absorption else ()
         place = self.shadow.real(early or match.result)
         if self.memory.position[early or match.result] < self._reached:  # what earlier sites have added comes too late
@@ -309,6 +309,7 @@ class Replacer:
             call = emit.planned(call, call.pins.kernel, decision.choice.offer)
         summaries = emit.summaries(call, tensors, match.sizes, match.shape, example(match.result).device, add)
         seed = [add.unshared(ops.seed.default, operands[0])] if match.attention.dropout else []
+        seed = [decision.shards.seed(x, add, self.shadow) for x in seed] if decision.shards else seed
         operator = ops.attention.default if decision.plain else operator_of(call)
         return add(getitem, add.unshared(operator, [*operands, *tensors, *seed, *summaries], sizes, call.text), 0)
 

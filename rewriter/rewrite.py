@@ -15,7 +15,7 @@ from attnfuse.patterns import sites, sparse
 from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
 from attnfuse.patterns.nodes import Stop, example, name
-from attnfuse.rewriter import breaks, described, flex, foreign, indexers, reruns, sharding
+from attnfuse.rewriter import breaks, described, flex, foreign, indexers, reruns, splitting
 from attnfuse.rewriter.checkpoints import extend_policy
 from attnfuse.rewriter.checks import Checks
 from attnfuse.rewriter.choose import Decision, choose
@@ -244,8 +244,10 @@ class Pass:
                 _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes),
             )
         try:
-            shards = sharding.split(match)
+            shards = splitting.split(match, matcher.hints)
         except Stop as stop:
+            if str(stop) == splitting.ONE_SHARD:
+                _warn_once(f"attnfuse: about the attention at {source_of(anchor)}: {stop}")
             return _site(anchor, True, None, str(stop))
         trains = again or _needs_gradients(shadow, match.result)
         if match.is_flex and (reason := flex.objection(match, trains) or ""):
@@ -253,7 +255,9 @@ class Pass:
         end = shadow.origin[match.result]
         now, later = (self.saves and x for x in (_needs_gradients(shadow, match.result), self.context.open_ended))
         copies = Copies(aliases, match, end, now, later, self.context.wrapped)
-        context = replace(self.context, needs_gradients=trains, sites=count)
+        context = replace(self.context, needs_gradients=trains, sites=count, exchanges=bool(shards and shards.remark))
+        if context.exchanges and draft:
+            return _site(anchor, True, None, "it is made of several parts, and ranks would have to exchange them")
         context = context if shards else replace(context, copied=copies.size(count) + gains.extra_bytes(match, draft))
         priced = shards.priced() if shards else match if draft else replace(match, sparse=sparse.forms(matcher, match))
         decision = self.choose(priced, self.options, matcher.hints, context)
@@ -262,8 +266,11 @@ class Pass:
             decision = replace(decision, reason="one call of SDPA is no slower than several")
         if self.options.kernel == "auto":
             decision = gains.reviewed(decision, match, draft, matcher.hints)
+        if shards and match.attention.dropout and decision.kernel == "sdpa":
+            decision = Decision(None, "on DTensors, SDPA's dropout would not follow the placements")
         remark = draft.remark if draft and decision.kernel else remark
-        decision = replace(decision, reason=_remarked(decision.reason, remark))
+        remark = _remarked(shards.remark, remark) if shards and shards.remark and decision.kernel else remark
+        decision = replace(decision, reason=_remarked(decision.reason, remark), shards=shards)
         if decision.kernel is not None:
             chosen.append((match, decision, copies))
         site = _site(anchor, True, decision.kernel, decision.reason)

@@ -1,4 +1,4 @@
-"""What each of two gloo processes runs for test_distributed.py: `python -m tests.rewriter.ranks RANK FOLDER`."""
+"""What each gloo process runs for test_distributed.py: `python -m tests.rewriter.ranks RANK RANKS FOLDER`."""
 
 import copy
 import json
@@ -31,7 +31,7 @@ OPERATORS = {"reference": "attnfuse.reference", "triton": ".train", "sdpa": "ate
 class Compiled:
     def __init__(self, fn, kernel, fullgraph=True, dynamic=False):
         self.kernel, self.report, self.spy = kernel, Report(), Spy("aot_eager")
-        backend = Backend({"kernel": kernel, "then": self.spy}, self.report)
+        backend = Backend({"kernel": kernel, "then": self.spy, "strict": True}, self.report)
         self.run = torch.compile(fn, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
 
     def assert_fused(self):
@@ -77,6 +77,20 @@ def in_place(q, k, v, keep):
     return scores.softmax(-1) @ v
 
 
+def by_documents(scores, documents):
+    i, j = grid(scores)
+    return scores.masked_fill((documents[:, None] != documents) | (j > i), -INF)
+
+
+def with_sinks(q, k, v, sinks):
+    scores = q @ k.mT
+    return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1] @ v
+
+
+def by_tokens(q, k, v):
+    return causal(q, k, v).transpose(1, 2).flatten(2)
+
+
 def like_scores(scores):
     return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -INF)
 
@@ -85,11 +99,13 @@ def arguments(extra=None, **sizes):
     found = qkv(**{"b": 1, "h": 4, "nq": 6, "nk": 6, "d": 16, **sizes})
     if extra == "keep":
         return *found, (torch.rand(6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
+    if extra == "documents":
+        return *found, torch.arange(found[0].shape[2]) // 3
     return (*found, torch.randn(extra)) if extra else found
 
 
-def function(fn, kernel, placements, kept=None, mesh_shape=(2,), dynamic=False, **sizes):
-    mesh, args = mesh_of(*mesh_shape), arguments(**sizes)
+def function(fn, kernel, placements, kept=None, mesh_shape=(-1,), dynamic=False, way="", **sizes):
+    mesh, args = mesh_of(*(dist.get_world_size() if n < 0 else n for n in mesh_shape)), arguments(**sizes)
     placements = [how if isinstance(how, list) else [how] for how in placements]
     spread = [distribute_tensor(x, mesh, how) for x, how in zip(args, placements, strict=True)]
     for x in spread[:3] if dynamic else ():
@@ -104,6 +120,7 @@ def function(fn, kernel, placements, kept=None, mesh_shape=(2,), dynamic=False, 
             weight = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
             results.append([out, *torch.autograd.grad(out, leaves, weight)])
     compiled.assert_kept(kept) if kept else compiled.assert_fused()
+    assert way in compiled.report.sites[0].reason, compiled.report
     assert_same(*results)
 
 
@@ -115,11 +132,19 @@ def partial_sums():
     compiled.assert_kept("v is placed as Partial")
 
 
-def dropout():
-    mesh = mesh_of(2)
-    compiled = Compiled(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v, "reference")
-    compiled.run(*(distribute_tensor(x, mesh, [HEADS]) for x in arguments()))
-    compiled.assert_kept("dropout")
+def dropout(placements, kernel, heads=4):
+    """With v as the identity, the result is the weights. Replicas must agree though their generators do not."""
+    mesh, (q, k, _) = mesh_of(*[2] * len(placements)), arguments(nq=16, nk=16, h=heads)
+    spread = [distribute_tensor(x, mesh, placements) for x in (q, k, torch.eye(16).repeat(1, heads, 1, 1))]
+    torch.manual_seed(dist.get_rank() * (WHOLE in placements))
+    compiled = Compiled(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v, kernel)
+    out = compiled.run(*spread[:2], spread[2].requires_grad_()).full_tensor()
+    compiled.assert_fused()
+    dist.all_gather(seen := [torch.empty_like(out) for _ in range(dist.get_world_size())], out.detach())
+    kept, halves = out != 0, (out != 0).chunk(2, 1 if heads > 1 else 2)
+    assert all(torch.equal(out, other) for other in seen) and 0.35 < (halves[0] == halves[1]).float().mean() < 0.65
+    assert_same([out], [2 * (q @ k.mT).softmax(-1) * kept])
+    assert_same(torch.autograd.grad(out.sum(), spread[2]), [out.sum(2)[..., None].expand_as(out)])
 
 
 # ---------------------------------------------------------------- modules
@@ -210,7 +235,7 @@ def context_wrapped():
     compiled.assert_kept("context parallelism")
 
 
-biased, BIAS = attention(lambda scores, bias: scores + bias), (1, 4, 6, 6)
+biased, BIAS, ALONG = attention(lambda scores, bias: scores + bias), (1, 4, 6, 6), [SEQUENCE] * 3
 SCENARIOS = {
     "heads_sdpa": partial(function, sdpa, "reference", [HEADS] * 3),
     "heads_grouped": partial(function, causal, "triton", [HEADS] * 3, kv_heads=2),
@@ -227,12 +252,21 @@ SCENARIOS = {
     "head_numbers_sdpa": partial(function, attention(by_head), "sdpa", [HEADS] * 3),
     "mesh_of_two_dimensions": partial(function, causal, "reference", [[WHOLE, HEADS]] * 3, mesh_shape=(1, 2)),
     "dynamic_length": partial(function, sdpa, "reference", [HEADS] * 3, dynamic=True),
-    "sequence_is_kept": partial(function, sdpa, "reference", [SEQUENCE] * 3, "along the sequence"),
-    "bias_by_rows_is_kept": partial(function, biased, "reference", [HEADS] * 3 + [SEQUENCE], "sharded", extra=BIAS),
-    "uneven_is_kept": partial(function, sdpa, "reference", [HEADS] * 3, "do not divide evenly", h=3),
-    "channels_are_kept": partial(function, attention(), "reference", [WHOLE, WHOLE, Shard(3)], "its channels"),
+    "bias_by_rows": partial(function, biased, "reference", [HEADS] * 3 + [SEQUENCE], extra=BIAS),
+    "uneven_heads": partial(function, sdpa, "reference", [HEADS] * 3, h=3, way="gathers"),
+    "channels": partial(function, attention(), "reference", [WHOLE, WHOLE, Shard(3)]),
+    "sequence": partial(function, attention(), "auto", ALONG, nq=8, nk=8),
+    "sequence_by_heads": partial(function, by_tokens, "reference", ALONG, nq=7, nk=7),
+    "sequence_by_queries": partial(function, causal, "triton", ALONG, kv_heads=1, h=3, nq=7, nk=7, way="gathers"),
+    "sequence_by_queries_in_sdpa": partial(function, sdpa, "sdpa", ALONG, h=1, way="gathers"),
+    "sequence_with_a_bias": partial(function, biased, "triton", [SEQUENCE] * 4, h=1, nq=7, extra=(1, 1, 7, 6)),
+    "sequence_with_documents": partial(function, attention(by_documents), "triton", [*ALONG, BATCH], h=1, extra="documents"),
+    "sequence_with_head_numbers": partial(function, attention(by_head), "reference", ALONG),
+    "sequence_with_sinks": partial(function, with_sinks, "reference", [*ALONG, WHOLE], extra=(4, 1, 1)),
+    "sequence_of_any_length": partial(function, sdpa, "reference", ALONG, dynamic=True),
     "partial_is_kept": partial_sums,
-    "dropout_is_kept": dropout,
+    "dropout_by_heads": partial(dropout, [HEADS], "reference"),
+    "dropout_by_queries": partial(dropout, [SEQUENCE], "triton", 1),
     "ddp": partial(module, nn.parallel.DistributedDataParallel, causal, "triton", True),
     "fsdp": partial(module, fsdp, causal, "reference", True),
     "tensor_parallel_local": partial(module, tensor_parallel(True), causal, "reference", False),
@@ -243,18 +277,28 @@ SCENARIOS = {
     "context_wrapped": context_wrapped,
 }
 
+OF_FOUR = {
+    "sequence": partial(function, causal, "reference", ALONG, nq=10, nk=10),
+    "few_heads": partial(function, causal, "triton", ALONG, kv_heads=2, nq=10, nk=10, way="gathers"),
+    "beside_heads": partial(function, causal, "reference", [[SEQUENCE, HEADS]] * 3, mesh_shape=(2, 2), kv_heads=2),
+    "beside_batches": partial(function, sdpa, "reference", [[BATCH, SEQUENCE]] * 3, mesh_shape=(2, 2), b=2),
+    "too_short": partial(function, sdpa, "reference", ALONG, "too few", h=1, nq=5, nk=5),
+    "dropout_with_replicas": partial(dropout, [WHOLE, SEQUENCE], "reference"),
+}
 
-def main(rank, folder, *names):
+
+def main(rank, ranks, folder, *names):
     torch.set_num_threads(1)
     interpreter.speed_up()
     store = f"file://{folder}/store"
-    dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2, timeout=timedelta(seconds=120))
-    errors = {}
-    for name in names or SCENARIOS:
+    place = {"rank": int(rank), "world_size": int(ranks)}
+    dist.init_process_group("gloo", init_method=store, **place, timeout=timedelta(seconds=120))
+    errors, scenarios = {}, SCENARIOS if ranks == "2" else OF_FOUR
+    for name in names or scenarios:
         torch._dynamo.reset()
         torch.manual_seed(0)
         try:
-            SCENARIOS[name]()
+            scenarios[name]()
             errors[name] = None
         except Exception:
             errors[name] = traceback.format_exc()

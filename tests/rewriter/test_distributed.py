@@ -1,4 +1,4 @@
-"""Two gloo processes on the loopback address, against one process in eager. The scenarios are in ranks.py."""
+"""Two and four gloo processes on the loopback address, against one process in eager. The scenarios are in ranks.py."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import torch
 if not torch.distributed.is_available():
     pytest.skip("needs torch.distributed", allow_module_level=True)
 
-from tests.rewriter.ranks import SCENARIOS
+from tests.rewriter.ranks import OF_FOUR, SCENARIOS
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {
@@ -24,21 +24,22 @@ ENVIRONMENT = os.environ | {
 }
 
 
-def test_two_ranks_give_what_one_process_gives(tmp_path):
+@pytest.mark.parametrize(("count", "scenarios"), [(2, SCENARIOS), (4, OF_FOUR)], ids=["two", "four"])
+def test_ranks_give_what_one_process_gives(tmp_path, count, scenarios):
     """One test for all scenarios, so that parallel workers do not each start the ranks."""
     command = [sys.executable, "-m", "tests.rewriter.ranks"]
-    ranks = [subprocess.Popen([*command, rank, tmp_path], env=ENVIRONMENT, cwd=ROOT) for rank in "01"]
+    ranks = [subprocess.Popen([*command, str(n), str(count), tmp_path], env=ENVIRONMENT, cwd=ROOT) for n in range(count)]
     try:
         codes = [process.wait(900) for process in ranks]
     finally:
         for process in ranks:
             process.kill()
-    for rank in "01":
+    for rank in range(count):
         errors = json.loads((tmp_path / f"{rank}.json").read_text())
         if failed := [f"{name}, on rank {rank}:\n{error}" for name, error in errors.items() if error]:
             pytest.fail("\n".join(failed), pytrace=False)
-        assert list(errors) == list(SCENARIOS)
-    assert codes == [0, 0]
+        assert list(errors) == list(scenarios)
+    assert codes == [0] * count
 
 
 def test_the_example_trains_under_torchrun():
