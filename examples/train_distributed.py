@@ -1,6 +1,6 @@
 """Trains a small block of hand-written attention on several processes: gloo on CPUs, nccl on GPUs.
 
-torchrun --nproc-per-node 2 examples/train_distributed.py --parallel ddp|fsdp|tensor
+torchrun --nproc-per-node 2 examples/train_distributed.py --parallel ddp|fsdp|tensor|sequence
 """
 
 import argparse
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import attnfuse
@@ -26,8 +27,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # The number of heads is left open, since tensor parallelism gives each rank only some of them.
         q, k, v = (f(x).unflatten(-1, (-1, HEAD)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        position = torch.arange(x.shape[1], device=x.device)
-        scores = (q @ k.mT * HEAD**-0.5).masked_fill(position > position[:, None], -torch.inf)
+        scores = q @ k.mT * HEAD**-0.5
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
         return x + self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
@@ -36,12 +37,14 @@ def distribute(model: nn.Module, how: str, mesh: DeviceMesh) -> nn.Module:
         return nn.parallel.DistributedDataParallel(model)
     if how == "fsdp":
         return fully_shard(model, mesh=mesh)
+    if how == "sequence":  # every rank has all the weights, and a part of the tokens
+        return distribute_module(model, mesh)
     return parallelize_module(model, mesh, {name: ColwiseParallel() for name in "qkv"} | {"out": RowwiseParallel()})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parallel", choices=("ddp", "fsdp", "tensor"), default="ddp")
+    parser.add_argument("--parallel", choices=("ddp", "fsdp", "tensor", "sequence"), default="ddp")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--then", default="inductor", help="the backend that compiles the rest of the graph")
     args = parser.parse_args()
@@ -51,14 +54,19 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     torch.manual_seed(0)
-    model = distribute(Block().to(device), args.parallel, init_device_mesh(device, (dist.get_world_size(),)))
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    model = distribute(Block().to(device), args.parallel, mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     compiled = torch.compile(model, backend=attnfuse.backend(then=args.then))
 
-    torch.manual_seed(1 if args.parallel == "tensor" else 1 + dist.get_rank())  # tensor parallelism shares one batch
+    torch.manual_seed(1 + dist.get_rank() * (args.parallel in ("ddp", "fsdp")))  # the others share one batch
     x = torch.randn(BATCH, LENGTH, WIDTH, device=device)
+    target = x.roll(1, 1)
+    if args.parallel == "sequence":
+        x, target = (distribute_tensor(each, mesh, [Shard(1)]) for each in (x, target))
     for step in range(args.steps):
-        loss = nn.functional.mse_loss(compiled(x), x.roll(1, 1))
+        loss = (compiled(x) - target).square().mean()
+        loss = loss.full_tensor() if args.parallel == "sequence" else loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

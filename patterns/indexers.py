@@ -177,7 +177,7 @@ def match(matcher: Matcher, anchor: fx.Node) -> Indexing:
     outside = takers - lifter.spine - {anchor}
     if any(scores not in user.all_input_nodes or len(lifter.spine & set(user.all_input_nodes)) > 1 for user in outside):
         raise Stop("its scores are used elsewhere too, before they are complete")
-    learns = matcher.differentiable(scores) and scores not in matcher.memory.without_grad
+    learns = matcher.differentiable(scores) and not lifter.spine <= matcher.memory.without_grad
     if learns and any(_passes_gradients(user, matcher.live) for user in (anchor, *outside)):
         raise Stop("its scores need a gradient")
 

@@ -25,7 +25,7 @@ _INT, _NONE = torch.int64, const(-1)
 
 
 def _picked(number: Expr, entry: Expr, along: Run, length: sympy.Expr) -> Expr:
-    if any(axis.parts for axis in along) or entry.has(*SPINE, "picked") or entry.dtype.is_floating_point:
+    if length == 0 or any(axis.parts for axis in along) or entry.has(*SPINE, "picked") or entry.dtype.is_floating_point:
         raise Stop("its picks are not one list of whole numbers")
     places = {index(axis) for axis in along}
     entry = transform(entry, lambda node, args: CHANNEL if node in places else rebuild(node, args))
@@ -33,7 +33,10 @@ def _picked(number: Expr, entry: Expr, along: Run, length: sympy.Expr) -> Expr:
 
 
 def _is_one_or_zero(x: Expr) -> bool:
-    return x.dtype == torch.bool or all(n.is_const and n.value >= 0 for n in (x.args[1:] if x.op == "where" else (x,)))
+    """Or more than one, which no comparison of a tally can tell from it."""
+    return x.dtype == torch.bool or all(
+        n.is_const and (n.value == 0 or n.value >= 1) for n in (x.args[1:] if x.op == "where" else (x,))
+    )
 
 
 def _tally(picked: Expr, dtype: torch.dtype) -> Expr | None:
@@ -106,6 +109,8 @@ def _reduction(lifter: "Picking", node: fx.Node, at: Sequence[Index]) -> Expr | 
         return None
     number, entry = sorted(keyed[0].args, key=lambda x: set(used([x])).isdisjoint(used([lifter.key])))
     if not set(used([number])).isdisjoint(along) or number.dtype.is_floating_point or entry.dtype.is_floating_point:
+        return None
+    if not lifter.integers.is_nonnegative(lifter.integers.read(cast(number, _INT))):  # or it could equal `_NONE`
         return None
     entry = where(both(*(test for test in tests if test is not keyed[0])), cast(entry, _INT), _NONE)
     picked = _picked(number, entry, along, length)

@@ -22,11 +22,11 @@ from attnfuse.ir.evaluate import visible
 from attnfuse.ir.expr import CHANNEL, FALSE, KEY, QUERY, TRUE, Expr, const, index, make, transform
 from attnfuse.ir.layout import Cache
 from attnfuse.patterns import masks, picking
-from attnfuse.patterns.axes import combine, extent, fresh, size_expr
+from attnfuse.patterns.axes import combine, extent, fresh, leaves, size_expr
 from attnfuse.patterns.integers import Integers
 from attnfuse.patterns.lists import COUNTS, KEYS, PICKS, Column, Lists
-from attnfuse.patterns.match import Match, Matcher, is_held_as, number, numbered, order_of, swap
-from attnfuse.patterns.nodes import Hints, Stop, measure, shape
+from attnfuse.patterns.match import Match, Matcher, number, numbered, order_of, swap
+from attnfuse.patterns.nodes import Hints, Stop, example, measure, shape
 from attnfuse.patterns.operands import Operand
 from attnfuse.patterns.paging import Paged, Pages
 from attnfuse.patterns.parts import Part
@@ -146,8 +146,8 @@ def _at_most(size: sympy.Expr) -> int:
 
 
 def _as_a_cache(x: Operand, form: Match) -> Pages:
-    if not is_held_as(x, form.dtype):
-        raise Stop("k or v is cast")
+    if x.dtype not in (example(x.node).dtype, form.dtype) or not set(x.axes).issuperset(leaves(form.roles.key)):
+        raise Stop("k or v is cast twice, or is the same for all keys")
     parts = x.parts or tuple(Part(n, sympy.S.Zero, run) for n, run in zip(shape(x.node), x.dims, strict=True))
     return Pages(x.node, parts, ((), form.roles.key), ())
 

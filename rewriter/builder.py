@@ -58,6 +58,7 @@ class Builder:
         except BaseException:
             for added in reversed(self._added):
                 self.graph.erase_node(added)
+            self._sizes = {size: known for size, known in self._sizes.items() if known[0] not in self._added}
             self.forget()
             raise
 
@@ -84,6 +85,9 @@ class Builder:
         node = self.graph.call_function(target, *fx.node.map_aggregate((args, kwargs), self._argument))  # type: ignore[misc]
         node.meta = with_example(self._like.meta, value)
         self._added.append(node)
+        for dim, size in enumerate(shape(node) if isinstance(value, torch.Tensor) and not value.is_nested else ()):
+            if not size.free_symbols <= self._sizes.keys():  # a DTensor's own part has symbols of its own
+                self._sizes.setdefault(size, (node, dim))
         return node
 
     def on(self, device: torch.device, node: fx.Node, dtype: torch.dtype) -> fx.Node:

@@ -21,7 +21,7 @@ from attnfuse.patterns import ranges, sites
 from attnfuse.patterns.axes import size_expr
 from attnfuse.patterns.match import Matcher
 from attnfuse.patterns.memory import is_dtensor, local, storages
-from attnfuse.patterns.nodes import FLEX, aten_name, example, is_assignment, measure, must_run, shape, written
+from attnfuse.patterns.nodes import FLEX, aten_name, example, is_assignment, measure, must_run, name, shape, written
 from attnfuse.patterns.ranges import Demand
 from attnfuse.rewriter.builder import Builder
 from attnfuse.rewriter.lowering import Shadow
@@ -196,4 +196,5 @@ def _message(node: fx.Node, demand: Demand) -> str:
     """It goes into C++ and Triton source, so it holds no path."""
     size = demand.allowed[1] + 1
     limit = f"a dimension of size {size}" if size.is_Integer else "its tensor"
-    return f"attnfuse: index out of bounds for {limit}, in a call of `{aten_name(node)}` that feeds attention"
+    called = aten_name(node) or name(node)
+    return f"attnfuse: index out of bounds for {limit}, in a call of `{called}` that feeds attention"

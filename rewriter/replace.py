@@ -192,6 +192,7 @@ class Replacer:
         if pages.format not in (None, example(node).dtype):
             node = self.add(aten.view.dtype, node, pages.format)
         node = self._cut(node, pages.parts)
+        node = node if pages.format else self.add(aten.to.dtype, node, match.dtype)
         groups = [*((axis,) for axis in match.roles.batch), *pages.axes, channel]
         return self.add.arranged(node, [part.run for part in pages.parts], groups, [False] * len(groups))
 

@@ -105,7 +105,8 @@ class Pass:
                 found += [(node, _site(node, False, None, _failed(error, self.options))) for node in calls]
             else:
                 found += self._rewrite(shadow, matcher, whole)
-        if self.takes_over and (picks := list(filter(patterns.may_be_one, module.graph.nodes))):
+        picks = list(filter(patterns.may_be_one, module.graph.nodes))
+        if picks and self.takes_over and not _is_transformed(module.graph):
             try:
                 found += self._indexers(Shadow(module, autocast, indexing=True))
             except Exception as error:
@@ -138,7 +139,7 @@ class Pass:
     def _rewrite(self, shadow: Shadow, matcher: Matcher, aliases: Aliases) -> list[tuple[fx.Node, Site]]:
         found: dict[fx.Node, Site] = {}
         chosen: Chosen = []
-        transformed = any(name(node) in _TRANSFORMS for node in matcher.memory.nodes if node.op == "call_function")
+        transformed = _is_transformed(shadow.graph)
         count = sum(self.context.stands_for(module_of(anchor)) for anchor in matcher.anchors)
         judge = partial(self._judge, shadow=shadow, matcher=matcher, aliases=aliases)
         drafts = Outcome() if transformed else self._drafts(shadow, matcher, judge, count)
@@ -284,6 +285,10 @@ class Pass:
     def _may_run_again(self, shadow: Shadow, match: Match) -> bool:
         """Whether it has dropout and no gradients, as in the first run of a reentrant checkpoint."""
         return bool(match.attention.dropout) and not (self.options.target or _needs_gradients(shadow, match.result))
+
+
+def _is_transformed(graph: fx.Graph) -> bool:
+    return any(name(node) in _TRANSFORMS for node in graph.nodes if node.op == "call_function")
 
 
 def _needs_gradients(shadow: Shadow, result: fx.Node) -> bool:

@@ -168,6 +168,8 @@ class Shards:
 
     def _own_part(self, node: fx.Node, along: Along, add: Builder) -> fx.Node:
         if is_dtensor(value := example(node)):
+            if not all(isinstance(size, int) for size in local(value).shape):  # so that `add` knows these sizes
+                add(_to_local(value.placements, frozenset()), node)
             summed = frozenset(dim for cut in self.cuts if cut.axis not in along for dim in cut.mesh_dims)
             return add(_to_local(self.placements(along, value.placements), summed), node)
         for cut in (cut for cut in self.cuts if cut.axis in along):

@@ -163,7 +163,9 @@ def _aligned(match: Match, at: int, cuts: Sequence[Cut]) -> Along:
     for cut in cuts:
         for dim, size in enumerate(shape(node) if isinstance(example(node), torch.Tensor) else ()):
             steps = (_steps(load.args[dim]).get(place(match, cut.axis), 0) for load in loads)
-            if all(step * cut.axis.size == size for step in steps) and (size == cut.axis.size or not cut.axis.size % cut.parts):
+            if all(step * cut.axis.size == size for step in steps) and (
+                size == cut.axis.size or not cut.axis.size % cut.parts
+            ):
                 along[cut.axis] = dim
     return along
 

@@ -64,5 +64,5 @@ def test_the_name_is_one_of_diffusers_own():
     attnfuse.register_diffusers()
     name, q = AttentionBackendName("attnfuse"), torch.randn(1, 3, 2, 8)
     assert pickle.loads(pickle.dumps(name)) is name and list(AttentionBackendName).count(name) == 1
-    with attention_backend("attnfuse"), pytest.raises(NotImplementedError, match="other ranks' keys"):
-        dispatch_attention_fn(q, q, q, parallel_config=object())
+    with attention_backend("attnfuse"), pytest.raises(NotImplementedError, match="no dropout"):
+        dispatch_attention_fn(q, q, q, dropout_p=0.1, parallel_config=object())

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import attnfuse
 from attnfuse.ir import text
@@ -154,6 +155,27 @@ def test_near_misses(fn, words):
         args = [x.requires_grad_(fn is usual) for x in arguments()]
         (site,) = attnfuse.explain(fn, kernel="reference", strict=True)(*args).sites
     assert site.kernel is None and words in site.reason
+
+
+def test_a_write_without_gradients_leaves_the_scores_theirs():
+    def fn(q, k, w):
+        scores = summed(q, k, w)
+        with torch.no_grad():
+            scores.clamp_(max=5)
+        return scores.topk(3).values
+
+    with torch.enable_grad():
+        compiled = torch.compile(fn, backend=attnfuse.backend(kernel="reference", then="eager"))
+        assert compiled(*(x.requires_grad_() for x in arguments())).requires_grad
+
+
+def test_tangents_pass():
+    def fn(q, k, w):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(summed(forward_ad.make_dual(q, 2 * q), k, w).topk(3).values).tangent
+
+    compiled, args = torch.compile(fn, backend=attnfuse.backend(kernel="reference", then="eager")), arguments()
+    torch.testing.assert_close(compiled(*args), fn(*args))
 
 
 def test_a_router_is_not_looked_at():

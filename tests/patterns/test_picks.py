@@ -98,6 +98,14 @@ def test_gradients_and_rows_that_see_none_of_their_picks(fn, dtype):
     sparse_site(assert_trains(fn, *arguments(dtype), kernel="sparse"))
 
 
+def test_operands_that_are_widened():
+    def fn(q, k, v, picks):
+        return over(MASKS["scatter"], "min")(q.float(), k.float(), v.float(), picks)
+
+    assert_fused(fn, *arguments(torch.float16), kernel="sparse", strict=True, then=(spy := Spy()))
+    sparse_site(spy)
+
+
 def test_sinks_get_their_gradient():
     sparse_site(assert_trains(with_sinks, *arguments(heads=2), torch.randn(2, device=DEVICE), kernel="sparse"))
 
@@ -178,6 +186,14 @@ NEAR_MISSES = {
     "picked twice": over(
         lambda picks: blank(picks, fill=0, dtype=torch.long).scatter_add(-1, picks, picks * 0 + 1) > 1
     ),
+    "picked by halves": over(
+        lambda picks: (
+            blank(picks, fill=0, dtype=torch.float32).scatter_add(-1, picks, torch.full_like(picks.float(), 0.5)) >= 1
+        )
+    ),
+    "negative picks": over(lambda picks: (picks[..., None] - 3 == torch.arange(N, device=picks.device) - 3).any(-2)),
+    "no picks": over(lambda picks: MASKS["scatter"](picks[..., :0]) | near(picks)),
+    "one key for all": lambda q, k, v, picks: over(MASKS["scatter"])(q, k[:, :, :1].expand_as(k), v, picks),
     "counts as weights": attention(lambda s, picks: s + F.one_hot(picks, N).sum(2).log()[:, None]),
     "a bonus": attention(lambda s, picks: s + MASKS["scatter"](picks)[:, None]),
     "two lists": over(lambda picks: MASKS["scatter"](picks) | MASKS["scatter"](N - 1 - picks)),

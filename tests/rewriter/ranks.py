@@ -4,10 +4,14 @@ import copy
 import json
 import sys
 import traceback
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -17,14 +21,17 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import context_parallel, implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend, activate_flash_attention_impl, restore_flash_attention_impl, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import attnfuse
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.report import Report
 from tests import interpreter
 from tests.support import INF, Spy, attention, causal, grid, qkv
 
 BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
+HAS_DIFFUSERS = bool(find_spec("diffusers"))
 OPERATORS = {"reference": "attnfuse.reference", "triton": ".train", "sdpa": "aten.scaled_dot_product"}
 
 
@@ -122,6 +129,12 @@ def function(fn, kernel, placements, kept=None, mesh_shape=(-1,), dynamic=False,
     compiled.assert_kept(kept) if kept else compiled.assert_fused()
     assert way in compiled.report.sites[0].reason, compiled.report
     assert_same(*results)
+    for length in (10, 7) if dynamic and SEQUENCE in placements[0] else ():
+        args = arguments(nq=length, nk=length)
+        with sdpa_kernel(kernels), implicit_replication():
+            assert_same(
+                [compiled.run(*(distribute_tensor(x, mesh, placements[0]).requires_grad_() for x in args))], [fn(*args)]
+            )
 
 
 def partial_sums():
@@ -235,6 +248,83 @@ def context_wrapped():
     compiled.assert_kept("context parallelism")
 
 
+def ring(is_causal):
+    """PyTorch's own ring, over the operators that its flash SDPA calls on a GPU."""
+    from torch.distributed.tensor.experimental._context_parallel import _attention as cp
+
+    def forward(*qkv, is_causal):
+        given = *(x.transpose(1, 2) for x in qkv), None, None, 0, 0, 0.0, is_causal, False
+        out, lse, *_ = torch.ops.aten._flash_attention_forward(*given)
+        return out.transpose(1, 2), lse
+
+    def backward(grad, query, key, value, out, logsumexp, is_causal):
+        given = (x.transpose(1, 2) for x in (grad, query, key, value, out))
+        found = torch.ops.aten._flash_attention_backward(*given, logsumexp, None, None, 0, 0, 0.0, is_causal, out, out)
+        return [x.transpose(1, 2) for x in found]
+
+    args, grad = [x.requires_grad_() for x in arguments(nq=8, nk=8, kv_heads=2)], torch.randn(1, 4, 8, 16)
+    want = F.scaled_dot_product_attention(*args, is_causal=is_causal, enable_gqa=True)
+    order = torch.tensor([[0, 1, 6, 7], [2, 3, 4, 5]] if is_causal else [[0, 1, 2, 3], [4, 5, 6, 7]])[dist.get_rank()]
+    *mine, pulled = (x.detach()[:, :, order] for x in (*args, grad))
+    activate_flash_attention_impl("attnfuse")
+    with ExitStack() as stack:
+        stack.callback(restore_flash_attention_impl)
+        stack.enter_context(mock.patch.object(cp._cp_options, "enable_load_balance", is_causal))
+        out, lse = cp._templated_ring_attention(dist.group.WORLD, 2, forward, *mine, is_causal)
+        given = pulled, "grad", *mine, out, lse, is_causal
+        grads = cp._templated_ring_attention_backward(dist.group.WORLD, 2, backward, *given)
+    assert_same([out, *grads], [x[:, :, order] for x in (want, *torch.autograd.grad(want, args, grad))])
+
+
+def context_flex():
+    """As torchtitan has it: k and v are gathered, and the mask undoes the balanced order of the tokens."""
+    from torch.distributed.tensor.experimental._context_parallel import _attention as cp
+
+    class Flex(nn.Module):
+        def forward(self, q, k, v, mask):
+            return flex_attention(q, k, v, block_mask=mask)
+
+    mesh, args, documents = mesh_of(2), arguments(h=1, nq=256, nk=256), torch.arange(256) // 100
+    mask = create_block_mask(lambda b, h, i, j: (j <= i) & (documents[i] == documents[j]), 1, 1, 256, 256, "cpu")
+    want = Flex()(*args, mask)
+    balancer = cp._create_default_load_balancer(256, 2, "cpu")
+    with mock.patch.object(cp, "_compiled_create_block_mask", create_block_mask):
+        *mine, want, mask = cp._context_parallel_shard(mesh, [*args, want, mask], [2] * 5, balancer)
+    style = cp._ContextParallel(seq_dim=2, attention_type=cp._ContextParallel.AttentionType.FLEX)
+    compiled = Compiled(parallelize_module(Flex(), mesh, style), "reference", fullgraph=False)
+    assert_same([compiled.run(*mine, mask)], [want])
+    compiled.assert_fused()
+
+
+def context_by_hand():
+    mesh, compiled = mesh_of(2), Compiled(attention(), "reference")
+    with (
+        pytest.warns(UserWarning, match="only this rank's keys"),
+        context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]),
+    ):
+        compiled.run(*arguments())
+
+
+def diffusers(masked=False, **degrees):
+    from diffusers import ContextParallelConfig, ParallelConfig
+    from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+    config, rank, ranks = ParallelConfig(ContextParallelConfig(**degrees)), dist.get_rank(), dist.get_world_size()
+    sizes = degrees.get("ring_degree", 1), degrees.get("ulysses_degree", 1)
+    config.setup(rank, ranks, "cpu", mesh=init_device_mesh("cpu", sizes, mesh_dim_names=("ring", "ulysses")))
+    attnfuse.register_diffusers()
+    args, grad = [x.transpose(1, 2).requires_grad_() for x in arguments(nq=8, nk=8)], torch.randn(1, 8, 4, 16)
+    mask = (torch.arange(8) < 5)[None, None, None] if masked else None
+    want = dispatch_attention_fn(*args, mask, scale=0.3)
+    *mine, pulled = (x.detach().chunk(ranks, 1)[rank].requires_grad_() for x in (*args, grad))
+    attend = partial(dispatch_attention_fn, *mine, scale=0.3, backend="attnfuse", parallel_config=config)
+    ours = (out := attend(mask)), *torch.autograd.grad(out, mine, pulled)
+    assert_same(ours, [x.chunk(ranks, 1)[rank] for x in (want, *torch.autograd.grad(want, args, grad))])
+    if sizes[0] > 1:
+        with pytest.raises(NotImplementedError, match="no mask"):
+            attend(torch.ones(1, 1, 1, 8, dtype=torch.bool))
+
+
 biased, BIAS, ALONG = attention(lambda scores, bias: scores + bias), (1, 4, 6, 6), [SEQUENCE] * 3
 SCENARIOS = {
     "heads_sdpa": partial(function, sdpa, "reference", [HEADS] * 3),
@@ -260,7 +350,9 @@ SCENARIOS = {
     "sequence_by_queries": partial(function, causal, "triton", ALONG, kv_heads=1, h=3, nq=7, nk=7, way="gathers"),
     "sequence_by_queries_in_sdpa": partial(function, sdpa, "sdpa", ALONG, h=1, way="gathers"),
     "sequence_with_a_bias": partial(function, biased, "triton", [SEQUENCE] * 4, h=1, nq=7, extra=(1, 1, 7, 6)),
-    "sequence_with_documents": partial(function, attention(by_documents), "triton", [*ALONG, BATCH], h=1, extra="documents"),
+    "sequence_with_documents": partial(
+        function, attention(by_documents), "triton", [*ALONG, BATCH], h=1, extra="documents"
+    ),
     "sequence_with_head_numbers": partial(function, attention(by_head), "reference", ALONG),
     "sequence_with_sinks": partial(function, with_sinks, "reference", [*ALONG, WHOLE], extra=(4, 1, 1)),
     "sequence_of_any_length": partial(function, sdpa, "reference", ALONG, dynamic=True),
@@ -275,6 +367,12 @@ SCENARIOS = {
     "context_patched_after_compiling": partial(context_patched, True),
     "context_inside_a_composite": context_inside_a_composite,
     "context_wrapped": context_wrapped,
+    "context_by_hand": context_by_hand,
+    "context_flex": context_flex,
+    "ring": partial(ring, False),
+    "balanced_ring": partial(ring, True),
+    **dict.fromkeys(["diffusers_ring"] * HAS_DIFFUSERS, partial(diffusers, ring_degree=2)),
+    **dict.fromkeys(["diffusers_ulysses"] * HAS_DIFFUSERS, partial(diffusers, True, ulysses_degree=2)),
 }
 
 OF_FOUR = {
@@ -283,6 +381,7 @@ OF_FOUR = {
     "beside_heads": partial(function, causal, "reference", [[SEQUENCE, HEADS]] * 3, mesh_shape=(2, 2), kv_heads=2),
     "beside_batches": partial(function, sdpa, "reference", [[BATCH, SEQUENCE]] * 3, mesh_shape=(2, 2), b=2),
     "too_short": partial(function, sdpa, "reference", ALONG, "too few", h=1, nq=5, nk=5),
+    **dict.fromkeys(["diffusers_both"] * HAS_DIFFUSERS, partial(diffusers, ring_degree=2, ulysses_degree=2)),
     "dropout_with_replicas": partial(dropout, [WHOLE, SEQUENCE], "reference"),
 }
 

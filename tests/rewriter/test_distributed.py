@@ -28,7 +28,9 @@ ENVIRONMENT = os.environ | {
 def test_ranks_give_what_one_process_gives(tmp_path, count, scenarios):
     """One test for all scenarios, so that parallel workers do not each start the ranks."""
     command = [sys.executable, "-m", "tests.rewriter.ranks"]
-    ranks = [subprocess.Popen([*command, str(n), str(count), tmp_path], env=ENVIRONMENT, cwd=ROOT) for n in range(count)]
+    ranks = [
+        subprocess.Popen([*command, str(n), str(count), tmp_path], env=ENVIRONMENT, cwd=ROOT) for n in range(count)
+    ]
     try:
         codes = [process.wait(900) for process in ranks]
     finally:
@@ -42,13 +44,14 @@ def test_ranks_give_what_one_process_gives(tmp_path, count, scenarios):
     assert codes == [0] * count
 
 
-def test_the_example_trains_under_torchrun():
+@pytest.mark.parametrize("parallel", ["sequence", pytest.param("tensor", marks=pytest.mark.repeat)])
+def test_the_example_trains_under_torchrun(parallel):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    example = ["examples/train_distributed.py", "--parallel=tensor", "--steps=5", "--then=aot_eager"]
+    example = ["examples/train_distributed.py", f"--parallel={parallel}", "--steps=5", "--then=aot_eager"]
     done = subprocess.run(torchrun + example, env=ENVIRONMENT, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")]
