@@ -38,4 +38,4 @@ def ours(x: Sizes, itemsize: int, deterministic: bool, device: Device) -> Cost:
     arithmetic = 2 * work * width / (_SHARE[itemsize] * pytorch.matmul_rate(2, device))
     moved = x.items * (x.keys * (4 * x.queries + x.channels * itemsize) + x.queries * x.heads * x.channels * itemsize)
     time = max(arithmetic, moved / device.bandwidth) / 1e6 + device.launch
-    return Cost(kernels=time, host=Host.OPERATOR + Host.LAUNCH + Host.POINTWISE)
+    return Cost(kernels=time, host=Host.OPERATOR + Host.LAUNCH + 3 * Host.POINTWISE)  # it picks in Python

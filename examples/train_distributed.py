@@ -70,8 +70,10 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        line = f"step {step} loss {loss.item():.4f}"  # every rank must wait for the sum
         if dist.get_rank() == 0:
-            print(f"step {step} loss {loss.item():.4f}")
+            print(line)
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -260,6 +260,10 @@ class Pass:
         if context.exchanges and draft:
             return _site(anchor, True, None, "it is made of several parts, and ranks would have to exchange them")
         context = context if shards else replace(context, copied=copies.size(count) + gains.extra_bytes(match, draft))
+        if shards and context.exchanges:  # all ranks must make the same collectives
+            ends = (self.choose(end.priced(), self.options, matcher.hints, context) for end in shards.ends())
+            if unserved := next((each for each in ends if not each.kernel), None):
+                return _site(anchor, True, None, unserved.reason)
         priced = shards.priced() if shards else match if draft else replace(match, sparse=sparse.forms(matcher, match))
         decision = self.choose(priced, self.options, matcher.hints, context)
         if self.options.kernel == "auto" and gains.wants_one_sdpa(decision, match, draft, context):

@@ -87,6 +87,11 @@ class Shards:
         cut = {dim: Shard(along[cut.axis]) for cut in self.cuts if cut.axis in along for dim in cut.mesh_dims}
         return tuple(cut.get(dim, Replicate() if self.mesh.size(dim) > 1 else how) for dim, how in enumerate(now))
 
+    def ends(self) -> list["Shards"]:
+        """As the first rank has it, and as the last does."""
+        cuts = (tuple(cut._replace(part=last * (cut.parts - 1)) for cut in self.cuts) for last in (False, True))
+        return [replace(self, cuts=each) for each in cuts]
+
     def priced(self) -> Match:
         """The site at local sizes. Of the cuts, only one of the queries makes it differ from rank to rank."""
         anchor = fx.Graph().node_copy(self.match.anchor, _stand_in)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -25,6 +26,7 @@ _RING = (
     'activate_flash_attention_impl("attnfuse") runs that on our kernels'
 )
 ONE_SHARD = "it is written by hand, so under context parallelism it sees only this rank's keys; call SDPA"
+_ANY_LENGTH = sympy.Integer(8192)
 Way = tuple[Axis | None, ...]  # what each dimension of the mesh cuts
 
 
@@ -60,6 +62,7 @@ def split(match: Match, hints: Hints) -> Shards | None:
         if match.differentiable and not is_dtensor(example(node)) and getattr(example(node), "requires_grad", False):
             raise Stop(f"{label} is a plain tensor that needs a gradient from every rank; make it a DTensor")
 
+    hints = dict.fromkeys(hints, _ANY_LENGTH)  # ranks may trace a graph anew at different calls
     dims = _sharded(result)
     own = tuple(leaves(match.result_dims[dims[at]])[:1] if at in dims else () for at in range(result.device_mesh.ndim))
     with suppress(Stop):
@@ -146,8 +149,7 @@ def _moves(shards: Shards, hints: Hints) -> list[int]:
 def _price(shards: Shards, hints: Hints) -> float:
     """That of the first rank or of the last, whichever has more to do."""
     moves, prices = _moves(shards, hints), []
-    for last in (False, True):
-        match = replace(shards, cuts=tuple(cut._replace(part=last * (cut.parts - 1)) for cut in shards.cuts)).priced()
+    for match in (end.priced() for end in shards.ends()):
         channels = sum(extent(term.channel) for term in match.terms), extent(match.roles.value_channel)
         scores, (d, dv), sizes = ([measure(n, hints) for n in each] for each in (match.shape, channels, match.sizes))
         share = describe(match.attention, scores, match.group, (d, dv), match.dtype.itemsize, sizes)

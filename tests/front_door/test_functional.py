@@ -191,15 +191,16 @@ def test_signatures():
     )
     cu = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
     for name, expected in {
-        "func": f"q k v {tail}",
-        "qkvpacked_func": f"qkv {tail}",
-        "kvpacked_func": f"q kv {tail}",
+        "func": f"q k v {tail} **more",
+        "qkvpacked_func": f"qkv {tail} **more",
+        "kvpacked_func": f"q kv {tail} **more",
         "varlen_func": f"q k v {cu.replace(' ', '=None ')}=None {tail} block_table=None **more",
-        "varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {tail}",
-        "varlen_kvpacked_func": f"q kv {cu} {tail}",
+        "varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {tail} **more",
+        "varlen_kvpacked_func": f"q kv {cu} {tail} **more",
         "with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "
         "cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None causal=False window_size=(-1,-1) "
-        "softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False",
+        "softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False "
+        "q_descale=None k_descale=None v_descale=None",
     }.items():
         found = inspect.signature(getattr(F, f"flash_attn_{name}")).parameters.values()
         assert [str(p.replace(annotation=p.empty)).replace(" ", "") for p in found] == expected.split()
@@ -224,7 +225,10 @@ def zeros(*shape, dtype=torch.float16, device=DEVICE):
         ({"q": zeros(3, 4, 8)}, r"q must have shape \[batch, tokens, heads, head size\], not \[3, 4, 8\]"),
         ({"q": zeros(2, 3, 4, 8, dtype=torch.int32)}, "q must have dtype float16.*not torch.int32"),
         ({"k": None}, "k must be a tensor, not NoneType"),
-        ({"k": zeros(2, 5, 2, 8, dtype=torch.float32)}, "k must have dtype torch.float16, not torch.float32"),
+        (
+            {"k": zeros(2, 5, 2, 8, dtype=torch.float32)},
+            "k must have dtype torch.float16 or .*float8_e5m2, not torch.float32",
+        ),
         ({"v": zeros(2, 5, 2, 8, device="meta")}, "v must be on the queries' device.*not meta"),
         ({"k": zeros(2, 5, 3, 8)}, "k must have a number of heads that divides the 4 of q, not 3"),
         ({"k": zeros(2, 5, 2, 16)}, "k must have the head size of q, 8, not 16"),

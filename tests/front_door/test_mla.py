@@ -333,7 +333,7 @@ def test_whole_graphs_serve_all_lengths(place):
 
 
 def test_signatures():
-    tail = "softmax_scale=None causal=False * k_rope=None deterministic=False return_softmax_lse=False"
+    tail = "softmax_scale=None causal=False * k_rope=None deterministic=False return_softmax_lse=False precision=None"
     for name, expected in {
         "attention": f"q k v {tail}",
         "varlen_attention": f"q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k {tail}",

@@ -60,7 +60,7 @@ def checked(monkeypatch):
     calls, real = [], arguments.operands
     steer.forget(monkeypatch.setattr)
     monkeypatch.setattr(indices, "on_host", lambda q: indices.wanted())  # as on a GPU
-    monkeypatch.setattr(arguments, "operands", lambda *args: calls.append(None) or real(*args))
+    monkeypatch.setattr(arguments, "operands", lambda *args, **more: calls.append(None) or real(*args, **more))
     return calls
 
 

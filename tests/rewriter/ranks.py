@@ -236,16 +236,19 @@ def context_inside_a_composite():
     assert_sees_every_key(compiled, ours, model(x, x, x)[0].chunk(2, 1)[dist.get_rank()])
 
 
-def context_wrapped():
+def context_wrapped(rings):
     from torch.distributed.tensor.experimental import _attention as cp
 
     mesh, args = mesh_of(2), arguments(nq=8, nk=8)
     style = cp._ContextParallel(seq_dim=2, attention_type=cp._ContextParallel.AttentionType.SDPA)
     compiled = Compiled(parallelize_module(Attend(), mesh, style), "reference", fullgraph=False)
-    with sdpa_kernel(SDPBackend.MATH):
+    with sdpa_kernel(SDPBackend.MATH), ExitStack() as stack:
+        if rings:
+            cp._enable_context_parallel_dispatcher()
+            stack.callback(cp._disable_context_parallel_dispatcher)
         ours = compiled.run(*(x.chunk(2, 2)[dist.get_rank()].contiguous() for x in args))
-    assert_sees_every_key(compiled, ours, Attend()(*args).chunk(2, 2)[dist.get_rank()])
-    compiled.assert_kept("context parallelism")
+    assert_same([ours], [Attend()(*args).chunk(2, 2)[dist.get_rank()]])
+    compiled.assert_kept("context parallelism") if rings else compiled.assert_fused()
 
 
 def ring(is_causal):
@@ -366,7 +369,8 @@ SCENARIOS = {
     "context_patched": partial(context_patched, False),
     "context_patched_after_compiling": partial(context_patched, True),
     "context_inside_a_composite": context_inside_a_composite,
-    "context_wrapped": context_wrapped,
+    "context_wrapped": partial(context_wrapped, True),
+    "context_wrapped_with_no_ring": partial(context_wrapped, False),
     "context_by_hand": context_by_hand,
     "context_flex": context_flex,
     "ring": partial(ring, False),
