@@ -86,7 +86,7 @@ def in_place(q, k, v, keep):
 
 def by_documents(scores, documents):
     i, j = grid(scores)
-    return scores.masked_fill((documents[:, None] != documents) | (j > i), -INF)
+    return scores.masked_fill(~(documents[:, None] == documents) | (j > i), -INF)
 
 
 def with_sinks(q, k, v, sinks):
