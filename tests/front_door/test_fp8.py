@@ -200,21 +200,19 @@ def asked(monkeypatch):
     monkeypatch.setattr(dispatch, "decide", lambda call, *args: found.append(call.pins.quantises) or real(call, *args))
     yield found
     attnfuse.register_transformers()
-    attnfuse.register_diffusers()
 
 
 @pytest.mark.parametrize("door", ["sdpa", "transformers", "diffusers"])
 def test_an_eager_door_passes_the_precision_on_only_while_it_is_given(asked, door):
-    from diffusers.models.attention_dispatch import dispatch_attention_fn
-
     args, model = qkv(dtype=HALF, device=DEVICE), build("llama").to(DEVICE)
     for precision in "fp8", None:
         asked.clear()
         if door == "sdpa":
             AF.scaled_dot_product_attention(*args, precision=precision)
         elif door == "diffusers":
+            theirs = pytest.importorskip("diffusers.models.attention_dispatch")
             attnfuse.register_diffusers(precision)
-            dispatch_attention_fn(*(x.transpose(1, 2) for x in args), backend="attnfuse")
+            theirs.dispatch_attention_fn(*(x.transpose(1, 2) for x in args), backend="attnfuse")
         else:
             attnfuse.register_transformers(precision)
             model.set_attn_implementation("attnfuse")
