@@ -44,7 +44,7 @@ class Context:
     sdpa: frozenset[str] = switches.ALL  # the kernels of SDPA that are switched on
     open_ended: bool = False  # nothing guards the grad mode, so the graph may be differentiated later all the same
     wrapped: bool = False  # whether the compiled graph is called through `copies.guarded`
-    exchanges: bool = False  # whether its rewrite would make ranks exchange DTensors
+    exchanges: bool = False  # whether all ranks must fuse it or none, as their collectives depend on that
     sites: int = 1  # in the graph. They are taken to share their masks
     copied: sympy.Expr = sympy.S.Zero  # bytes that any rewrite must keep from later writes
     untraced: Mapping[str, int] = field(default_factory=dict)  # by path: equal layers that a dry run has left out

@@ -14,6 +14,7 @@ from attnfuse.patterns import indexers as patterns
 from attnfuse.patterns import sites, sparse
 from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
+from attnfuse.patterns.memory import is_dtensor
 from attnfuse.patterns.nodes import Stop, example, name
 from attnfuse.rewriter import breaks, described, flex, foreign, indexers, reruns, splitting
 from attnfuse.rewriter.checkpoints import extend_policy
@@ -244,6 +245,8 @@ class Pass:
                 _site(anchor, True, None, _remarked(reason, remark)),
                 _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes),
             )
+        if self.context.guard and is_dtensor(example(match.result)):
+            splitting.keep_in_step(self._whole.graph, matcher.hints, self.context.guard)
         try:
             shards = splitting.split(match, matcher.hints)
         except Stop as stop:
@@ -256,7 +259,7 @@ class Pass:
         end = shadow.origin[match.result]
         now, later = (self.saves and x for x in (_needs_gradients(shadow, match.result), self.context.open_ended))
         copies = Copies(aliases, match, end, now, later, self.context.wrapped)
-        context = replace(self.context, needs_gradients=trains, sites=count, exchanges=bool(shards and shards.remark))
+        context = replace(self.context, needs_gradients=trains, sites=count, exchanges=bool(shards and shards.binds))
         if context.exchanges and draft:
             return _site(anchor, True, None, "it is made of several parts, and ranks would have to exchange them")
         context = context if shards else replace(context, copied=copies.size(count) + gains.extra_bytes(match, draft))

@@ -87,6 +87,11 @@ class Shards:
         cut = {dim: Shard(along[cut.axis]) for cut in self.cuts if cut.axis in along for dim in cut.mesh_dims}
         return tuple(cut.get(dim, Replicate() if self.mesh.size(dim) > 1 else how) for dim, how in enumerate(now))
 
+    @property
+    def binds(self) -> bool:
+        """Whether ranks could come to other collectives than each other, were each to go by its own prices."""
+        return bool(self.remark) or any(place(self.match, cut.axis) == QUERY for cut in self.cuts)
+
     def ends(self) -> list["Shards"]:
         """As the first rank has it, and as the last does."""
         cuts = (tuple(cut._replace(part=last * (cut.parts - 1)) for cut in self.cuts) for last in (False, True))

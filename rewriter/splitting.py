@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.utils._sympy.functions import FloorDiv, Mod
 
 from attnfuse.cost_model import exchange
 from attnfuse.cost_model.describe import describe
@@ -18,7 +19,8 @@ from attnfuse.ir.expr import QUERY, Expr
 from attnfuse.patterns.axes import Axis, extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import is_dtensor
-from attnfuse.patterns.nodes import Hints, Stop, example, measure, shape
+from attnfuse.patterns.nodes import Hints, Stop, example, measure, shape, symbolic
+from attnfuse.rewriter.regimes import Guard
 from attnfuse.rewriter.sharding import Along, Cut, Shards, operands, outermost, place, sources
 
 _RING = (
@@ -58,7 +60,7 @@ def split(match: Match, hints: Hints) -> Shards | None:
         raise Stop("on DTensors, no factor of the weights, log-sum-exp or largest logit is taken over")
     labelled = [(label, x.node) for label, x in operands(match)] + [("its mask or bias", x) for x in match.tensors]
     for label, node in (*labelled, ("its result", match.result)):
-        _check_placed(label, example(node))
+        _check_placed(label, example(node), node is match.result)
         if match.differentiable and not is_dtensor(example(node)) and getattr(example(node), "requires_grad", False):
             raise Stop(f"{label} is a plain tensor that needs a gradient from every rank; make it a DTensor")
 
@@ -73,12 +75,32 @@ def split(match: Match, hints: Hints) -> Shards | None:
     return _cheapest(match, hints)
 
 
-def _check_placed(label: str, value: Any) -> None:
+def keep_in_step(graph: fx.Graph, hints: Hints, guard: Guard) -> None:
+    """Has all ranks take this graph at the same calls, since another may have other collectives.
+
+    Dynamo guards only on a rank's own sizes, and sets 0 and 1 apart. They differ where a length does not divide.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, GetItemSource
+
+    for node in (node for node in graph.find_nodes(op="placeholder") if is_dtensor(example(node))):
+        for mesh_dim, dim in _sharded(value := example(node)).items():
+            length, ranks = symbolic(value.shape[dim]), value.device_mesh.size(mesh_dim)
+            if length.is_Integer and (source := getattr(node, "_dynamo_source", None)):
+                install_guard(GetItemSource(AttrSource(source, "shape"), dim).make_guard(GuardBuilder.EQUALS_MATCH))
+            last = length - (ranks - 1) * FloorDiv(length + ranks - 1, ranks)
+            for test in sympy.Eq(Mod(length, ranks), 0), last > 1, last > 0:
+                if test.free_symbols and test.free_symbols <= hints.keys():
+                    guard(test if test.xreplace(hints) else ~test)
+
+
+def _check_placed(label: str, value: Any, is_result: bool) -> None:
     from torch.distributed.tensor import Shard
 
     for dim, how in enumerate(value.placements if is_dtensor(value) else ()):
         if value.device_mesh.size(dim) > 1 and not how.is_replicate() and type(how) is not Shard:
-            raise Stop(f"{label} is placed as {how!r}; redistribute it to Shard or Replicate")
+            advice = "replicate k and v" if is_result else "redistribute it to Shard or Replicate"
+            raise Stop(f"{label} is placed as {how!r}; {advice}")
 
 
 def _sharded(value: Any) -> dict[int, int]:

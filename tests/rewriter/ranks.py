@@ -137,6 +137,15 @@ def function(fn, kernel, placements, kept=None, mesh_shape=(-1,), dynamic=False,
             )
 
 
+def lengths_in_turn(*lengths):
+    """Ranks must not take different graphs, though Dynamo looks only at their own sizes."""
+    mesh, compiled = mesh_of(2), Compiled(causal, "reference", dynamic=None)
+    for length in lengths:
+        args = arguments(h=2, nq=length, nk=length)
+        with implicit_replication():
+            assert_same([compiled.run(*(distribute_tensor(x, mesh, [SEQUENCE]) for x in args))], [causal(*args)])
+
+
 def partial_sums():
     mesh, (q, k, v) = mesh_of(2), arguments()
     spread = [distribute_tensor(x, mesh, [WHOLE]) for x in (q, k)] + [DTensor.from_local(v / 2, mesh, [Partial()])]
@@ -359,6 +368,11 @@ SCENARIOS = {
     "sequence_with_head_numbers": partial(function, attention(by_head), "reference", ALONG),
     "sequence_with_sinks": partial(function, with_sinks, "reference", [*ALONG, WHOLE], extra=(4, 1, 1)),
     "sequence_of_any_length": partial(function, sdpa, "reference", ALONG, dynamic=True),
+    "lengths_in_turn": partial(lengths_in_turn, 3, 7, 3),
+    "lengths_with_one_first_part": partial(lengths_in_turn, 8, 7, 6, 5),
+    "ranks_with_other_prices": partial(
+        function, attention(like_scores), "auto", [SEQUENCE, WHOLE, WHOLE], h=1, nq=256, nk=256, d=256
+    ),
     "partial_is_kept": partial_sums,
     "dropout_by_heads": partial(dropout, [HEADS], "reference"),
     "dropout_by_queries": partial(dropout, [SEQUENCE], "triton", 1),
