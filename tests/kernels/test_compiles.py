@@ -73,6 +73,7 @@ def test_kernels_compile(capability):
     ] == []
 
 
+@pytest.mark.repeat  # test_fitting.py shrinks plans too
 def test_wide_heads_fit_the_other_gpus():
     rows = compiled("offline_wide")  # which raises if a call does not fit
     for capability in (80, 86, 89, 100, 120):
