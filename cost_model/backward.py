@@ -108,12 +108,12 @@ def _formula(filed: str, problem: Problem, mask: int, device: Device) -> Estimat
 
 def _over_picks(problem: Problem, device: Device, pins: Pins) -> PricedBackward:
     """An estimate. Each tile of rows adds to the gradients of all its keys, in fp32."""
-    tile = portable.over_picks(problem)
+    tile = (passes := portable.over_picks(problem))["dkv"]
     row_tiles = math.ceil(problem.group * problem.queries / tile.plan.block_q)
     added = row_tiles * formulas.total(formulas.KV_BYTES, problem) * 4 / problem.itemsize / device.bandwidth / 1e6
     gpu = tiles.time(problem, tile, problem.group, device, 2.5) + 2 * added + 4 * device.launch
     cost = Cost(gpu, host=Host.OPERATOR + 2 * Host.LAUNCH + 4 * Host.POINTWISE, doubt=gpu / 2)
-    return PricedBackward(device.pace(gpu, cost.host, pins), cost, {"dkv": tile.plan})
+    return PricedBackward(device.pace(gpu, cost.host, pins), cost, {part: x.plan for part, x in passes.items()})
 
 
 @lru_cache(maxsize=4096)

@@ -3,8 +3,12 @@
 Each token has scales of its own, so a key changes only the rows that see it.
 
     q and k   are rotated, and rounded to int8. Before that, the `pivot` is taken from the keys
-    v         is rounded to e4m3, under a power of two
+    v         is rounded to e4m3, under a power of two if it is unusually large or small
     weights   take over that power, and are rounded to e4m3 in tiles of keys, the largest of each being 2 ** `LIFT`
+
+Read as an integer, a byte of e4m3 is nearly eight times its number's logarithm. So a weight's byte is its logit, scaled
+and rounded, as in Schraudolph's exponential. That errs by 3.1% in the
+mean square, where the nearest number of e4m3 would by 2.7%.
 """
 
 from collections.abc import Sequence
@@ -25,9 +29,12 @@ from attnfuse.ir.fp8 import E4M3, saturated
 from attnfuse.ir.plan import leading, padded
 
 TILE = 128  # keys
-LIFT = 7  # one short of the most, as the largest logit is itself rounded
+LIFT = 8
+BEST = 119.55  # rounds to the byte of 2 ** LIFT. The fraction makes the mean error 0
+VALUE_LIFT = 3  # powers of two, which take ordinary values to the middle of e4m3's range
+UNSCALED = -6, 4  # the exponents of a token's largest value, for which it needs no scale
 ROTATED = 128  # the most channels that one rotation mixes
-POWERS = 40  # the largest exponent, of either sign, of a scale of v
+POWERS = 32  # the largest exponent, of either sign, of a scale of v
 LEAST = 2.0**-50  # of the scales of q and k, whose product must not vanish
 SIGNS = 0x9E3779B1  # bit 31 of its product with a channel's square says whether the channel is negated
 
@@ -80,18 +87,29 @@ def _pivot_key(attention: Attention, group: tuple[int, ...], k: Tensor, evaluate
     return k.take_along_dim(first, -2).nan_to_num(0.0, 0.0, 0.0)
 
 
-def _weighted(weights: Tensor, v: Tensor) -> Tensor:
-    tiles = F.pad(weights, (0, -weights.shape[-1] % TILE)).unflatten(-1, (-1, TILE))
-    step = tiles.amax(-1, keepdim=True).clamp(min=torch.finfo(tiles.dtype).tiny * 2**LIFT) / 2**LIFT
-    return reference.product(((tiles / step).to(E4M3).float() * step).flatten(-2)[..., : weights.shape[-1]], v)
+def _rounded(weights: Tensor, power: Tensor | float = 0.0) -> Tensor:
+    """The weights times 2 ** `power`."""
+    both = weights, torch.zeros_like(weights[..., :1, :]) + power
+    tiles, power = (F.pad(x, (0, -x.shape[-1] % TILE)).unflatten(-1, (-1, TILE)) for x in both)
+    best = tiles.amax(-1, keepdim=True).clamp(min=torch.finfo(tiles.dtype).tiny)
+    logarithm = (tiles / best).log2() + power
+    lift = logarithm.amax(-1, keepdim=True).ceil().nan_to_num(0.0, 0.0, 0.0)
+    codes = (8 * (logarithm - lift) + BEST).round().clamp(min=0).to(torch.uint8)
+    return (codes.view(E4M3).float() * (lift - LIFT).exp2() * best).flatten(-2)[..., : weights.shape[-1]]
+
+
+def _weighted(weights: Tensor, lse: Tensor | None, v: Tensor, power: Tensor | float = 0.0) -> reference.Results:
+    """A row's sum is that of its rounded weights, and of any sink's."""
+    total = 1 + (_rounded(weights) - weights).sum(-1, keepdim=True)
+    out = reference.product(_rounded(weights, power) / total, v)
+    return out, None if lse is None else lse + total.log()[..., 0]
 
 
 def of_fp8(
     attention: Attention, qkv: Sequence[Tensor], evaluate: Evaluator, kept: Tensor | None, with_lse: bool
 ) -> reference.Results:
     """For operands that were e4m3 already, where only the weights are rounded."""
-    weights, lse = reference.softmax(attention, qkv[0], qkv[1], evaluate, with_lse)
-    return _weighted(weights, qkv[2]), lse
+    return _weighted(*reference.softmax(attention, qkv[0], qkv[1], evaluate, with_lse), qkv[2])
 
 
 def of_halves(
@@ -110,6 +128,8 @@ def of_halves(
     q, k = torch.cat([q, shift], -1), F.pad(k, (0, 1), value=1.0)
     weights, lse = reference.softmax(replace(attention, second=None), q, k, evaluate, with_lse)
     largest = v.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1, keepdim=True)
-    step = (largest.log2().floor() - 7).clamp(-POWERS, POWERS).exp2()
-    rounded = saturated(v / step + (v - v), E4M3).float()
-    return _weighted(weights * step.mT, rounded).to(qkv[2].dtype), lse
+    exponent = largest.frexp().exponent - 1
+    power = (exponent - exponent.clamp(*UNSCALED)).clamp(-POWERS, POWERS).float()
+    rounded = saturated(v * (VALUE_LIFT - power).exp2() + (v - v), E4M3).float() / 2**VALUE_LIFT
+    out, lse = _weighted(weights, lse, rounded, power.mT)
+    return out.to(qkv[2].dtype), lse

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnfuse.ir import attention, quantise
+from attnfuse.ir import attention
 from attnfuse.kernels.arguments import Env, Scratch
 from attnfuse.kernels.scalar import uniform
 
@@ -18,7 +18,6 @@ LOG2E = tl.constexpr(1.4426950408889634)
 SUNK = tl.constexpr(attention.SUNK)
 LARGE = tl.constexpr(-attention.SUNK * LOG2E.value)  # from this `row_max` on, adding the log of the sum would round it
 HUGE = tl.constexpr(2.0**24)  # and from this one on, fp32 holds no fractions
-_LIFT = tl.constexpr(float(quantise.LIFT))
 _FUSES = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
@@ -98,10 +97,10 @@ def weigh(row_max: tl.tensor, logits: tl.tensor, best: tl.tensor, factor: tl.ten
     """
     if C.pass_.any_size:
         own = tl.where(tl.abs(best) < tl.div_rn(HUGE, coarse(factor)), factor, coarse(factor))
-        new_max = tl.maximum(row_max, best * own - _LIFT if C.tile.fp8 else best * own)
+        new_max = tl.maximum(row_max, best * own)
         weights = tl.exp2(tl.fma(logits, own[:, None], -1.0 * new_max[:, None]))
     elif C.pass_.base2:
-        new_max = tl.maximum(row_max, best * factor - _LIFT if C.tile.fp8 else best * factor)
+        new_max = tl.maximum(row_max, best * factor)
         weights = tl.exp2(tl.fma(logits, factor, -1.0 * new_max[:, None]))
     else:
         new_max = tl.maximum(row_max, best)

@@ -59,7 +59,7 @@ def backward(call: Call, count: int, wanted: Sequence[int], ordered: bool, start
     def steps(plans: Plans, widest: int) -> Steps:
         made, own = start.anew(), given._replace(summaries=dict(given.summaries))
         if call.attention.is_picked:
-            prepare_picked.backward(made, call, count, sizes, saved, wanted, plans["dkv"])
+            prepare_picked.backward(made, call, count, sizes, saved, wanted, plans)
             return made
         grads = operands.factors(call, prepare_backward.gradients(made, call), sizes)
         prepare_backward.backward(made, call, own, saved, grads, wanted, plans, widest)

@@ -23,6 +23,7 @@ _MODULES = (
     "tickets",
     "rows",
     "cache",
+    "codes",
     "fp8",
     "keys",
     "forward",

@@ -120,6 +120,11 @@ def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: New, batch: int
         raise bad("cache_seqlens", "say where k and v are to be written", None)
 
 
+def _as_angles(x: Any, q: Tensor) -> Any:
+    """FlashAttention-3 has the rotary tables in q's dtype, be that e4m3."""
+    return eager.step(Tensor.float, x) if isinstance(x, Tensor) and x.dtype == q.dtype and x.itemsize == 1 else x
+
+
 def _check_rotary(q: Tensor, new: New, batch: int) -> None:
     if new.k is None:
         raise bad("k and v", "be given with rotary_cos and rotary_sin", None)
@@ -174,6 +179,7 @@ def attend(
     if appends:
         _check_new(q, k_cache, v_cache, new, batch, where.lengths)
     if turns:
+        new = new._replace(cos=_as_angles(new.cos, q), sin=_as_angles(new.sin, q))
         _check_rotary(q, new, batch)
     settings = settings._replace(qv=qv)
     conventions, captured = read(settings, q, v_cache, batch, True)

@@ -10,8 +10,8 @@ from attnfuse.functional import arguments, calls
 from attnfuse.functional.arguments import INDICES, autocast, bad
 from attnfuse.functional.mla import conventions_of, cut_cache
 from attnfuse.functional.sequences import VARLEN
-from attnfuse.ir import picks
 from attnfuse.ir.conventions import LSE
+from attnfuse.runtime import lists
 
 
 def flash_mla_sparse_fwd(
@@ -49,17 +49,14 @@ def flash_mla_sparse_fwd(
     q_latent, latent, captured = cut_cache(("kv", "d_v"), q[:, None], kv[:, None], None, arguments.whole(d_v))
     if (in_bytes := captured.latent_descale is not None) and torch.is_grad_enabled() and q.requires_grad:
         raise bad("q", "need no gradient beside a kv of 8 bits", "one that does")
-    wanted = indices[:, 0] >= 0
-    if topk_length is not None:
-        wanted = wanted & (torch.arange(indices.shape[2], device=q.device) < topk_length[:, None])
-    table, lengths = picks.listed(torch.where(wanted, indices[:, 0], keys), keys, indices.shape[2], False)
+    table, lengths = lists.in_use(indices[:, 0], topk_length, keys, calls.uses_kernels(q))
     conventions = conventions_of(arguments.scale("sm_scale", sm_scale), False, False, cached=True)
     conventions = conventions._replace(picked=True, fp8=in_bytes)
     captured, sizes = captured._replace(lengths=lengths, table=table), [indices.shape[2], 0, *[keys] * in_bytes]
     out, lse, largest = _rows(calls.attend([q_latent, latent, latent], conventions, captured, sizes, LSE))
     empty = lse == -math.inf
     if attn_sink is not None:
-        out = out * (lse.masked_fill(empty, 0.0) - attn_sink).sigmoid().to(out.dtype)[..., None]
+        out = (out * (lse.masked_fill(empty, 0.0) - attn_sink).sigmoid()[..., None]).to(out.dtype)
     return out, largest, lse.masked_fill(empty, math.inf)
 
 

@@ -30,6 +30,7 @@ def forward(kernel: str, problem: Problem, device: Device, pins: Pins) -> list[T
     for stages, buffers in (4, 2), (3, 2), (2, 2), (2, 1):
         plan = Plan(_TILE, _TILE, 8, stages, tma=True, family=sm90.NAME, buffers=buffers, fp8=True)
         size = _TILE * (buffers * (keys + 2 * values) + stages * (keys + values + _TILE * problem.bias))
+        size += 6 * _TILE * (stages + 1) * (not problem.fp8_q)
         if size + sm90.RESERVED <= device.shared_memory and sm90.allows(pins.blocks.of("forward"), plan):
             return [Tile(plan, rate, _OVERHEAD + bool(problem.summary))]
     return []

@@ -109,12 +109,14 @@ def by_rows(problem: Problem, device: Device, pins: Pins) -> list[Tile]:
     return offer(DQ, problem, device, pins.blocks.of("dq"), "dq")
 
 
-def over_picks(problem: Problem) -> Tile:
-    """The backward's. dq and one key tile's dk must fit in registers together. The rates are estimates."""
+def over_picks(problem: Problem) -> dict[str, Tile]:
+    """The backward's, by pass. In one pass, dq and a key tile's dk must fit in registers together."""
     line = width(problem) * problem.itemsize
+    if problem.itemsize == 2 and line > 256 and (rows := min(padded(problem.group * problem.queries), 128)) >= 64:
+        return {part: Tile(Plan(rows, 64, rows // 16, 3), 3.0 * rows, 2.0) for part in ("dq", "dkv")}
     rows = min(padded(problem.group * problem.queries), 64 if line <= 512 else 32 if line <= 1280 else 16)
     plan = Plan(rows, 32 if line <= 1280 else 16, 8 if line > 256 else 4, 2)
-    return Tile(plan, (2.5 if problem.itemsize == 2 else 0.5) * rows, 2.0)
+    return {"dkv": Tile(plan, (2.5 if problem.itemsize == 2 else 0.5) * rows, 2.0)}
 
 
 def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile]:

@@ -14,9 +14,19 @@ from triton.experimental.gluon.language.nvidia import hopper
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
 from attnfuse.kernels.bits import load_words
 from attnfuse.kernels.memory import source_of
-from attnfuse.kernels.sequences import Sequence, item_in, row_id_of
+from attnfuse.kernels.sequences import item_in, row_id_of
 from attnfuse.kernels.sm90.cache import take_keys
-from attnfuse.kernels.sm90.fp8 import Scales, add_block, block_of, descaled, scales_of, shifted, soften_in_fp8
+from attnfuse.kernels.sm90.fp8 import (
+    Running,
+    as_rows,
+    concluded,
+    descaled,
+    new_boards,
+    no_rows,
+    soften_in_fp8,
+    start_block,
+    with_share,
+)
 from attnfuse.kernels.sm90.keys import Descriptors, ForwardGiven, ForwardPipes, produce
 from attnfuse.kernels.sm90.pipes import (
     Lane,
@@ -114,7 +124,7 @@ def await_logits(
     C: tl.constexpr,
     scales: tl.tuple = None,
 ) -> Logits:
-    """So many `LATER` products run on. `told` is what `read_keys` gave."""
+    """So many `LATER` products run on. `told` is what `read_keys` gave, and `scales` are for `descaled`."""
     note, edge, words = told
     if C.layout.bias:
         bias = (
@@ -125,8 +135,18 @@ def await_logits(
         gather_warps()
     release(k_lane.ring, slot)
     if C.tile.fp8:
-        score = descaled(score, scales, C)
+        score = descaled(score, scales[0], scales[1], scales[2], C)
     return logits_of(score, note, work, PROGRAM, C, edge, words, bias if C.layout.bias else None)
+
+
+@triton.jit
+def add_block(sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, block: tl.tuple) -> tl.tuple:
+    """One piece after another, as the registers hold only one beside the sums."""
+    found: tl.tuple = ()
+    for piece in tl.static_range(len(sums)):
+        share = hopper.warpgroup_mma_wait(0, deps=[start_block(weights, block[piece])])
+        found += (with_share(sums[piece], rescale, share),)
+    return found
 
 
 @triton.jit
@@ -135,42 +155,47 @@ def attend_in_fp8(
     pipes: ForwardPipes,
     given: ForwardGiven,
     job: TileJob,
-    sequence: Sequence,
     q: tl.tuple,
     sums: tl.tuple,
-    row: tl.tensor,
     work: RowWork,
     jobs_done: tl.tensor,
     steps_done: tl.tensor,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """A job's sums, `row_max` and `row_sum`. The registers hold one product at a time; the other consumer fills in."""
-    q_lane, k_lane, v_lane = pipes.q_lanes[PART], pipes.k_lane, pipes.v_lane
+    """The sums, `row_max` and `row_sum` of a job that has steps."""
+    k_lane, v_lane, boards = pipes.k_lane, pipes.v_lane, pipes.scales
     row_max, row_sum = begin_rows(C)
-    peak = row_max
+    state, of_rows = Running(row_max, row_sum, row_max, no_rows(C)), (no_rows(C), no_rows(C))
     if C.tile.quantised:
-        Own, inside = given.scratch.row_scales + 2 * work.row_id, row < sequence.queries
-        row_scale, shift = tl.load(Own, inside, 1.0), tl.load(Own + 1, inside, 0.0)
-    for step in range(job.steps):
-        k_slot = take_keys(k_lane, steps_done + step, C)
+        row, extent = job.tile * C.tile.block_q + 64 * PART + narrow_rows(), given.extent
+        sequence = sequence_in(job, extent, C)
+        Own = given.scratch.row_scales + 2 * row_id_of(job.item, row, sequence, extent.queries, extent.rows, C)
+        inside = row < sequence.queries
+        of_rows = as_rows(tl.load(Own, inside, 1.0), C), as_rows(tl.load(Own + 1, inside, 0.0), C)
+    k_slot, stop = take_keys(k_lane, steps_done, C), steps_done + job.steps
+    if C.tile.overlaps:
+        score = hopper.warpgroup_mma_wait(0, deps=[start_scores(q, in_slot(k_lane.tiles, k_slot))])
+    release_earlier(pipes.q_lanes[PART].ring, jobs_done, True, C)
+    # A step ends with the sums. ptxas would put them off until its end anyway, and hold their share till then.
+    for turn in range(steps_done, stop):
+        scoring = score if C.tile.overlaps else start_scores(q, in_slot(k_lane.tiles, k_slot))
         told = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
-        scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
-        scales = Scales(0, 0, 0, 0)
-        if C.tile.quantised:
-            block = block_of(work.at, sequence.first_key, (told[0] >> 2) * C.tile.block_kv, C)
-            scales = scales_of(row_scale, shift, given.scratch.key_scales, given.strides.scales, work.at, block, C)
-        release_earlier(q_lane.ring, jobs_done, step == 0, C)
-        logits = await_logits(scoring, 0, k_lane, k_slot, told, work, PART, PROGRAM, C, scales)
-        weights, parts, rescale, row_max, peak = soften_in_fp8(logits, row_max, peak, scales, C)
-        row_sum = row_sum * narrowed(rescale)[:, None] + parts
-        v_slot = take_keys(v_lane, steps_done + step, C)
-        sums = add_block(sums, rescale, weights, in_slot(v_lane.tiles, v_slot))
-        release(v_lane.ring, v_slot)
-    release_earlier(q_lane.ring, jobs_done, job.steps == 0, C)
-    if C.tile.linear:
-        row_max, row_sum = shifted(row_max, row_sum, shift * factor_of("shown", work.env, PROGRAM), C)
-    return sums, row_max, row_sum
+        logits = await_logits(scoring, 0, k_lane, k_slot, told, work, PART, PROGRAM, C, (boards, turn, of_rows))
+        weights, rescale, state = soften_in_fp8(logits, state, boards, turn, of_rows, C)
+        v_slot = take_keys(v_lane, turn, C)
+        if turn + 1 < stop:
+            k_slot = take_keys(k_lane, turn + 1, C)
+        if C.tile.overlaps:  # with the next scores. The last step multiplies what happens to lie in its slot
+            share = start_block(weights, v_lane.tiles[0].index(v_slot))
+            following = start_scores(q, in_slot(k_lane.tiles, k_slot))
+            sums = (with_share(sums[0], rescale, hopper.warpgroup_mma_wait(1, deps=[share])),)
+            release(v_lane.ring, v_slot)
+            score = hopper.warpgroup_mma_wait(0, deps=[following])
+        else:
+            sums = add_block(sums, rescale, weights, in_slot(v_lane.tiles, v_slot))
+            release(v_lane.ring, v_slot)
+    return concluded(sums, state, of_rows[1] * factor_of("shown", work.env, PROGRAM), C)
 
 
 @triton.jit
@@ -203,24 +228,13 @@ def consume(
         held = take(q_lane.ring, jobs_done)
         results = in_slot(pipes.results[PART], held)
         sums = no_sums(results)
-        if C.tile.fp8:
+        if C.tile.fp8 and job.steps > 0:
+            q = in_slot(q_lane.tiles, held)
             sums, row_max, row_sum = attend_in_fp8(
-                PART,
-                pipes,
-                given,
-                job,
-                sequence,
-                in_slot(q_lane.tiles, held),
-                sums,
-                row,
-                work,
-                jobs_done,
-                steps_done,
-                PROGRAM,
-                C,
+                PART, pipes, given, job, q, sums, work, jobs_done, steps_done, PROGRAM, C
             )
             steps_done += job.steps
-        elif job.steps > 0:
+        elif not C.tile.fp8 and job.steps > 0:
             q = in_slot(q_lane.tiles, held)
             k_slot = take_keys(k_lane, steps_done, C)
             told = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
@@ -332,7 +346,9 @@ def attnfuse_flash_gluon(
         v_tiles = new_pieces(C.tile.stages, C.tile.block_kv, out)
     v_lane = Lane(v_ring, v_tiles)
     notes = new_numbers(C.tile.stages * (2 if C.mask.bits else 1), 1, tl.int32)
-    pipes = ForwardPipes(new_jobs(PARTS, C), q_lanes, k_lane, v_lane, notes, results)
+    pipes = ForwardPipes(
+        new_jobs(PARTS, C), q_lanes, k_lane, v_lane, notes, results, new_boards(C) if C.tile.quantised else 0
+    )
     operands = Descriptors(q, pieces_of(K, K2), pieces_of(V, V2), pieces_of(Bias, None), cache)
     # `numbers` and `cache_strides` stay apart: an assignment would hide their 1s from all partitions but the first.
     given = ForwardGiven(scratch, tensors, strides, extent, layout, items, section)

@@ -5,44 +5,81 @@ added up in fp32. A row's `row_max` follows each tile's own best logit, down too
 fill the range of e4m3.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 
+from attnfuse.ir import quantise
 from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces
-from attnfuse.kernels.sm90.pipes import Lane, across, fetch, product_layout, promise, start_product
-from attnfuse.kernels.sm90.rows import Logits, narrowed, parts_of, weights_of
+from attnfuse.kernels.sm90.codes import UNIT, as_factor, codes_of, packed, sum_of
+from attnfuse.kernels.sm90.pipes import (
+    Lane,
+    across,
+    fetch,
+    new_numbers,
+    product_layout,
+    promise,
+    read_note,
+    slot_at,
+    start_product,
+    write_note,
+)
+from attnfuse.kernels.sm90.rows import Logits, best_of, narrowed, rescaled, warp_reaches
+from attnfuse.kernels.softmax import gap
 from attnfuse.kernels.tiles import item_offset
 
-_DEEPEST = tl.constexpr(30.0)  # powers of two, by which `row_max` may lie under its peak. The sums then stay finite
+_DEEPEST = tl.constexpr(20.0)  # powers of two, by which `row_max` may lie under its peak. The sums then stay finite
+_LARGE = tl.constexpr(4096.0)  # a logit in base 2, from which on the rounding of `row_max` could change a code
+_OCTAVE, _BEST = tl.constexpr(8 * UNIT), tl.constexpr(quantise.BEST * UNIT)
+_WEIGHT, _VALUE = tl.constexpr(2.0**-quantise.LIFT), tl.constexpr(2.0**-quantise.VALUE_LIFT)
 
 
-class Scales(NamedTuple):
-    """Of a tile of scores."""
+class Boards(NamedTuple):
+    """The scales of the key tiles. They have one place more than the ring has slots, as they are read after those."""
 
-    row: tl.tensor
-    shift: tl.tensor  # what the pivot has taken from each row
     keys: tl.tensor
-    block: tl.tensor  # the address of that block's
+    powers: tl.tensor  # of v
+    raised: tl.tensor  # whether any of those is not 0
 
 
-@triton.constexpr_function
-def _factor_layout(columns: int) -> Any:
-    return gl.DotOperandLayout(0, product_layout(columns, 8), 4)
+class Running(NamedTuple):
+    """The softmax of 64 rows, after some tiles."""
+
+    row_max: tl.tensor
+    row_sum: tl.tensor  # in parts
+    peak: tl.tensor  # of `row_max`
+    lift: tl.tensor  # powers of two, by which the weights that meet v are smaller than those of `row_sum`
 
 
 @triton.jit
-def block_of(at: tl.tuple, first_key: tl.tensor, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The one with the keys from `first` on, of a sequence that begins at `first_key`."""
-    return first_key // C.tile.block_kv + first // C.tile.block_kv + (at[0] + 1 if C.layout.varlen else 0)
+def no_rows(C: tl.constexpr) -> tl.tensor:
+    """A zero for each row."""
+    return gl.zeros([64], tl.float32, gl.SliceLayout(1, product_layout(C.tile.block_kv)))
+
+
+@triton.jit
+def as_rows(column: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return gl.convert_layout(column.reshape(64), gl.SliceLayout(1, product_layout(C.tile.block_kv)))
+
+
+@triton.jit
+def new_boards(C: tl.constexpr) -> Boards:
+    PLACES: tl.constexpr = C.tile.stages + 1
+    keys, powers = new_numbers(PLACES, C.tile.block_kv, tl.float32), new_numbers(PLACES, C.tile.block_kv, tl.float16)
+    return Boards(keys, powers, new_numbers(PLACES, 1, tl.int32))
+
+
+@triton.jit
+def _block_of(places: KeyPlaces, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The number of the block that has the keys from `first` on."""
+    return places.first_key // C.tile.block_kv + first // C.tile.block_kv + (places.at[0] + 1 if C.layout.varlen else 0)
 
 
 @triton.jit
 def fill_block(lane: Lane, slot: tl.tensor, v: Pieces, first: tl.tensor, places: KeyPlaces, C: tl.constexpr) -> None:
-    block = block_of(places.at, places.first_key, first, C)
+    block = _block_of(places, first, C)
     promise(lane, slot)
     for piece in tl.static_range(len(v.descriptors)):
         item = item_offset(places.at, v.steps[piece], C).to(tl.int32)
@@ -50,62 +87,94 @@ def fill_block(lane: Lane, slot: tl.tensor, v: Pieces, first: tl.tensor, places:
 
 
 @triton.jit
-def _of_keys(Block: tl.tensor, ROW: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.load(Block + ROW * C.tile.block_kv + across(C.tile.block_kv, product_layout(C.tile.block_kv)))
+def load_scales(All: tl.tensor, strides: tl.tuple, first: tl.tensor, places: KeyPlaces, C: tl.constexpr) -> tl.tuple:
+    KEYS: tl.constexpr = C.tile.block_kv
+    Block = All + (item_offset(places.at, strides, C) // KEYS + 2 * _block_of(places, first, C)) * KEYS
+    key = gl.arange(0, KEYS, gl.BlockedLayout([KEYS // 32], [32], [1], [0]))
+    return tl.load(Block + key), tl.load(Block + KEYS + key)
 
 
 @triton.jit
-def scales_of(
-    row: tl.tensor, shift: tl.tensor, All: tl.tensor, strides: tl.tuple, at: tl.tuple, block: tl.tensor, C: tl.constexpr
-) -> Scales:
-    """k's arrive while the scores are computed."""
-    Block = All + (item_offset(at, strides, C) // C.tile.block_kv + 3 * block) * C.tile.block_kv
-    return Scales(row, shift, _of_keys(Block, 0, C), Block)
+def post_scales(boards: Boards, turn: tl.tensor, scales: tl.tuple) -> None:
+    place = slot_at(boards.keys, turn)
+    boards.keys.index(place).store(scales[0])
+    boards.powers.index(place).store(scales[1].to(tl.float16))
+    write_note(boards.raised, place, (tl.max((scales[1] != 0).to(tl.int32)),))
 
 
 @triton.jit
-def descaled(score: tl.tensor, scales: Scales, C: tl.constexpr) -> tl.tensor:
-    """Where the logits are `linear`, a row's scale waits to join their factor, and its shift for `shifted`."""
+def _of_keys(board: tl.tensor, turn: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return board.index(slot_at(board, turn)).load(gl.SliceLayout(0, product_layout(C.tile.block_kv)))[None, :]
+
+
+@triton.jit
+def descaled(score: tl.tensor, boards: Boards, turn: tl.tensor, of_rows: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """Where the logits are `linear`, a row's scale waits to join their factor, and its shift for `concluded`."""
     score = gl.convert_layout(score, product_layout(C.tile.block_kv), assert_trivial=True)
     if C.tile.quantised:
-        score = score.to(tl.float32) * scales.keys
+        score = score.to(tl.float32) * _of_keys(boards.keys, turn, C)
         if not C.tile.linear:
-            score = score * scales.row + scales.shift
+            score = score * of_rows[0][:, None] + of_rows[1][:, None]
     return score
 
 
 @triton.jit
-def shifted(row_max: tl.tensor, row_sum: tl.tensor, shift: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """A shift that is NaN spoils a row that has seen a key."""
-    shift = gl.convert_layout(shift.reshape(64), gl.SliceLayout(1, product_layout(C.tile.block_kv)))
-    return row_max + shift, tl.where(row_sum == 0, 0.0, row_sum + narrowed(shift - shift)[:, None])
+def _best_of(tile: tl.tensor) -> tl.tensor:
+    SCORES: tl.constexpr = product_layout(tile.shape[1])
+    best = best_of(tile, across(tile.shape[1], SCORES))
+    return gl.convert_layout(best, gl.SliceLayout(1, SCORES), assert_trivial=True)
 
 
 @triton.jit
-def soften_in_fp8(logits: Logits, row_max: tl.tensor, peak: tl.tensor, scales: Scales, C: tl.constexpr) -> tl.tuple:
-    """The weights as a product takes them, the parts of their sum, `rescale`, and the new `row_max` and its `peak`.
+def soften_in_fp8(
+    logits: Logits, before: Running, boards: Boards, turn: tl.tensor, of_rows: tl.tuple, C: tl.constexpr
+) -> tl.tuple:
+    """The weights, `packed`, the factor that rescales the earlier sums, and the new `Running`.
 
-    v's scale joins the logit, so what is rounded is each key's share of the result. The sum goes without it.
+    Most tiles take neither branch. A row that does not need one comes out of it with the same bits as without.
     """
+    tile, best = logits.tile, _best_of(logits.tile)
+    base = no_rows(C)
+    factor = logits.factor * of_rows[0] if C.tile.linear else logits.factor + base
+    own = best * factor
+    size = tl.where(best > float("-inf"), tl.abs(own), 0.0)
+    if warp_reaches(tl.broadcast(narrowed(size)[:, None], before.row_sum)[0], _LARGE):
+        tile = gap(tile, tl.where(size >= _LARGE, best, 0.0)[:, None])
+        base = tl.where(size >= _LARGE, own, 0.0)
+    row_max = tl.maximum(own, before.peak - _DEEPEST)
+    slope, start = (factor * _OCTAVE)[:, None], (gap(base, row_max) * _OCTAVE + _BEST)[:, None]
+    codes = codes_of(tl.fma(tile, slope, start))
+    rescale = tl.exp2(gap(before.row_max, row_max))
+    row_sum = before.row_sum * narrowed(rescale)[:, None] + sum_of(codes)
+    weights, lift = packed(codes), before.lift
     if C.tile.quantised:
-        factor = logits.factor * scales.row if C.tile.linear else logits.factor
-        logits = Logits(logits.tile * factor + _of_keys(scales.block, 1, C), 1.0, logits.first_key)
-    weights, _rescale, new_max = weights_of(logits, peak - _DEEPEST, C)
-    parts = parts_of(weights * _of_keys(scales.block, 2, C) if C.tile.quantised else weights, C)
-    held = weights.reshape(64, C.tile.block_kv // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(64, C.tile.block_kv)
-    return held.to(tl.float8e4nv), parts, tl.exp2(row_max - new_max), new_max, tl.maximum(peak, new_max)
+        lift = no_rows(C)
+        if read_note(boards.raised, slot_at(boards.raised, turn), 1)[0] != 0:
+            # v's power joins the logit, so what may underflow is a key's share of the result, and not its weight.
+            power = _of_keys(boards.powers, turn, C).to(tl.float32)
+            lift = gap(_best_of(tl.fma(tile, factor[:, None], power)), gap(own, base))
+            lift = tl.where(lift == lift, tl.ceil(lift), 0.0)
+            weights = packed(codes_of(tl.fma(tile, slope, (power - lift[:, None]) * _OCTAVE + start)))
+        rescale *= tl.exp2(before.lift - lift)
+    return weights, rescale, Running(row_max, row_sum, tl.maximum(before.peak, row_max), lift)
 
 
 @triton.jit
-def add_block(sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, block: tl.tuple) -> tl.tuple:
-    """One piece after another, as the registers hold only one beside the sums."""
-    found: tl.tuple = ()
-    for piece in tl.static_range(len(sums)):
-        factor = gl.convert_layout(weights, _factor_layout(block[piece].shape[0]), assert_trivial=True)
-        share = hopper.warpgroup_mma_wait(0, deps=[start_product(factor, block[piece].permute((1, 0)))])
-        share = gl.convert_layout(share, product_layout(share.shape[1]), assert_trivial=True)
-        found += (
-            sums[piece] * gl.convert_layout(rescale, gl.SliceLayout(1, product_layout(share.shape[1])))[:, None]
-            + share,
-        )
-    return found
+def start_block(weights: tl.tensor, block: tl.tensor) -> tl.tensor:
+    factor = as_factor(weights, block.shape[0])
+    return start_product(factor, block.permute((1, 0)))
+
+
+@triton.jit
+def with_share(sums: tl.tensor, rescale: tl.tensor, share: tl.tensor) -> tl.tensor:
+    share = gl.convert_layout(share, product_layout(share.shape[1]), assert_trivial=True)
+    return rescaled((sums,), rescale)[0] + share
+
+
+@triton.jit
+def concluded(sums: tl.tuple, state: Running, shift: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The sums, `row_max` and `row_sum` as 16 bits would leave them. A `shift` of NaN spoils a row with a key."""
+    row_max, row_sum = state.row_max, state.row_sum
+    if C.tile.linear:
+        row_max, row_sum = row_max + shift, tl.where(row_sum == 0, 0.0, row_sum + narrowed(shift - shift)[:, None])
+    return rescaled(sums, tl.exp2(state.lift) * (_WEIGHT * _VALUE if C.tile.quantised else _WEIGHT)), row_max, row_sum

@@ -13,7 +13,7 @@ from attnfuse.kernels.memory import CacheExtent, corner, source_of
 from attnfuse.kernels.sequences import FAN, Sequence, cached_keys, item_in, sequence_of, tile_count
 from attnfuse.kernels.sm90.bias import bias_corner
 from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces, fill
-from attnfuse.kernels.sm90.fp8 import fill_block
+from attnfuse.kernels.sm90.fp8 import fill_block, load_scales, post_scales
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     claim,
@@ -48,6 +48,7 @@ class ForwardPipes(NamedTuple):
     v_lane: Lane
     notes: tl.tensor  # the board of `k_lane`
     results: tl.tuple  # each consumer's tiles for its result
+    scales: tl.tuple  # the `Boards` of quantised keys, or else 0
 
 
 class ForwardGiven(NamedTuple):
@@ -67,7 +68,7 @@ def fetch_keys(
     operands: Descriptors,
     pipes: ForwardPipes,
     k: Pieces,
-    bias_strides: tl.tuple,
+    given: ForwardGiven,
     first_row: tl.tensor,
     turn: tl.tensor,
     walk: Walk,
@@ -79,14 +80,19 @@ def fetch_keys(
 ) -> tl.tensor:
     """Gives the tile's first key."""
     note = note_on(walk, place, band, C)
-    slot, first = claim(pipes.k_lane.ring, turn), (note >> 2) * C.tile.block_kv
+    first = (note >> 2) * C.tile.block_kv
+    if C.tile.quantised:  # they arrive during the wait
+        scales = load_scales(given.scratch.key_scales, given.strides.scales, first, places, C)
+    slot = claim(pipes.k_lane.ring, turn)
+    if C.tile.quantised:
+        post_scales(pipes.scales, turn, scales)
     if C.mask.bits:
         write_note(pipes.notes, slot, (note, tl.where((note & 1) != 0, slot_of(walk, place, C.tile.block_kv), -1)))
     else:
         write_note(pipes.notes, slot, (note,))
     fill(pipes.k_lane, slot, k, first, places, PROGRAM, C)
     if C.layout.bias:
-        of_bias = bias_corner(places.at, bias_strides, first_row, first, places.env.queries, C)
+        of_bias = bias_corner(places.at, given.strides.bias, first_row, first, places.env.queries, C)
         fetch(pipes.k_lane, slot, len(operands.k), operands.bias[0], of_bias)
     return first
 
@@ -144,9 +150,7 @@ def produce(
             announce(jobs, jobs_done, TileJob(count, item, tile, told), C)
             first = 0
             if count > 0:
-                first = fetch_keys(
-                    operands, pipes, k, strides.bias, first_row, steps_done, walk, 0, band, places, PROGRAM, C
-                )
+                first = fetch_keys(operands, pipes, k, given, first_row, steps_done, walk, 0, band, places, PROGRAM, C)
             for part in tl.static_range(len(q_lanes)):
                 slot = claim(q_lanes[part].ring, jobs_done)
                 promise(q_lanes[part], slot)
@@ -160,7 +164,7 @@ def produce(
                         operands,
                         pipes,
                         k,
-                        strides.bias,
+                        given,
                         first_row,
                         steps_done + 1,
                         walk,

@@ -16,7 +16,7 @@ from attnfuse.kernels.sm90.quantise import Piece, QuantiseStrides, attnfuse_quan
 from attnfuse.kernels.static import Static
 
 _PIECE = 128  # channels of v
-_ROWS = 64  # of q, for each program
+_ROWS = 256  # of q, for each program
 
 
 class Prepared(NamedTuple):
@@ -51,7 +51,7 @@ def prepare(one: ForwardPass, static: Static) -> Prepared:
             for pieces, shape in zip(given, ((*batch, queries), (*keyed, keys)), strict=True)
         )
         row_scales = steps.buffer([2 * one.extent.plane], torch.float32)
-        scales, pivot = steps.buffer([*keyed, count * 3 * TILE], torch.float32), quantise.pivot(one.attention, group)
+        scales, pivot = steps.buffer([*keyed, count * 2 * TILE], torch.float32), quantise.pivot(one.attention, group)
     strides = QuantiseStrides(_strides(q), _strides(k), _strides(v), scales.broadcast_strides if scales else ())
     static, code = static.having(pivot=pivot is not None), one.program({**one.parts, "pivot": pivot})
     if q:

@@ -4,7 +4,7 @@ Such a product takes v only with its keys innermost. So v is written in *blocks*
 which a varlen batch numbers as `sequences.py` numbers its tiles. Among each 16 keys of a block, the order is that in
 which the threads hold their weights.
 
-A block's *scales* are three rows of fp32: k's scale, the power of two that is v's, and 1 over v's.
+A block's *scales* are two rows of fp32: k's scale, and the power of two that is v's.
 """
 
 from typing import NamedTuple
@@ -14,10 +14,12 @@ import triton.language as tl
 
 from attnfuse.ir import quantise
 from attnfuse.kernels.arguments import Env, Extent, Layout
-from attnfuse.kernels.sequences import item_in, row_id_of, sequence_of, tile_count
+from attnfuse.kernels.sequences import clamp, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.tiles import item_offset, locate
 
 _ROTATED, _POWERS, _SIGNS = map(tl.constexpr, (quantise.ROTATED, quantise.POWERS, quantise.SIGNS))
+_LOWEST, _HIGHEST, _VALUE_LIFT = map(tl.constexpr, (*quantise.UNSCALED, quantise.VALUE_LIFT))
+_AT_ONCE = tl.constexpr(64)  # rows of q. A program takes several times as many, for which it makes one matrix
 _SEARCHED = tl.constexpr(1024)  # keys at a time, for the pivot
 _LEAST, _INF = tl.constexpr(quantise.LEAST), tl.constexpr(float("inf"))
 _WHOLE = tl.constexpr(1.5 * 2.0**23)  # adding it leaves a number's nearest integer in the last bits
@@ -157,23 +159,29 @@ def attnfuse_quantise_queries(
     tiles = tile_count(extent.rows, layout, C.tile.block_q, C)
     item = tl.program_id(0) // tiles
     sequence, tile, needed = sequence_of(tl.program_id(0) % tiles, tensors, extent, layout, False, C)
-    row = tile * C.tile.block_q + tl.arange(0, C.tile.block_q)[:, None]
     at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, extent.queries, C)
-    inside, token = (row < sequence.queries) & needed, sequence.first_query + row
+    centres: tl.tuple = ()
     if C.mask.pivot:
         pivot = _pivot(at, Env(tensors, numbers, sequence.keys, sequence.queries), PROGRAM)
-    shift = tl.zeros(row.shape, tl.float32)
-    rotated: tl.tuple = ()
-    for piece in tl.static_range(len(q)):
-        x = _read_piece(q, strides.q, piece, at, token, inside, C)
-        rotated += (_rotated(x),)
-        if C.mask.pivot:
-            centre = _read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)
-            shift += tl.sum(x.to(tl.float32) * _finite(centre), 1)[:, None]
-    Own = Scales + 2 * row_id_of(item, row, sequence, extent.queries, extent.rows, C)
-    step = _write_int8(rotated, q, strides.q, at, token, inside, C)
-    tl.store(Own, tl.where(step == step, step, 1.0), inside)
-    tl.store(Own + 1, tl.where(step == step, shift, step), inside)
+        for piece in tl.static_range(len(q)):
+            centres += (
+                _finite(_read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)),
+            )
+    of_q, start = strides.q, tile * C.tile.block_q
+    for first in tl.range(start, tl.minimum(start + C.tile.block_q, tl.where(needed, sequence.queries, 0)), _AT_ONCE):
+        row = first + tl.arange(0, _AT_ONCE)[:, None]
+        inside, token = row < sequence.queries, sequence.first_query + row
+        shift = tl.zeros(row.shape, tl.float32)
+        rotated: tl.tuple = ()
+        for piece in tl.static_range(len(q)):
+            x = _read_piece(q, of_q, piece, at, token, inside, C)
+            rotated += (_rotated(x),)
+            if C.mask.pivot:
+                shift += tl.sum(x.to(tl.float32) * centres[piece], 1)[:, None]
+        Own = Scales + 2 * row_id_of(item, row, sequence, extent.queries, extent.rows, C)
+        step = _write_int8(rotated, q, of_q, at, token, inside, C)
+        tl.store(Own, tl.where(step == step, step, 1.0), inside)
+        tl.store(Own + 1, tl.where(step == step, shift, step), inside)
 
 
 @triton.jit
@@ -216,8 +224,9 @@ def attnfuse_quantise_keys(
         largest = tl.zeros(place.shape, tl.float32)
         for piece in tl.static_range(len(v)):
             largest = tl.maximum(largest, tl.max(tl.abs(_finite(values[piece])), 1)[:, None])
-        power = tl.minimum(tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 134, -_POWERS), _POWERS)
-        inverse = (127 - power << 23).to(tl.float32, bitcast=True)
+        exponent = (largest.to(tl.int32, bitcast=True) >> 23) - 127
+        power = tl.where(largest == 0, 0, clamp(exponent - clamp(exponent, _LOWEST, _HIGHEST), -_POWERS, _POWERS))
+        inverse = (127 - power + _VALUE_LIFT << 23).to(tl.float32, bitcast=True)
     for piece in tl.static_range(len(v)):
         x = values[piece]
         if C.tile.quantised:  # inf becomes NaN, and not the largest number
@@ -237,7 +246,6 @@ def attnfuse_quantise_keys(
                 centre = _read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)
                 turned -= _rotated(tl.broadcast_to(_finite(centre).to(x.dtype), x.shape))
             rotated += (turned,)
-        Own = Scales + item_offset(at, strides.scales, C) + 3 * KEYS * block.to(tl.int64) + place
+        Own = Scales + item_offset(at, strides.scales, C) + 2 * KEYS * block.to(tl.int64) + place
         tl.store(Own, _write_int8(rotated, k, strides.k, at, token, inside, C))
         tl.store(Own + KEYS, power.to(tl.float32))
-        tl.store(Own + 2 * KEYS, inverse)

@@ -135,7 +135,8 @@ def logits_of(
     else:
         logits = PROGRAM("plain", score, at, first + column, env, False).to(tl.float32)
     if BAND and (note & 2) != 0:
-        logits = tl.where(in_band(first, column, work.bounds, env, C), logits, float("-inf"))
+        # A thread's own part, then constants. Whole columns would be kept in registers throughout the loop.
+        logits = tl.where(in_band(first + (column & 6), column & -7, work.bounds, env, C), logits, float("-inf"))
     factor = tl.where((note & 1) != 0, factor_of("shown", env, PROGRAM), factor_of("plain", env, PROGRAM))
     return Logits(logits, factor, first)
 

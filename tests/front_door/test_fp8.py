@@ -26,7 +26,7 @@ def route(request, monkeypatch):
     for module in calls, caches:
         monkeypatch.setattr(module, "uses_kernels", lambda q: request.param == "kernels" and q.itemsize < 8)
     bind.forget()
-    yield
+    yield request.param
     bind.forget()
 
 
@@ -108,7 +108,8 @@ def test_queries_in_bf16_beyond_the_range_of_fp16(route, size):
 
 @formats
 def test_every_byte_is_read_as_its_number(route, held):
-    v = torch.arange(256, device=DEVICE).to(torch.uint8).view(held).view(1, 1, 1, 256)
+    device = DEVICE if route == "kernels" else "cpu"  # on a GPU, SDPA in fp32 makes NaN of inf
+    v = torch.arange(256, device=device).to(torch.uint8).view(held).view(1, 1, 1, 256)
     got = AF.flash_attn_with_kvcache(torch.zeros_like(v, dtype=torch.float16), torch.zeros_like(v), v)
     torch.testing.assert_close(got, v.half(), rtol=0, atol=0, equal_nan=True)
 
@@ -128,8 +129,9 @@ def test_new_keys_are_turned_and_then_quantised(route, dtype):
     q, (k, v), given = randn(B, 1, H, D, dtype=dtype), randn(2, B, 1, HK, D, dtype=dtype), scales(*"kv")
     wide, held = HALF if dtype == HALF else torch.bfloat16, [randn(B, 9, HK, D, dtype=E4M3) for _ in range(2)]
     turn = {"rotary_cos": randn(9, 8, dtype=wide).cos(), "rotary_sin": randn(9, 8, dtype=wide).sin()}
-    plain = [x.to(wide) for x in held]
-    FA3.flash_attn_with_kvcache(q.to(wide), *plain, k.to(wide), v.to(wide), **turn, cache_seqlens=8)
+    turn = {name: x.to(dtype) for name, x in turn.items()}  # as FlashAttention-3 has them
+    plain, widened = [x.to(wide) for x in held], {name: x.to(wide) for name, x in turn.items()}
+    FA3.flash_attn_with_kvcache(q.to(wide), *plain, k.to(wide), v.to(wide), **widened, cache_seqlens=8)
     got = FA3.flash_attn_with_kvcache(q, *held, k, v, **turn, cache_seqlens=8, **given)
     for cache, new, by in zip(held, plain, given.values(), strict=True):
         want = saturated(new[:, 8] / (by[..., None] if dtype == HALF else 1), E4M3)

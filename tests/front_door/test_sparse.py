@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from attnfuse.functional import flash_mla_sparse_fwd
+from attnfuse.kernels import prepare_picked
 from tests.front_door.test_fp8 import latent, route  # noqa: F401
+from tests.kernels import steer
 from tests.support import DEVICE, DTYPES, gradients, needs_gpu
 
 
@@ -64,11 +66,23 @@ def test_values_and_gradients(route, dtype, d_v):  # noqa: F811
     assert not got[0][0].any()
 
 
-def test_large_logits_and_a_compiled_call():
-    q, kv, indices = arguments(DTYPES[-1])
+@pytest.mark.parametrize("d_v", [256, 288])
+def test_many_wide_heads_take_three_passes_in_chunks(route, monkeypatch, d_v):  # noqa: F811
+    monkeypatch.setattr(prepare_picked, "_WRITTEN", 2 * 70 * 256)
+    q, kv, indices = arguments(DTYPES[-1], 3, 70, 200, 150, 288)
+    plans = steer.plans(monkeypatch.setattr)
+    ours, theirs = (lambda *x, fn=fn: fn(*x, indices, 0.06, d_v)[0] for fn in (flash_mla_sparse_fwd, gathered))
+    assert_as_accurate(ours, theirs, (q, kv))
+    assert not plans or "dq" in plans[-1]
+
+
+@pytest.mark.parametrize(("heads", "channels", "d_v"), [(3, 48, 32), (40, 288, 256)])
+def test_large_logits_and_a_compiled_call(route, heads, channels, d_v):  # noqa: F811
+    q, kv, _ = arguments(DTYPES[-1], 2, heads, channels=channels)
+    indices = torch.rand(2, 1, 50, device=DEVICE).argsort()[..., :40] - 5  # no key ties with itself
     compiled = torch.compile(flash_mla_sparse_fwd, backend="aot_eager", fullgraph=True)
     got, want = (
-        gradients(lambda *x, fn=fn: fn(*x, indices, 1e3, 32)[0], (q.to(t), kv.to(t)))
+        gradients(lambda *x, fn=fn: fn(*x, indices, 1e3, d_v)[0], (q.to(t), kv.to(t)))
         for fn, t in ((compiled, q.dtype), (gathered, torch.float64))
     )
     torch.testing.assert_close(got[0].double(), want[0], atol=0.02, rtol=0)
