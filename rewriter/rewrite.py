@@ -14,7 +14,6 @@ from attnfuse.patterns import indexers as patterns
 from attnfuse.patterns import sites, sparse
 from attnfuse.patterns.aliases import Aliases
 from attnfuse.patterns.match import Match, Matcher, Miss
-from attnfuse.patterns.memory import is_dtensor
 from attnfuse.patterns.nodes import Stop, example, name
 from attnfuse.rewriter import breaks, described, flex, foreign, indexers, reruns, splitting
 from attnfuse.rewriter.checkpoints import extend_policy
@@ -142,7 +141,8 @@ class Pass:
         chosen: Chosen = []
         transformed = _is_transformed(shadow.graph)
         count = sum(self.context.stands_for(module_of(anchor)) for anchor in matcher.anchors)
-        judge = partial(self._judge, shadow=shadow, matcher=matcher, aliases=aliases)
+        splitter = splitting.Splitter(self._whole.graph, matcher.hints, self.context.guard, _warn_once)
+        judge = partial(self._judge, shadow=shadow, matcher=matcher, aliases=aliases, splitter=splitter)
         drafts = Outcome() if transformed else self._drafts(shadow, matcher, judge, count)
         for anchor in (anchor for anchor in matcher.anchors if anchor not in drafts.settled):
             try:
@@ -229,6 +229,7 @@ class Pass:
         shadow: Shadow,
         matcher: Matcher,
         aliases: Aliases,
+        splitter: splitting.Splitter,
         draft: Draft | None = None,
         remark: str = "",
     ) -> Site:
@@ -245,13 +246,9 @@ class Pass:
                 _site(anchor, True, None, _remarked(reason, remark)),
                 _stopped_at=tuple(_show(shadow.origin[n]) for n in match.escapes),
             )
-        if self.context.guard and is_dtensor(example(match.result)):
-            splitting.keep_in_step(self._whole.graph, matcher.hints, self.context.guard)
         try:
-            shards = splitting.split(match, matcher.hints)
+            shards = splitter.split(match)
         except Stop as stop:
-            if str(stop) == splitting.ONE_SHARD:
-                _warn_once(f"attnfuse: about the attention at {source_of(anchor)}: {stop}")
             return _site(anchor, True, None, str(stop))
         trains = again or _needs_gradients(shadow, match.result)
         if match.is_flex and (reason := flex.objection(match, trains) or ""):
@@ -260,13 +257,9 @@ class Pass:
         now, later = (self.saves and x for x in (_needs_gradients(shadow, match.result), self.context.open_ended))
         copies = Copies(aliases, match, end, now, later, self.context.wrapped)
         context = replace(self.context, needs_gradients=trains, sites=count, exchanges=bool(shards and shards.binds))
-        if context.exchanges and draft:
-            return _site(anchor, True, None, "it is made of several parts, and ranks would have to exchange them")
         context = context if shards else replace(context, copied=copies.size(count) + gains.extra_bytes(match, draft))
-        if shards and context.exchanges:  # all ranks must make the same collectives
-            ends = (self.choose(end.priced(), self.options, matcher.hints, context) for end in shards.ends())
-            if unserved := next((each for each in ends if not each.kernel), None):
-                return _site(anchor, True, None, unserved.reason)
+        if reason := splitting.objection(shards, draft, lambda x: self.choose(x, self.options, matcher.hints, context)):
+            return _site(anchor, True, None, reason)
         priced = shards.priced() if shards else match if draft else replace(match, sparse=sparse.forms(matcher, match))
         decision = self.choose(priced, self.options, matcher.hints, context)
         if self.options.kernel == "auto" and gains.wants_one_sdpa(decision, match, draft, context):
@@ -274,11 +267,9 @@ class Pass:
             decision = replace(decision, reason="one call of SDPA is no slower than several")
         if self.options.kernel == "auto":
             decision = gains.reviewed(decision, match, draft, matcher.hints)
-        if shards and match.attention.dropout and decision.kernel == "sdpa":
-            decision = Decision(None, "on DTensors, SDPA's dropout would not follow the placements")
+        decision = splitting.reviewed(decision, shards)
         remark = draft.remark if draft and decision.kernel else remark
-        remark = _remarked(shards.remark, remark) if shards and shards.remark and decision.kernel else remark
-        decision = replace(decision, reason=_remarked(decision.reason, remark), shards=shards)
+        decision = replace(decision, reason=_remarked(decision.reason, remark))
         if decision.kernel is not None:
             chosen.append((match, decision, copies))
         site = _site(anchor, True, decision.kernel, decision.reason)

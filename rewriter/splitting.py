@@ -2,9 +2,9 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -20,14 +20,17 @@ from attnfuse.patterns.axes import Axis, extent, leaves
 from attnfuse.patterns.match import Match
 from attnfuse.patterns.memory import is_dtensor
 from attnfuse.patterns.nodes import Hints, Stop, example, measure, shape, symbolic
+from attnfuse.rewriter.choose import Decision
+from attnfuse.rewriter.drafts.sketch import Draft
 from attnfuse.rewriter.regimes import Guard
+from attnfuse.rewriter.report import source_of
 from attnfuse.rewriter.sharding import Along, Cut, Shards, operands, outermost, place, sources
 
 _RING = (
     "it runs under context parallelism, in PyTorch's ring; "
     'activate_flash_attention_impl("attnfuse") runs that on our kernels'
 )
-ONE_SHARD = "it is written by hand, so under context parallelism it sees only this rank's keys; call SDPA"
+_ONE_SHARD = "it is written by hand, so under context parallelism it sees only this rank's keys; call SDPA"
 _ANY_LENGTH = sympy.Integer(8192)
 Way = tuple[Axis | None, ...]  # what each dimension of the mesh cuts
 
@@ -44,10 +47,46 @@ def _rings() -> bool:
     return torch.ops.aten._scaled_dot_product_flash_attention.default in handlers
 
 
-def split(match: Match, hints: Hints) -> Shards | None:
-    """None for a site on plain tensors. Raises `Stop` for one that must be left alone."""
-    if sdpa_is_replaced() and not match.is_flex:
-        raise Stop(_RING if match.is_sdpa else ONE_SHARD)
+@dataclass
+class Splitter:
+    """For the sites of one graph. Without a `guard`, that is not Dynamo's, or is in step already."""
+
+    graph: fx.Graph
+    hints: Hints
+    guard: Guard | None
+    warn: Callable[[str], None]
+
+    def split(self, match: Match) -> Shards | None:
+        """None for a site on plain tensors. Raises `Stop` for one that must be left alone."""
+        if self.guard and is_dtensor(example(match.result)):
+            _keep_in_step(self.graph, self.hints, self.guard)
+            self.guard = None
+        if sdpa_is_replaced() and not match.is_flex:
+            if not match.is_sdpa:
+                self.warn(f"attnfuse: about the attention at {source_of(match.anchor)}: {_ONE_SHARD}")
+            raise Stop(_RING if match.is_sdpa else _ONE_SHARD)
+        return _split(match, self.hints)
+
+
+def objection(shards: Shards | None, draft: Draft | None, choose: Callable[[Match], Decision]) -> str:
+    """Why no rank may fuse the site, if there is a reason: all must make the same collectives."""
+    if not (shards and shards.binds):
+        return ""
+    if draft:
+        return "it is made of several parts, and ranks would have to exchange them"
+    return next((each.reason for each in (choose(end.priced()) for end in shards.ends()) if not each.kernel), "")
+
+
+def reviewed(decision: Decision, shards: Shards | None) -> Decision:
+    """The decision for a site, given that for this rank's part of it."""
+    if shards and shards.match.attention.dropout and decision.kernel == "sdpa":
+        decision = Decision(None, "on DTensors, SDPA's dropout would not follow the placements")
+    if shards and shards.remark and decision.kernel:
+        decision = replace(decision, reason=f"{decision.reason}; {shards.remark}")
+    return replace(decision, shards=shards)
+
+
+def _split(match: Match, hints: Hints) -> Shards | None:
     meshes = {value.device_mesh for value in map(example, sources(match)) if is_dtensor(value)}
     result = example(match.result)
     if not meshes and not is_dtensor(result):
@@ -75,7 +114,7 @@ def split(match: Match, hints: Hints) -> Shards | None:
     return _cheapest(match, hints)
 
 
-def keep_in_step(graph: fx.Graph, hints: Hints, guard: Guard) -> None:
+def _keep_in_step(graph: fx.Graph, hints: Hints, guard: Guard) -> None:
     """Has all ranks take this graph at the same calls, since another may have other collectives.
 
     Dynamo guards only on a rank's own sizes, and sets 0 and 1 apart. They differ where a length does not divide.
