@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch._guards import active_fake_mode
 
 from attnfuse.rewriter import everywhere
-from attnfuse.rewriter.splitting import sdpa_is_replaced
-from attnfuse.runtime.modes import constant
+from attnfuse.runtime.modes import constant, sdpa_is_replaced
 
 _WRAPPED = "_torchdynamo_orig_backend", "compiler_fn"
 

@@ -25,6 +25,7 @@ from attnfuse.rewriter.drafts.sketch import Draft
 from attnfuse.rewriter.regimes import Guard
 from attnfuse.rewriter.report import source_of
 from attnfuse.rewriter.sharding import Along, Cut, Shards, operands, outermost, place, sources
+from attnfuse.runtime.modes import sdpa_is_replaced
 
 _RING = (
     "it runs under context parallelism, in PyTorch's ring; "
@@ -33,12 +34,6 @@ _RING = (
 _ONE_SHARD = "it is written by hand, so under context parallelism it sees only this rank's keys; call SDPA"
 _ANY_LENGTH = sympy.Integer(8192)
 Way = tuple[Axis | None, ...]  # what each dimension of the mesh cuts
-
-
-def sdpa_is_replaced() -> bool:
-    """One form of context parallelism replaces the function, which also reaches inside nn.MultiheadAttention."""
-    owner = getattr(torch.nn.functional.scaled_dot_product_attention, "__module__", None) or ""
-    return owner.startswith("torch.distributed")
 
 
 def _rings() -> bool:

@@ -53,6 +53,17 @@ def is_direct(tensors: Iterable[Tensor | None]) -> bool:
     return not is_observed()
 
 
+def sdpa_is_replaced() -> bool:
+    """One form of context parallelism replaces the function, which also reaches inside nn.MultiheadAttention."""
+    owner = getattr(torch.nn.functional.scaled_dot_product_attention, "__module__", None) or ""
+    return owner.startswith("torch.distributed")
+
+
+def local_sdpa() -> Callable[..., Tensor]:
+    """SDPA over the keys that it is given, and not those of other ranks too."""
+    return (_C._nn if sdpa_is_replaced() else torch.nn.functional).scaled_dot_product_attention
+
+
 def unrecorded(make: Callable[[], T]) -> T:
     """A selective checkpoint counts operators, and its recomputation would lack those whose result is kept."""
     if torch.compiler.is_compiling() or type(_get_current_dispatch_mode()).__module__ != checkpoint.__name__:

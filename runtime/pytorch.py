@@ -23,7 +23,7 @@ from attnfuse.ir.reference import Results, product
 from attnfuse.ir.sdpa import ABSORBS, LARGEST_LOGIT, SAFE_FILL, SdpaForm
 from attnfuse.runtime.checkpoints import may_be_checkpointed
 from attnfuse.runtime.library import ops
-from attnfuse.runtime.modes import Shared, once
+from attnfuse.runtime.modes import Shared, local_sdpa, once
 
 ROWS = 256  # of a block. PyTorch's CPU kernel is as fast on this many as on all
 _SCORES = 1 << 22  # that the backward alone writes out at a time, unless one kv head has more
@@ -143,7 +143,7 @@ class Route:
             q, k, v = (F.pad(x, (0, max(channels, q.shape[-1]) - x.shape[-1])) for x in (q, k, v))
         options = {"is_causal": form.causal, "scale": form.scale.value, "enable_gqa": bool(q.shape[1] != k.shape[1])}
         dropout = self.call.attention.dropout
-        out = F.scaled_dot_product_attention(q, k, v, mask, dropout.value if dropout else 0.0, **options)
+        out = local_sdpa()(q, k, v, mask, dropout.value if dropout else 0.0, **options)
         if out.is_cuda and out.requires_grad:
             out = ops.steady_gradient.default(out)
         return out[..., :channels] if pads else out

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from attnfuse.cost_model.problem import Problem
@@ -18,6 +17,7 @@ from attnfuse.ir.call import Call
 from attnfuse.ir.evaluate import Evaluator, visible
 from attnfuse.ir.plan import LINE
 from attnfuse.runtime import emit
+from attnfuse.runtime.modes import local_sdpa
 from attnfuse.runtime.operators import launch
 
 Run = Callable[[], Any]
@@ -123,4 +123,4 @@ class StandIns:
         shape = min(shapes, key=lambda shape: abs(math.prod(shape) - usage.mask))
         options: dict[str, Any] = {"is_causal": usage.causal, "enable_gqa": kv_heads != heads}
         mask = q.new_zeros(shape) if usage.mask else None
-        return self._step(partial(F.scaled_dot_product_attention, attn_mask=mask, **options), q, k, v)
+        return self._step(partial(local_sdpa(), attn_mask=mask, **options), q, k, v)
