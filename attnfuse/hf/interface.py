@@ -9,10 +9,24 @@ from transformers.utils.output_capturing import _active_collector
 
 from attnfuse import compilers
 from attnfuse.functional.arguments import broadcasts
-from attnfuse.hf import batching, calls, keywords, models, packing, plain, repeats, sharing, sparse, towers
+from attnfuse.hf import (
+    batching,
+    calls,
+    exchange,
+    keywords,
+    models,
+    packing,
+    plain,
+    repeats,
+    sharing,
+    sparse,
+    towers,
+    whole,
+)
 from attnfuse.hf.layer import Layer, Numbers, Registered, Shape
 from attnfuse.hf.lazy import LazyMask, goes_by_values, written_out
-from attnfuse.hf.notes import Notes, altered, notes_of
+from attnfuse.hf.notes import Notes, altered, notes_of, refusal
+from attnfuse.hf.ranks import of_the_context
 from attnfuse.hf.visible import Visible
 from attnfuse.ir.attention import ABSORBING
 from attnfuse.patterns.memory import is_dtensor
@@ -82,8 +96,8 @@ def _given(mask: Tensor, shape: Shape, layer: Any) -> tuple[Visible, Tensor | No
 def _across_ranks(layer: Layer, asks_more: bool) -> Tensor:
     if asks_more or not (layer.suits_sdpa and layer.visible.is_plain and layer.bias is None):
         raise NotImplementedError(
-            "attnfuse: under context parallelism, or on DTensors, only PyTorch's SDPA sees the other ranks' keys, and "
-            "it takes no padding, window, documents, bias, soft cap, sinks or output_attentions there"
+            "attnfuse: on DTensors, and in cross-attention under context parallelism, only PyTorch's SDPA sees the "
+            "other ranks' keys, and it takes no padding, window, documents, bias, soft cap, sinks or output_attentions"
         )
     return plain.sdpa(layer)
 
@@ -164,9 +178,20 @@ def _attention(
 
     shared: Shared | None = None
     bias, notes = None, notes_of(mask)
-    if isinstance(mask, LazyMask) and (goes_by_values(mask, dropout) or mask.extent != (shape[0], 1, *shape[2:])):
+    ranks = of_the_context()
+    if ranks and (is_dtensor(q) or shape[2] != shape[3]):
+        ranks = None
+    ulysses = mask is None and whole.is_under_ulysses() and shape[2] == shape[3]
+    if ranks:
+        shape = *shape[:2], shape[2] * ranks.size, shape[3] * ranks.size
+    elif isinstance(mask, LazyMask) and (
+        mask.attnfuse_notes.sharded or goes_by_values(mask, dropout) or mask.extent != (shape[0], 1, *shape[2:])
+    ):
         notes, mask = altered(mask.attnfuse_notes), written_out(mask)
-    if isinstance(mask, LazyMask):
+    if ranks or ulysses:
+        asked = is_causal, sliding_window, position_ids
+        visible, shared, notes, position_ids = whole.of(module, mask, *asked, ranks, shape, q.device)
+    elif isinstance(mask, LazyMask):
         visible, shared = mask.visible, {} if compiling else sharing.of(mask.token, module)
     elif mask is not None:
         visible, bias, shared = _given(mask, shape, module)
@@ -186,6 +211,8 @@ def _attention(
     offsets = cu_seq_lens_q, cu_seq_lens_k
     visible, shared = packing.split(module, visible, shared, notes, position_ids, offsets, shape, q)
     indices = indices if indices is not None and keywords.is_meant(type(module), "indices") else None
+    if (ranks or ulysses) and (indices is not None or position_bias is not None):
+        raise refusal("a position bias or the indices of keys cover only this rank's tokens")
     if indices is not None:
         visible, shared = sparse.selected(visible, indices, shape), {}
 
@@ -194,7 +221,9 @@ def _attention(
         bias = position_bias if bias is None else bias + position_bias
     sink = sinks if sinks is not None and s_aux is None and keywords.is_meant(type(module), "sinks") else s_aux
     if sink is not None:
-        sink = _broadcast("sinks", sink[:, None, None] if sink.ndim == 1 else sink, (*shape[:3], 1))
+        sink = whole.own_sinks(sink, shape[1]) if ulysses else sink
+        rows = 1 if ranks else shape[2]
+        sink = _broadcast("sinks", sink[:, None, None] if sink.ndim == 1 else sink, (*shape[:2], rows, 1))
     scale = q.shape[3] ** -0.5 if scaling is None else scaling
     if isinstance(scale, Tensor):
         q, scale = (q * scale).to(q.dtype), 1.0
@@ -203,6 +232,10 @@ def _attention(
     layer = Layer(q, k, v, visible, bias, sink, numbers)
 
     weighted = _wants_weights(output_attentions, module)
+    if ranks:
+        if weighted or dropout == 1:
+            raise refusal("no rank has the weights for output_attentions, or for a dropout of 1")
+        return exchange.attend(layer, shared, ranks), None
     if compilers.sdpa_is_hooked() or is_dtensor(q):
         # A window that cuts nothing from this rank's keys may still cut the others'.
         return _across_ranks(layer, weighted or sliding_window is not None or cu_seq_lens_q is not None), None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._guards import TracingContext
 
-from attnfuse.hf.notes import Notes, altered, noted
+from attnfuse.hf.notes import Notes, altered, noted, refusal
 from attnfuse.hf.visible import Visible
 from attnfuse.runtime.modes import unrecorded
 
@@ -107,6 +107,8 @@ def _additive(mask: LazyMask) -> Tensor:
 
 
 def written_out(mask: LazyMask) -> Tensor:
+    if mask.attnfuse_notes.sharded:
+        raise refusal("a model may not read or copy its mask, which has no values for the other ranks' keys")
     if mask.written is None:
         mask.written = unrecorded(lambda: _additive(mask))
     return mask.written

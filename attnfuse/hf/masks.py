@@ -9,10 +9,11 @@ from transformers import masking_utils as library
 from transformers.utils.import_utils import is_tracing
 
 from attnfuse import compilers
-from attnfuse.hf import documents
+from attnfuse.hf import documents, models
 from attnfuse.hf.layer import Registered
 from attnfuse.hf.lazy import lazy_mask
-from attnfuse.hf.notes import Notes, noted
+from attnfuse.hf.notes import Notes, noted, refusal
+from attnfuse.hf.ranks import Ranks, of_the_context
 from attnfuse.hf.visible import Visible
 from attnfuse.runtime.emit import compact, in_lines
 from attnfuse.runtime.modes import is_transformed
@@ -107,6 +108,29 @@ def _is_unpadded(attention_mask: Tensor | None, queries: int, keys: int) -> bool
     return attention_mask[:, attention_mask.shape[1] - keys :].bool().all()
 
 
+def _sharded_mask(given: dict[str, Any], dtype: torch.dtype, ranks: Ranks) -> Tensor:
+    """transformers has looked for documents in this rank's positions alone, so the attention function looks again."""
+    batch, tokens, padding, device = given["batch_size"], given["q_length"], given["attention_mask"], given["device"]
+    terms = [term for term in _terms(given["mask_function"]) if term[0] not in ("documents", "positions")]
+    kinds, length = [kind for kind, _ in terms], tokens * ranks.size
+    if given["use_vmap"] or "unknown" in kinds or "chunks" in kinds:
+        raise refusal("a mask may hold only causality, a window, padding and packed documents")
+    if given["kv_length"] != tokens or (padding is not None and tuple(padding.shape[1:]) != (tokens,)):
+        raise refusal("the keys and the attention_mask must be sharded as the queries are, and a cache must be empty")
+    ranks.check_even(batch, tokens, device)
+    visible, causal = _structure(terms, length, length, 0, 0), "causal" in kinds
+    unpadded: bool | Tensor = True
+    if padding is not None:
+        present = ranks.gathered(padding.bool())
+        unpadded = bool(present.all()) if can_read(present) else present.all()
+        visible = visible if unpadded is True else Visible(visible.low, visible.high, present=present[:, None, None])
+    notes = Notes(length, unpadded, length if causal else None, padding is not None or not causal, sharded=True)
+    return lazy_mask(visible, (batch, 1, tokens, tokens), dtype, device, notes)
+
+
+_sharded_mask_outside_the_graph = torch.compiler.disable(_sharded_mask)
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -120,12 +144,16 @@ def make_mask(
     allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: Any = None,
     **_: Any,
 ) -> Tensor | None:
     """Has the values of `eager_mask`, which every model can take. It waits for the device as `sdpa_mask` does."""
     given: dict[str, Any] = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "device": device}
     given |= {"q_offset": q_offset, "kv_offset": kv_offset, "attention_mask": attention_mask}
     given |= {"mask_function": mask_function, "use_vmap": use_vmap}
+    if ranks := of_the_context():
+        models.check_shardable(config)  # before any collective, as ranks may make a model's masks in different orders
+        return (_sharded_mask if _reads_closures() else _sharded_mask_outside_the_graph)(given, dtype, ranks)
     # A step over a static cache: the mask is one row, and goes into a compiled graph as an input.
     static = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
     if static:

@@ -7,6 +7,10 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from attnfuse.hf.notes import refusal
+
+SHARDABLE = "full_attention", "sliding_attention"  # the kinds of layer
+
 
 @cache
 def _supports(layer: type, config: type, flag: str) -> bool:
@@ -26,6 +30,11 @@ def means_is_causal(layer: type) -> bool:
 @torch.compiler.assume_constant_result
 def takes_flash(layer: type, config: type) -> bool:
     return _supports(layer, config, "_supports_flash_attn")
+
+
+def check_shardable(config: Any) -> None:
+    if others := [kind for kind in getattr(config, "layer_types", None) or () if kind not in SHARDABLE]:
+        raise refusal(f"the model's layers of {others[0]} would not see the other ranks' tokens")
 
 
 def attends_to_text(config: Any) -> Literal["always", "maybe", "never"]:

@@ -12,6 +12,7 @@ class Notes(NamedTuple):
     unsplit: bool = False  # the cache is empty, and transformers has not cut it into documents by the positions
     growing: bool = False  # the keys come from a cache that is longer at each step
     altered: bool = False  # the model made it from ours, so it may hold any addend
+    sharded: bool = False  # it has the shape of one rank's tokens, and the parts and the notes of all
 
 
 def noted(mask: Tensor, notes: Notes) -> Tensor:
@@ -21,6 +22,10 @@ def noted(mask: Tensor, notes: Notes) -> Tensor:
 
 def notes_of(mask: Any) -> Notes | None:
     return getattr(mask, "attnfuse_notes", None)
+
+
+def refusal(why: str) -> NotImplementedError:
+    return NotImplementedError(f"attnfuse: under context parallelism or sequence parallelism, {why}")
 
 
 def altered(notes: Notes) -> Notes:
