@@ -114,10 +114,15 @@ def assert_trains(fn, *args, reference=None, weight=None, **options):
     got = gradients(torch.compile(fn, backend=backend, fullgraph=True), args, weight)
     assert not spy.nodes("softmax")
     assert spy.nodes("aten.scaled_dot_product" if options.get("kernel") == "sdpa" else "attnfuse")
-    eager = gradients(reference or fn, args, weight)
-    exact = gradients(reference or fn, [x.double() if x.is_floating_point() else x for x in args], weight)
+    assert_as_exact(got, reference or fn, args, weight)
+    return spy
+
+
+def assert_as_exact(got, fn, args, weight=None):
+    """Holds what `gradients` gave to the limits of `assert_trains`."""
+    eager = gradients(fn, args, weight)
+    exact = gradients(fn, [x.double() if x.is_floating_point() else x for x in args], weight)
     for at, (ours, theirs, true) in enumerate(zip(got, eager, exact, strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         allowed = (3 if at else 2) * (theirs - true).abs().max() + 1e-5 * true.abs().max()
         assert (error := (ours - true).abs().max()) <= allowed, f"result {at}: {error:.3g} is over {allowed:.3g}"
-    return spy

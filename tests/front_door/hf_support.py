@@ -28,11 +28,12 @@ _MORE = {
 
 
 def _build(name, implementation, changes):
-    """The `changes` apply only to the shared models. The others need a layer of each kind."""
+    """Of the `changes`, the models here take only a count of heads. They need a layer of each kind."""
     if name not in _MORE:
         return models.build(name, implementation, **changes)
     cls = getattr(transformers, _MORE[name][0])
-    model = cls._from_config(cls.config_class(**copy.deepcopy(_MORE[name][1])), attn_implementation=implementation)
+    sizes = copy.deepcopy(_MORE[name][1]) | {key: x for key, x in changes.items() if key == "num_key_value_heads"}
+    model = cls._from_config(cls.config_class(**sizes), attn_implementation=implementation)
     for label, parameter in model.named_parameters():
         if parameter.ndim > 1 or "sinks" in label:
             torch.nn.init.normal_(parameter, std=0.2)

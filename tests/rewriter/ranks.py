@@ -1,14 +1,10 @@
-"""What each gloo process runs for test_distributed.py: `python -m tests.rewriter.ranks RANK RANKS FOLDER`."""
+"""Scenarios in fp32 for test_distributed.py. Every rank runs each, on the GPU if there is one."""
 
 import copy
-import json
-import sys
-import traceback
-from contextlib import ExitStack
-from datetime import timedelta
+import warnings
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -27,8 +23,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import attnfuse
 from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.report import Report
-from tests import interpreter
-from tests.support import INF, Spy, attention, causal, grid, qkv
+from tests.support import DEVICE, GPU, INF, Spy, attention, causal, grid, qkv
 
 BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
 HAS_DIFFUSERS = bool(find_spec("diffusers"))
@@ -36,8 +31,8 @@ OPERATORS = {"reference": "attnfuse.reference", "triton": ".train", "sdpa": "ate
 
 
 class Compiled:
-    def __init__(self, fn, kernel, fullgraph=True, dynamic=False):
-        self.kernel, self.report, self.spy = kernel, Report(), Spy("aot_eager")
+    def __init__(self, fn, kernel, fullgraph=True, dynamic=False, then="aot_eager"):
+        self.kernel, self.report, self.spy = kernel, Report(), Spy(then)
         backend = Backend({"kernel": kernel, "then": self.spy, "strict": True}, self.report)
         self.run = torch.compile(fn, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
 
@@ -53,7 +48,22 @@ class Compiled:
 @cache
 def mesh_of(*sizes):
     """One object for all scenarios: DTensor's caches hand back equal meshes, which compilation tells apart."""
-    return init_device_mesh("cpu", sizes)
+    return init_device_mesh(DEVICE, sizes)
+
+
+@contextmanager
+def dealt_out(mesh, buffers=None, dim=0):
+    """`context_parallel`, which on torch 2.11 would stay in force after an error."""
+    buffers = buffers or [torch.zeros(8, device=DEVICE)]
+    (context := context_parallel(mesh, buffers=buffers, buffer_seq_dims=[dim] * len(buffers))).__enter__()
+    try:
+        yield
+    finally:
+        context.__exit__(None, None, None)
+
+
+def randn(*shape):
+    return torch.randn(shape).to(DEVICE)
 
 
 def whole(x):
@@ -74,7 +84,7 @@ def sdpa(q, k, v, mask=None):
 
 def by_head(scores):
     """A window and a slope that depend on the number of the head."""
-    (i, j), head = grid(scores), torch.arange(scores.shape[1])[:, None, None]
+    (i, j), head = grid(scores), torch.arange(scores.shape[1], device=DEVICE)[:, None, None]
     return (scores + (j - i) * 0.25 * head).masked_fill((j > i) | (j < i - head), -INF)
 
 
@@ -103,12 +113,12 @@ def like_scores(scores):
 
 
 def arguments(extra=None, **sizes):
-    found = qkv(**{"b": 1, "h": 4, "nq": 6, "nk": 6, "d": 16, **sizes})
+    found = qkv(**{"b": 1, "h": 4, "nq": 6, "nk": 6, "d": 16, **sizes}, device=DEVICE)
     if extra == "keep":
-        return *found, (torch.rand(6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
+        return *found, ((torch.rand(6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)).to(DEVICE)
     if extra == "documents":
-        return *found, torch.arange(found[0].shape[2]) // 3
-    return (*found, torch.randn(extra)) if extra else found
+        return *found, torch.arange(found[0].shape[2], device=DEVICE) // 3
+    return (*found, randn(*extra)) if extra else found
 
 
 def function(fn, kernel, placements, kept=None, mesh_shape=(-1,), dynamic=False, way="", **sizes):
@@ -124,7 +134,7 @@ def function(fn, kernel, placements, kept=None, mesh_shape=(-1,), dynamic=False,
         leaves = [x.requires_grad_() for x in given if x.is_floating_point()]
         with sdpa_kernel(kernels), implicit_replication():
             out = whole(run(*given))
-            weight = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+            weight = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(DEVICE)
             results.append([out, *torch.autograd.grad(out, leaves, weight)])
     compiled.assert_kept(kept) if kept else compiled.assert_fused()
     assert way in compiled.report.sites[0].reason, compiled.report
@@ -154,13 +164,32 @@ def partial_sums():
     compiled.assert_kept("v is placed as Partial")
 
 
+@contextmanager
+def traceable_draws(x):
+    """On a GPU, DTensor has a generator of its own. Our sites do not use it, but Dynamo may fail to trace past it."""
+    from torch.distributed.tensor import _dispatch, _random
+
+    with ExitStack() as stack:
+        try:
+            if GPU:
+                torch.compile(lambda x: F.dropout(x, 0.5), backend="eager", fullgraph=True)(x)
+        except Exception as error:
+            warnings.warn(f"PyTorch cannot compile dropout on DTensors: {str(error)[:300]}", stacklevel=1)
+            stack.enter_context(mock.patch.object(_dispatch, "is_rng_supported_mesh", lambda _: False))
+            stack.enter_context(mock.patch.object(_random, "_rng_tracker", None))
+        yield
+
+
 def dropout(placements, kernel, heads=4):
     """With v as the identity, the result is the weights. Replicas must agree though their generators do not."""
     mesh, (q, k, _) = mesh_of(*[2] * len(placements)), arguments(nq=16, nk=16, h=heads)
-    spread = [distribute_tensor(x, mesh, placements) for x in (q, k, torch.eye(16).repeat(1, heads, 1, 1))]
-    torch.manual_seed(dist.get_rank() * (WHOLE in placements))
+    spread = [
+        distribute_tensor(x, mesh, placements) for x in (q, k, torch.eye(16, device=DEVICE).repeat(1, heads, 1, 1))
+    ]
     compiled = Compiled(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v, kernel)
-    out = compiled.run(*spread[:2], spread[2].requires_grad_()).full_tensor()
+    with traceable_draws(spread[0]):
+        torch.manual_seed(dist.get_rank() * (WHOLE in placements))
+        out = compiled.run(*spread[:2], spread[2].requires_grad_()).full_tensor()
     compiled.assert_fused()
     dist.all_gather(seen := [torch.empty_like(out) for _ in range(dist.get_world_size())], out.detach())
     kept, halves = out != 0, (out != 0).chunk(2, 1 if heads > 1 else 2)
@@ -186,7 +215,7 @@ class Layer(nn.Module):
 
 def module(wrap, attend, kernel, splits_the_batch):
     # On torch 2.11, DTensor's own matmul cannot fold sharded heads into a larger batch.
-    model, x = Layer(attend), torch.randn(4 if splits_the_batch or torch.__version__ >= "2.14" else 1, 6, 16)
+    model, x = Layer(attend).to(DEVICE), randn(4 if splits_the_batch or torch.__version__ >= "2.14" else 1, 6, 16)
     twin, mine = copy.deepcopy(model), slice(dist.get_rank(), None, 2) if splits_the_batch else slice(None)
     compiled = Compiled(wrap(model), kernel, fullgraph=False)
     with sdpa_kernel(SDPBackend.MATH):
@@ -231,16 +260,16 @@ def context_patched(warm):
             compiled.assert_fused()
             compiled.report.sites.clear()
             compiled.spy.graphs.clear()
-        with context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]):
+        with dealt_out(mesh):
             ours = compiled.run(*mine)
     assert_sees_every_key(compiled, ours, model(*args).chunk(2, 2)[dist.get_rank()])
 
 
 def context_inside_a_composite():
-    mesh, x = mesh_of(2), torch.randn(1, 8, 16)
-    model = nn.MultiheadAttention(16, 2, batch_first=True)
+    mesh, x = mesh_of(2), randn(1, 8, 16)
+    model = nn.MultiheadAttention(16, 2, batch_first=True).to(DEVICE)
     compiled = Compiled(lambda x: model(x, x, x, need_weights=False)[0], "reference", fullgraph=False)
-    with sdpa_kernel(SDPBackend.MATH), context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]):
+    with sdpa_kernel(SDPBackend.MATH), dealt_out(mesh):
         ours = compiled.run(x.chunk(2, 1)[dist.get_rank()])
     assert_sees_every_key(compiled, ours, model(x, x, x)[0].chunk(2, 1)[dist.get_rank()])
 
@@ -274,8 +303,9 @@ def ring(is_causal):
         found = torch.ops.aten._flash_attention_backward(*given, logsumexp, None, None, 0, 0, 0.0, is_causal, out, out)
         return [x.transpose(1, 2) for x in found]
 
-    args, grad = [x.requires_grad_() for x in arguments(nq=8, nk=8, kv_heads=2)], torch.randn(1, 4, 8, 16)
-    want = F.scaled_dot_product_attention(*args, is_causal=is_causal, enable_gqa=True)
+    args, grad = [x.requires_grad_() for x in arguments(nq=8, nk=8, kv_heads=2)], randn(1, 4, 8, 16)
+    with sdpa_kernel(SDPBackend.MATH):
+        want = F.scaled_dot_product_attention(*args, is_causal=is_causal, enable_gqa=True)
     order = torch.tensor([[0, 1, 6, 7], [2, 3, 4, 5]] if is_causal else [[0, 1, 2, 3], [4, 5, 6, 7]])[dist.get_rank()]
     *mine, pulled = (x.detach()[:, :, order] for x in (*args, grad))
     activate_flash_attention_impl("attnfuse")
@@ -296,10 +326,10 @@ def context_flex():
         def forward(self, q, k, v, mask):
             return flex_attention(q, k, v, block_mask=mask)
 
-    mesh, args, documents = mesh_of(2), arguments(h=1, nq=256, nk=256), torch.arange(256) // 100
-    mask = create_block_mask(lambda b, h, i, j: (j <= i) & (documents[i] == documents[j]), 1, 1, 256, 256, "cpu")
+    mesh, args, documents = mesh_of(2), arguments(h=1, nq=256, nk=256), torch.arange(256, device=DEVICE) // 100
+    mask = create_block_mask(lambda b, h, i, j: (j <= i) & (documents[i] == documents[j]), 1, 1, 256, 256, DEVICE)
     want = Flex()(*args, mask)
-    balancer = cp._create_default_load_balancer(256, 2, "cpu")
+    balancer = cp._create_default_load_balancer(256, 2, DEVICE)
     with mock.patch.object(cp, "_compiled_create_block_mask", create_block_mask):
         *mine, want, mask = cp._context_parallel_shard(mesh, [*args, want, mask], [2] * 5, balancer)
     style = cp._ContextParallel(seq_dim=2, attention_type=cp._ContextParallel.AttentionType.FLEX)
@@ -312,7 +342,7 @@ def context_by_hand():
     mesh, compiled = mesh_of(2), Compiled(attention(), "reference")
     with (
         pytest.warns(UserWarning, match="only this rank's keys"),
-        context_parallel(mesh, buffers=[torch.zeros(8)], buffer_seq_dims=[0]),
+        dealt_out(mesh),
     ):
         compiled.run(*arguments())
 
@@ -323,10 +353,10 @@ def diffusers(masked=False, **degrees):
 
     config, rank, ranks = ParallelConfig(ContextParallelConfig(**degrees)), dist.get_rank(), dist.get_world_size()
     sizes = degrees.get("ring_degree", 1), degrees.get("ulysses_degree", 1)
-    config.setup(rank, ranks, "cpu", mesh=init_device_mesh("cpu", sizes, mesh_dim_names=("ring", "ulysses")))
+    config.setup(rank, ranks, DEVICE, mesh=init_device_mesh(DEVICE, sizes, mesh_dim_names=("ring", "ulysses")))
     attnfuse.register_diffusers()
-    args, grad = [x.transpose(1, 2).requires_grad_() for x in arguments(nq=8, nk=8)], torch.randn(1, 8, 4, 16)
-    mask = (torch.arange(8) < 5)[None, None, None] if masked else None
+    args, grad = [x.transpose(1, 2).requires_grad_() for x in arguments(nq=8, nk=8)], randn(1, 8, 4, 16)
+    mask = (torch.arange(8, device=DEVICE) < 5)[None, None, None] if masked else None
     want = dispatch_attention_fn(*args, mask, scale=0.3)
     *mine, pulled = (x.detach().chunk(ranks, 1)[rank].requires_grad_() for x in (*args, grad))
     attend = partial(dispatch_attention_fn, *mine, scale=0.3, backend="attnfuse", parallel_config=config)
@@ -334,11 +364,11 @@ def diffusers(masked=False, **degrees):
     assert_same(ours, [x.chunk(ranks, 1)[rank] for x in (want, *torch.autograd.grad(want, args, grad))])
     if sizes[0] > 1:
         with pytest.raises(NotImplementedError, match="no mask"):
-            attend(torch.ones(1, 1, 1, 8, dtype=torch.bool))
+            attend(torch.ones(1, 1, 1, 8, dtype=torch.bool, device=DEVICE))
 
 
 biased, BIAS, ALONG = attention(lambda scores, bias: scores + bias), (1, 4, 6, 6), [SEQUENCE] * 3
-SCENARIOS = {
+OF_TWO = {
     "heads_sdpa": partial(function, sdpa, "reference", [HEADS] * 3),
     "heads_grouped": partial(function, causal, "triton", [HEADS] * 3, kv_heads=2),
     "heads_auto": partial(function, attention(), "auto", [HEADS] * 3, nq=256, nk=256),
@@ -357,7 +387,7 @@ SCENARIOS = {
     "bias_by_rows": partial(function, biased, "reference", [HEADS] * 3 + [SEQUENCE], extra=BIAS),
     "uneven_heads": partial(function, sdpa, "reference", [HEADS] * 3, h=3, way="gathers"),
     "channels": partial(function, attention(), "reference", [WHOLE, WHOLE, Shard(3)]),
-    "sequence": partial(function, attention(), "auto", ALONG, nq=8, nk=8),
+    "sequence_auto": partial(function, attention(), "auto", ALONG, nq=8, nk=8),
     "sequence_by_heads": partial(function, by_tokens, "reference", ALONG, nq=7, nk=7),
     "sequence_by_queries": partial(function, causal, "triton", ALONG, kv_heads=1, h=3, nq=7, nk=7, way="gathers"),
     "sequence_by_queries_in_sdpa": partial(function, sdpa, "sdpa", ALONG, h=1, way="gathers"),
@@ -402,27 +432,3 @@ OF_FOUR = {
     **dict.fromkeys(["diffusers_both"] * HAS_DIFFUSERS, partial(diffusers, ring_degree=2, ulysses_degree=2)),
     "dropout_with_replicas": partial(dropout, [WHOLE, SEQUENCE], "reference"),
 }
-
-
-def main(rank, ranks, folder, *names):
-    torch.set_num_threads(1)
-    interpreter.speed_up()
-    store = f"file://{folder}/store"
-    place = {"rank": int(rank), "world_size": int(ranks)}
-    dist.init_process_group("gloo", init_method=store, **place, timeout=timedelta(seconds=120))
-    errors, scenarios = {}, SCENARIOS if ranks == "2" else OF_FOUR
-    for name in names or scenarios:
-        torch._dynamo.reset()
-        torch.manual_seed(0)
-        try:
-            scenarios[name]()
-            errors[name] = None
-        except Exception:
-            errors[name] = traceback.format_exc()
-        Path(folder, f"{rank}.json").write_text(json.dumps(errors))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,10 +1,11 @@
-"""Two and four gloo processes on the loopback address, against one process in eager. The scenarios are in ranks.py."""
+"""Processes on the loopback address, against one process in eager. On a GPU they share it. See scenarios.py."""
 
 import json
 import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,35 +14,53 @@ import torch
 if not torch.distributed.is_available():
     pytest.skip("needs torch.distributed", allow_module_level=True)
 
-from tests.rewriter.ranks import OF_FOUR, SCENARIOS
+from tests.rewriter.scenarios import BY_RANKS, NOT_FOR_A_GPU, REPEATS, groups
 
 ROOT = Path(__file__).parents[2]
-ENVIRONMENT = os.environ | {
-    "PYTHONPATH": str(ROOT),
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-}
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+OF_THE_RANKS = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+ENVIRONMENT = OF_THE_RANKS | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
-@pytest.mark.parametrize(("count", "scenarios"), [(2, SCENARIOS), (4, OF_FOUR)], ids=["two", "four"])
-def test_ranks_give_what_one_process_gives(tmp_path, count, scenarios):
-    """One test for all scenarios, so that parallel workers do not each start the ranks."""
-    command = [sys.executable, "-m", "tests.rewriter.ranks"]
+def run(group, names, folder):
+    """What went wrong on each rank, in the scenarios that it finished. When one rank gives up, all are stopped."""
+    folder.mkdir()
+    command, count = [sys.executable, "-m", "tests.rewriter.group", group.backend], str(group.ranks)
     ranks = [
-        subprocess.Popen([*command, str(n), str(count), tmp_path], env=ENVIRONMENT, cwd=ROOT) for n in range(count)
+        subprocess.Popen([*command, str(n), count, folder, *names], env=OF_THE_RANKS, cwd=ROOT)
+        for n in range(group.ranks)
     ]
     try:
-        codes = [process.wait(900) for process in ranks]
+        end = time.monotonic() + 900
+        while None in (codes := [process.poll() for process in ranks]) and not any(codes) and time.monotonic() < end:
+            time.sleep(0.1)
     finally:
         for process in ranks:
             process.kill()
-    for rank in range(count):
-        errors = json.loads((tmp_path / f"{rank}.json").read_text())
-        if failed := [f"{name}, on rank {rank}:\n{error}" for name, error in errors.items() if error]:
-            pytest.fail("\n".join(failed), pytrace=False)
-        assert list(errors) == list(scenarios)
-    assert codes == [0] * count
+            process.wait()
+    paths = [folder / f"{rank}.json" for rank in range(group.ranks)]
+    return [json.loads(path.read_text()) if path.exists() else {} for path in paths], codes
+
+
+@pytest.mark.parametrize("group", list(groups()))
+def test_ranks_give_what_one_process_gives(tmp_path, group):
+    """One test for many scenarios, as ranks are slow to start. After one that ends them, new ranks do the rest."""
+    failures, names = [], group.names
+    for attempt in range(3):
+        found, codes = run(group, names, tmp_path / str(attempt))
+        for rank, errors in enumerate(found):
+            failures += [f"{name}, on rank {rank}:\n{error}" for name, error in errors.items() if error]
+        done = min(map(len, found))
+        if codes != [0] * group.ranks:
+            failures.append(f"The ranks ended with {codes}, before all had finished {names[done:]}")
+        if not (names := names[done + 1 :]):
+            break
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+def test_every_name_that_is_set_apart_is_a_scenario():
+    assert {name for scenarios in BY_RANKS.values() for name in scenarios} >= REPEATS | NOT_FOR_A_GPU
 
 
 @pytest.mark.parametrize("parallel", ["sequence", pytest.param("tensor", marks=pytest.mark.repeat)])
