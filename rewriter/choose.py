@@ -16,7 +16,7 @@ from attnfuse.cost_model.contest import LEAVE, MLA, OURS, PACKED, SPARSE, Contes
 from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import LOAD_COST, Problem
-from attnfuse.ir import quantise
+from attnfuse.ir import labels, quantise
 from attnfuse.ir.call import Call
 from attnfuse.ir.plan import BlockSizes, Pins
 from attnfuse.ir.sdpa import SdpaForm
@@ -318,9 +318,9 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
     choice, form = replace(choice, offer=pricer.offer(best, pricer.problem(hints), pricer.pins)), pricer.match
     reason += in_gluon(choice, context.needs_gradients)
     differs = pricer.paged or form.apart or form.query_factor
-    return Decision(
-        best, reason, choice, pricer.pins, form=form if differs else None, plain=pricer.plain, alone=context.sites == 1
-    )
+    spanned = labels.of(form.attention.mask) and pricer.problem(hints).keys >= labels.LONG  # in the summary's operator
+    alone = context.sites == 1 and not spanned
+    return Decision(best, reason, choice, pricer.pins, form=form if differs else None, plain=pricer.plain, alone=alone)
 
 
 def in_gluon(choice: Choice, trains: bool) -> str:

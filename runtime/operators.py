@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse.ir import fp8, operands, text
+from attnfuse.ir import fp8, labels, operands, text
 from attnfuse.ir.call import Call
 from attnfuse.runtime import bind, eager, modes, pytorch
 from attnfuse.runtime.autograd import Attend, Recipe, attend, operator_of
@@ -92,8 +93,19 @@ def _no_derivative(*_: Any) -> None:
     )
 
 
+def _within_spans(tensors: list[Tensor], described: str, keys: int) -> tuple[list[Tensor], str]:
+    """The same summary, for which the survey need not compare every query's label with every key's."""
+    summary = text.loads(described)
+    if not (found := labels.of(summary.mask)) or (held := tensors[found.of_the_query.value]).shape[found.dim] < keys:
+        return tensors, described
+    narrowed = replace(summary, mask=found.narrowed(summary.mask, len(tensors)))
+    return [*tensors, *labels.spans(held, found.dim)], narrowed.text
+
+
 def _summary(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Tensor:
     rank = len(shape)
+    if shape[-1] >= labels.LONG:
+        tensors, described = _within_spans(tensors, described, shape[-1])
 
     def write(steps: Any, numbers: list[int]) -> None:
         from attnfuse.kernels.prepare_summary import summarise

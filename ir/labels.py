@@ -1,0 +1,45 @@
+"""Masks that ask for equal labels, as of packed documents. A query sees no key outside the span of its label."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from attnfuse.ir.attention import Mask
+from attnfuse.ir.build import apply, terms
+from attnfuse.ir.expr import KEY, Expr, index, make
+
+LONG = 1 << 16  # keys from which a summary gains more by the spans than it takes to find them
+
+
+class Labels(NamedTuple):
+    of_the_query: Expr  # a load
+    dim: int  # of its tensor, along which the keys lie
+
+    def narrowed(self, mask: Mask, at: int) -> Mask:
+        """The same mask, with bounds. Those are in the tensors `at` and `at + 1`, which are shaped like the labels."""
+        first, last = (make("load", self.of_the_query.args, torch.int64, n) for n in (at, at + 1))
+        lower = apply("maximum", torch.int64, mask.lower, first) if mask.lower else first
+        return replace(mask, lower=lower, upper=apply("minimum", torch.int64, mask.upper, last) if mask.upper else last)
+
+
+@lru_cache(maxsize=256)
+def of(mask: Mask) -> Labels | None:
+    for test in terms(mask.keep, "and") if mask.keep else ():
+        if test.op != "eq":
+            continue
+        row, column = sorted(test.args, key=lambda x: KEY in x.axes)
+        if row.op == column.op == "load" and row.value == column.value and KEY not in row.axes:
+            dims = [dim for dim, (a, b) in enumerate(zip(row.args, column.args, strict=True)) if a is not b]
+            if len(dims) == 1 and column.args[dims[0]] is index(KEY) and not row.dtype.is_floating_point:
+                return Labels(row, dims[0])
+    return None
+
+
+def spans(labels: torch.Tensor, dim: int) -> list[torch.Tensor]:
+    """For each label, its first and its last place along `dim`. They need not lie in runs."""
+    labels = labels.movedim(dim, -1).long().contiguous()
+    ordered, places = labels.sort(stable=True)
+    ends = torch.searchsorted(ordered, labels), torch.searchsorted(ordered, labels, right=True) - 1
+    return [places.gather(-1, end).movedim(-1, dim) for end in ends]
