@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import calls, fast_code, fp8, host, kernels, layouts, mla, models, runs, shapes, sparse
+from benchmarks import calls, fast_code, fp8, host, kernels, layouts, mla, models, runs, shapes, sharded, sparse
 from benchmarks.timing import Measure
 
 
@@ -42,6 +42,7 @@ SUITES = {
     "sparse": Suite(sparse.kernel, ["forward", "backward"], "attnfuse", None, 20),
     "sparse-layer": Suite(sparse.layer, sparse.LAYER, "attnfuse", "Inductor", 45),
     "sparse-long": Suite(sparse.long_layer, sparse.LONG, "attnfuse", None, 45),
+    "sharded": Suite(sharded.step, sharded.ROWS, "sharded", "one GPU", 25),
     "host": Suite(host.host, host.ROWS, "attnfuse", "SDPA"),
     "training": Suite(models.training, models.TRAINING, "attnfuse", "Inductor", 5),
     "dense-backward": Suite(kernels.dense_backward, kernels.DENSE, "triton", "cuDNN"),

@@ -1,18 +1,21 @@
 """What the benchmarks do without a GPU."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from torch.nn.attention import flex_attention
+from torch.utils._pytree import tree_leaves
 
 import attnfuse
-from attnfuse.cost_model import profiles, stored
+from attnfuse.cost_model import exchange, profiles, stored
 from attnfuse.testing import assert_fused
 from attnfuse.tools.calibration import pool
-from benchmarks import cases, fast_code, page, retime, runs, sweep, workers
+from benchmarks import cases, fast_code, page, retime, runs, sharded, sweep, workers
 from benchmarks.suites import SUITES
+from tests.support import Spy
 
 
 def test_every_suite_has_its_table_on_the_page(monkeypatch, tmp_path):
@@ -98,3 +101,43 @@ def test_the_llama_block_is_the_same_through_flex_and_by_hand(monkeypatch):
     steps = fast_code.llama(128, 4, 16, "cpu", torch.float32)
     fused = partial(torch.compile, backend=attnfuse.backend(kernel="reference", then="eager", strict=True))
     torch.testing.assert_close(steps["attnfuse"](fused)(), steps["by hand"](lambda fn: fn)(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.fixture
+def all_to_all(monkeypatch):
+    """On a CPU DTensor would gather in its place."""
+    from torch.distributed.tensor import placement_types
+
+    def exchange(x, gathered, cut, mesh, dim):
+        return torch.ops._dtensor.shard_dim_alltoall(x, gathered, cut, mesh.get_group(dim).group_name)
+
+    monkeypatch.setattr(placement_types, "shard_dim_alltoall", exchange)
+
+
+@pytest.mark.parametrize("name", [sharded.BY_NUMBER, pytest.param(sharded.BY_START, marks=pytest.mark.repeat)])
+def test_a_rank_of_eight_is_checked_and_timed(monkeypatch, all_to_all, name):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(exchange, "_RATE", 1e-3)  # as at full size, it is the balance of the work that counts
+    backend = attnfuse.backend(kernel="reference", then="aot_eager", strict=True)
+    assert {"sharded", "one GPU"} < sharded.step(name, (5, 7, 12), 4, "cpu", torch.float32, backend)().keys()
+
+
+@pytest.mark.parametrize("name", [sharded.BY_NUMBER, pytest.param(sharded.BY_START, marks=pytest.mark.repeat)])
+def test_a_million_tokens_leave_nothing_large_in_the_graph(monkeypatch, name):
+    """No tensor is larger than the rank's part of q, so each can be indexed in 32 bits. The graph does not run."""
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    h100 = profiles.target("h100")
+    monkeypatch.setattr(profiles, "of", lambda _: h100)
+    spy, tokens = Spy(lambda module, inputs: lambda *args: args[:1]), sum(sharded.LENGTHS)
+    compiled = torch.compile(partial(sharded.attend, name), backend=attnfuse.backend(then=spy), fullgraph=True)
+    with ExitStack() as stack, torch.enable_grad(), implicit_replication():
+        mesh, documents = sharded.fake_mesh("cpu", stack), torch.empty(sharded.RANKS * tokens, dtype=torch.long)
+        parts = [torch.empty(1, tokens, heads, 128, dtype=torch.bfloat16) for heads in (32, 8, 8)]
+        compiled(*(DTensor.from_local(x, mesh, [Shard(1)]).requires_grad_() for x in parts), documents)
+    (site,) = spy.nodes("attnfuse.flash.train")
+    assert site.args[0][0].meta["example_value"].shape == (1, 4, 1 << 20, 128)
+    assert bool(spy.nodes("attnfuse.summary")) == (name == sharded.BY_NUMBER)  # which finds the spans of the documents
+    values = tree_leaves([node.meta.get("example_value") for node in spy.graphs[0].graph.nodes])
+    assert max(getattr(x, "_local_tensor", x).numel() for x in values if torch.is_tensor(x)) == parts[0].numel()
