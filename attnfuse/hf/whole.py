@@ -63,8 +63,9 @@ def _window(layer: Any, window: int | None) -> int | None:
     if kinds := getattr(config, "layer_types", None):
         kinds = kinds if at is None else kinds[at : at + 1]
     else:
-        kinds = [models.SHARDABLE[bool(getattr(config, "sliding_window", None))]]
-    if any(kind not in models.SHARDABLE[: 1 + (window is not None)] for kind in kinds):
+        kinds = ["sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"]
+    told = ("full_attention",) if window is None else models.SHARDABLE
+    if any(kind not in told for kind in kinds):
         raise refusal(
             f"{type(layer).__name__}'s mask was dropped, and its keywords do not tell of its window or chunks"
         )

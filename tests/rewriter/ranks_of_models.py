@@ -12,12 +12,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.nn.functional import all_gather
 from torch.distributed.tensor.experimental._context_parallel._attention import _cp_options
 
 import attnfuse
 from tests.rewriter.ranks import dealt_out, mesh_of
-from tests.support import DEVICE, Spy
+from tests.support import DEVICE, Spy, causal, qkv
 
 LENGTH = 16
 # The first row has a document that starts where a rank's part does, which no rank can see by itself.
@@ -75,13 +76,18 @@ def _drop_masks(model):
         )
 
 
-def in_context(name, layout, balanced=True, dropped=False, checkpoints=False, **changes):
+def in_context(name, layout, balanced=True, dropped=False, checkpoints=False, route=None, **changes):
+    from tests.front_door.hf_support import take
+
     ours, eager = _pair(name, **changes)
     if dropped:
         _drop_masks(ours)
     if checkpoints:
         ours.gradient_checkpointing_enable()
-    with mock.patch.object(_cp_options, "enable_load_balance", balanced):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_cp_options, "enable_load_balance", balanced)
+        if route:
+            take(route, patch)
         _assert_agree(ours, eager, _inputs(layout), _context)
 
 
@@ -95,6 +101,23 @@ def compiled(orders, **changes):
         for model in (ours, eager):
             model.zero_grad()
     assert spy.nodes("_c10d_functional") and spy.nodes("attnfuse.")
+
+
+def compiled_for_another_mesh():
+    """A graph that exchanges among some ranks must not serve others."""
+    from attnfuse.hf.interface import attention
+    from tests.front_door.hf_support import assert_close
+
+    run = torch.compile(
+        lambda *args: attention(module, *args, None, is_causal=True)[0], backend="aot_eager", fullgraph=True
+    )
+    module, square = torch.nn.Identity(), init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("rows", "columns"))
+    for name in square.mesh_dim_names:
+        torch.manual_seed(square.get_local_rank("rows" if name == "columns" else "columns"))  # the same within a group
+        args = qkv(1, 2, 8, 8, 16, device=DEVICE)
+        want = causal(*args).contiguous()
+        with dealt_out(square[name], [*args, want], 2):
+            assert_close(run(*args).transpose(1, 2), want)
 
 
 def refusals():
@@ -159,7 +182,9 @@ OF_TWO = {
         in_context, "gemma2", "packed", num_attention_heads=1, num_key_value_heads=1, sliding_window=3
     ),
     "model_in_plain_order": partial(in_context, "modernbert", "padded", False),
-    "model_under_accelerate": partial(in_context, "mistral", "packed", dropped=True, num_hidden_layers=1),
+    "model_under_accelerate": partial(
+        in_context, "mistral", "packed", dropped=True, route="pytorch", num_hidden_layers=1
+    ),
     "model_that_checkpoints": partial(in_context, "llama", "packed", checkpoints=True),
     "model_compiled": partial(compiled, [True]),
     "model_compiled_by_queries": partial(compiled, [True, False], num_attention_heads=1, num_key_value_heads=1),
@@ -168,4 +193,7 @@ OF_TWO = {
     "model_with_documents_under_ulysses": partial(under_ulysses, "mistral", "packed"),
     "model_with_chunks_under_ulysses": partial(under_ulysses, "llama4", "plain", "window or chunks"),
 }
-OF_FOUR = {"model_of_four": partial(in_context, "mistral", "padded", num_hidden_layers=1)}
+OF_FOUR = {
+    "model_of_four": partial(in_context, "mistral", "padded", num_hidden_layers=1),
+    "model_compiled_for_another_mesh": compiled_for_another_mesh,
+}

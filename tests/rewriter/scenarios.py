@@ -19,12 +19,14 @@ REPEATS |= {"dynamic_length", "lengths_with_one_first_part", "tensor_parallel_lo
 REPEATS |= {
     "beside_batches",
     "model_of_four",
+    "model_compiled_for_another_mesh",
     "model_in_plain_order",
     "model_that_checkpoints",
     "model_compiled_by_queries",
 }
 # They go by the CPU's prices, or spend their time in Dynamo, which is the same for every device.
 NOT_FOR_A_GPU = {"heads_auto", "sequence_auto", "ranks_with_other_prices", "lengths_with_one_first_part"}
+NOT_FOR_A_GPU |= {"lengths_in_turn", "dynamic_length", "model_compiled_by_queries", "model_compiled_for_another_mesh"}
 
 
 class Group(NamedTuple):
