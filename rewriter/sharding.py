@@ -129,10 +129,13 @@ class Shards:
 
     def leave(self, out: fx.Node, add: Builder, shadow: Shadow) -> fx.Node:
         """The DTensor that takes the place of the result, given this rank's part of the work."""
-        from torch.distributed.tensor import DTensor, Shard
+        from torch.distributed.tensor import DTensor, Replicate, Shard
 
         match, wanted = self.match, example(self.match.result)
-        order, theirs = dim_order(wanted), wanted.placements
+        order, placed = dim_order(wanted), wanted.placements
+        theirs = tuple(
+            Replicate() if how.is_partial() and self.mesh.size(dim) > 1 else how for dim, how in enumerate(placed)
+        )
         ours = self.placements(outermost(match.result_dims), theirs)
 
         def in_order(placements: Sequence[Any]) -> list[Any]:
@@ -145,7 +148,8 @@ class Shards:
                 x = DTensor.from_local(x.permute(order), mesh, in_order(ours), shape=torch.Size(whole), stride=steps)
                 x = x.redistribute(mesh, in_order(theirs)).to_local().contiguous()
                 x = x.permute([order.index(dim) for dim in range(len(order))])
-            return DTensor.from_local(x, mesh, theirs, shape=torch.Size(sizes), stride=tuple(strides))
+            x = DTensor.from_local(x, mesh, theirs, shape=torch.Size(sizes), stride=tuple(strides))
+            return x if theirs == placed else _AsPartial.apply(x, placed)
 
         strides = list(map(symbolic, wanted.stride()))
         return add.unshared(from_local, out, self._like(shadow), list(shape(match.result)), strides)
@@ -205,6 +209,21 @@ class Shards:
             return rebuild(node, args)
 
         return transform(expr, visit)
+
+
+class _AsPartial(torch.autograd.Function):
+    """A replica as a sum, of which the first rank has all. DTensor has no public way from the one to the other."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, placements: tuple) -> Any:
+        ctx.placements, mesh = x.placements, x.device_mesh
+        idle = any(at for at, how in zip(mesh.get_coordinate(), placements, strict=True) if how.is_partial())
+        part = torch.zeros_like(x.to_local()) if idle else x.to_local().clone()
+        return type(x).from_local(part, mesh, placements, shape=x.shape, stride=x.stride())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, None]:
+        return grad.redistribute(placements=ctx.placements), None
 
 
 def expendable(match: Match, shadow: Shadow) -> list[fx.Node]:

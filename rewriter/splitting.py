@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -93,8 +93,11 @@ def _split(match: Match, hints: Hints) -> Shards | None:
     if match.factor or match.reductions:
         raise Stop("on DTensors, no factor of the weights, log-sum-exp or largest logit is taken over")
     labelled = [(label, x.node) for label, x in operands(match)] + [("its mask or bias", x) for x in match.tensors]
+    # DTensor makes a sum of the result where the ranks do not divide the heads. For few queries, that moves less.
+    queries = example(match.terms[0].q.node)
+    summed = _sharded(queries) if is_dtensor(queries) and match.shape[-2] == match.shape[-1] else {}
     for label, node in (*labelled, ("its result", match.result)):
-        _check_placed(label, example(node), node is match.result)
+        _check_placed(label, example(node), summed if node is match.result else None)
         if match.differentiable and not is_dtensor(example(node)) and getattr(example(node), "requires_grad", False):
             raise Stop(f"{label} is a plain tensor that needs a gradient from every rank; make it a DTensor")
 
@@ -128,12 +131,15 @@ def _keep_in_step(graph: fx.Graph, hints: Hints, guard: Guard) -> None:
                     guard(test if test.xreplace(hints) else ~test)
 
 
-def _check_placed(label: str, value: Any, is_result: bool) -> None:
-    from torch.distributed.tensor import Shard
+def _check_placed(label: str, value: Any, summed: Collection[int] | None) -> None:
+    """Only the result has mesh dimensions over which it may be `summed`."""
+    from torch.distributed.tensor import Partial, Shard
 
     for dim, how in enumerate(value.placements if is_dtensor(value) else ()):
+        if type(how) is Partial and how == Partial() and dim in (summed or ()):
+            continue
         if value.device_mesh.size(dim) > 1 and not how.is_replicate() and type(how) is not Shard:
-            advice = "replicate k and v" if is_result else "redistribute it to Shard or Replicate"
+            advice = "replicate k and v" if summed is not None else "redistribute it to Shard or Replicate"
             raise Stop(f"{label} is placed as {how!r}; {advice}")
 
 

@@ -156,6 +156,14 @@ def lengths_in_turn(*lengths):
             assert_same([compiled.run(*(distribute_tensor(x, mesh, [SEQUENCE]) for x in args))], [causal(*args)])
 
 
+def summed_result(**sizes):
+    """With fewer heads than ranks, DTensor cuts the keys of the source's last product."""
+    spread = [distribute_tensor(x, mesh_of(4), [SEQUENCE]) for x in arguments(**sizes)]
+    with implicit_replication():
+        assert causal(*spread).placements == (Partial(),)
+    function(causal, "reference", ALONG, way="gathers", **sizes)
+
+
 def partial_sums():
     mesh, (q, k, v) = mesh_of(2), arguments()
     spread = [distribute_tensor(x, mesh, [WHOLE]) for x in (q, k)] + [DTensor.from_local(v / 2, mesh, [Partial()])]
@@ -428,6 +436,7 @@ OF_FOUR = {
     "few_heads": partial(function, causal, "triton", ALONG, kv_heads=2, nq=10, nk=10, way="gathers"),
     "beside_heads": partial(function, causal, "reference", [[SEQUENCE, HEADS]] * 3, mesh_shape=(2, 2), kv_heads=2),
     "beside_batches": partial(function, sdpa, "reference", [[BATCH, SEQUENCE]] * 3, mesh_shape=(2, 2), b=2),
+    "summed_result": partial(summed_result, h=2, kv_heads=1, nq=63, nk=63, d=128),
     "too_short": partial(function, sdpa, "reference", ALONG, "too few", h=1, nq=5, nk=5),
     **dict.fromkeys(["diffusers_both"] * HAS_DIFFUSERS, partial(diffusers, ring_degree=2, ulysses_degree=2)),
     "dropout_with_replicas": partial(dropout, [WHOLE, SEQUENCE], "reference"),

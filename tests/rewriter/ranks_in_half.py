@@ -121,6 +121,6 @@ OF_TWO = {
     "real_ring_compiled": partial(real_ring, True, h=2, kv_heads=2, d=64),
 }
 OF_FOUR = {
-    "half_window_by_queries": partial(sharded, window, "gathers", h=4, kv_heads=2, d=64),
+    "half_window_by_queries": partial(sharded, window, "gathers", h=2, kv_heads=1, d=128),
     "real_ring_of_four": partial(real_ring, False, h=4, kv_heads=2, d=128),
 }
