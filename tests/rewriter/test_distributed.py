@@ -53,7 +53,8 @@ def test_ranks_give_what_one_process_gives(tmp_path, group):
         done = min(map(len, found))
         if codes != [0] * group.ranks:
             failures.append(f"The ranks ended with {codes}, before all had finished {names[done:]}")
-        if not (names := names[done + 1 :]):
+        reported = done and any(errors[names[done - 1]] for errors in found)  # or else the next one ended them
+        if not (names := names[done + (not reported) :]):
             break
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
