@@ -15,6 +15,7 @@ from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Report
 from attnfuse.rewriter.rewrite import Pass
 from attnfuse.rewriter.scope import locate
+from attnfuse.runtime.waits import waiting
 
 
 def _guard(condition: sympy.Basic) -> bool:
@@ -81,14 +82,16 @@ class Backend:
         rewrite = Pass(
             given, Context(graphs or given.then == "cudagraphs", _guard, wrapped=True, untraced=self.untraced)
         )
-        sites = rewrite.run(module)
+        with waiting("finding the attention in a graph, and choosing its kernels"):
+            sites = rewrite.run(module)
         if any(site.kernel == "sdpa" for site in sites):
             switches.guard()
         saved = copies.saved_inputs(module.graph), copies.saved_outputs(module.graph)
         if given.then == "inductor":
             from attnfuse.rewriter.inductor import compile_graph
 
-            compiled = compile_graph(module, inputs, settings)
+            with waiting("Inductor is compiling the rest of the graph"):
+                compiled = compile_graph(module, inputs, settings)
         else:
             draws.keep(module.graph)
             if given.then == "eager":

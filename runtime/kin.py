@@ -19,6 +19,7 @@ from attnfuse.kernels.steps import Steps, on
 from attnfuse.kernels.straight import Run
 from attnfuse.kernels.template import Template, template
 from attnfuse.runtime.passes import Tasks
+from attnfuse.runtime.waits import waiting
 
 Prepare = Callable[[Steps, Sequence[int]], Tasks]  # gets empty steps, and the sizes
 _MOST = 32  # templates that are tried for a call
@@ -30,9 +31,10 @@ def _begin(prepare: Prepare, sizes: Sequence[int], device: torch.device, tensors
     if len(devices := {x.device for x in tensors}) > 1:
         raise ValueError(f"attnfuse: an attention's tensors must be on one device, not {sorted(map(str, devices))}")
     start = Steps([View.of(x, at, x.data_ptr() % 16) for at, x in enumerate(tensors)], device)
-    if (task := prepare(start, sizes)) is None:
-        return start.run(*tensors), start
-    return trust.begin(task(""), partial(task, "portable"), tensors)
+    with waiting("preparing Triton kernels for a new kind of call; Triton caches what it compiles"):
+        if (task := prepare(start, sizes)) is None:
+            return start.run(*tensors), start
+        return trust.begin(task(""), partial(task, "portable"), tensors)
 
 
 def _second(bound: Any, steps: Steps, *tensors: Tensor) -> list[Tensor]:

@@ -25,6 +25,7 @@ from attnfuse.cost_model.problem import Problem
 from attnfuse.cost_model.pytorch import Usage
 from attnfuse.runtime import clock, modes
 from attnfuse.runtime.stand_ins import Run, StandIns, Subject
+from attnfuse.runtime.waits import waiting
 
 _TIMED = "cuda"  # the kind of device
 _ROUNDS, _BUDGET = 3, 2e4  # the second is µs of one round, beyond which there is only one
@@ -133,7 +134,8 @@ def settle(question: Question, rivals: tuple[str, ...]) -> Factors:
 
 def _attempt(question: Question, rivals: tuple[str, ...]) -> Factors:
     try:
-        return _apart(lambda: _measure(question, rivals), question.where)
+        with waiting("timing close candidates on this GPU; the answers are kept, and ATTNFUSE_TRIALS=0 skips this"):
+            return _apart(lambda: _measure(question, rivals), question.where)
     except torch.OutOfMemoryError:
         return ()
     except Exception as error:  # the predicted choice is still right

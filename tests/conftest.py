@@ -16,6 +16,7 @@ if not torch.cuda.is_available():
     interpreter.launch_by_address()
 os.environ["ATTNFUSE_PROFILES"] = os.devnull  # not the calibration of whoever runs the tests
 os.environ["ATTNFUSE_TRIALS"] = "0"  # so that choices are the same in every run
+os.environ["ATTNFUSE_QUIET"] = "1"  # so that what is printed does not depend on the machine's speed
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the workers fill the cores already
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # trust the CPU's flags, with no trial compilations
 torch.set_num_threads(1)

@@ -24,6 +24,7 @@ from attnfuse.rewriter.backend import Backend
 from attnfuse.rewriter.options import parse
 from attnfuse.rewriter.report import Report, Site
 from attnfuse.rewriter.reruns import duplicate
+from attnfuse.runtime.waits import waiting
 
 _WHILE_TRACING = {
     "recompile_limit": 64,  # training or not, with a mask or a cache or not, sizes of 1: more than Dynamo's 8
@@ -143,7 +144,8 @@ class Frame:
             def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
                 # A backward that writes over what was saved for it could not serve `retain_graph=True`.
                 intact = torch._functorch.config.patch(donated_buffer=False)
-                with compile_lock, torch._dynamo.config.patch(_WHILE_TRACING | counters), intact:
+                said = waiting("compiling the patched modules, one layer at a time")
+                with compile_lock, torch._dynamo.config.patch(_WHILE_TRACING | counters), intact, said:
                     result = super().__call__(frame, *args, **kwargs)
                 note(frame.f_code, result.guarded_code is not None)
                 return result

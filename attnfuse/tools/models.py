@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from attnfuse.runtime.waits import waiting
 from attnfuse.tools import configs
 from attnfuse.tools.errors import ModelError, first_line
 
@@ -143,7 +144,7 @@ def reading(name: str) -> Iterator[Any]:
 
 
 def _from_transformers(name: str, batch: int, tokens: int) -> Workload:
-    with reading(name) as transformers:
+    with reading(name) as transformers, waiting("loading the model, which may have to be downloaded"):
         model = transformers.AutoModel.from_pretrained(name, config=configs.read(name), trust_remote_code=False)
     return with_inputs(model, batch, tokens)
 

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from attnfuse.runtime.waits import silenced
+
 
 @contextmanager
 def progress(label: str) -> Iterator[None]:
@@ -22,7 +24,8 @@ def progress(label: str) -> Iterator[None]:
     thread = threading.Thread(target=tick, daemon=True)
     thread.start()
     try:
-        yield
+        with silenced():
+            yield
     finally:
         done.set()
         thread.join()

@@ -56,6 +56,7 @@ def _attempt(kind: str, step: Callable[[Any], Any], job: Any) -> Event:
 
 def _serve(pickled: Any, taken: Any, pipe: Connection, deadlines: tuple[float, float]) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    os.environ["ATTNFUSE_QUIET"] = "1"  # the parent shows a progress bar
     warnings.simplefilter("ignore")
     work: Work = pickle.loads(pickled.raw)
     if work.start:
