@@ -11,7 +11,9 @@ from torch._inductor import compile_fx
 
 import attnfuse
 from attnfuse.rewriter import everywhere, inductor
+from attnfuse.rewriter.report import Report
 from attnfuse.tools.cli import main
+from attnfuse.tools.run import inside
 from tests.front_door.hf_support import pair
 from tests.support import DEVICE, causal, qkv
 
@@ -119,6 +121,16 @@ def test_run(tmp_path, imports, arguments):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 3 and f"{arguments[1 + (arguments[0] == '-m') :]} ['given']" in done.stdout, done.stderr
     assert done.stderr.count("1 looked at, 1 matched, 1 rewritten") == 1, done.stderr
+
+
+@pytest.mark.parametrize(("module", "speaks"), [("accelerate.commands", True), ("accelerate.commands.launch", False)])
+def test_run_says_that_nothing_was_compiled_unless_it_only_launched(module, speaks, monkeypatch, capsys):
+    """Trainer imports the first module, and `accelerate launch` the second."""
+    for name in inside._LAUNCHERS:
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setitem(sys.modules, module, sys)
+    inside._show(Report(), os.getpid())
+    assert ("found no attention" in capsys.readouterr().err) == speaks
 
 
 @pytest.mark.parametrize(("arguments", "word"), [([], "needs a script"), (["-m"], "needs"), (["trl"], "no such file")])

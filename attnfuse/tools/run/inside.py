@@ -10,7 +10,7 @@ import attnfuse
 from attnfuse.rewriter.report import Report
 from attnfuse.tools.run import SETTINGS
 
-_LAUNCHERS = {"torch.distributed.launcher", "accelerate.commands"}
+_LAUNCHERS = {"torch.distributed.launcher", "accelerate.commands.launch"}  # Trainer imports the package of the second
 _NOTHING = (
     "attnfuse: torch.compile found no attention in this process. Only code that it compiles with Inductor is fused"
 )
