@@ -36,34 +36,17 @@ plugins:
 nav:
   - Getting started: index.md
   - Using it:
-      - options.md
-      - patching.md
-      - transformers.md
+      - recipes.md
       - switches.md
-      - fast-code.md
-      - fp8.md
-      - sparse.md
+      - options.md
       - training.md
-      - distributed.md
-      - testing.md
-      - flash-attn.md
-      - export.md
-      - limits.md
-  - Measuring:
-      - reports.md
-      - traces.md
-      - performance-models.md
-      - cost-model.md
-      - benchmarks.md
-  - Reference:
-      - api.md
       - patterns.md
-      - functional.md
-      - mla.md
-      - hopper.md
-      - block-sizes.md
-      - operators.md
+      - tools.md
+      - performance-models.md
+  - Reference:
+      - limits.md
+      - benchmarks.md
+      - api.md
   - Working on it:
+      - internals.md
       - contributing.md
-      - architecture.md
-      - rules.md

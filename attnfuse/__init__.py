@@ -65,7 +65,10 @@ def __dir__() -> list[str]:
 
 
 def _restore(kind: str, *args: Any) -> Any:
-    """The one name of ours in a pickled patched model. It must stay here, and take what it has ever been given."""
+    """Rebuilds a part of a pickled patched model, and is the only name of ours in such a pickle.
+
+    So it must stay here, and keep taking every argument that it has ever been given.
+    """
     from attnfuse.patching import restore
 
     return restore(kind, *args)
@@ -78,7 +81,7 @@ def _import_all() -> None:
 
 
 def _is_the_command() -> bool:
-    """Whether this process was started as `attnfuse` or as `python -m attnfuse`."""
+    """Returns whether this process was started as `attnfuse` or as `python -m attnfuse`."""
     started = sys.orig_argv[-len(sys.argv) :]  # without the interpreter and its options
     if not sys.argv or not started:
         return False

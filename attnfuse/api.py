@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions that compile a model, rewrite a graph, or explain what the backend would do."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
@@ -18,7 +18,10 @@ from attnfuse.rewriter.scope import locate, read_paths
 
 
 def backend(**options: Any) -> Callable[..., Any]:
-    """A `torch.compile` backend with these options, for use beside `mode=`, which rules out `options=`."""
+    """Returns a `torch.compile` backend with these [options](options.md).
+
+    Use it when you also pass `mode=`, since `torch.compile` does not take `mode=` and `options=` together.
+    """
     return Backend(options)
 
 
@@ -39,14 +42,16 @@ def enable(**options: Any) -> Report:
 
 
 def disable() -> None:
-    """Undoes `enable`. Code that was compiled meanwhile is compiled again."""
+    """Undoes `enable`. Code that was compiled in the meantime is compiled again at its next call."""
     everywhere.use(None)
 
 
 def rewrite(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Report:
-    """Replaces the attention in a graph, in place, and reports on every site.
+    """Replaces the attention in an FX graph, in place, and returns a report on every site.
 
-    The graph may come from Dynamo, `make_fx`, `torch.export` (its `module()`) or `symbolic_trace`.
+    The graph may come from Dynamo, `make_fx`, `torch.export` (its `module()`) or `symbolic_trace`. Symbolic sizes stay
+    symbolic, and the graph stays differentiable. A graph from `symbolic_trace` keeps working for other sizes. It raises
+    if an input has another rank or dtype, or breaks a size of 1 or an equality of sizes that the rewrite relied on.
     """
     if not isinstance(graph_module, fx.GraphModule):
         advice = "; pass its module()" if isinstance(graph_module, torch.export.ExportedProgram) else ""
@@ -62,7 +67,21 @@ def rewrite(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **optio
 
 
 def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
-    """A function that runs `model` once on its arguments, and reports what the backend does with each site."""
+    """Returns a function that runs `model` once on its arguments, and reports what the backend does with each site.
+
+    Without the option `target`, the prices are those of the inputs' device. They cover the backward if gradients are
+    on. The report prints as a table, and each entry of its list `sites` has these fields:
+
+    | Field | Meaning |
+    | - | - |
+    | `module`, `source` | The path of the module that holds the site, and its file and line |
+    | `matched` | Whether the site was understood as attention |
+    | `kernel` | The name of what runs the site, or `None` if it was left alone |
+    | `reason` | Why that was chosen |
+    | `candidates` | Each candidate's time on the device in µs, by name. `"unchanged"` is the code as it is |
+    | `measured` | The names of the candidates that were timed on your GPU. The other times are predicted |
+    | `precision` | `"fp8"` if the site's products are computed in 8 bits, and otherwise `None` |
+    """
     check_model(model, options)
     return lambda *args, **kwargs: run_once(model, args, kwargs, options)[1]
 
@@ -81,7 +100,7 @@ def run_once(
     on_run: Callable[[list[Site]], None] | None = None,
     untraced: Mapping[str, int] | None = None,
 ) -> tuple[Any, Report]:
-    """The result of one call through the backend, and its report. Dynamo keeps nothing of it.
+    """Runs the model once through the backend, and returns its result and the report. Dynamo keeps nothing of it.
 
     The report has the sites of each graph once. `on_run` gets them whenever that graph runs.
     """

@@ -1,4 +1,4 @@
-"""`set_attention_backend("attnfuse")`, through diffusers' registry of attention backends."""
+"""Provides `set_attention_backend("attnfuse")`, through diffusers' registry of attention backends."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def _attend(
     return_lse: bool = False,
     _parallel_config: Any = None,
 ) -> Tensor:
-    """The operands and the result are [batch, tokens, heads, size]. diffusers reads these names off the signature."""
+    """Computes attention on [batch, tokens, heads, head_dim]. diffusers reads the argument names off this signature."""
     if return_lse:
         raise ValueError('attnfuse: return_lse must be False, as for the "native" backend')
     if isinstance(attn_mask, Tensor) and attn_mask.shape == (query.shape[0], key.shape[1]):  # as "native" reads it
@@ -45,7 +45,7 @@ def _attend(
 
 
 def _forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *rest: Any, _save_ctx: bool, **_: Any) -> Any:
-    """One rank's heads, or one step of the ring, inside an `autograd.Function` of diffusers."""
+    """Computes one rank's heads, or one step of the ring, inside an `autograd.Function` of diffusers."""
     scale, wants_lse = rest[2], rest[4]
     if mask is None:
         precision = None if any(ctx.needs_input_grad) else _precision
@@ -59,7 +59,10 @@ def _forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *rest: Any, _
 
 
 def _backward(ctx: Any, grad: Tensor, **step: Tensor) -> Sequence[Tensor]:
-    """A `step` of the ring has its own k and v, and the whole row's result and log-sum-exp."""
+    """Gives the gradients of `_forward`.
+
+    A `step` of the ring has its own k and v, and the whole row's result and lse.
+    """
     q, k, v, out, lse, mask = ctx.saved_tensors
     if mask is not None:  # the kernels that take a mask give no log-sum-exp
         with torch.enable_grad():
@@ -76,10 +79,11 @@ def register_diffusers(precision: str | None = None) -> None:
     """Lets diffusers' models take `set_attention_backend("attnfuse")`, and its `attention_backend` that name too.
 
     Their attention then goes through `attnfuse.functional.scaled_dot_product_attention`, with the masks and the results
-    of the "native" backend. It changes no model that does not ask for it, and calling it again is harmless.
+    of the "native" backend. Under diffusers' context parallelism, an unmasked call runs on our kernels whatever its
+    price. Registering changes no model that does not ask for it, and doing so again is harmless.
 
     Args:
-        precision: `"fp8"` lets the backend [quantise](fp8.md), until the next call of this function.
+        precision: `"fp8"` lets the backend [quantise](options.md#fp8), until the next call of this function.
 
     Raises:
         ImportError: If diffusers 0.35 or later is not installed.

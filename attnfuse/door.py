@@ -1,4 +1,4 @@
-"""What the eager doors share: a `Call` runs at once, or goes into Dynamo's graph as the operator `attention`."""
+"""The path that the eager entry points share. A `Call` runs at once, or enters Dynamo's graph as `attention`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,10 @@ def attend(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Seque
 
 
 def in_graph(described: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    """Compile caches key on Dynamo's graph, so a call's text holds all that decides what it becomes."""
+    """Puts a call into Dynamo's graph.
+
+    Compile caches key on that graph, so `described` holds all that shapes the call.
+    """
     return ops.attention.default(tensors, sizes, described)
 
 

@@ -1,7 +1,29 @@
 """FlashAttention-3's functions, with its order of arguments and its results.
 
-Layouts and conventions are those of `attnfuse.functional`. `more` are the keywords that vLLM's and SGLang's forks add,
-such as `sinks`, `out` and `return_softmax_lse`, and our own `precision`.
+Layouts and conventions are those of `attnfuse.functional`. Both modules' `flash_attn_varlen_func` take the keywords
+below, which vLLM 0.36 and SGLang 1.0 pass to their forks of FlashAttention-3. This module's `flash_attn_func` and
+`flash_attn_with_kvcache` take them too, as far as their layouts allow.
+
+| Keyword | Meaning |
+| - | - |
+| `seqused_q`, `seqused_k` | So many tokens of each sequence take part. The rest get zeros, and zero gradients |
+| `block_table` or `page_table` | k and v are pages. `seqused_k` may give the lengths, in the place of `cu_seqlens_k` |
+| No `cu_seqlens_q`, or no `cu_seqlens_k` | That side has a row for each sequence |
+| `out` | The result is copied there, and that tensor is returned |
+| `return_softmax_lse` | The result is `(out, lse)` |
+| `s_aux` or `sinks` | Each head has a logit with no value. It counts in the lse, and gets its gradient |
+| `attention_chunk` | A query sees only into its own run of so many keys. A new value compiles a kernel |
+| `q_v` or `qv`, `only_qv` | Its product with v adds to the score, or is all of it. q may then have up to 128 channels |
+| `cp_world_size`, `cp_rank` | The cache holds only the keys whose position is `cp_rank` modulo `cp_world_size` |
+| `cp_tot_seqused_k` | It gives the lengths over all ranks, by which the causal mask goes |
+| `num_splits` | 1 forbids splitting the keys. Any other number leaves the count to the cost model |
+| `q_descale`, `k_descale`, `v_descale` | They are the scales of operands in FP8 |
+| `precision` | `"fp8"` lets a call with no cache be [quantised](options.md#fp8). This keyword is our own |
+| `scheduler_metadata`, `pack_gqa`, `fa_version`, `ver` | They are not read |
+| `sm_margin` | It is not read. The Hopper kernels honour PyTorch's SM carve-out instead |
+
+For results that do not depend on the rest of the batch, pass `deterministic=True`. FlashAttention-4's keywords, such
+as `mask_mod` and `score_mod`, raise `NotImplementedError` unless they are None.
 """
 
 from typing import Any
@@ -53,9 +75,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     **more: Any,
 ) -> Any:
-    """Attention over q [batch, queries, heads, size] and k, v [batch, keys, kv heads, size].
+    """Computes attention over q [batch, queries, heads, head_dim] and k, v [batch, keys, kv heads, head_dim].
 
-    The product of `qv` [batch, queries, heads, v's size] with v adds to the score. `attention_chunk` cuts the keys
+    The product of `qv` [batch, queries, heads, v's head_dim] with v adds to the score. `attention_chunk` cuts the keys
     into runs of so many, and a query sees only into its own. With `return_attn_probs` the result is (out, lse).
     """
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
@@ -82,9 +104,9 @@ def flash_attn_qkvpacked_func(
     *,
     precision: str | None = None,
 ) -> Any:
-    """`flash_attn_func` on qkv [batch, tokens, 3, heads, size].
+    """Computes `flash_attn_func` with q, k and v packed as qkv [batch, seqlen, 3, heads, head_dim].
 
-    With `num_heads_q`, qkv may be [batch, tokens, those + 2 * kv heads, size].
+    With `num_heads_q`, qkv may instead be [batch, seqlen, `num_heads_q` + 2 * kv heads, head_dim].
     """
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
     settings = settings._replace(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, precision=precision)
@@ -123,9 +145,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     **more: Any,
 ) -> Any:
-    """`flash_attn_func` on sequences that lie end to end, [tokens, heads, size], between offsets [batch + 1].
+    """Computes `flash_attn_func` on sequences that lie end to end, as [tokens, heads, head_dim].
 
-    Only the first `seqused_q` queries and `seqused_k` keys of each take part, and the rest get zeros.
+    The offsets are [batch + 1]. Only the first `seqused_q` queries and `seqused_k` keys of each sequence take part, and
+    the rest get zeros.
     """
     settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, return_attn_probs)
     settings = settings._replace(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
@@ -202,7 +225,10 @@ def flash_attn_with_kvcache(
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Merges [splits, batch, queries, heads, size] by their log-sum-exps [splits, batch, queries, heads]."""
+    """Merges partial results [splits, batch, queries, heads, head_dim], and returns (out, lse).
+
+    Their log-sum-exps are [splits, batch, queries, heads].
+    """
     dims = "splits", *sequences.DENSE
     arguments.ranked("out_partial", out_partial, dims)
     arguments.ranked("lse_partial", lse_partial, dims[:-1])
@@ -226,5 +252,5 @@ def get_scheduler_metadata(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """An empty int32 tensor, since the kernels here schedule themselves and `scheduler_metadata` is not read."""
+    """Returns an empty int32 tensor, because our kernels schedule themselves and never read `scheduler_metadata`."""
     return cache_seqlens.new_empty(0, dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""`torch.nn.attention.activate_flash_attention_impl("attnfuse")`: our kernels under PyTorch's flash operators.
+"""Puts our kernels under PyTorch's flash operators, for `activate_flash_attention_impl("attnfuse")`.
 
 Flash SDPA and `varlen_attn` both reach these through the dispatcher. A forward of ours may meet a backward of
 PyTorch's, or the reverse, so the log-sum-exp keeps their conventions, and dropout stays with them.
@@ -26,7 +26,7 @@ def _lies_by_heads(q: Tensor) -> bool:
 
 
 def _like(given: Tensor, found: Tensor) -> Tensor:
-    """Compiled code relies on the strides of `empty_like`."""
+    """Returns `found` with the strides of `empty_like(given)`, which compiled code relies on."""
     if found.stride() == given.stride():
         return found
     steps = zip(found.shape, found.stride(), (like := torch.empty_like(given)).stride(), strict=True)
@@ -34,12 +34,12 @@ def _like(given: Tensor, found: Tensor) -> Tensor:
 
 
 def _marked(lse: Tensor) -> Tensor:
-    """FlashAttention-2's is +inf in a row with no key."""
+    """Sets the log-sum-exp of rows with no key to +inf, as FlashAttention-2 has it."""
     return lse.nan_to_num_(math.nan, math.inf, math.inf)
 
 
 def _unused(q: Tensor) -> tuple[Tensor, ...]:
-    """The state of the generator, its offset and the debug mask."""
+    """Returns placeholders for the generator's state, its offset and the debug mask, which the operator must return."""
     return q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
 
 

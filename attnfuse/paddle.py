@@ -22,7 +22,7 @@ _SPREAD = 0x2545F4914F6CDD1D  # odd, so that near seeds and offsets give unrelat
 
 
 def _checked(qkv: Any, dims: Sequence[str]) -> Tensor:
-    """With the heads of q evenly spaced."""
+    """Checks qkv, and returns it in a layout in which the heads of q are evenly spaced."""
     arguments.ranked("qkv", qkv, (*dims[:-2], "G + 2", "kv heads", dims[-1]))
     if qkv.shape[-3] < 3:
         raise bad("qkv", "have at least 3 slots in dimension -3", qkv.shape[-3])
@@ -70,10 +70,11 @@ def flash_attn_qkvpacked(
     training: bool = True,
     name: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention over qkv `[batch, tokens, G + 2, kv heads, size]`, with the output `[batch, tokens, heads, size]`.
+    """Computes attention over qkv `[batch, tokens, G + 2, kv heads, head_dim]`.
 
-    `causal` lets query i see the keys up to i. `dropout` acts only if `training`, and `fixed_seed_offset`, a tensor of
-    two integers, fixes its draws. A named generator (`rng_name`) is refused, and `name` is ignored.
+    The output is `[batch, tokens, heads, head_dim]`. `causal` is aligned top left, so query i sees the keys up to i.
+    `dropout` acts only if `training`, and `fixed_seed_offset`, a tensor of two integers, fixes its draws. A named
+    generator (`rng_name`) is refused, and `name` is ignored.
     """
     qkv, conventions = _checked(qkv, sequences.DENSE), _conventions(None, dropout, causal, training)
     captured = Captured(seed=_seed(qkv, conventions, fixed_seed_offset, rng_name))
@@ -97,10 +98,10 @@ def flash_attn_varlen_qkvpacked(
     training: bool = True,
     name: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`flash_attn_qkvpacked` on sequences that lie end to end, between offsets `[batch + 1]`.
+    """Computes `flash_attn_qkvpacked` on sequences that lie end to end, between offsets `[batch + 1]`.
 
-    qkv is `[tokens, G + 2, kv heads, size]`, and the output `[tokens, heads, size]`. If `varlen_padded`, sequence b
-    starts at `b * max_seqlen`, the offsets still sum the true lengths, and padding gets zeros.
+    qkv is `[tokens, G + 2, kv heads, head_dim]`, and the output is `[tokens, heads, head_dim]`. If `varlen_padded`,
+    sequence b starts at `b * max_seqlen`, the offsets still sum the true lengths, and padding gets zeros.
     """
     qkv, conventions = _checked(qkv, sequences.VARLEN), _conventions(scale, dropout, causal, training)
     given = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k

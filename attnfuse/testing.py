@@ -18,11 +18,22 @@ _FP8_ERROR = 2.0**-3  # of the largest value: one rounding of a weight and one o
 
 
 def assert_fused(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
-    """Fails unless all the attention in `fn(*args)` is rewritten, and the results and inputs end up as eager's do.
+    """Fails unless `fn(*args)` has attention, all of it is rewritten, and the results and inputs end up as in eager.
 
-    `fn` is a module or a function, and `options` are the backend's. `kernel` defaults to `"triton"` for CUDA tensors
-    and to `"reference"` for others, so that no cost decides the test. Gradients are off unless an argument requires
-    one. Returns the report. The `AssertionError` gives each site's reason, and the nodes at which matching stopped.
+    The `AssertionError` gives each site's reason, and the nodes at which matching stopped. Values may differ from
+    eager's by [its own rounding error](limits.md#departures-from-eager), and at a quantised site by a further eighth
+    of the largest value. Gradients are off unless an argument requires one, and they are not compared. Call `eval()` on
+    a model with dropout in its attention, because the draws differ from eager's.
+
+    Args:
+        fn: A module or a function. To give it keywords, wrap it, as in `lambda x: model(x, use_cache=False)`.
+        *args: The arguments of `fn`.
+        **options: The backend's [options](options.md). `kernel` defaults to `"triton"` for CUDA tensors and to
+            `"reference"` for others, so that no price decides the test. To run the real kernels on a CPU, pass
+            `kernel="triton"` with `TRITON_INTERPRET=1` in the environment.
+
+    Returns:
+        The report.
     """
     report = _run_and_compare(fn, args, options)
     missed = [site for site in report.sites if site.kernel is None and (site.matched or site._suspicious)]
@@ -50,7 +61,7 @@ def _describe(site: Site) -> str:
 
 
 def _copy(args: Sequence[Any]) -> Any:
-    """Arguments that a run may write to, with their strides and shared memory as they were."""
+    """Returns copies of the arguments that a run may write to, with the same strides and the same shared memory."""
     plain = {id(x): x.detach() for x in tree_leaves(args) if isinstance(x, Tensor)}
     copies = copy.deepcopy(plain)
     return tree_map_only(Tensor, lambda x: copies[id(x)].requires_grad_(x.requires_grad), args)
@@ -92,7 +103,10 @@ def _run_and_compare(fn: Callable[..., Any], args: Sequence[Any], options: dict[
 
 
 def _difference(ours: Tensor, eager: Tensor, exact: Tensor | None, least: float = 1e-5) -> str | None:
-    """Allowed: twice eager's own error against fp64, plus the `least` share of the largest value."""
+    """Describes how `ours` differs from eager's result, or returns None if it is close enough.
+
+    It may be off by twice eager's own error against fp64, plus the `least` share of the largest value.
+    """
     if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         return f"is {ours.dtype}{list(ours.shape)}, and eager's is {eager.dtype}{list(eager.shape)}"
     if not eager.is_floating_point() or not eager.numel():

@@ -1,4 +1,4 @@
-"""The file of a calibration. docs/cost-model.md describes the format."""
+"""The file of a calibration. docs/internals.md describes the format."""
 
 import hashlib
 import json

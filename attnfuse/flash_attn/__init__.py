@@ -29,11 +29,14 @@ _PACKAGE, _PARTS = "flash_attn", ("", ".bert_padding", ".layers", ".layers.rotar
 
 
 def register_flash_attn() -> bool:
-    """Makes `import flash_attn` work where that package is absent, and says whether that import now gives ours.
+    """Makes `import flash_attn` work where that package is absent, and returns whether that import now gives ours.
 
-    It has the seven functions, also under `flash_attn.flash_attn_interface`, and the modules `flash_attn.bert_padding`
-    and `flash_attn.layers.rotary`. Call it before the code that imports them. If a real `flash_attn` can be found, even
-    one that fails to load, nothing changes.
+    Call it before the code that imports flash-attn. If a real `flash_attn` can be found, even one that fails to load,
+    nothing changes.
+
+    The stand-in has the seven functions, also under `flash_attn.flash_attn_interface`, and the modules
+    `flash_attn.bert_padding` and `flash_attn.layers.rotary`. Those two are plain PyTorch, and lack `autograd.Function`s
+    such as `IndexFirstAxis`. A position beyond the rotary tables raises, or fails a device-side assertion.
     """
     if _PACKAGE not in sys.modules and find_spec(_PACKAGE) is None:
         sys.modules.update({_PACKAGE + part: import_module(__name__ + part) for part in _PARTS})

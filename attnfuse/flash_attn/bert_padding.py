@@ -1,4 +1,4 @@
-"""Between padded batches and sequences that lie end to end, with the names and results of flash-attn's module."""
+"""Converts between padded batches and sequences that lie end to end, as flash-attn's module of this name does."""
 
 from importlib import import_module
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def __getattr__(name: str) -> Any:
-    """Programs import these two of einops from here."""
+    """Gives einops' `rearrange` and `repeat`, which programs import from this module."""
     if name in ("rearrange", "repeat"):
         return getattr(import_module("einops"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -36,9 +36,10 @@ def _unpadded(hidden_states: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Ten
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """The tokens that either mask [batch, tokens] keeps, their flat indices, their offsets and the longest length.
+    """Removes the padding, keeping the tokens that either mask [batch, tokens] marks.
 
-    The last result counts each sequence's tokens under `attention_mask` alone.
+    It returns those tokens, their flat indices, the sequences' offsets, the longest length, and each sequence's count
+    of tokens under `attention_mask` alone.
     """
     kept = attention_mask if unused_mask is None else attention_mask + unused_mask
     return *_unpadded(hidden_states, kept, kept.sum(-1)), attention_mask.sum(-1, dtype=torch.int32)
@@ -47,7 +48,10 @@ def unpad_input(
 def unpad_input_for_concatenated_sequences(
     hidden_states: Tensor, attention_mask_in_length: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Each row of the second lists the lengths of the sequences that lie in that row of the first, then zeros."""
+    """Removes the padding from rows that each hold several sequences.
+
+    Each row of `attention_mask_in_length` lists the lengths of that row's sequences, followed by zeros.
+    """
     lengths = attention_mask_in_length
     kept = torch.arange(lengths.shape[-1], device=lengths.device) < lengths.sum(-1, keepdim=True)
     return _unpadded(hidden_states, kept, lengths[lengths != 0])

@@ -1,4 +1,4 @@
-"""Checks that read no tensor's contents. They run before any launch or write."""
+"""Checks of the functions' arguments that read no tensor's contents. They run before any launch or write."""
 
 import math
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 
 def autocast(x: Any, dtype: torch.dtype | None = None) -> Any:
-    """Cast as autocast casts the operands of SDPA, but to `dtype` if that is given and has over 8 bits."""
+    """Casts `x` as autocast casts the operands of SDPA, but to `dtype` if that is given and has over 8 bits."""
     if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor) or x.dtype not in FLOATS:
         return x
     kind, dtype = x.device.type, None if dtype in FP8 else dtype
@@ -62,7 +62,10 @@ def autocast(x: Any, dtype: torch.dtype | None = None) -> Any:
 def operands(
     names: Sequence[str], q: Any, k: Any, v: Any, dims: Sequence[str], kv_dims: Sequence[str], fp8: bool = False
 ) -> None:
-    """With `fp8`, k and v may have 8 bits, and q too if all are e4m3."""
+    """Checks the ranks, dtypes and shapes of q, k and v.
+
+    With `fp8`, k and v may have 8 bits, and q too if all are e4m3.
+    """
     ranked(names[0], q, dims)
     if q.dtype not in FLOATS and (q.dtype != torch.float64 or q.is_cuda) and not (fp8 and q.dtype == E4M3):
         kinds = "float16, bfloat16, float32 or float8_e4m3fn" if fp8 else "float16, bfloat16 or float32"
@@ -100,12 +103,12 @@ def offsets(name: str, x: Any, q: Tensor) -> None:
 
 
 def whole(x: Any) -> Any:
-    """NumPy's integers as Python's. Anything else is left as it is."""
+    """Converts a NumPy integer to a Python int, and returns anything else as it is."""
     return int(x) if not isinstance(x, Whole) and isinstance(x, Integral) else x
 
 
 def _item(x: Any) -> Any:
-    """The number in a tensor of one element."""
+    """Returns the number in a tensor of one element, and anything else as it is."""
     if not isinstance(x, Tensor) or x.numel() != 1:
         return x
     eager.spoil()
@@ -126,7 +129,10 @@ def per_sequence(name: str, x: Any, q: Tensor, sequences: int) -> None:
 
 
 def longest(name: str, given: Any, bound: int) -> Any:
-    """A `max_seqlen` as a number. Reading a tensor would make the host wait, so `bound` stands for it."""
+    """Returns a `max_seqlen` argument as a number.
+
+    Reading a tensor would make the host wait, so `bound` stands for one.
+    """
     if given is None or isinstance(given, Tensor):
         return bound
     if not isinstance(whole(given), Whole):
@@ -135,7 +141,10 @@ def longest(name: str, given: Any, bound: int) -> Any:
 
 
 def block_table(called: str, table: Any, name: str, k: Tensor, q: Tensor, sequences: int) -> None:
-    """`called` is the table's name, and `name` that of k."""
+    """Checks a block table's shape and the page size.
+
+    `called` is the table's name in errors, and `name` is that of k.
+    """
     tensor(called, table, ("batch", "pages per sequence"), INDICES, q)
     if table.shape[0] != sequences or table.shape[1] == 0:
         raise bad(called, f"have shape [{sequences}, at least 1]", list(table.shape))
@@ -164,7 +173,10 @@ def scale(name: str, x: Any) -> float | None:
 
 
 def scales(x: Any, q: Tensor) -> tuple[Any, Tensor | None]:
-    """`softmax_scale` as it is, or else a tensor for the kernels to read, if the host cannot or would have to wait."""
+    """Returns `softmax_scale` as (a value for the host to read, None), or as (None, a tensor for the kernels to read).
+
+    It takes the second form if the host cannot read it, or would have to wait.
+    """
     if not isinstance(x, Tensor) or x.numel() != 1:
         return x, None
     if x.is_cpu and not (torch.compiler.is_compiling() or is_transformed() or is_traced(x.data)):
@@ -175,7 +187,7 @@ def scales(x: Any, q: Tensor) -> tuple[Any, Tensor | None]:
 
 
 def scores(softmax_scale: Any, causal: bool, window: Any, softcap: Any) -> tuple[float | None, int, int, float]:
-    """The first four `Conventions`."""
+    """Checks the scale, the window and the soft cap, and returns them as the first four fields of `Conventions`."""
     if isinstance(window, Tensor):
         eager.spoil()
     window = (-1, -1) if window is None else window

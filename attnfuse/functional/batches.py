@@ -16,7 +16,7 @@ _SELF = Names("cu_seqlens", "cu_seqlens", "max_seqlen", "max_seqlen")
 
 
 def packed(name: str, x: Any, dims: Sequence[str]) -> Tensor:
-    """`qkv` or `kv`."""
+    """Checks the shape of the packed argument `qkv` or `kv`, and returns it as autocast would cast it."""
     arguments.ranked(name, x, (*dims[:-2], str(len(name)), *dims[-2:]))
     arguments.shaped(name, x, (*x.shape[:-3], len(name), *x.shape[-2:]))
     return autocast(x)
@@ -44,15 +44,15 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     **more: Any,
 ) -> Any:
-    """Attention over q [batch, queries, heads, size] and k, v [batch, keys, kv heads, size].
+    """Computes attention over q [batch, queries, heads, head_dim] and k, v [batch, keys, kv heads, head_dim].
 
-    Query i stands at key p = i + keys - queries. `causal` hides the keys after p, `window_size` those outside
-    p - left to p + right, and `alibi_slopes` takes slope * |p - key| from each score. A row with no key gives zeros.
-    With `return_attn_probs` the result is (out, lse [batch, heads, queries], weights). The weights are negative where
-    they were dropped, and an empty tensor without dropout.
+    Query i stands at key p = i + keys - queries. `causal` hides the keys after p, and `window_size` those outside
+    p - left to p + right. `alibi_slopes` takes slope * |p - key| from each score, after any `softcap`. A row with no
+    key gives zeros. With `return_attn_probs` the result is (out, lse [batch, heads, queries], weights). The weights
+    are negative where they were dropped, and are an empty tensor without dropout.
 
-    `more` are the keywords for [8 bits](fp8.md): `q_descale`, `k_descale` and `v_descale` [batch, kv heads] for
-    operands that have them, and `precision="fp8"`, which lets those of 16 bits be quantised.
+    `more` takes the keywords for [FP8](options.md#fp8): `q_descale`, `k_descale` and `v_descale` for operands in 8
+    bits, and `precision="fp8"`, which lets 16-bit operands be quantised.
     """
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return attend(("q", "k", "v"), [autocast(q), autocast(k), autocast(v)], _with(settings, more))
@@ -71,7 +71,10 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
     **more: Any,
 ) -> Any:
-    """`flash_attn_func` on qkv [batch, tokens, 3, heads, size], whose gradient is written in one piece."""
+    """Computes `flash_attn_func` on qkv [batch, seqlen, 3, heads, head_dim], which it reads in place.
+
+    If qkv is contiguous, its gradient is written in one piece.
+    """
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return attend(("qkv", "qkv", "qkv"), [packed("qkv", qkv, DENSE)], _with(settings, more))
 
@@ -90,7 +93,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
     **more: Any,
 ) -> Any:
-    """`flash_attn_func` with kv [batch, keys, 2, kv heads, size]."""
+    """Computes `flash_attn_func` with k and v packed as kv [batch, keys, 2, kv heads, head_dim]."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return attend(("q", "kv", "kv"), [autocast(q), packed("kv", kv, DENSE)], _with(settings, more))
 
@@ -115,12 +118,14 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     **more: Any,
 ) -> Any:
-    """`flash_attn_func` on sequences that lie end to end, [tokens, heads, size], between offsets [batch + 1].
+    """Computes `flash_attn_func` on sequences that lie end to end, as [tokens, heads, head_dim].
 
-    Tokens of no sequence get zeros. The lse is [heads, tokens]. With a `block_table` [batch, pages per sequence],
-    k and v are [pages, page size, kv heads, size], and a backward runs in PyTorch's operators.
+    `cu_seqlens_q` and `cu_seqlens_k` [batch + 1] are their offsets, and tokens of no sequence get zeros. The lse is
+    [heads, tokens]. With a `block_table` [batch, pages per sequence], k and v are [pages, page size, kv heads,
+    head_dim], as for chunked prefill beside decodes. The backward then runs in PyTorch's operators.
 
-    `more` are the keywords that servers pass, such as `seqused_k`, `out`, `return_softmax_lse` and `s_aux`.
+    `more` takes the keywords that servers pass, such as `seqused_k`, `out`, `return_softmax_lse` and `s_aux`. The
+    docstring of `attnfuse.flash_attn_interface` lists them.
     """
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
@@ -143,7 +148,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
     **more: Any,
 ) -> Any:
-    """`flash_attn_varlen_func` on qkv [tokens, 3, heads, size]."""
+    """Computes `flash_attn_varlen_func` with q, k and v packed as qkv [tokens, 3, heads, head_dim]."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     return attend(("qkv", "qkv", "qkv"), [packed("qkv", qkv, VARLEN)], _with(settings, more), sequences, None, _SELF)
@@ -167,7 +172,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
     **more: Any,
 ) -> Any:
-    """`flash_attn_varlen_func` with kv [tokens, 2, kv heads, size]."""
+    """Computes `flash_attn_varlen_func` with k and v packed as kv [tokens, 2, kv heads, head_dim]."""
     settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return attend(("q", "kv", "kv"), [autocast(q), packed("kv", kv, VARLEN)], _with(settings, more), sequences)

@@ -29,7 +29,7 @@ class Places(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """Of a q whose sequences lie end to end."""
+    """The offsets and lengths of a q whose sequences lie end to end."""
 
     offsets: Any = None
     longest: Any = None
@@ -38,7 +38,7 @@ class Queries(NamedTuple):
 
 
 class New(NamedTuple):
-    """The keys and values to append, and how they and the queries are turned."""
+    """The keys and values to append to a cache, and the rotary embedding of those keys and of the queries."""
 
     k: Any = None
     v: Any = None
@@ -63,7 +63,10 @@ def places(
     leftpad: Any = None,
     names: Names = NAMES,
 ) -> Captured:
-    """A number for the lengths stays one until they are `checked`."""
+    """Checks the shapes of the arguments that say where each sequence lies in the cache, and collects them.
+
+    An int for `lengths` stays an int until `checked` makes a tensor of it.
+    """
     lengths = arguments.whole(lengths)
     if isinstance(rows, Tensor) and rows.ndim == 1 and rows.shape[0] > batch:
         rows = eager.step(lambda x: x[:batch], rows)
@@ -91,7 +94,10 @@ def checked(
     names: Names = NAMES,
     others: Others = NO_OTHERS,
 ) -> tuple[Captured, list[int]]:
-    """Checks what the host can read, given the `rest` of the `Limits`. Also gives the sizes of its cache."""
+    """Checks the indices that the host can read, and returns them with the cache's sizes.
+
+    `rest` are the fields of `Limits` that follow those which q and the cache give.
+    """
     pages, slots = cache.shape[:2]
     capacity = slots * (1 if where.table is None else where.table.shape[1])
     limits = Limits(q.shape[-3], capacity, pages, slots, *rest)
@@ -141,7 +147,10 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _append(q: Tensor, caches: Sequence[Tensor], new: New, where: Captured, advances: bool) -> Tensor:
-    """Gives q, turned. New keys and values of 8 bits have been divided by their descales already."""
+    """Writes the new keys and values into the caches, and returns q after any rotary embedding.
+
+    New keys and values of 8 bits have been divided by their descales already.
+    """
     flags = bool(new.interleaved), advances, uses_kernels(q)
     descales = [None if x.dtype in FP8 else by for x, by in ((new.k, where.k_descale), (new.v, where.v_descale))]
     k, v, q = _widened(new.k), _widened(new.v), q if new.cos is None else _widened(q)
@@ -161,7 +170,10 @@ def attend(
     new: New = _NOTHING,
     names: Names = NAMES,
 ) -> Any:
-    """`tensors` are q and the two caches, and `called` are their names."""
+    """Appends any new keys, and attends over the caches.
+
+    `tensors` are q and both caches, and `called` are their names.
+    """
     (q, k_cache, v_cache), varlen, dims = tensors, queries.offsets is not None, DENSE if given.table is None else PAGED
     arguments.ranked(called[1], k_cache, dims)
     q, k, v, qv = [autocast(x, k_cache.dtype) for x in (q, new.k, new.v, settings.qv)]
@@ -203,7 +215,7 @@ def attend(
 
 
 def without_gradients(tensors: Sequence[Any], settings: Settings) -> tuple[list[Any], Settings]:
-    """For the arguments of `attend`."""
+    """Detaches the tensors and the settings that are about to be passed to `attend`."""
     names = "sinks", "qv", *DESCALES
     found = [detached(x) if isinstance(x, Tensor) else x for x in (*tensors, *[getattr(settings, x) for x in names])]
     return found[:3], settings._replace(**dict(zip(names, found[3:], strict=True)))

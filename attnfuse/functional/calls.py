@@ -1,4 +1,4 @@
-"""Takes the checked arguments of a function through its `Call`."""
+"""Describes the checked arguments of a function as a `Call`, and runs that."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,7 @@ def _divided(scale: Tensor, cap: float) -> Tensor:
 def _described(
     tensors: Sequence[Tensor], conventions: Conventions, captured: Captured, sizes: list[int], packed: str, results: int
 ) -> tuple[tuple, list[Tensor], list[int]]:
-    """The arguments of `conventions.call`, then the call's tensors and sizes."""
+    """Returns the arguments of `conventions.call`, and then the call's tensors and sizes."""
     q, (scale, left, right, cap, dropout, *rest) = tensors[0], conventions
     compiling, rope = torch.compiler.is_compiling(), 0 if captured.q_rope is None else captured.q_rope.shape[-1]
     widths = rope, 0 if captured.table is None else tensors[1].shape[1]
@@ -79,9 +79,10 @@ def attend(
     results: int,
     packed: str = "",
 ) -> Sequence[Tensor]:
-    """The first `results` of: the output, the log-sum-exp and the signed weights.
+    """Runs the attention, and returns the first `results` of the output, the log-sum-exp and the signed weights.
 
-    `tensors` are q, k and v, or the buffers that they are `packed` in. `sizes` are a call's, but the window's.
+    `tensors` are q, k and v, or the buffers that they are `packed` in. `sizes` are the call's sizes without the window,
+    which is added here.
     """
     if captured.slopes is not None:
         captured = captured._replace(slopes=detached(captured.slopes))
@@ -94,7 +95,7 @@ def attend(
 def gradients(
     tensors: Sequence[Tensor], conventions: Conventions, captured: Captured, sizes: list[int]
 ) -> list[Tensor]:
-    """dq, dk and dv. `tensors` are q, k, v, the output's gradient, the output and the log-sum-exp."""
+    """Returns dq, dk and dv. `tensors` are q, k, v, the output's gradient, the output and the log-sum-exp."""
     q, k, v, grad, out = [x if x.stride(-1) == 1 else x.contiguous() for x in tensors[:5]]
     form, given, sizes = _described([q, k, v], conventions, captured, sizes, "", OUT)
     return ops.backward.default(given, sizes, _text(*form), [], out, tensors[5], grad, None)

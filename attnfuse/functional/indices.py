@@ -38,7 +38,7 @@ class Limits(NamedTuple):
 
 
 class Names(NamedTuple):
-    """Of the arguments that go by several."""
+    """The names by which errors call those arguments that have different names in different functions."""
 
     query_offsets: str = "cu_seqlens_q"
     key_offsets: str = "cu_seqlens_k"
@@ -49,7 +49,7 @@ class Names(NamedTuple):
 
 
 class Others(NamedTuple):
-    """The indices that a description does not read itself."""
+    """The index tensors that are checked, although the description of the attention does not read them."""
 
     used_queries: Tensor | None = None
     used_keys: Tensor | None = None
@@ -62,10 +62,22 @@ NAMES, NO_OTHERS = Names(), Others()
 
 @contextmanager
 def check_indices() -> Iterator[None]:
-    """Within it, eager calls on a GPU raise a ValueError that names the first bad offset, length or page number.
+    """Makes eager calls on a GPU raise a ValueError that names the first bad offset, length or page number.
 
-    Each call then waits for the GPU, and `max_seqlen` is checked too. Outside it, a bad one fails a device-side
-    assertion, after which the process cannot use the GPU.
+    Inside this context manager, each call waits for the GPU, and `max_seqlen` is checked too. Outside it, a bad index
+    fails a device-side assertion that names the argument, and the process cannot use the GPU after that. On a CPU, and
+    for an int `cache_seqlens`, a call always raises the ValueError, before it writes anything.
+
+    | Argument | It must |
+    | - | - |
+    | `cu_seqlens` | Never decrease, and stay within the tokens. With a `block_table`, each sequence must fit its row |
+    | `seqused_q`, `seqused_k` | Be from 0 to the sequence's tokens, or to its slots in a cache |
+    | `cache_seqlens` | Be at least 0, and leave room in the cache for the new keys |
+    | `rotary_cos`, `rotary_sin` | Have the position of each query and each new key |
+    | `cache_leftpad` | Be from 0 to the length, new keys included. It may exceed a length of 0 |
+    | `block_table`, `cache_batch_idx` | Name a page or a row of the cache for each key that is written or seen |
+
+    Entries of a table that no query sees may hold anything, such as -1.
     """
     token = eager.whole.set(True)
     try:
@@ -83,20 +95,23 @@ def on_host(q: Tensor) -> bool:
 
 
 def _within(name: str, at: Sequence[int], x: Any, low: Any, high: Any, why: str, *sizes: Any) -> None:
-    """The `sizes` go into `why` only on failure, as printing a symbolic one would fix it."""
+    """Raises unless `x` is from `low` to `high`.
+
+    The `sizes` are formatted into `why` only on failure, because printing a symbolic size would fix its value.
+    """
     if guard_or_false(x < low) or guard_or_false(x > high):
         raise bad(f"{name}{list(at) or ''}", f"be from {low} to {high} ({why.format(*sizes)})", x)
 
 
 def _turnable(name: str, x: Any, limits: Limits, at: Sequence[int]) -> None:
-    """The position from which a sequence is turned."""
+    """Checks that the rotary tables have every position that a sequence reads, from position `x` on."""
     if limits.positions:
         read = max(limits.new, limits.queries if limits.advances else 1)
         _within(name, at, x, 0, limits.positions - read, "rotary_cos has {} positions", limits.positions)
 
 
 def length(x: Any, limits: Limits, at: Sequence[int] = (), name: str = "cache_seqlens") -> None:
-    """One of `cache_seqlens`."""
+    """Checks one entry of `cache_seqlens` against the cache's capacity and the rotary tables."""
     why = "{} new keys must fit in {} places" if limits.new else "the places of a sequence"
     _within(name, at, x, 0, limits.keys - limits.new, why, limits.new, limits.keys)
     _turnable(name, x, limits, at)
@@ -158,7 +173,7 @@ def _check(given: Sequence[Tensor | None], limits: Limits, names: Names) -> None
 
 
 def checked(q: Tensor, where: Captured, limits: Limits, names: Names = NAMES, others: Others = NO_OTHERS) -> Captured:
-    """For tensors `on_host`. Using the result keeps the check in a graph."""
+    """Checks the indices on the host. In a graph, the caller must use the returned tensors, or the check is dropped."""
     given = [*where[:_INDICES], *others]
     eager.spoil()
     if not (torch.compiler.is_compiling() or is_traced(q)):
@@ -170,7 +185,7 @@ def checked(q: Tensor, where: Captured, limits: Limits, names: Names = NAMES, ot
 
 
 def refuse_keys(name: str, lengths: Tensor) -> None:
-    """For an empty k on a GPU, where no kernel runs that could assert this."""
+    """Asserts that no sequence has a key. It serves an empty k on a GPU, where no kernel runs that could do so."""
     eager.spoil()
     torch._assert_async(~lengths.any(), f"attnfuse: {name} must give no sequence a key, as there is none")
 
@@ -181,7 +196,10 @@ def _checked(given: list[Tensor | None], limits: list[int], names: str) -> list[
 
 
 def _covering(x: Tensor, tokens: int, name: str) -> Tensor:
-    """A copy of offsets that start at 0, never decrease and end at `tokens`. Using it keeps the check in a graph."""
+    """Checks that the offsets start at 0, never decrease and end at `tokens`, and returns a copy of them.
+
+    Using the copy keeps the check in a graph.
+    """
     ends = x.tolist()
     _lengths(name, ends, tokens, tokens)
     for at, end in ((0, 0), (len(ends) - 1, tokens)):

@@ -38,14 +38,17 @@ def flash_attn_with_kvcache(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> Any:
-    """Writes k and v into the caches at `cache_seqlens`, then attends over the caches. No gradient flows through it.
+    """Writes k and v into the KV cache at `cache_seqlens`, then attends over the cache. No gradient flows through it.
 
-    The caches are [rows, places, kv heads, size], or with a `block_table` [pages, page size, kv heads, size].
-    A sequence's keys run from its `cache_leftpad` to the last new one. Rotary embedding turns new key i by the position
-    `cache_seqlens` + i. It turns query i likewise if the call is causal or has a window, and otherwise by
-    `cache_seqlens`. The rest is as in `flash_attn_func`.
+    The caches are [rows, slots, kv heads, head_dim], or with a `block_table` [pages, page size, kv heads, head_dim].
+    A sequence's keys run from its `cache_leftpad` to the last new one. Whatever unused slots and table entries hold,
+    NaN included, never reaches the result. Those behind every query's window count as unused.
 
-    The caches may be e4m3 or e5m2. New keys and values of 16 bits are then divided by their descales, and saturate.
+    Rotary embedding rotates new key i by the position `cache_seqlens` + i. It rotates query i likewise if the call is
+    causal or has a window, and otherwise by `cache_seqlens`. The other arguments are as in `flash_attn_func`.
+
+    The caches may be e4m3 or e5m2. New keys and values of a wider dtype are then rotated, divided by their descales,
+    and rounded to the nearest finite number, so they saturate. Those that have the cache's dtype are not divided.
     """
     settings = Settings(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     settings = settings._replace(return_softmax_lse=return_softmax_lse, num_splits=num_splits)

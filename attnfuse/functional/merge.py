@@ -26,11 +26,12 @@ def _check(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> 
 
 
 def merge_attention_states(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp over all the keys, from those over disjoint parts of them.
+    """Returns the output and log-sum-exp over all the keys, given those over disjoint parts of the keys.
 
-    The parts come in lists, or stacked. Each is [batch, queries, heads, size] with [batch, heads, queries], or
-    [tokens, heads, size] with [heads, tokens]. A row whose log-sum-exp is infinite saw no key and weighs nothing,
-    whatever its output holds: we mark one with -inf, and flash-attn with +inf.
+    Ring attention and shared-prefix attention need this. It is plain PyTorch, and differentiable. The parts come in
+    lists, or stacked. Each is [batch, queries, heads, head_dim] with an lse of [batch, heads, queries], or [tokens,
+    heads, head_dim] with [heads, tokens]. A row whose log-sum-exp is infinite saw no key and weighs nothing, whatever
+    its output holds. We mark such a row with -inf, and flash-attn with +inf.
     """
     _check(outs, lses)
     lse = torch.stack(list(lses))

@@ -29,7 +29,7 @@ def conventions_of(
 
 
 def _with_heads(name: str, x: Any, dims: Sequence[str]) -> Tensor:
-    """A tensor that all the heads share may lack their dimension."""
+    """Adds a heads dimension of size 1 to a tensor that all the heads share, if it lacks one."""
     if isinstance(x, Tensor) and x.ndim == len(dims) - 1:
         return eager.step(lambda x: x.unsqueeze(-2), x)
     arguments.ranked(name, x, (*dims[:-2], "(1)", dims[-1]))
@@ -37,12 +37,12 @@ def _with_heads(name: str, x: Any, dims: Sequence[str]) -> Tensor:
 
 
 def _split(x: Tensor, first: Any) -> Sequence[Tensor]:
-    """The channels of the two products."""
+    """Splits the channels of `x` into the `first` ones, for the main product, and the rest, for the rope product."""
     return eager.step(lambda x: x.split([first, x.shape[-1] - first], -1), x)
 
 
 def _check_rope(names: Sequence[str], q: Tensor, k: Tensor, rope: Tensor, heads: int, dims: Sequence[str]) -> None:
-    """`names` are those of k and of the rope key."""
+    """Checks the rope key's shape against q and k. `names` are the arguments' names for k and for the rope key."""
     arguments.tensor(names[1], rope, dims, (q.dtype,), q)
     arguments.shaped(names[1], rope, (*k.shape[:-2], heads, rope.shape[-1]))
     if rope.shape[-1] > WIDEST_SECOND:
@@ -86,11 +86,14 @@ def mla_attention(
     return_softmax_lse: bool = False,
     precision: str | None = None,
 ) -> Any:
-    """Attention over q [batch, queries, heads, D], k [batch, keys, heads, D] and v [batch, keys, heads, Dv].
+    """Computes MLA prefill on expanded keys and values, with gradients.
 
-    `k_rope` [batch, keys, (1,) Dr] holds the last channels of every head's key; k then has the first D - Dr only.
-    The scale defaults to D ** -0.5, and `causal` is aligned bottom right. With `return_softmax_lse` the result is
-    (out, lse [batch, heads, queries]).
+    q is [batch, queries, heads, D], k is [batch, keys, heads, D] and v is [batch, keys, heads, Dv]. `k_rope` [batch,
+    keys, (1,) Dr] holds the last channels of every head's key, and k then has only the first D - Dr. The kernels never
+    expand it, and its gradient is summed over the heads.
+
+    The scale defaults to D ** -0.5, and `causal` is aligned bottom right. With `return_softmax_lse` the result is (out,
+    lse [batch, heads, queries]).
     """
     conventions = conventions_of(arguments.scale("softmax_scale", softmax_scale), causal, deterministic)
     conventions = conventions._replace(quantises=arguments.quantises(precision))
@@ -114,9 +117,10 @@ def mla_varlen_attention(
     return_softmax_lse: bool = False,
     precision: str | None = None,
 ) -> Any:
-    """`mla_attention` on sequences that lie end to end, [tokens, heads, size], between offsets [batch + 1].
+    """Computes `mla_attention` on sequences that lie end to end, as [tokens, heads, head_dim].
 
-    `k_rope` is [tokens, (1,) Dr], and the lse [heads, tokens]. Tokens of no sequence get zeros.
+    The offsets are [batch + 1], `k_rope` is [tokens, (1,) Dr], and the lse is [heads, tokens]. Tokens of no sequence
+    get zeros.
     """
     conventions = conventions_of(arguments.scale("softmax_scale", softmax_scale), causal, deterministic)
     sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
@@ -125,7 +129,7 @@ def mla_varlen_attention(
 
 
 def _cut(names: Sequence[str], q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
-    """A joined cache's latent and rope key."""
+    """Splits a cache that holds both the latent and the rope key into those two."""
     channels = cache.shape[-1]
     if channels != q.shape[-1]:
         raise bad(names[0], f"have the head size of q, {q.shape[-1]}", channels)
@@ -136,7 +140,7 @@ def _cut(names: Sequence[str], q: Tensor, cache: Tensor, latent: Any) -> Sequenc
 
 
 def _cut_bytes(names: Sequence[str], q: Tensor, cache: Tensor, latent: Any) -> Sequence[Tensor]:
-    """The latent, the rope key and the scales in a cache of FlashMLA's format."""
+    """Splits a cache in FlashMLA's FP8 format into the latent, the rope key and the scales."""
     if cache.dtype not in _BYTES or q.dtype != torch.bfloat16:
         raise bad(f"q and {names[0]}", f"be bfloat16 and one of {_BYTES}", f"{q.dtype} and {cache.dtype}", TypeError)
     whole = isinstance(latent, Whole) and latent % LATENT_GROUP == 0 and 0 < latent <= WIDEST_HEAD
@@ -162,7 +166,10 @@ def _cut_bytes(names: Sequence[str], q: Tensor, cache: Tensor, latent: Any) -> S
 def cut_cache(
     names: Sequence[str], q: Tensor, cache: Tensor, rope: Tensor | None, latent: Any
 ) -> tuple[Tensor, Tensor, Captured]:
-    """The operands of the first product, and the rest. `names` are those of the cache and of the latent's size."""
+    """Returns the latent parts of q and of the cache, and a `Captured` with their rope parts and any scales.
+
+    `names` are the arguments' names for the cache and for the size of the latent.
+    """
     in_bytes, scales = cache.element_size() == 1, None
     if in_bytes and rope is not None:
         raise bad("rope_cache", "be None beside a k_cache of 8 bits, which holds the rope key too", "a tensor")
@@ -194,14 +201,20 @@ def mla_decode(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Absorbed attention from q [batch, queries, heads, R + Dr] over a latent cache. No gradient flows through it.
+    """Computes absorbed MLA from q [batch, queries, heads, R + Dr] over a latent cache, as FlashMLA does.
 
-    `k_cache` is [batch, places, (1,) R + Dr], or with a `block_table` [pages, page size, (1,) R + Dr]. Its first
-    R = `head_dim_v` channels are also the values. With a `rope_cache` for the last Dr, it holds those R only.
-    The result is [batch, queries, heads, R], or (out, lse [batch, heads, queries]) with `return_softmax_lse`.
-    The scale defaults to (R + Dr) ** -0.5, as in FlashMLA. A model's own is another: pass it.
+    It needs no metadata, does not write to the cache, and passes no gradient. R is 1 to 512, and Dr is 0 to 128.
+    `k_cache` is [batch, slots, (1,) R + Dr], or with a `block_table` [pages, page size, (1,) R + Dr]. Its first
+    R = `head_dim_v` channels are also the values. With a `rope_cache` for the last Dr, it holds only those R, and
+    `head_dim_v` may be left out. The result is [batch, queries, heads, R], or (out, lse [batch, heads, queries]) with
+    `return_softmax_lse`.
 
-    A `k_cache` of uint8 or e4m3 is [FlashMLA's FP8 latent](fp8.md#flashmlas-latent), beside a q in bf16.
+    **Pass the model's own scale.** The default is (R + Dr) ** -0.5, as in FlashMLA. For DeepSeek-V3 that is
+    576 ** -0.5, but the model's scale is 192 ** -0.5 times YaRN's factor.
+
+    A `k_cache` of uint8 or e4m3 is in FlashMLA's FP8 format, and needs a q in bf16. Each token holds its latent in
+    e4m3, then one fp32 scale for each 128 channels of that, then its rope key in bf16. For DeepSeek that is
+    512 + 16 + 128 = 656 bytes. The products are computed in bf16.
     """
     dims, latent = DENSE if block_table is None else PAGED, arguments.whole(head_dim_v)
     arguments.ranked("q", q, DENSE)

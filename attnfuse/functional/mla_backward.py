@@ -14,7 +14,7 @@ from attnfuse.ir.conventions import Captured
 
 
 def _operands(do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, dims: Sequence[str]) -> list[Tensor]:
-    """Checked, in the order of `calls.gradients`."""
+    """Checks the operands, and returns them in the order that `calls.gradients` takes."""
     do, q, k, v, o = [autocast(x) for x in (do, q, k, v, o)]
     arguments.operands(("q", "k", "v"), q, k, v, dims, dims)
     for name, x in (("do", do), ("o", o)):
@@ -38,10 +38,14 @@ def mla_dense_backward(
     *,
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dq, dk and dv, from the gradient `do` of the output `o` and the fp32 `lse` [batch, heads, queries].
+    """Returns dq, dk and dv, given the gradient `do` of the output `o` and the fp32 `lse` [batch, heads, queries].
 
-    The operands are those of `mla_attention`, with the rope key joined to k: its gradient is the last channels of dk,
-    summed over the heads. A row whose lse is infinite saw no key, and passes no gradient.
+    It follows TileOPs' `MLADenseBwdOp`. The operands are those of `mla_attention`, with the rope key joined to k, so
+    the rope key's gradient is the last channels of dk, summed over the heads.
+
+    `o` and `lse` are used as given. If they cover all the keys, then a part of the keys gets its own gradients and its
+    share of dq, as in ring attention. The weights inherit the rounding of `lse`. A row whose lse is infinite saw no
+    key, and passes no gradient.
     """
     operands = _operands(do, q, k, v, o, lse, DENSE)
     arguments.same_batch(("q", "k"), q, k)
@@ -65,10 +69,11 @@ def mla_varlen_backward(
     validate_inputs: bool = False,
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`mla_dense_backward` on sequences that lie end to end, [tokens, heads, size], with lse [heads, tokens].
+    """Computes `mla_dense_backward` on sequences that lie end to end, as [tokens, heads, head_dim].
 
-    `validate_inputs` waits for the GPU, and raises unless the offsets start at 0, never decrease and end at the count
-    of tokens. Without it, tokens of no sequence get zeros.
+    It follows TileOPs' `MLAVarlenBwdOp`, and the lse is [heads, tokens]. `validate_inputs` waits for the GPU, in
+    compiled code too, and raises unless the offsets start at 0, never decrease and end at the count of tokens. Without
+    it, tokens of no sequence get zeros.
     """
     operands, names = _operands(do, q, k, v, o, lse, VARLEN), indices.Names(key_offsets="cu_seqlens_kv")
     where, (sequences, *_) = check_sequences(q, k, (cu_seqlens_q, cu_seqlens_kv, q.shape[0], k.shape[0]), None, names)

@@ -35,7 +35,10 @@ _NUMBERS = float, int, torch.SymFloat
 
 @lru_cache(maxsize=256)
 def _call(dtype: torch.dtype, numbers: tuple, mask: Broadcast, is_bias: bool, by_heads: bool, kernel: str) -> Call:
-    """`numbers` are the scale, the dropout, and whether it is causal and `quantises`. A bias has no summary."""
+    """Describes an SDPA call. `numbers` are the scale, the dropout, whether it is causal, and whether it may quantise.
+
+    A mask that `is_bias` is only added, and gets no summary of hidden tiles.
+    """
     (scale, dropout, causal, quantises), wide = numbers, torch.promote_types(dtype, torch.float32)
     logits, load = describe.scaled(dtype, const(scale, wide)), Leaves().broadcast(mask)
     logits = apply("add", wide, logits, load) if load and is_bias else logits
@@ -86,7 +89,7 @@ def _serves(tensors: Sequence[Any], dropout: Any, causal: Any, scale: Any, group
 
 
 def _at_rank_4(batch: Sequence[int], x: Tensor) -> Tensor:
-    """`batch` are the dimensions before the heads."""
+    """Reshapes `x` to four dimensions, by broadcasting those before the heads to `batch` and merging them."""
     x = x[(None,) * (max(len(batch), 1) + 3 - x.ndim)]
     return x.expand(*batch, -1, -1, -1).flatten(0, -4) if batch else x
 
@@ -100,7 +103,7 @@ def _as_a_mask(batch: Sequence[int], keys: int, x: Tensor) -> Tensor:
 def _described(
     given: Sequence[Tensor], dropout: float, causal: bool, scale: float | None, precision: Any
 ) -> tuple[tuple, list[Tensor]]:
-    """The arguments of `_call` but its kernel, and the call's tensors."""
+    """Returns the arguments of `_call` except for the kernel, and the call's tensors."""
     batch, keys, masks = tuple(given[0].shape[:-3]), given[1].shape[-2], given[3:]
     tensors = [
         x if len(batch) == 1 and x.shape[:-3] == batch else eager.step(partial(_at_rank_4, batch), x) for x in given[:3]
@@ -119,9 +122,10 @@ def _shaped(leading: Sequence[int], out: Tensor) -> Tensor:
 
 
 def _verdict(q: Tensor, k: Tensor, mask: Tensor | None, dropout: Any, causal: Any, precision: Any) -> bind.Bound:
-    """Its `run` is whether ours are faster. Either answer is right for any call, so the key is short and quick.
+    """Returns the cache entry whose `run` says whether our kernels are faster for calls like this one.
 
-    Under dropout it is one for both runs of a checkpoint, of which only the second may need gradients.
+    Either answer gives right results for any call, so the key is short and quick. Under dropout, both runs of a
+    checkpoint share one entry, although only the second may need gradients.
     """
     work = q.shape, k.numel().bit_length(), q.dtype, mask is None, causal, dropout or q.requires_grad, precision
     return bind.table(work)
@@ -131,7 +135,7 @@ def _verdict(q: Tensor, k: Tensor, mask: Tensor | None, dropout: Any, causal: An
 def _uncompiled(
     query: Any, key: Any, value: Any, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any, precision: Any
 ) -> Any:
-    """None where PyTorch is to serve."""
+    """Runs an eager call on our kernels, or returns None if PyTorch's function is to serve it."""
     given = _cast(query, key, value, mask)
     if modes.is_transformed() or modes.is_traced(query) or not _serves(given, dropout, causal, scale, grouped):
         return None
@@ -149,7 +153,7 @@ def _uncompiled(
 def _compiled(
     query: Any, key: Any, value: Any, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any, precision: Any
 ) -> Any:
-    """None where PyTorch is to serve."""
+    """Puts a traced call into the graph as our operator, or returns None if PyTorch's function is to serve it."""
     given = _cast(query, key, value, mask)
     if compilers.wants_pytorch(quantises(precision)) or not _serves(given, dropout, causal, scale, grouped):
         return None
@@ -169,10 +173,19 @@ def scaled_dot_product_attention(
     *,
     precision: str | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, with its arguments, results and gradients.
+    """Computes `torch.nn.functional.scaled_dot_product_attention`, with its arguments, broadcasting and autocast.
 
-    The cost model gives each call to the fused kernels or to PyTorch's own function, whichever is predicted to be
-    faster by the clock. A row that sees no key gives zeros. `precision="fp8"` lets it [quantise](fp8.md).
+    The cost model gives each call to our kernels or to PyTorch's own function, whichever is predicted to be faster by
+    the clock. `sdpa_kernel` steers only the calls that go to PyTorch. `precision="fp8"` lets a call be
+    [quantised](options.md#fp8).
+
+    A bias gets its gradient, and the result has its heads before its tokens in memory if q does. Our kernels skip tiles
+    of `False`, `-inf` or `finfo.min` in a boolean mask, or in a float one that the heads share. In them, a row that
+    sees no key gives zeros, or the mean of v under `finfo.min`, as PyTorch does on a CPU. Their dropout has other draws
+    than PyTorch's, and both runs of a checkpoint take the same path.
+
+    Under `torch.compile` the choice is made once, as the graph is traced, and a call with gradients or dropout takes
+    our kernels. The attnfuse backend and `torch.export` see PyTorch's function.
     """
     sdpa, ours = _SDPA, None
     if precision is not None:

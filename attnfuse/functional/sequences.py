@@ -34,7 +34,7 @@ def check_sequences(
     used: Others = NO_OTHERS,
     padded: bool = False,
 ) -> tuple[Captured, list[int]]:
-    """Checks both offsets, both longest lengths and any block table. Gives what its call is told of them.
+    """Checks both offsets, both `max_seqlen`s and any block table, and returns them as a call's tensors and sizes.
 
     If `padded`, each sequence has an equal share of the tokens to lie in.
     """
@@ -70,7 +70,7 @@ def _cuts(offsets: Tensor, used: Tensor | None, of_keys: bool) -> Tensor:
 
 
 def cut_apart(query_offsets: Tensor, key_offsets: Tensor, used_queries: Tensor, used_keys: Tensor) -> Sequence[Tensor]:
-    """Offsets that make three sequences of each: itself, its unused queries with no key, its unused keys with no query.
+    """Returns offsets that cut each sequence into three: its used part, its unused queries, and its unused keys.
 
     What is unused then meets nothing, so it costs no work and gets zeros, whatever it holds. A count that does not fit
     makes them decrease, which the kernels refuse.
@@ -83,7 +83,10 @@ def _step(function: Any, x: Tensor | None, *more: Tensor | None) -> Tensor | Non
 
 
 def only_used(where: Captured, used: Others) -> Captured:
-    """For the sequences that are `cut_apart`. In a cache, `lengths` say which keys are used, and there is a page."""
+    """Adapts every per-sequence tensor to sequences that are cut into three, as `cut_apart` describes.
+
+    In a cache, `lengths` already say which keys are used, so the two other parts get a length of 0.
+    """
 
     def spread(x: Tensor) -> Tensor:
         return x.repeat_interleave(PARTS, 0)
@@ -110,7 +113,10 @@ def attend(
     names: Names = NAMES,
     used: Others = NO_OTHERS,
 ) -> Any:
-    """`called` are the names of q, k and v, and `sequences` are both offsets and both longest lengths."""
+    """Checks and runs a dense or varlen call.
+
+    `called` are the names of q, k and v in errors, and `sequences` are both offsets and both `max_seqlen`s.
+    """
     dims, packed = VARLEN if sequences else DENSE, called[1] if len(tensors) < 3 else ""
     q, k, v = (*tensors[:-1], *tensors[-1].unbind(-3)) if packed else tensors
     arguments.operands(called, q, k, v, dims, dims if table is None else PAGED, fp8=True)

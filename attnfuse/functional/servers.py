@@ -26,7 +26,10 @@ _LATER = (
 
 
 def sort(settings: Settings, given: dict[str, Any], known: Sequence[str] = ()) -> tuple[Settings, dict[str, Any]]:
-    """The settings with those of these keywords, and the others that are `known`. None stands for a default."""
+    """Moves the keywords that are settings into `settings`, and returns that with the other keywords that are `known`.
+
+    A value of None stands for the default.
+    """
     found: dict[str, Any] = {}
     for name, x in given.items():
         own = _SAME.get(name, name)
@@ -45,7 +48,7 @@ def sort(settings: Settings, given: dict[str, Any], known: Sequence[str] = ()) -
 
 
 def operands(q: Any, k: Any, v: Any, settings: Settings, only_qv: Any) -> tuple[list[Any], Settings]:
-    """With `only_qv`, the score is the product of qv and v alone."""
+    """Returns q, k and v with the settings. With `only_qv`, they are changed so that the score is qv times v alone."""
     if not only_qv:
         return [q, k, v], settings
     if settings.qv is None:
@@ -54,7 +57,7 @@ def operands(q: Any, k: Any, v: Any, settings: Settings, only_qv: Any) -> tuple[
 
 
 def _by_rows(tensors: Sequence[Any], given: Sequence[Any], settings: Settings, rest: dict, names: Names) -> Any:
-    """A dense q whose rows become sequences."""
+    """Runs a dense q as a varlen call, in which each row of the batch is one sequence."""
     arguments.ranked("q", q := tensors[0], sequences.DENSE)
     eager.spoil()
     rows, flat = q.shape[:2], settings._replace(out=None, qv=None if settings.qv is None else settings.qv.flatten(0, 1))
@@ -95,7 +98,10 @@ def dense(tensors: Sequence[Any], settings: Settings) -> Any:
 
 
 def varlen(q: Any, k: Any, v: Any, given: Sequence[Any], settings: Settings, more: dict[str, Any]) -> Any:
-    """`given` are both offsets and both longest lengths. A side with no offsets has a row for each sequence."""
+    """Runs a varlen call with the servers' keywords. `given` are both offsets and both `max_seqlen`s.
+
+    A side with no offsets has a row for each sequence.
+    """
     settings, rest = sort(settings, more, ("block_table", "seqused_q", "seqused_k", "only_qv"))
     tensors, settings = operands(q, k, v, settings, rest["only_qv"])
     table = "block_table" if more.get("page_table") is None else "page_table"

@@ -1,4 +1,4 @@
-"""What the functions are told of the scores and of the results, wherever their sequences lie."""
+"""The functions' arguments that shape the scores and the results, whatever the layout of the sequences."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ DESCALES = "q_descale", "k_descale", "v_descale"
 
 
 class Settings(NamedTuple):
-    """By their arguments' names. The first eight are in the order of flash-attn 2."""
+    """Those arguments, under their own names. The first eight are in the order of flash-attn 2."""
 
     dropout_p: Any = 0.0
     softmax_scale: Any = None
@@ -44,7 +44,11 @@ class Settings(NamedTuple):
 
 
 def _dealt(settings: Settings, conventions: Conventions) -> Conventions:
-    """Only a causal mask has to know which of all the keys these are."""
+    """Checks the arguments of context parallelism, which deals the keys out among ranks, and adds them to
+    `conventions`.
+
+    Only a causal mask has to know which of all the keys this rank holds.
+    """
     ranks = arguments.counted("cp_world_size", settings.cp_world_size, 1)
     if ranks == 1:
         return conventions
@@ -58,7 +62,7 @@ def _dealt(settings: Settings, conventions: Conventions) -> Conventions:
 
 
 def _descales(settings: Settings, q: Tensor, v: Tensor, sequences: int) -> dict[str, Any]:
-    """Those of the operands that have 8 bits. FlashAttention-3 ignores the others too."""
+    """Checks and returns the descales of the operands that have 8 bits. FlashAttention-3 ignores the others too."""
     if v.dtype not in FP8:
         return {}
     if settings.qv is not None:
@@ -72,7 +76,7 @@ def _descales(settings: Settings, q: Tensor, v: Tensor, sequences: int) -> dict[
 
 
 def read(settings: Settings, q: Tensor, v: Tensor, sequences: int, cached: bool) -> tuple[Conventions, Captured]:
-    """Checks them. The second result holds their tensors."""
+    """Checks the settings, and returns their numbers as `Conventions` and their tensors as `Captured`."""
     fixed, scale = arguments.scales(settings.softmax_scale, q)
     conventions = Conventions(
         *arguments.scores(fixed, settings.causal, settings.window_size, settings.softcap),
@@ -129,7 +133,7 @@ def run(
     sizes: list[int],
     packed: str = "",
 ) -> Any:
-    """What the function returns. The other arguments are those of `calls.attend`."""
+    """Runs the call, and returns what the public function returns. The other arguments are those of `calls.attend`."""
     if conventions.fp8 and torch.is_grad_enabled():
         _refuse_gradients(tensors, captured, packed)
     if conventions.dropout:

@@ -23,14 +23,14 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Attention from q [queries, heads, D] over the rows of kv [keys, 1, D] that `indices` [queries, 1, k] list.
+    """Attends from q [queries, heads, D] over those rows of kv [keys, 1, D] that `indices` [queries, 1, k] lists.
 
-    The first `d_v` channels of a key are also its value. An index that is negative or past the keys stands for none,
-    as do all from a query's `topk_length` [queries] on, and one that is repeated counts each time. `attn_sink` [heads]
-    joins the softmax, and has no value. kv may be [FlashMLA's FP8 latent](fp8.md#flashmlas-latent).
+    The first `d_v` channels of a key are also its value. An index that is negative or past the keys stands for no key,
+    as do all from a query's `topk_length` [queries] on. An index that is repeated counts each time. `attn_sink` [heads]
+    joins the softmax, and has no value. kv may be in FlashMLA's FP8 format, as `mla_decode` describes it.
 
-    The result is (out [queries, heads, d_v], the largest logits and the lse, both [queries, heads]). Those two leave
-    out the sink, and are -inf and +inf for a query with no key. q, kv of 16 bits or more and the sink get gradients.
+    The result is (out [queries, heads, d_v], the largest logits, the lse). The last two are [queries, heads], leave
+    out the sink, and are -inf and +inf for a query with no key. q, kv and the sink get gradients, unless kv is FP8.
     """
     q, kv = autocast(q), autocast(kv)
     for name, x in ("q", q), ("kv", kv):

@@ -15,7 +15,7 @@ def register_transformers(precision: str | None = None) -> None:
     does not ask for it, and calling it again is harmless.
 
     Args:
-        precision: `"fp8"` lets the interface [quantise](fp8.md), until the next call of this function.
+        precision: `"fp8"` lets the interface [quantise](options.md#fp8), until the next call of this function.
 
     Raises:
         ImportError: If transformers 5.17 or later is not installed.

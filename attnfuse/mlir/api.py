@@ -1,4 +1,4 @@
-"""The public function, and what it returns."""
+"""The public function `export`, and the class of its result."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from attnfuse.rewriter.report import Report
 
 
 class Export:
-    """What `export` returns. It serves as the MLIR module: `str()` gives its text, and it has the module's attributes.
+    """The result of `export`. It acts as the MLIR module: `str()` gives its text, and it has the module's attributes.
 
     Attributes:
         module: The `torch_mlir.ir.Module` itself, for functions that check the type.
@@ -43,15 +43,23 @@ def export(
     """Exports a model for inference as an MLIR module, with its attention as `tm_tensor.attention`.
 
     An attention that this operator cannot express is decomposed. The module's function `main` takes the tensors of
-    `args` and then those of `kwargs`, in their order, and returns the tensors of the model's result. Weights and other
-    arguments become constants. The model is left as it was.
+    `args` and then those of `kwargs`, in their order. It returns the tensors of the model's result, and then the new
+    value of each input that the model writes to. Weights and other arguments become constants. The model is left as it
+    was.
+
+    The operator serves grouped heads, any scale that is the same for all keys of a row, and any mask or bias, which
+    become one additive mask. It cannot replace a score. So a fill above -1e4 is decomposed, as is a fill that would not
+    absorb a score beside a bias of data (above -2.7e8 in fp32). Under another finite fill that large logits could
+    reach, such as -1e9, and that differs among the rows, each key is passed twice, which doubles the work. Fills of
+    `-inf` or `finfo.min` cost nothing more. A row with no visible key gives what the source gives.
 
     Args:
         model: A module or a function that `torch.export` can trace.
         *args: Example positional inputs.
         output_type: `"linalg-on-tensors"`, or `"torch"`, the dialect in which the operator is spelled
             `torch.aten.scaled_dot_product_attention`.
-        dynamic_shapes: The dimensions that may vary, as `torch.export.export` takes them.
+        dynamic_shapes: The dimensions that may vary, as `torch.export.export` takes them. Each needs an example size
+            of 2 or more, and the module does not check their ranges.
         **kwargs: Example keyword inputs.
 
     Returns:

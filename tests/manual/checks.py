@@ -12,7 +12,7 @@ import attnfuse
 from attnfuse.runtime.names import LABEL
 from tests.manual.pages import language, script, tokens
 
-INTERNAL = "docs/rules.md"  # is for contributors, and its code may import from the rooms
+INTERNAL = "docs/contributing.md"  # is for contributors, and its code may import from the rooms
 
 
 def exports(module: ModuleType = attnfuse) -> dict[str, object]:

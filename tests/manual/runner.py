@@ -1,5 +1,6 @@
 """Runs a script as a user with no GPU and no network would: in a process of its own, without Triton's interpreter."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -14,6 +15,7 @@ _SECONDS = 900
 
 
 def _child(script: Path, folder: Path, inductor: bool) -> None:
+    gc.disable()  # the process is short, and each collection would copy the pages that it shares with the server
     os.chdir(folder)
     sys.argv[1:] = []
     with open("output.txt", "w") as output:

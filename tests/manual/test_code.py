@@ -13,7 +13,7 @@ from tests.manual.runner import run
 
 # Inductor takes about ten seconds for each graph, so by default only the README's go through it.
 INDUCTOR = os.environ.get("MANUAL_INDUCTOR") == "1"
-EXTRAS = {"docs/export.md": "torch_mlir"}
+EXTRAS = {"docs/tools.md": "torch_mlir"}
 # tests/rewriter/test_distributed.py runs the one that needs torchrun.
 EXAMPLES = sorted({path.name for path in ROOT.glob("examples/*.py")} - {"train_distributed.py"})
 

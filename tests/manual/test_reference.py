@@ -3,6 +3,7 @@ from dataclasses import fields
 
 import pytest
 import torch
+from markdown.extensions.toc import slugify
 
 from attnfuse.rewriter.options import KERNELS, Options
 from tests.manual import checks
@@ -78,14 +79,27 @@ def test_a_wrong_signature_is_noticed(form, written, right):
 
 
 def test_the_options_are_those_of_the_code():
-    page = PAGES["docs/options.md"]
+    page = PAGES["docs/options.md"].partition("## Include and exclude")[0]
     listed = re.findall(r"`(\"?\w+\"?)`", " ".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)))
     options = {option.name for option in fields(Options)} - {"inductor"}
     assert set(listed) == options | {f'"{kernel}"' for kernel in KERNELS}
 
 
-def test_the_readme_links_to_every_page_and_to_nothing_else():
+def links(text):
+    return {link.attrs["href"] for link in tokens(text, "link_open")} | {x.attrs["src"] for x in tokens(text, "image")}
+
+
+def test_getting_started_links_to_every_page():
+    linked = {f"docs/{link.partition('#')[0]}" for link in links(PAGES["docs/index.md"])}
+    assert linked == PAGES.keys() - {"README.md", "docs/index.md"}
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_manual_lead_somewhere(name):
     """MkDocs checks the links of the other pages."""
-    links = {link.attrs["href"].split("#")[0] for link in tokens(PAGES["README.md"], "link_open")}
-    assert {link for link in links if link.endswith(".md")} == PAGES.keys() - {"README.md"} | {"CHANGELOG.md"}
-    assert all((ROOT / link).exists() for link in links)
+    found = links((ROOT / name).read_text(encoding="utf-8"))
+    assert name != "README.md" or {"docs/index.md", "CHANGELOG.md"} <= found
+    for path, _, anchor in (link.partition("#") for link in found):
+        assert (ROOT / path).exists()
+        if anchor:
+            assert anchor in {slugify(title, "-") for title in re.findall(r"^#+ (.*)", PAGES[path], re.MULTILINE)}

@@ -13,13 +13,13 @@ from attnfuse.runtime.rotary import turn
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Each pair of channels, turned by a right angle."""
+    """Rotates each pair of channels by a right angle."""
     pairs, dim = (x.unflatten(-1, (-1, 2)), -1) if interleaved else (x.unflatten(-1, (2, -1)), -2)
     return torch.stack([-pairs.select(dim, 1), pairs.select(dim, 0)], dim).flatten(-2)
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """x is [batch, tokens, heads, size], and the angles are those of its tokens: [(batch,) tokens, pairs]."""
+    """Rotates x [batch, tokens, heads, head_dim] by the angles of its own tokens, [(batch,) tokens, pairs]."""
     return turn(x.to(torch.promote_types(x.dtype, cos.dtype)), cos, sin, interleaved)
 
 
@@ -50,7 +50,9 @@ def _turned(
 
 
 def _written(x: Tensor, turned: Tensor) -> Tensor:
-    """As flash-attn's kernels write: unseen by autograd, so that a leaf, or one of several views, may be written to."""
+    """Copies `turned` into `x` unseen by autograd, as flash-attn's kernels do, so `x` may be a leaf or one of many
+    views.
+    """
     x.data.copy_(turned.detach())
     return turned if turned.requires_grad else x
 
@@ -65,9 +67,10 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Turns x [batch, tokens, heads, size], or [tokens, heads, size] with `cu_seqlens`, by tables [positions, pairs].
+    """Rotates x by the tables `cos` and `sin` [positions, pairs], which get no gradient.
 
-    Each sequence starts at the position `seqlen_offsets`. The tables get no gradient.
+    x is [batch, tokens, heads, head_dim], or [tokens, heads, head_dim] with `cu_seqlens`. Each sequence starts at the
+    position `seqlen_offsets`.
     """
     turned = _turned(x, cos, sin, interleaved, seqlen_offsets, cu_seqlens)
     return _written(x, turned) if inplace else turned
@@ -79,7 +82,7 @@ apply_rotary_emb_func = apply_rotary_emb
 def _in_parts(
     x: Tensor, heads: Sequence[int], tables: Sequence[tuple[Tensor, Tensor]], interleaved: bool, starts: Any
 ) -> Tensor:
-    """Turns each leading run of `heads` by its tables, in place."""
+    """Splits the heads into runs of the sizes `heads`, and rotates each leading run by its own tables, in place."""
     parts = list(x.flatten(2, -2).split(list(heads), 2))
     parts[: len(tables)] = [
         _turned(part, *each, interleaved, starts) for part, each in zip(parts, tables, strict=False)
@@ -97,7 +100,10 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """Turns q and k in [batch, tokens, 3, heads, size], or in [batch, tokens, `num_heads_q` + 2 * kv heads, size]."""
+    """Rotates q and k in place, in qkv [batch, tokens, 3, heads, head_dim].
+
+    qkv may also be [batch, tokens, `num_heads_q` + 2 * kv heads, head_dim].
+    """
     heads = shared = qkv.shape[-2]
     if qkv.ndim == 4:
         heads = arguments.counted("num_heads_q", num_heads_q, 1)
@@ -109,12 +115,12 @@ def apply_rotary_emb_qkv_(
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
-    """Turns k in [batch, tokens, 2, heads, size]."""
+    """Rotates k in place, in kv [batch, tokens, 2, heads, head_dim]."""
     return _in_parts(kv, [kv.shape[-2]] * 2, [(cos, sin)], interleaved, seqlen_offsets)
 
 
 class RotaryEmbedding(torch.nn.Module):
-    """Keeps the tables, and turns in place. With a `scale_base` it is XPos.
+    """Keeps the rotary tables, and rotates q and k in place. With a `scale_base` it is XPos.
 
     Models derive from it and read its tables, so the attributes have flash-attn's names.
     """
@@ -171,7 +177,10 @@ class RotaryEmbedding(torch.nn.Module):
         max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Any:
-        """With `kv`, the first is q alone, and the result is both. A tensor of offsets needs `max_seqlen` once."""
+        """Rotates a packed qkv. With `kv`, the first argument is q alone, and both are returned.
+
+        The first call with a tensor of offsets needs `max_seqlen`.
+        """
         if max_seqlen is not None or not isinstance(seqlen_offset, Tensor):
             needed: Any = qkv.shape[1] + seqlen_offset if max_seqlen is None else max_seqlen
             self._update_cos_sin_cache(needed, qkv.device, qkv.dtype)

@@ -99,7 +99,10 @@ def _axes(args: Arguments, name: str, at: int, layout: str) -> dict[str, int]:
 
 
 def _varlen(sequences: int, tokens: int, longest: int | None) -> tuple[int, int]:
-    """The longest length and the sum of all. Callers may overstate the first, and pad the tensor beyond the second."""
+    """Returns the longest length and the sum of all lengths of a varlen call.
+
+    Callers may overstate the first, and pad the tensor beyond the second.
+    """
     mean = -(-tokens // max(sequences, 1))
     longest = min(longest or mean, max(tokens - sequences + 1, mean))
     return longest, min(tokens, sequences * longest)
@@ -133,12 +136,28 @@ def register_perf_model(
     """Teaches `attnfuse trace` the operator that traces call `name`, in place of any model that it had.
 
     Each integer is the position of an argument in the operator's schema, from 0. Leave out what the operator lacks.
+    [Performance models](performance-models.md) has a worked example.
 
-    `layout` orders q's batch, heads, tokens and channels, as in `"BNHD"`; a tensor of three dimensions has no B.
-    `kv_layout` is that of k and v, if it differs. `causal` may also be `True`, for an operator that always is.
-    `diagonal` is the corner of the scores to which a causal mask or a window is aligned.
-    A call that passes `cu_seqlens_q` is varlen. With `block_table`, B and N of k and v are pages and slots.
-    `backward` is `True` for an operator that computes the gradients of q, k and v.
+    Args:
+        name: The name of the operator's `cpu_op` events.
+        q: The queries.
+        k: The keys. Fewer heads than q has mean GQA.
+        v: The values, which may be the same argument as `k`.
+        layout: The order of q's batch, heads, tokens and head_dim, as in `"BNHD"`. A tensor of three dimensions has
+            no B.
+        kv_layout: The layout of k and v, if it differs.
+        backward: `True` for an operator that computes the gradients of q, k and v.
+        causal: A boolean argument, or `True` for an operator that is always causal.
+        diagonal: The corner of the scores to which a causal mask or a window is aligned.
+        window_left: The number of keys that are seen before the diagonal. A negative value or `None` is no bound.
+        window_right: The same after the diagonal.
+        bias: A tensor that is added to the scores, or masks them.
+        dropout: A number that turns dropout on when it is above 0. It changes only the prediction.
+        softcap: A number that turns a soft cap on when it is above 0. It changes only the prediction.
+        cu_seqlens_q: The offsets of the queries. A call that passes them is varlen.
+        max_seqlen_q: The most queries in a sequence of a varlen call. Without it, the lengths are taken to be equal.
+        max_seqlen_k: The same for the keys.
+        block_table: A table of `[sequences, pages]`. In a call that passes it, B and N of k and v are pages and slots.
     """
     fields = dict(locals())
     if not isinstance(fields.pop("name"), str) or not name:
@@ -147,7 +166,7 @@ def register_perf_model(
 
 
 def with_plugins(paths: Sequence[Path]) -> dict[str, Reader]:
-    """The registered models, and those that these files add when run. The registry is left as it was."""
+    """Returns the registered models and those that these files add when run. The registry is left as it was."""
     before = dict(registered)
     try:
         for path in paths:
