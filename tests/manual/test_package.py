@@ -63,7 +63,12 @@ def contents(wheel):
 def source(tmp_path_factory):
     """A copy of the checkout, without what earlier builds left there."""
     pytest.importorskip("setuptools", minversion="77")
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "site", "shared")
+    anywhere = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info")
+
+    def ignored(folder, names):
+        """`attnfuse run` has a folder `site` of its own, which the wheel must hold."""
+        return anywhere(folder, names) | ({"build", "dist", "site", "shared"} if Path(folder) == ROOT else set())
+
     return shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "attnfuse", symlinks=True, ignore=ignored)
 
 
