@@ -12,12 +12,13 @@ from attnfuse.tools.run import SETTINGS
 
 _LAUNCHERS = {"torch.distributed.launcher", "accelerate.commands.launch"}  # Trainer imports the package of the second
 _NOTHING = (
-    "attnfuse: torch.compile found no attention in this process. Only code that it compiles with Inductor is fused"
+    "attnfuse: torch.compile found no attention in this process, so there is no report. Code that it does not compile "
+    'with Inductor is not fused, except in a model with attn_implementation="attnfuse"'
 )
 
 
 def _show(report: Report, process: int) -> None:
-    """Of several ranks only the first speaks, and of other processes only those that have compiled attention."""
+    """Prints the report at exit. Only the first rank does, and a child process only if it has compiled attention."""
     if os.environ.get("RANK", "0") != "0":
         return
     if report.sites:
