@@ -47,7 +47,10 @@ class Mask:
         return frozenset().union(*(part.axes for part in self.parts))
 
     def count(self, op: str) -> int:
-        """How many captured tensors ("load") or sizes ("size") it reads. They are the first of a description's."""
+        """Returns how many captured tensors ("load") or sizes ("size") the mask reads.
+
+        They come first among a description's.
+        """
         return self._counts[op]
 
     @cached_property
@@ -65,7 +68,10 @@ class Mask:
         return self.keep is None and all(map(_follows_the_query, self.parts))
 
     def needs_summary(self, by_keys: bool) -> bool:
-        """For a pass whose programs hold keys, or else rows."""
+        """Returns whether a pass needs a summary of visible tiles.
+
+        Its programs hold keys if `by_keys`, and otherwise rows.
+        """
         return not self.is_diagonal if by_keys else self.keep is not None
 
 
@@ -133,7 +139,7 @@ class Attention:
         return hash((self.logits, self.mask))
 
     def map(self, change: Callable[[Expr], Expr]) -> Attention:
-        """With each of its expressions changed, those of the mask first."""
+        """Returns the description with `change` applied to each of its expressions, those of the mask first."""
         mask = _mapped(self.mask, change)
         return replace(_mapped(replace(self, mask=Mask()), change), mask=mask)
 
@@ -148,7 +154,7 @@ class Attention:
 
     @cached_property
     def repairing(self) -> Attention:
-        """As repaired rows see it. Over a `whole` cache, no row has a visible key."""
+        """The description as the repair of rows sees it. Over a `whole` cache, no row has a visible key."""
         if self.cache is None or self.cache.whole is None:
             return self
         score = self.logits.find("score")[0]
@@ -170,7 +176,7 @@ class Attention:
 
     @cached_property
     def leaves(self) -> tuple[Expr, ...]:
-        """Those that depend on the call."""
+        """The leaves of the expressions whose values depend on the call."""
         nodes = dict.fromkeys(node for expr in self.expressions() for node in expr.walk())
         return tuple(node for node in nodes if node.op in ("load", "size", "value", "count"))
 
@@ -197,7 +203,7 @@ def _is_ordinary(factor: Expr) -> bool:
 
 @lru_cache(maxsize=1024)
 def split_scale(expr: Expr) -> tuple[Expr, Expr]:
-    """(x, c) with one number c > 0 and expr = x * c, rounding aside."""
+    """Factors `expr` as x * c, rounding aside, where c is one positive number, and returns (x, c)."""
     if expr.op == "cast" and expr.args[0].dtype.is_floating_point and expr.dtype.is_floating_point:
         return split_scale(expr.args[0])
     if expr.op in ("mul", "div") and _is_ordinary(factor := expr.args[1]):

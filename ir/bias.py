@@ -20,7 +20,7 @@ _WRITTEN = 1 << 25  # the most elements that are written out of any other look-u
 
 
 def _pace(expr: Expr, axis: int) -> int | None:
-    """By how much a whole number grows with each step along an axis, if that is fixed."""
+    """Returns how much an integer expression grows with each step along an axis, or None if that is not fixed."""
     if axis not in expr.axes or expr.op == "index":
         return int(axis in expr.axes)
     paces: list[Any] = [_pace(arg, axis) for arg in expr.args]
@@ -33,20 +33,20 @@ def _pace(expr: Expr, axis: int) -> int | None:
 
 @lru_cache(maxsize=1024)
 def by_distance(expr: Expr) -> bool:
-    """Whether it is the same along each diagonal."""
+    """Returns whether the expression is constant along each diagonal, and so depends only on key minus query."""
     down, across = _pace(expr, QUERY), _pace(expr, KEY)
     return all(map(by_distance, expr.args)) if down is None or across is None else down == -across
 
 
 @lru_cache(maxsize=1024)
 def _is_dense(load: Expr) -> bool:
-    """Whether it reads each element of a matrix once."""
+    """Returns whether the load reads each element of a matrix of queries by keys once."""
     paces = [(_pace(arg, QUERY), _pace(arg, KEY)) for arg in load.args if {QUERY, KEY} & arg.axes]
     return paces in ([(1, 0), (0, 1)], [(0, 1), (1, 0)])
 
 
 def written_shape(load: Expr, shape: Sequence[Any]) -> tuple[Any, ...]:
-    """For scores of this shape."""
+    """Returns the shape in which a look-up is written out, for scores of this `shape`."""
     *batch, queries, keys = shape
     columns = keys + (queries - 1) // STRIP * STRIP
     if by_distance(load) and STRIP * columns < queries * keys:
@@ -61,7 +61,10 @@ def _loads(plain: Expr) -> list[Expr]:
 
 
 def bias_of(attention: Attention, shape: Sequence[Any]) -> Expr | None:
-    """Of several, the first. A look-up is worth writing out only if several tiles then read the same."""
+    """Returns the first load that counts as a bias, or None.
+
+    A look-up counts only if several tiles would read the same part.
+    """
 
     def pays(load: Expr) -> bool:
         size = math.prod(written_shape(load, shape))
@@ -72,7 +75,7 @@ def bias_of(attention: Attention, shape: Sequence[Any]) -> Expr | None:
 
 
 def in_place(load: Expr, tensor: View, shape: Sequence[Any]) -> View | None:
-    """A dense bias as a view of its tensor, with the axes of the scores."""
+    """Returns a dense bias as a view of its tensor with the axes of the scores, or None if it is no such view."""
     axes = *range(len(shape) - 2), QUERY, KEY
     paces: list[list[Any]] = [[_pace(arg, axis) for arg in load.args] for axis in axes]
     corner = [transform(arg, lambda x, args: const(0) if x.op == "index" else rebuild(x, args)) for arg in load.args]

@@ -13,14 +13,14 @@ _AXES = frozenset((QUERY, KEY))
 
 
 def is_blocked(expr: Expr) -> bool:
-    """Whether it is the same throughout each square of the smallest tile."""
+    """Returns whether the expression is constant within each square of the smallest tile size."""
     if expr.op == "floordiv" and expr.args[0].op == "index" and expr.args[1].is_const:
         return expr.axes.isdisjoint(_AXES) or expr.args[1].value % SMALLEST_TILE == 0
     return expr.value not in _AXES if expr.op == "index" else all(map(is_blocked, expr.args))
 
 
 def _by_blocks(test: Expr, finer: Expr) -> Expr:
-    """With `finer` in the place of each term that varies within a block."""
+    """Returns the test with `finer` in the place of each term that varies within a block."""
     if test.op in ("and", "or"):
         return apply(test.op, torch.bool, *(_by_blocks(arg, finer) for arg in test.args))
     return test if is_blocked(test) else finer
@@ -28,9 +28,9 @@ def _by_blocks(test: Expr, finer: Expr) -> Expr:
 
 @lru_cache(maxsize=256)
 def by_blocks(mask: Mask) -> Mask | None:
-    """One that keeps the blocks where this may keep a key, and is clear where this surely is.
+    """Returns a coarser mask, which keeps the blocks where `mask` may keep a key and is clear where `mask` surely is.
 
-    None if blocks do not decide both.
+    It returns None if the blocks do not decide both.
     """
     if mask.keep is None or mask.clear is None or mask.lower or mask.upper:
         return None
@@ -40,7 +40,10 @@ def by_blocks(mask: Mask) -> Mask | None:
 
 @lru_cache(maxsize=256)
 def sampled(mask: Mask, steps: tuple[int, int], overhangs: bool) -> Mask:
-    """A mask `by_blocks`, on a grid of every so many queries and keys. If it `overhangs`, its last key is not clear."""
+    """Samples a mask from `by_blocks` on a grid with these `steps` of queries and keys.
+
+    If the grid `overhangs` the keys, its last key is not clear.
+    """
     moved = {
         index(axis): apply("mul", torch.int64, index(axis), const(n))
         for axis, n in zip((QUERY, KEY), steps, strict=True)

@@ -15,7 +15,7 @@ _MAX_CHOICE_NODES = 64  # distributing over a choice of constants doubles it
 
 
 def apply(op: str, dtype: torch.dtype, *args: Expr) -> Expr:
-    """The operation `op` of `OPS`, with a result of type `dtype`."""
+    """Builds the operation `op` of `OPS` on `args`, in normal form, with a result of type `dtype`."""
     if op == "where":
         return where(*args)
     if op in ("and", "or"):
@@ -47,7 +47,7 @@ def apply(op: str, dtype: torch.dtype, *args: Expr) -> Expr:
 
 
 def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
-    """`node` with other operands."""
+    """Builds `node` again with other operands, in normal form."""
     if args == node.args:
         return node
     return apply(node.op, node.dtype, *args) if node.op in OPS else make(node.op, args, node.dtype, node.value)
@@ -78,7 +78,7 @@ def either(*tests: Expr) -> Expr:
 
 
 def negate(test: Expr) -> Expr:
-    """`not test`, pushed down to the comparisons."""
+    """Builds `not test`, pushed down to the comparisons."""
     if test.is_const:
         return const(not test.value, torch.bool)
     if test.op == "not":

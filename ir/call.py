@@ -1,4 +1,4 @@
-"""One attention as every door describes it: all that is known of it but its tensors and its lengths."""
+"""One attention as every entry point describes it: all that is known of it except its tensors and its lengths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -27,12 +27,12 @@ class Summary:
     bits: bool = False  # whether it also has the mask itself, in edge tiles
 
     def covers(self, shape: Sequence[Any]) -> list[Any]:
-        """The scores' `shape`, with 1 for the batch axes that it need not tell apart."""
+        """Returns the scores' `shape`, with 1 for the batch axes that the summary need not tell apart."""
         axes = self.mask.axes.union(self.row_axes)
         return [*(size if axis in axes else 1 for axis, size in enumerate(shape[:-2])), *shape[-2:]]
 
     def records(self, shape: Sequence[Any]) -> list[Any]:
-        """Its own shape, for scores of this one."""
+        """Returns the shape of the summary, for scores of this `shape`."""
         *batch, rows, keys = self.covers(shape)
         for axis in self.row_axes:
             rows, batch[axis] = rows * batch[axis], 1
@@ -42,7 +42,7 @@ class Summary:
 
     @property
     def words(self) -> int:
-        """Of a record's bits."""
+        """The number of words that the mask's bits take in each record."""
         held, streamed = (self.block_kv, self.block_q) if self.by_keys else (self.block_q, self.block_kv)
         return self.bits * BITS_REACH // streamed * 4 * held
 
@@ -54,7 +54,7 @@ class Summary:
 @text.record
 @dataclass(frozen=True)
 class Call:
-    """Its tensors travel in one list: q, k and v, the description's captured tensors, then the `summaries`.
+    """One attention call. Its tensors travel in one list: q, k and v, the captured tensors, and then the `summaries`.
 
     Where q, k and v are `packed`, the buffers that hold them take their place. `operands.py` has the layouts.
     Its results are the output, then any `lse`, `largest` and `weights`. The output has v's dtype. That may be fp32
@@ -80,7 +80,7 @@ class Call:
 
     @cached_property
     def text(self) -> str:
-        """What an operator carries. It lets compile caches work across processes."""
+        """The call as the text that an operator carries, which lets compile caches work across processes."""
         return text.dumps(self)
 
     @cached_property
@@ -102,7 +102,11 @@ class Call:
 
     @property
     def backward_in_pytorch(self) -> bool:
-        """The backward kernels read no cache but a picked one, whose sums have no order. Varlen has no summaries."""
+        """Whether the backward must run in PyTorch's operators.
+
+        The backward kernels read no cache but a picked one, whose sums have no fixed order. Varlen calls have no
+        summaries.
+        """
         attention = self.attention
         if attention.is_picked:
             return self.in_pytorch or self.pins.in_order
@@ -112,7 +116,7 @@ class Call:
         return replace(self, pins=replace(self.pins, **pins))
 
     def summary(self, part: str, plan: Plan, kernel: str = "flash") -> Summary | None:
-        """The one that a pass needs under this plan."""
+        """Returns the summary that a pass needs under this plan, or None if it needs none."""
         mask, by_keys = self.attention.mask, part == "dkv"
         row_axes = self.group if (part, kernel) == ("forward", "split_kv") else ()
         if not mask.needs_summary(by_keys) or (by_keys and self.attention.is_picked):

@@ -42,7 +42,10 @@ class Conventions(NamedTuple):
 
 
 class Captured(NamedTuple):
-    """Those that are given are the description's captured tensors, in this order."""
+    """The optional tensors of a function.
+
+    Those that are given become the description's captured tensors, in this order.
+    """
 
     query_offsets: Tensor | None = None
     key_offsets: Tensor | None = None
@@ -85,7 +88,7 @@ def _cache(held: dict[str, Any], page_size: int, leaves: Leaves) -> Cache:
 
 
 def _descaled(attention: Attention, at: dict[str, int], pages: Expr | None) -> Attention:
-    """`at` has the positions of the captured tensors."""
+    """Adds the descales of FP8 operands to a description. `at` has the positions of the captured tensors."""
     if pages and (cache := attention.cache):
         page = apply("minimum", torch.int64, cast(cache.page, torch.int64), minus(pages, const(1)))
         group = apply("floordiv", torch.int64, CHANNEL, const(fp8.LATENT_GROUP))
@@ -108,8 +111,10 @@ def call(
     results: int,
     kernels: bool,
 ) -> Call:
-    """`widths` are the size of a second product and of a page. A side of the window is -1, 0 or 1. The scale, which
-    is divided by any cap, the cap and the dropout are each a constant or `LATER`.
+    """Describes a function's arguments as a `Call`.
+
+    `widths` are the size of a second product and of a page. A side of the window is -1, 0 or 1. The scale, which is
+    divided by any cap, the cap and the dropout are each a constant or `LATER`.
 
     The sizes are: if varlen, the sequences and the longest query and key; if cached, the capacity, and with `lengths`
     the count of keys just appended; with a `latent_descale`, the pages; then the sides of the window that are above 0,

@@ -12,7 +12,7 @@ from attnfuse.ir.ops import CLAMP_PASSES_TIES
 
 @lru_cache(maxsize=1024)
 def derivative(expr: Expr, leaf: Expr) -> Expr:
-    """d expr / d leaf, in fp32 or wider. At a tie it follows PyTorch."""
+    """Returns d expr / d leaf, in fp32 or wider. At a tie it follows PyTorch."""
     wide = torch.promote_types(leaf.dtype, torch.float32)
     zero, one = const(0, wide), const(1, wide)
 
@@ -72,7 +72,7 @@ def by_score(expr: Expr) -> Expr:
 
 
 def _only_fills(logits: Expr, shown: frozenset[Expr]) -> bool:
-    """Whether all that hides a key puts a constant in its logit's place."""
+    """Returns whether every step that hides a key puts a constant in its logit's place."""
     if logits in shown or not logits.has("score"):
         return True
     if logits.op == "where":
@@ -83,7 +83,9 @@ def _only_fills(logits: Expr, shown: frozenset[Expr]) -> bool:
 
 @lru_cache(maxsize=256)
 def hidden_slope(attention: Attention) -> Expr | None:
-    """d logit / d score in a row that sees no key and so is the mean of v, if that is one number."""
+    """Returns d logit / d score in a row that sees no key and so gives the mean of v, or None unless that is one
+    number.
+    """
     if attention.repair != "mean":
         return None
     if (slope := by_score(attention.logits)).is_uniform:

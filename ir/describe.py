@@ -60,7 +60,7 @@ BOTTOM_RIGHT = minus(count(KEY), count(QUERY))  # the diagonal that ends at the 
 
 
 def band(low: Expr | None, high: Expr | None, first: Expr | None = None, last: Expr | None = None) -> Mask:
-    """The keys with low <= key - query <= high, and first <= key <= last."""
+    """Returns the mask that shows the keys with low <= key - query <= high, and first <= key <= last."""
 
     def bound(pick: str, step: Expr | None, end: Expr | None) -> Expr | None:
         diagonal, end = step and plus(index(QUERY), step), end and cast(end, _INT)
@@ -70,7 +70,10 @@ def band(low: Expr | None, high: Expr | None, first: Expr | None = None, last: E
 
 
 def window(left: Expr | None, right: Expr | None, diagonal: Expr, chunk: int = 0) -> Mask:
-    """With a `chunk`, the keys are cut into runs of so many, and a query sees only into the run where it stands."""
+    """Returns the mask of a window around `diagonal`.
+
+    With a `chunk`, a query also sees only into its own run of so many keys.
+    """
     first = last = None
     if chunk:
         place = plus(index(QUERY), diagonal)
@@ -80,25 +83,25 @@ def window(left: Expr | None, right: Expr | None, diagonal: Expr, chunk: int = 0
 
 
 def dealt(total: Expr, ranks: int, rank: int) -> Mask:
-    """Causal, where a `total` of keys is dealt out among the ranks in turn, and these are the keys of one."""
+    """Returns one rank's causal mask, where a `total` of keys is dealt out among the ranks in turn."""
     place = plus(index(QUERY), minus(total, count(QUERY)))
     return Mask(upper=apply("floordiv", _INT, minus(place, const(rank)), const(ranks)))
 
 
 def alibi(slope: Expr, diagonal: Expr, wide: torch.dtype) -> Expr:
-    """What is taken from a logit."""
+    """Returns ALiBi's penalty, which is subtracted from a logit."""
     distance = cast(apply("abs", _INT, minus(plus(index(QUERY), diagonal), index(KEY))), wide)
     return apply("mul", wide, cast(slope, wide), distance)
 
 
 def paged(capacity: Expr, table: int, dtype: torch.dtype, page_size: int) -> Cache:
-    """`table` is the position of a block table among the captured tensors."""
+    """Describes a paged cache. `table` is the position of its block table among the captured tensors."""
     entry, slot = (apply(op, _INT, index(KEY), const(page_size)) for op in ("floordiv", "mod"))
     return Cache(capacity, make("load", (index(0), entry), dtype, table), slot, source="block_table")
 
 
 def scaled(dtype: torch.dtype, scale: Expr, softcap: Expr | None = None) -> Expr:
-    """The score times `scale`. Under a `softcap`, the scale is the one that has been divided by it."""
+    """Returns the score times `scale`, under any `softcap`. The scale must already be divided by that cap."""
     wide = torch.promote_types(dtype, torch.float32)
     logits = apply("mul", wide, make("score", (), wide), scale)
     if softcap:  # a tanh of 16 bits may be the GPU's fast one
@@ -107,19 +110,19 @@ def scaled(dtype: torch.dtype, scale: Expr, softcap: Expr | None = None) -> Expr
 
 
 def attention(logits: Expr, mask: Mask, dropout: Expr | None = None, sink: Expr | None = None) -> Attention:
-    """A row with no key gives zeros, and the result lies token by token."""
+    """Returns a description in which a row with no key gives zeros, and the result lies token by token."""
     return Attention(logits, mask, logits, logits, "zero", True, sink and cast(sink, logits.dtype), BY_TOKENS, dropout)
 
 
 def keeping(described: Attention, *tests: Expr) -> Attention:
-    """With only those keys for which these hold too."""
+    """Returns the description with only those keys visible for which the `tests` hold too."""
     mask = described.mask
     keep, clear = (both(*filter(None, [part]), *tests) for part in (mask.keep, mask.clear))
     return replace(described, mask=replace(mask, keep=keep, clear=clear)) if tests else described
 
 
 def adding(described: Attention, addend: Expr, lowest: float) -> Attention:
-    """With an additive mask, which hides a key at `lowest`."""
+    """Returns the description with an additive mask, which hides a key where it is as low as `lowest`."""
     mask, wide = described.mask, described.shown.dtype
     shown = apply("add", wide, described.shown, addend)
     shows = apply("lt", torch.bool, const(max(ABSORBING, lowest), wide), cast(addend, wide))
@@ -129,7 +132,7 @@ def adding(described: Attention, addend: Expr, lowest: float) -> Attention:
 
 
 def hiding_as_added(described: Attention, mask: Mask, finite: torch.dtype | None) -> Attention:
-    """A row that sees no key gets what eager attention's additions give it, and not zeros.
+    """Makes a row that sees no key give what eager attention's additions would give it, and not zeros.
 
     `mask` hides its keys by -inf, or else by adding a number of the type `finite` that absorbs their logits.
     """

@@ -10,7 +10,9 @@ _WIDE = torch.float32
 
 
 def _terms(x: Expr) -> int:
-    """How many lengths, positions and constants it adds up at most. Too many if it does anything else."""
+    """Returns how many lengths, positions and constants `x` adds up at most, or over `_TERMS` if it does anything
+    else.
+    """
     if x.dtype not in (torch.int32, torch.int64):
         return _TERMS + 1
     if x.op in ("add", "sub", "neg", "abs", "minimum", "maximum", "clamp_min", "clamp_max", "cast"):
@@ -29,7 +31,7 @@ def _widened(x: Expr) -> Expr:
 
 
 def in_floats(expr: Expr) -> Expr:
-    """With the same values, where the lengths are under `LIMIT`."""
+    """Returns the expression with its distances computed in fp32. The values are the same for lengths under `LIMIT`."""
 
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
         if node.op == "cast" and node.dtype.is_floating_point and {QUERY, KEY} <= node.axes and _terms(*args) <= _TERMS:

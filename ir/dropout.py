@@ -28,13 +28,13 @@ def _below_one(probability: Expr) -> Expr:
 
 
 def threshold(probability: Expr) -> Expr:
-    """A weight is dropped if its 32-bit hash is below this."""
+    """Returns the number below which a weight's 32-bit hash makes it drop."""
     narrow = cast(_below_one(probability), torch.float32)
     return cast(apply("mul", torch.float32, narrow, const(2**32, torch.float32)), torch.int64)
 
 
 def scale(probability: Expr) -> Expr:
-    """Of the weights that are kept."""
+    """Returns the factor of the weights that dropout keeps."""
     one = const(1, probability.dtype)
     return apply("div", one.dtype, one, apply("sub", one.dtype, one, _below_one(probability)))
 

@@ -41,7 +41,9 @@ class Evaluator:
         self._starts = {QUERY: corner[0], KEY: corner[1]}
 
     def __call__(self, expr: Expr, score: Any = None, round_score: bool = False, known: Any = ()) -> Any:
-        """What depends on `score` stays in fp32, unless `round_score` asks for the source's every rounding.
+        """Evaluates `expr`.
+
+        What depends on `score` stays in fp32, unless `round_score` asks for the source's every rounding.
 
         `known` holds the values of some parts.
         """
@@ -64,7 +66,7 @@ class Evaluator:
         return self.call(aten.full.default, [1] * len(self.shape), fill, dtype=dtype, device=self.device)
 
     def view(self, load: Expr) -> Any:
-        """A load as it lies in memory. It must need no gather."""
+        """Returns a load as a view of its tensor. The load must need no gather."""
         return self._compute(load, self)
 
     def _compute(self, node: Expr, value: Callable[[Expr], Any]) -> Any:
@@ -101,7 +103,7 @@ class Evaluator:
 
 
 def scalar(expr: Expr, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Any:
-    """An expression that `is_uniform`, as a number, or as a tensor of no dimensions if it loads one."""
+    """Evaluates an expression that `is_uniform`, to a number, or to a tensor of no dimensions if it loads one."""
     if loads := expr.find("load"):
         return Evaluator((), tensors, sizes, tensors[loads[0].value].device)(expr)
     if not expr.args:
@@ -126,7 +128,7 @@ def cache_indices(cache: Cache, k: Tensor, evaluate: Evaluator) -> tuple[Tensor,
 
 
 def scatter(load: Expr, grad: Tensor, evaluate: Evaluator, ordered: bool) -> Tensor:
-    """The gradient of a captured tensor, from that of one load of it, which has the evaluator's rank.
+    """Returns the gradient of a captured tensor, given that of one load of it, which has the evaluator's rank.
 
     Where indices collide, `ordered` adds in a fixed order, which is much slower.
     """

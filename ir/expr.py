@@ -91,7 +91,7 @@ def make(op: str, args: tuple[Expr, ...], dtype: torch.dtype, value: Hashable = 
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:
-    """`number` as `dtype` would hold it."""
+    """Returns `number` as `dtype` would hold it."""
     if dtype == torch.bool:
         return bool(number)
     if not dtype.is_floating_point:
@@ -131,7 +131,7 @@ def number(leaf: Expr, sizes: Sequence[Any]) -> Any:
 
 
 def bits(value: float) -> int:
-    """A float as one of a call's sizes."""
+    """Returns a float's bits as an int, so that it can travel among a call's sizes."""
     return struct.unpack("<q", struct.pack("<d", value))[0]
 
 

@@ -13,7 +13,7 @@ LATENT_GROUP = 128  # channels that share a scale in FlashMLA's cache
 
 
 def working(dtype: torch.dtype) -> torch.dtype:
-    """The type of the products, for queries of this one."""
+    """Returns the dtype of the products, for queries of this `dtype`."""
     return torch.bfloat16 if dtype in FP8 else dtype
 
 
@@ -31,7 +31,10 @@ def _is_folded(factor: Expr | None) -> bool:
 
 
 def descaled(attention: Attention, k: Expr | None, v: Expr | None) -> Attention:
-    """For k and v in 8 bits. A factor that all their keys and channels share moves to the score, or to the result."""
+    """Adds the factors of a k and a v in 8 bits.
+
+    One that all keys and channels share moves to the score, or to the result.
+    """
     if attention.second:  # whose product has no factor
         return replace(attention, descales=Descales(k, v))
     if k and _is_folded(k):
@@ -45,6 +48,6 @@ def descaled(attention: Attention, k: Expr | None, v: Expr | None) -> Attention:
 
 
 def from_channel(factor: Expr | None, first: int) -> Expr | None:
-    """For the piece of an operand that begins at this channel."""
+    """Returns the factor for the piece of an operand that begins at the channel `first`."""
     moved = apply("add", CHANNEL.dtype, CHANNEL, const(first))
     return factor and transform(factor, lambda node, args: moved if node is CHANNEL else rebuild(node, args))

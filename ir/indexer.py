@@ -18,7 +18,9 @@ WIDEST_HEAD = 256
 @text.record
 @dataclass(frozen=True)
 class Indexer:
-    """Its tensors are q [*batch, heads, queries, channels], k [*batch, 1, keys, channels], then the captured ones.
+    """Describes an indexer.
+
+    Its tensors are q [*batch, heads, queries, channels], k [*batch, 1, keys, channels], and then the captured ones.
 
     The scores are [*batch, 1, queries, keys], in the dtype of `total`.
     """
@@ -37,7 +39,7 @@ class Indexer:
 
 
 def scores(indexer: Indexer, tensors: Sequence[Tensor], sizes: Sequence[int], first: int, rows: int) -> Tensor:
-    """Those of some `rows` from the `first` on, in PyTorch's operators."""
+    """Computes the scores of so many `rows` of queries from the `first` on, in PyTorch's operators."""
     q, k, *captured = tensors
     shape, wide = (*q.shape[:-2], rows, k.shape[-2]), torch.promote_types(q.dtype, torch.float32)
     evaluate = Evaluator(shape, captured, sizes, q.device, corner=(first, 0))
@@ -47,7 +49,7 @@ def scores(indexer: Indexer, tensors: Sequence[Tensor], sizes: Sequence[int], fi
 
 
 def chunk(shape: Sequence[int], budget: int, least: int) -> int:
-    """How many rows of scores of this shape hold about `budget` elements. It is a multiple of the `least`."""
+    """Returns how many rows of scores of this shape hold about `budget` elements, as a multiple of `least`."""
     return max(budget // max(math.prod(shape[:-2]) * shape[-1] * least, 1), 1) * least
 
 

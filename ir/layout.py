@@ -44,7 +44,9 @@ class Cache:
     whole: "Cache | None" = None  # all the keys that it picks from. Repaired rows see those, and `logits` are theirs
 
     def together(self, block: int) -> int:
-        """A tile of `block` keys is made of runs of so many, each in neighbouring slots of one page."""
+        """Returns the length of the runs that make up a tile of `block` keys, where a run lies in neighbouring slots
+        of one page.
+        """
         if self.slot is index(KEY):
             return 1 if KEY in self.page.axes else block
         if self.slot.op != "mod" or self.slot.args[0] is not index(KEY) or self.first is not None:
@@ -60,10 +62,10 @@ class Cache:
 
 
 def copy_engine_steps(x: View, whole_rows: bool = True) -> tuple[int, int, list[int], int] | None:
-    """None if Hopper's copy engine cannot address an operand, which it takes as [item, sequence, channels].
+    """Returns how Hopper's copy engine (TMA) addresses an operand as [item, sequence, channels], or None if it cannot.
 
-    Else the strides of an item and of a row, those of the batch axes in items, and the count of items that they span.
-    It can read rows that end anywhere, but writes only `whole_rows`, of a multiple of 16 bytes.
+    The result holds the strides of an item and of a row, those of the batch axes in items, and the count of items that
+    they span. The engine can read rows that end anywhere, but writes only `whole_rows`, of a multiple of 16 bytes.
     """
     *batch, step, channel = x.broadcast_strides
     line = 16 // x.dtype.itemsize

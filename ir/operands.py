@@ -1,4 +1,4 @@
-"""Between a call's tensors and its operands, which are [*batch, sequence, channels]. A tensor may be a `View`.
+"""Converts between a call's tensors and its operands, which are [*batch, sequence, channels]. A tensor may be a `View`.
 
 In a layout other than "", the batch axes are (batch, kv heads, group), and the result is [batch, tokens, heads, size]:
 
@@ -34,7 +34,7 @@ def _split_heads(x: Any, dim: int, kv_heads: Any) -> Any:
 
 
 def _from_tokens(x: Any, kv_heads: Any, lead: bool) -> Any:
-    """With `lead`, a batch axis of size 1 is put in front."""
+    """Arranges a tensor in flash-attn's layout as an operand. With `lead`, a batch axis of size 1 is put in front."""
     x = _split_heads(x.unsqueeze(0) if lead else x, -2, kv_heads)
     return x.permute((0, 2, 3, 1, 4) if x.ndim == 5 else (0, 3, 4, 1, 2, 5))
 
@@ -55,7 +55,10 @@ def _unpacked(call: Call, leading: Sequence[Any], sizes: Sequence[Any]) -> Seque
 
 
 def factors(call: Call, leading: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
-    """q, k and v, from the `call.leading` tensors. Their gradients lie in the gradients of those in the same way."""
+    """Returns q, k and v, given the `call.leading` tensors.
+
+    It finds their gradients in those tensors' gradients too.
+    """
     q, k, v = _unpacked(call, leading, sizes) if call.packed else leading
     if call.layout == "heads":
         return [_split_heads(x, 1, k.shape[1]) for x in (q, k, v)]
@@ -67,7 +70,7 @@ def factors(call: Call, leading: Sequence[Any], sizes: Sequence[Any]) -> Sequenc
 
 
 def with_groups(call: Call, captured: Sequence[Any], kv_heads: Any) -> list[Any]:
-    """The first captured tensors, with any dimension of all query heads cut in two."""
+    """Returns the captured tensors, with any dimension of all query heads split into KV heads and a group."""
     dims = dict(call.by_heads)
     return [_split_heads(x, dims[at], kv_heads) if at in dims else x for at, x in enumerate(captured)]
 
@@ -83,17 +86,17 @@ def operands(call: Call, tensors: Sequence[Any], sizes: Sequence[Any]) -> Operan
 
 
 def shapes(call: Call, tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[View]:
-    """q, k and v, for those who need no data."""
+    """Returns q, k and v as views without data."""
     return factors(call, [View.of(x) for x in tensors[: call.leading]], sizes)
 
 
 def scores(call: Call, q: Any, v: Any, sizes: Sequence[Any]) -> tuple[Any, ...]:
-    """(*batch, queries, keys)"""
+    """Returns the shape of the scores, (*batch, queries, keys)."""
     return *q.shape[:-1], call.attention.keys(v.shape, sizes)
 
 
 def rows(call: Call, x: Any, kv_heads: Any) -> Any:
-    """A tensor that is laid out as the result is, arranged as q."""
+    """Arranges a tensor that has the result's layout in the way that the operand q is arranged."""
     return _from_tokens(x, kv_heads, x.ndim == 3) if call.layout else x
 
 
@@ -110,7 +113,7 @@ def result_form(call: Call, q: Any, v: Any) -> Form:
 
 
 def as_result(call: Call, out: Any) -> Any:
-    """A tensor that is arranged as q, in the `result_form`."""
+    """Converts a tensor that is arranged as the operand q to the `result_form`."""
     shape, order = result_form(call, out, out)
     out = out.permute(0, 3, 1, 2, 4).reshape(shape) if call.layout else out
     if order == tuple(range(len(order))):
@@ -119,14 +122,14 @@ def as_result(call: Call, out: Any) -> Any:
 
 
 def lse_shape(call: Call, q: Any) -> tuple[Any, ...]:
-    """In memory, it is [*batch, queries] in every layout."""
+    """Returns the shape of the log-sum-exp. In memory, it is [*batch, queries] in every layout."""
     if not call.layout:
         return tuple(q.shape[:-1])
     return (q.shape[0], q.shape[1] * q.shape[2], q.shape[3])[call.attention.varlen is not None :]
 
 
 def gradient_forms(call: Call, leading: Sequence[Any]) -> list[Form]:
-    """The kernels sum those of k and v over the group, and over no other axis."""
+    """Returns the shapes and memory orders of the gradients. The kernels sum those of k and v over the group alone."""
     if call.layout and (call.layout == "heads") != (call.attention.order == BY_HEADS):
         return [(tuple(x.shape), _SWAPPED) for x in leading]
     if call.layout or call.packed or call.backward_in_pytorch or call.attention.cache:
@@ -138,7 +141,9 @@ def gradient_forms(call: Call, leading: Sequence[Any]) -> list[Form]:
 
 
 def as_given(call: Call, at: int, gradient: Any, shape: Sequence[int]) -> Any:
-    """The gradient of the captured tensor at this position, for the tensor as the call was given it."""
+    """Reshapes the gradient of the captured tensor at position `at` to the shape in which the call was given that
+    tensor.
+    """
     second = call.attention.second
     if call.layout and second and at in (second.q, second.k):
         gradient = gradient.permute(0, 3, 1, 2, 4)

@@ -28,7 +28,7 @@ def _log(x: float) -> float:
 
 
 def _clamp_passes_ties() -> bool:
-    """A clamp is a maximum or minimum but for the gradient at a tie, which those split evenly.
+    """Returns whether this PyTorch's clamp passes the gradient at a tie, which a maximum or a minimum splits evenly.
 
     Older releases of PyTorch pass all of it. Newer ones pass none beside a number, and split it beside a tensor.
     """

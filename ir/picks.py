@@ -37,7 +37,10 @@ def listed(keys: Any, end: Any, length: Any, distinct: bool, call: Callable[...,
 
 
 def is_among(number: Expr, entry: Callable[[Expr], Expr], length: Expr, most: int) -> Expr:
-    """By halving. `entry` gives those of a sorted list, whose `length` is at `most` so much."""
+    """Builds a binary search for `number` in a sorted list.
+
+    `entry` gives its entries, and its `length` is at most `most`.
+    """
     last, place, number = apply("sub", _INT, length, const(1)), const(0), cast(number, _INT)
     for power in reversed(range((most - 1).bit_length())):
         probe = apply("minimum", _INT, apply("add", _INT, place, const(1 << power)), last)

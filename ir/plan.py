@@ -22,7 +22,7 @@ class BlockSizes:
         return {name: size for name, size in vars(self).items() if size is not None}
 
     def of(self, part: str) -> tuple[int | None, int | None]:
-        """The sizes of one of the `PASSES`."""
+        """Returns the queries and the keys of a tile in one of the `PASSES`."""
         rows, keys = _names(part)
         return getattr(self, rows), getattr(self, keys)
 
@@ -77,7 +77,7 @@ class Plan:
     fp8: bool = False  # both products take 8 bits
 
     def smaller(self) -> "Plan | None":
-        """The next to try, if this one does not fit."""
+        """Returns the next plan to try if this one does not fit, or None if there is none."""
         if self.block_kv > self.block_q:
             return replace(self, block_kv=self.block_kv // 2)
         if self.block_q > SMALLEST_TILE:

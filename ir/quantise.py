@@ -1,4 +1,4 @@
-"""How products in 8 bits round: the scheme, and its model in PyTorch. docs/fp8.md gives the reasons.
+"""How products in 8 bits round: the scheme, and its model in PyTorch.
 
 Each token has scales of its own, so a key changes only the rows that see it.
 
@@ -33,12 +33,15 @@ SIGNS = 0x9E3779B1  # bit 31 of its product with a channel's square says whether
 
 
 def serves(attention: Attention) -> bool:
-    """Under dropout, a checkpoint's two runs must agree, and the second has gradients."""
+    """Returns whether an attention may be quantised.
+
+    Dropout rules that out, since a checkpoint's second run has gradients.
+    """
     return not (attention.cache or attention.dropout or attention.latent)
 
 
 def is_modelled(call: Call, dtype: torch.dtype) -> bool:
-    """For a q of this `dtype`. The operator `reference` rounds as products in 8 bits do, wherever those may run."""
+    """Returns whether the operator `reference` must round as products in 8 bits do, for a q of this `dtype`."""
     allowed = dtype == E4M3 or (call.pins.quantises and dtype.itemsize == 2 and not call.attention.descales)
     return allowed and call.pins.kernel == "reference" and serves(call.attention)
 
@@ -50,7 +53,12 @@ def held(channels: int) -> int:
 
 @lru_cache(maxsize=1024)
 def pivot(attention: Attention, group: tuple[int, ...]) -> Expr | None:
-    """A predicate, whose first key is seen by every row that sees any. None where the mask may have no such key."""
+    """Returns a predicate whose first key is seen by every row that sees any, or None if the mask may have no such key.
+
+    That key is subtracted from all keys, to remove their common part, and its score is added back exactly. A mean would
+    let keys change rows that do not see them. Under windows, documents, a bias or a mask that is written out, no key is
+    sure to be seen by all rows.
+    """
     mask = attention.mask
     tests = [test for test in (terms(mask.keep, "and") if mask.keep else ()) if KEY in test.axes]
     found = both(*tests, *([apply("le", torch.bool, mask.lower, index(KEY))] if mask.lower else ()))
@@ -59,7 +67,10 @@ def pivot(attention: Attention, group: tuple[int, ...]) -> Expr | None:
 
 
 def _rotated(x: Tensor) -> Tensor:
-    """By Hadamard's matrix, after some channels have changed their sign."""
+    """Rotates the channels by Hadamard's matrix, after some of them have changed their sign.
+
+    That spreads outliers over the channels. After it, int8 has a quarter of e4m3's error, at the same rate.
+    """
     x = F.pad(x, (0, held(x.shape[-1]) - x.shape[-1]))
     side = min(x.shape[-1], ROTATED)
     at = torch.arange(side, device=x.device)
@@ -102,7 +113,12 @@ def of_halves(
     kept: Tensor | None,
     with_lse: bool,
 ) -> reference.Results:
-    """For operands of 16 bits."""
+    """Models attention on 16-bit operands that are quantised.
+
+    v's power of two joins its key's logit. What is rounded is then each key's share of the result, so a sink with small
+    values does not drown the rest. Weights are rounded relative to the largest in their tile, so long tails of small
+    weights do not underflow.
+    """
     first = qkv[0].shape[-1] if attention.second else leading(qkv[0].shape[-1])
     q, k, v = (x.float() for x in (*reference.joined(attention, qkv[0], qkv[1], evaluate), qkv[2]))
     centre = _pivot_key(attention, group, k, evaluate)

@@ -24,13 +24,13 @@ Dense = Callable[[Attention, Sequence[Tensor], Evaluator, Tensor | None, bool], 
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b in at least fp32. Where b is broadcast, einsum makes rows of a's batch, and matmul would copy b."""
+    """Computes a @ b in at least fp32. It uses einsum, because matmul would copy a b that is broadcast."""
     wide = torch.promote_types(a.dtype, torch.float32)
     return torch.einsum("...ic,...cj->...ij", a.to(wide), b.to(wide))
 
 
 def logits_of(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> Tensor:
-    """With -inf for hidden keys, and any sink as one more key."""
+    """Returns the logits, with -inf for hidden keys, and any sink as one more key."""
     shape, score = evaluate.shape, product(q, k.mT)
     if second := attention.second:
         score = score + product(evaluate.tensors[second.q], evaluate.tensors[second.k].mT)
@@ -51,7 +51,7 @@ def logits_of(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -
 
 
 def softmax(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator, with_lse: bool) -> Results:
-    """The weights before dropout. The log-sum-exp of a row with no key is -inf."""
+    """Returns the weights before dropout, and the log-sum-exp if it is wanted, which is -inf in a row with no key."""
     logits = logits_of(attention, q, k, evaluate)
     empty = (logits == -math.inf).all(-1, keepdim=True) & attention.zero_if_empty
     logits = logits.masked_fill(empty, 0.0)
@@ -75,7 +75,7 @@ def largest(attention: Attention, given: Operands) -> Tensor:
 def written_out(
     attention: Attention, qkv: Sequence[Tensor], evaluate: Evaluator, kept: Tensor | None, with_lse: bool
 ) -> Results:
-    """With no `kept`, any dropout is PyTorch's own."""
+    """Computes a dense attention. `kept` marks the weights that dropout keeps, and without it PyTorch draws its own."""
     q, k, v = qkv
     weights, lse = softmax(attention, q, k, evaluate, with_lse)
     if attention.dropout and kept is not None:
@@ -86,7 +86,7 @@ def written_out(
 
 
 def _nothing(q: Tensor, k: Tensor, v: Tensor) -> Results:
-    """For rows that see no key. It reads no operand, yet gives each a gradient of zeros."""
+    """Returns the results of rows that see no key. It reads no operand, yet gives each a gradient of zeros."""
     wide = torch.promote_types(q.dtype, torch.float32)
     zero = q[..., :0].to(wide).sum() + k[..., :0].to(wide).sum() + v[..., :0].to(wide).sum()
     return zero.to(fp8.result_dtype(q.dtype, v.dtype)).expand(*q.shape[:-1], v.shape[-1]), (zero - math.inf).expand(
@@ -104,7 +104,7 @@ def _substituted(attention: Attention, leaves: Mapping[Expr, Expr]) -> Attention
 
 
 def with_scalars_read(attention: Attention, tensors: Sequence[Tensor]) -> Attention:
-    """With constants for the captured tensors that are one number each."""
+    """Returns the description with constants in the place of the captured tensors that hold one number each."""
     scalars = {x: const(tensors[x.value].item(), x.dtype) for x in attention.leaves if x.op == "load" and not x.args}
     return _mapped(attention, scalars) if scalars else attention
 
@@ -120,7 +120,7 @@ def of_one_sequence(
 
 
 def pieces(offsets: Tensor, total: int) -> list[int]:
-    """Of the tokens before the first sequence, of each sequence, and of the tokens after the last."""
+    """Returns the number of tokens before the first sequence, in each sequence, and after the last."""
     return [stop - start for start, stop in pairwise([0, *offsets.tolist(), total])]
 
 
@@ -145,7 +145,10 @@ def _dequantised(
     evaluate: Evaluator,
     *rest: Any,
 ) -> Results:
-    """`dense`, in fp32 or better, for products of this `dtype`. Beyond so many `channels`, k has a second key."""
+    """Calls `dense` on dequantised operands, in fp32 or better, for products of this `dtype`.
+
+    Beyond so many `channels`, k holds a second key.
+    """
     q, k, v = (x.to(qkv[0].dtype) for x in qkv)
     descales = attention.descales or Descales()
 
@@ -185,7 +188,7 @@ def _gathered(attention: Attention, given: Operands, queries: Sequence[int]) -> 
 
 
 def joined(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> tuple[Tensor, Tensor]:
-    """q and k of one product that gives the sum of both."""
+    """Returns a q and a k whose one product gives the sum of the description's two products."""
     if (second := attention.second) is None:
         return q, k
     q2, k2 = evaluate.tensors[second.q], evaluate.tensors[second.k]
@@ -193,7 +196,7 @@ def joined(attention: Attention, q: Tensor, k: Tensor, evaluate: Evaluator) -> t
 
 
 def _by_sequences(attention: Attention, given: Operands, with_lse: bool, dense: Dense) -> Results:
-    """For the descriptions of the functions, whose batch axes are (sequence, kv head, group)."""
+    """Computes a varlen or cached attention sequence by sequence. The batch axes must be (sequence, KV head, group)."""
     (q, k, v, tensors, sizes, _), varlen = given, attention.varlen
     pairs: Iterator[tuple[Tensor, ...]]
     if second := attention.second:
@@ -227,7 +230,7 @@ def _by_sequences(attention: Attention, given: Operands, with_lse: bool, dense: 
 
 
 def _whole(cache: Cache, x: Tensor, evaluate: Evaluator) -> Tensor:
-    """[*batch, places, channels]. It is a view where each sequence has its own row."""
+    """Gathers a cache into [*batch, places, channels]. The result is a view where each sequence has its own row."""
     if cache.page is index(0) and cache.slot is index(KEY) and len(x) == 1:
         return x[0].movedim(-3, 0)[: evaluate.shape[0], ..., : evaluate.shape[-1], :]
     return x[cache_indices(cache, x, evaluate)]
@@ -236,7 +239,7 @@ def _whole(cache: Cache, x: Tensor, evaluate: Evaluator) -> Tensor:
 def attend(
     attention: Attention, given: Operands, with_lse: bool = False, seeded: bool = True, dense: Dense = written_out
 ) -> Results:
-    """Any description, cut into dense ones. The host reads the offsets and lengths of a varlen batch or a cache."""
+    """Computes any description, by cutting it into dense ones. The host reads the offsets and lengths to do so."""
     if attention.descales:
         dtype = fp8.working(given.q.dtype)
         given = given._replace(q=given.q.to(torch.promote_types(dtype, torch.float32)))
@@ -275,12 +278,17 @@ def _attend(attention: Attention, given: Operands, with_lse: bool, seeded: bool,
 
 
 def _tokens(offsets: Tensor, longest: int, total: int) -> Tensor:
-    """[sequences, longest]: where each sequence's tokens lie. Beyond its end, any valid place."""
+    """Returns the positions of each sequence's tokens, as [sequences, longest].
+
+    Beyond a sequence's end they are any valid ones.
+    """
     return (offsets[:-1, None] + torch.arange(longest, device=offsets.device)).clamp(0, total - 1)
 
 
 def signed_weights(attention: Attention, given: Operands) -> Tensor:
-    """[sequences, kv heads, group, queries, keys], negative where dropped, and zero beyond a sequence's end."""
+    """Returns the weights [sequences, kv heads, group, queries, keys], negative where dropped and zero past a
+    sequence's end.
+    """
     (q, k, _, tensors, sizes, _), varlen = given, attention.varlen
     shape = (*q.shape[:-1], k.shape[-2])
     if varlen:

@@ -38,7 +38,9 @@ class SdpaForm:
 
 
 def _affine(expr: Expr, dtype: torch.dtype) -> tuple[Expr, Expr] | None:
-    """(a, b) with expr = a * score + b, where a is one number and b has the type `dtype`."""
+    """Returns (a, b) with expr = a * score + b, where a is one number and b has the type `dtype`, or None if there
+    are none.
+    """
     wide = torch.promote_types(dtype, torch.float32)
     if expr.op == "score":
         return const(1, wide), const(0, dtype)
@@ -67,7 +69,7 @@ def fills(attention: Attention) -> bool:
 
 
 def largest_score(q: Any, k: Any, call: Callable[..., Any] = run) -> Any:
-    """A bound on the size of q . k, or NaN. Every operation goes through `call`, as in `Evaluator`."""
+    """Returns a bound on the size of q . k, or NaN. Every operation goes through `call`, as in `Evaluator`."""
     norms = (call(aten.linalg_vector_norm.default, call(aten.detach.default, x), 2, [-1]) for x in (q, k))
     return call(aten.mul.Tensor, *(call(aten.to.dtype, call(aten.amax.default, x), torch.float32) for x in norms))
 
@@ -96,6 +98,9 @@ def express(attention: Attention, dtype: torch.dtype) -> SdpaForm | None:
 
 @lru_cache(maxsize=1024)
 def for_a_door(attention: Attention, dtype: torch.dtype) -> SdpaForm | None:
-    """With a mask in fp32 where `dtype` cannot hold it. SDPA would read a latent once for each head."""
+    """Returns the SDPA form for an eager entry point, or None. Its mask is in fp32 where `dtype` cannot hold it.
+
+    A latent gets none, because SDPA would read it once for each head.
+    """
     form = express(attention, dtype) or express(attention, torch.float32)
     return None if form is None or form.scales_q or attention.latent else form

@@ -2,6 +2,9 @@
 
 A comparison becomes a guard. Whatever else reads the value, as a hash or an index does, pins it with a guard too. So
 where the guards hold, the code that was traced would have taken the same course.
+
+So code that writes steps may use a length only as Python's operators do. It must pass a length to a step in PyTorch as
+an argument, and not in a closure.
 """
 
 import math
@@ -43,14 +46,17 @@ class Trace:
         return holds
 
     def function(self, result: str) -> Callable[[Sequence[int]], Any]:
-        """It gives None where a guard fails."""
+        """Compiles the trace to a function of the inputs, which returns `result`, or None where a guard fails."""
         source = "\n    ".join(["def traced(numbers):", *self._lines, f"return {result}"])
         exec(_compiled(source, "<attnfuse lengths>", "exec"), scope := dict(self._constants))
         return scope["traced"]  # type: ignore[no-any-return]
 
 
 class Symbol:
-    """No `int`, whose value C code could read unnoticed. Only one that is pinned may outlive its trace."""
+    """A traced number.
+
+    It is no `int`, whose value C code could read unnoticed, and may outlive its trace only if pinned.
+    """
 
     __slots__ = "name", "trace", "value"
 
@@ -94,12 +100,12 @@ def is_free(x: Any) -> bool:
 
 
 def value_of(x: Any) -> Any:
-    """With no guard."""
+    """Returns a number's present value without leaving a guard."""
     return x.value if type(x) is Symbol else x
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
-    """For a function of numbers that would pin them."""
+    """Calls a function of numbers as one traced step, where running its body on symbols would pin them."""
     if Symbol not in map(type, args):
         return function(*args)
     value, trace = function(*map(value_of, args)), next((x.trace for x in args if is_free(x)), None)

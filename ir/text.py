@@ -29,7 +29,10 @@ def record(kind: Record) -> Record:
 
 @cache
 def source_hash() -> str:
-    """It heads every text, so that no cache serves what another version of this package traced."""
+    """Returns a hash of this package's source.
+
+    It heads every text, so that no cache serves what another version traced.
+    """
     folders = os.walk(Path(__file__).parent.parent, followlinks=True)
     files = sorted(Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

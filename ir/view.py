@@ -8,7 +8,7 @@ import torch
 
 
 def dense_strides(shape: Sequence[Any], order: Sequence[int] | None = None) -> tuple[Any, ...]:
-    """`order` holds the dimensions in memory, outermost first."""
+    """Returns the strides of a dense tensor of this shape. `order` lists its dimensions in memory, outermost first."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
         strides[dim], step = step, step * shape[dim]
@@ -16,7 +16,7 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int] | None = None) -> t
 
 
 class View:
-    """Its methods are those of a tensor. Sizes may be symbolic.
+    """A tensor's layout, with methods like a tensor's. Sizes may be symbolic.
 
     `root` numbers the tensor that it lies in, `offset` elements from that one's first, whose address is `skew` bytes
     past a multiple of 16.
@@ -56,7 +56,7 @@ class View:
         return View(tuple(shape), tuple(strides), self.dtype, self.root, offset, self.skew)
 
     def _with(self, dim: int, count: int, sizes: tuple, steps: tuple, shift: Any = 0) -> "View":
-        """With others in the place of `count` dimensions from `dim` on."""
+        """Returns a view with these `sizes` and `steps` in the place of `count` dimensions from `dim` on."""
         dim %= len(self.shape)
         shape = self.shape[:dim] + sizes + self.shape[dim + count :]
         strides = self.strides[:dim] + steps + self.strides[dim + count :]
@@ -75,7 +75,7 @@ class View:
         return self._with(dim, 1, sizes, (self.strides[dim] * sizes[1], self.strides[dim]))
 
     def flatten(self, outer: int, inner: int) -> "View":
-        """Of two neighbours that are evenly spaced."""
+        """Merges two neighbouring dimensions, whose elements must be evenly spaced."""
         step = self.strides[outer if self.shape[inner] == 1 else inner]
         return self._with(outer, 2, (self.shape[outer] * self.shape[inner],), (step,))
 

@@ -75,7 +75,7 @@ def saved_by_eager(result: fx.Node, sources: Sequence[fx.Node]) -> set[Hashable]
 
 
 class Aliases:
-    """Of a whole graph with the regions inside it, before any site is replaced."""
+    """Which tensors may share memory, in a whole graph with the regions inside it, before any site is replaced."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph, self._clock = graph, 0
@@ -102,7 +102,10 @@ class Aliases:
         return [*self._inputs, *self._outputs]
 
     def writer(self, tensor: fx.Node, site: fx.Node, refused: Iterable[Hashable] = ()) -> Writer | None:
-        """Who may write to `tensor` after the node `site`. The caller may not write to the memory that is `refused`."""
+        """Returns who may write to `tensor` after the node `site`.
+
+        The caller may not write to the memory that is `refused`.
+        """
         time, same = self._times[site], _reach(storages(tensor), self._same)
         writes = self._is_written(same, time)
         reachable = _reach(storages(tensor), self._merged).difference(() if writes else refused)
@@ -114,7 +117,9 @@ class Aliases:
         return Writer.GRAPH if writes else None
 
     def writer_of_operand(self, tensor: fx.Node, site: fx.Node, refused: Iterable[Hashable]) -> Writer | None:
-        """A checkpointed region computes what it saves again, so the caller's writes do not reach that."""
+        """Does what `writer` does, but knows that a checkpoint computes its saved tensors again, out of the caller's
+        reach.
+        """
         if site.graph not in self._checkpoints:
             return self.writer(tensor, site, refused)
         return Writer.GRAPH if self._is_written(_reach(storages(tensor), self._same), self._times[site]) else None

@@ -64,7 +64,7 @@ def combine(outer: Expr, size: sympy.Expr, inner: Expr) -> Expr:
 
 
 def position(at: Index) -> Expr:
-    """An index as a number."""
+    """Returns an index as one integer expression."""
     if isinstance(at, Expr):
         return at
     joined: list[Axis] = []
@@ -84,7 +84,7 @@ def _quotient(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
 
 
 def divide(at: Index, sizes: Sequence[sympy.Expr]) -> list[Index]:
-    """The indices of the dimensions that one dimension is cut into."""
+    """Cuts the index of one dimension into the indices of several dimensions of these `sizes`."""
     wide = [dim for dim, size in enumerate(sizes) if size != 1]
     result: list[Index] = [()] * len(sizes)
     if len(wide) == 1:
@@ -122,7 +122,9 @@ def _join(indices: Sequence[Index], sizes: Sequence[sympy.Expr]) -> Index:
 
 
 def broadcast(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]:
-    """The indices of `source`, which is broadcast to the shape of `node`."""
+    """Returns the indices into `source`, which is broadcast to the shape of `node`, for the element of `node` at
+    `at`.
+    """
     pairs = zip(reversed(example(source).shape), reversed(example(node).shape), reversed(at), strict=False)
     return [() if hint(size) == 1 and hint(wide) != 1 else where for size, wide, where in pairs][::-1]
 
@@ -153,7 +155,7 @@ def _permute(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]
 
 
 def _offset(start: sympy.Expr, size: sympy.Expr) -> sympy.Expr:
-    """Where a slice starts. If it is not empty, it starts inside the tensor or is cut off at the front."""
+    """Returns where a slice starts. If it is not empty, it starts inside the tensor or is cut off at the front."""
     if start.is_negative:
         return sympy.Max(size + start, 0)
     if start.is_nonnegative:
@@ -177,7 +179,9 @@ def _select(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]:
 
 
 def _repeat(node: fx.Node, source: fx.Node, at: Sequence[Index]) -> list[Index]:
-    """`repeat` puts the copies outside the original axis, `repeat_interleave` inside it."""
+    """Follows an index through `repeat`, which puts the copies outside the original axis, or `repeat_interleave`
+    (inside).
+    """
     old = shape(source)
     inside = aten_name(node) == "repeat_interleave"
     if inside and (arguments(node).get("dim") is None or isinstance(example(arguments(node)["repeats"]), torch.Tensor)):

@@ -2,6 +2,11 @@
 
 One chunk's operands and logits, moved by its offsets, are a guess at those of the whole. The guess is right if it
 gives each chunk's own again, and hides the keys that a chunk of queries skips.
+
+The results of chunks of queries may be joined by `cat` or `stack`, or assigned to neighbouring slices, and the chunks
+may also be of the batch or the heads. Slices of one tensor are read in place, while chunks that are tensors of their
+own are joined in a copy. Their masks and biases must be parts of one: slices of one tensor, or positions that count on.
+Chunks of queries that cannot be joined are fused one by one.
 """
 
 import contextlib
@@ -68,21 +73,27 @@ class Block:
 
 
 class Undecided(Integers):
-    """For lifting a block. A test that comes out the same all over it may not do so over the whole."""
+    """Integer reasoning that decides no test, for lifting a block.
+
+    A test that is constant in a block may vary over the whole.
+    """
 
     def decide(self, test: Expr) -> Expr:
         return test
 
 
 def block_of(lifter: Lifter, softmax: Softmax, along: Run, start: sympy.Expr) -> Block:
-    """In a chunk of one key, only the rows tell q from k."""
+    """Makes a `Block` of a lifted softmax.
+
+    In a chunk of one key, only the rows tell which factor is q and which is k.
+    """
     core, rows = core_of(lifter, softmax), set(() if lifter.key else used(lifter.rows))
     terms = (replace(x, q=x.k, k=x.q) if rows & set(x.k.axes) > rows & set(x.q.axes) else x for x in core.terms)
     return Block(lifter, core._replace(terms=tuple(terms)), along, start)
 
 
 def _places(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Iterator[Place]:
-    """Where an element lies, and lay before each cut, view or cast that does not round."""
+    """Yields where an element lies, and where it lay before each cut, view or cast that does not round."""
     read = Read(node, tuple(at), lifter.end)
     with contextlib.suppress(Stop):
         while lifter.can_capture(read):
@@ -112,7 +123,7 @@ def _moved(axes: Run, to: Run, by: sympy.Expr) -> dict[Axis, Expr]:
 
 
 class Joint:
-    """`blocks` cover the axis `along`, if there is one."""
+    """Joins `blocks` into one attention. They cover the axis `along`, if there is one."""
 
     def __init__(self, blocks: Sequence[Block], along: Run, hints: Hints, join: Join) -> None:
         self.blocks, self.along, self.hints, self.join = blocks, along, hints, join
@@ -139,7 +150,10 @@ class Joint:
             raise Stop("the sizes of its chunks depend on data") from None
 
     def _unrelated(self, reason: str = "its chunks are not cut from the same q, k and v") -> Stop:
-        """Attentions whose results merely lie side by side are no chunks, and need no reason."""
+        """Returns the `Stop` for blocks that are no chunks.
+
+        Attentions whose results merely lie side by side get no reason.
+        """
         return Stop(reason if len(self.rows) < len(self.blocks) else "")
 
     def _check(self) -> None:
@@ -165,7 +179,9 @@ class Joint:
                 yield node, {block: each[node] for block, each in found.items()}
 
     def _key_starts(self) -> dict[Block, sympy.Expr]:
-        """As in the tensor that k or v is cut from. Failing that, the chunks are laid one after the other."""
+        """Returns where each block's keys start in the tensor that k or v is cut from, or else with the chunks laid
+        end to end.
+        """
         for _, at in (found for side in (0, -1) for found in self._common(side)):
             dims = [dim for dim, i in enumerate(at[self.model]) if used([i]) == self.model.key != ()]
             parts = {b: as_part(self.integers, sympy.S.One, position(at[b][dim]), b.key) for b in at for dim in dims}
@@ -189,7 +205,10 @@ class Joint:
                 reached = start + size
 
     def _check_skipped(self, v: Operand) -> None:
-        """One call may multiply a skipped value by 0. One that no chunk reads could be garbage."""
+        """Refuses to join chunks that skip a value which none of them reads.
+
+        It may be garbage, and one call multiplies it by 0.
+        """
         reached, unread = sympy.S.Zero, not set(self.along).isdisjoint(v.axes)
         for block, start in sorted(self.key_starts.items(), key=lambda pair: self._measure(pair[1])):
             unread |= not (start - reached).expand().is_nonpositive
@@ -199,7 +218,7 @@ class Joint:
 
     @property
     def edges(self) -> list[sympy.Expr]:
-        """If keys are skipped: the rows and keys at which that may begin or end."""
+        """The rows and keys at which a stretch of skipped keys may begin or end. It is empty if no key is skipped."""
         ends = [edge.expand() for _, start, size in self._gaps() for edge in (start, start + size)]
         return [*self.rows, *(x for x in ends if x != extent(self.key).expand())] if ends else []
 
@@ -218,7 +237,9 @@ class Joint:
         return tuple(names.get(axis, axis) for axis in leaves(run))
 
     def _normal(self, expr: Expr, meanings: Meanings | None = None) -> Expr:
-        """With other indices, and with equal integers spelled alike."""
+        """Returns the expression with its indices replaced by their `meanings`, and with equal integers spelled
+        alike.
+        """
         integers = self.integers
 
         def meaning(axis: Axis) -> Expr:
@@ -253,7 +274,7 @@ class Joint:
         return self._normal(whole, self._in_block(block, block.key, self.key_starts[block])) is self._normal(own)
 
     def _uncut(self, block: Block, expr: Expr) -> Expr:
-        """With each load taken from the tensor that its own was cut from. This splits no axis."""
+        """Returns the expression with each load reading the tensor that its own was cut from. This splits no axis."""
 
         def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
             if node.op != "load" or not args:
@@ -267,7 +288,7 @@ class Joint:
         return transform(expr, visit)
 
     def _bounded(self, expr: Expr) -> Expr:
-        """The source has shown no index to be in range at the keys that it skips."""
+        """Clamps the indices of loads, since the source has shown none to be in range at the keys that it skips."""
 
         def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
             if node.op == "load" and args:
@@ -277,7 +298,9 @@ class Joint:
         return transform(expr, visit)
 
     def _stairs(self) -> Expr | None:
-        """A guess at the keys that are not skipped: those of each chunk of queries move on by its size."""
+        """Guesses the mask of the keys that are not skipped: those of each chunk of queries move on by the chunk's
+        size.
+        """
         first, *_, last = self.rows.values() if len(self.rows) > 1 else ([], [])
         if not first or not (size := extent(first[0].along)).is_Integer:
             return None
@@ -303,7 +326,7 @@ class Joint:
         return None
 
     def _part(self, size: sympy.Expr, at: Expr, axes: Run) -> Part | None:
-        """As `as_part`, for an index in its normal form."""
+        """Does what `as_part` does, for an index in its normal form."""
         run = tuple(axis for axis in axes if axis in used([at]))
         start = (self.integers.read(at) - self.integers.read(self._normal(position(run)))).expand()
         return None if self.integers.parts(start) else Part(size, start, run)
@@ -342,7 +365,7 @@ class Joint:
         return x._replace(node=self.join([pieces[start] for start in starts], dim, not is_query), dims=dims)
 
     def _earliest(self, x: Operand) -> Operand:
-        """This may split axes."""
+        """Follows an operand back to the earliest tensor that holds it. This may split axes."""
         lifter = self.model.lifter
         read = Read(x.node, tuple(map(leaves, x.dims)), lifter.end)
         found = (
@@ -353,7 +376,7 @@ class Joint:
         return found._replace(repeated=found.repeated or x.repeated)
 
     def whole(self, lifter: Lifter) -> Core:
-        """It also tells `lifter` the axes."""
+        """Returns the core of the joined attention, and tells `lifter` its axes."""
         model = self.model
         joined = list(map(self._operand, range(len(model.operands))))
         if any(block.core.softmax.dropout for block in self.blocks):
@@ -371,6 +394,6 @@ class Joint:
 
     @property
     def share(self) -> float:
-        """Of the scores, that the blocks compute."""
+        """The share of all the scores that the blocks compute."""
         own = sum(self._measure(extent(block.along + block.key)) for block in self.blocks)
         return own / self._measure(extent(self.along + self.key))

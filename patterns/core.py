@@ -70,7 +70,8 @@ def _product(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 def product_reads(
     lifter: Lifter, node: fx.Node, at: Sequence[Index], axis: Callable[[Hashable, sympy.Expr], Run]
 ) -> tuple[list[Read], Run, list[list[Run]]]:
-    """Where a product reads its factors, what it sums over, and the dimensions of its result that only one has.
+    """Returns where a product reads its factors, what it sums over, and the dimensions of its result that only one
+    factor has.
 
     `axis` gives what it sums over, for a label and its size.
     """

@@ -19,19 +19,22 @@ _MOST_STEPS = 24
 
 
 def _may_be_widened(node: fx.Node, steps: int = 8) -> bool:
-    """It needs no lowering. Views, casts and gathers take their tensor first, and a product has two."""
+    """Returns whether a node may come from an FP8 tensor.
+
+    It needs no lowering, and looks at each node's first two inputs.
+    """
     if getattr(example(node), "dtype", None) in FP8:
         return True
     return steps > 0 and any(_may_be_widened(x, steps - 1) for x in node.all_input_nodes[:2])
 
 
 def held_sides(node: fx.Node) -> list[fx.Node]:
-    """Those operands of a product with a scale, or of a change of format, that may come of 8 bits."""
+    """Returns the operands that may come from 8 bits, if `node` multiplies by a scale or changes a format."""
     return [x for x in _sources(node) if _may_be_widened(x)] if source_of(node) is None else []
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:
-    """Those that may lead to 8 bits."""
+    """Returns the inputs of a node that may lead back to a tensor of 8 bits."""
     if aten_name(node) in PRODUCTS and arguments(node).get("rounding_mode") is None:
         sides = node.args[: 2 if aten_name(node) == "mul" else 1]
         return [x for x in sides if isinstance(x, fx.Node) and isinstance(example(x), torch.Tensor)]
@@ -42,7 +45,10 @@ def _sources(node: fx.Node) -> list[fx.Node]:
 
 
 def _trail(lifter: Lifter, read: Read, dtype: torch.dtype, rounds: bool, left: int) -> list[Step]:
-    """Empty unless it reaches 8 bits. If a later step `rounds` to less than `dtype`, no product may come before it."""
+    """Returns the steps back to 8 bits, or none if they do not get there.
+
+    If a later step `rounds` to less than `dtype`, no product may come before it.
+    """
     held = example(read.node).dtype
     if not left or is_dtensor(example(read.node)) or not (held.is_floating_point or held.itemsize == 1):
         return []
@@ -74,7 +80,7 @@ def format_of(steps: Sequence[Step]) -> torch.dtype | None:
 
 
 def times(lifter: Lifter, factor: Expr | None, step: Step, at: Sequence[Index]) -> Expr | None:
-    """`factor`, with that of a step for its element `at`."""
+    """Returns `factor` times the scale that one step applies to its element `at`."""
     if (op := aten_name(step.node)) not in PRODUCTS:
         return factor
     other = step.node.args[step.node.args[0] is step.source]
@@ -85,6 +91,6 @@ def times(lifter: Lifter, factor: Expr | None, step: Step, at: Sequence[Index]) 
 
 
 def resolved(factor: Expr, roles: Roles, channel: Run) -> Expr:
-    """In the kernel's own indices."""
+    """Rewrites a factor in the kernel's own indices."""
     factor = roles._replace(query=leaves(channel)).resolve(factor)
     return transform(factor, lambda node, args: CHANNEL if node is index(QUERY) else rebuild(node, args))

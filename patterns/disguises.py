@@ -18,6 +18,7 @@ def _spreads(factor: fx.Node, over: fx.Node) -> bool:
 
 
 def _could_be_one(node: fx.Node) -> bool:
+    """Returns whether a node could be a product in disguise."""
     if aten_name(node) in OTHER_PRODUCTS:
         return True
     return bool(steps := summands(node)) and any(_spreads(x, steps[-1]) for x in factors(node))
@@ -37,7 +38,10 @@ def _frontier(start: fx.Node, near: Callable[[fx.Node], list[fx.Node]], ends: Ca
 
 
 def _takes_weights(node: fx.Node, weights: set[fx.Node]) -> bool:
-    """A sum of masked weights is no product with values: those have channels, which the weights lack."""
+    """Returns whether a node could multiply the weights by values.
+
+    A sum of masked weights cannot, since it has no channels.
+    """
     if not _could_be_one(node):
         return False
     steps = summands(node)
@@ -49,7 +53,10 @@ def _is_plain(node: fx.Node) -> bool:
 
 
 def _is_a_layer(node: fx.Node) -> bool:
-    """Scores that come straight from a weight matrix are a router's, or a classifier's."""
+    """Returns whether a node is a `linear` with a parameter.
+
+    Scores that come straight from one are a router's or a classifier's.
+    """
     return aten_name(node) == "linear" and isinstance(example(factors(node)[1]), nn.Parameter)
 
 

@@ -22,7 +22,7 @@ _REDUCTIONS = {"amax", "max[0]", "logsumexp"}
 
 
 class Holds(IntEnum):
-    """Of two operands, the greater decides."""
+    """What a node holds. Where two operands hold different things, the greater decides."""
 
     ROWS = 1  # a maximum or a sum over the keys, a product with the values, or what is made of those
     SCORES = 2
@@ -61,7 +61,7 @@ def _weighs_chunks(factors: list[Flow]) -> bool:
 
 
 def flows(nodes: Iterable[fx.Node]) -> dict[fx.Node, Flow]:
-    """`nodes` are in the graph's order."""
+    """Says what each of the `nodes` holds. They must be in the graph's order."""
     found: dict[fx.Node, Flow] = {}
     for node in nodes:
         given = [found[x] for x in node.all_input_nodes if x in found and not sites.reads_only_the_shape(node, x)]

@@ -14,7 +14,7 @@ _WIDE = (torch.int32, torch.int64)  # narrower integers wrap around
 
 
 class Integers:
-    """Expressions as polynomials in the indices, the sizes and whatever else they hold.
+    """Treats expressions as polynomials in the indices, the sizes and whatever else they hold.
 
     `extent` gives the size of an axis.
     """
@@ -73,20 +73,22 @@ class Integers:
         return bool(value.expand().is_nonnegative)
 
     def slack(self, test: Expr) -> sympy.Expr | None:
-        """For an order between integers, the number that is >= 0 exactly when it holds."""
+        """Returns the number that is >= 0 exactly when an inequality between integers holds, or None for any other
+        test.
+        """
         if test.op not in ("lt", "le") or not all(map(self.covers, test.args)):
             return None
         return self.read(test.args[1]) - self.read(test.args[0]) - int(test.op == "lt")
 
     def decide(self, test: Expr) -> Expr:
-        """A comparison, or its truth value if that is the same everywhere."""
+        """Returns a comparison's truth value if that is the same everywhere, and otherwise the comparison."""
         slack = self.slack(test)
         if slack is None:
             return test
         return TRUE if self.is_nonnegative(slack) else FALSE if self.is_nonnegative(-slack - 1) else test
 
     def bounded(self, at: Expr, size: sympy.Expr, wraps: bool) -> Expr:
-        """An index that cannot leave a dimension of `size`. If it `wraps`, a negative one counts from the end.
+        """Clamps an index to a dimension of `size`. If it `wraps`, a negative one counts from the end.
 
         The clamp only keeps a kernel from a stray read: the graph asserts the range (`rewriter/checks.py`).
         """

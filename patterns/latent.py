@@ -2,6 +2,13 @@
 
 Expanded, its score is two products, and the second key is one that the heads share. Absorbed, the projections that make
 k and v from a latent act on q and on the result, and the latent itself is both k and v.
+
+projection may be `linear`, `matmul`, `addmm` or `einsum`, with a bias or a fixed scale, and its weights may be computed
+in the graph. A cache may be paged, if one table serves the latent and the rope key.
+
+A site stays expanded if the latent, the weights or the projection's result are overwritten before the attention ends,
+since the absorbed form would read other values. It also does if the projection and the two products run in different
+dtypes, since one kernel could not round as they do.
 """
 
 import math
@@ -56,7 +63,7 @@ class Forms(NamedTuple):
 
 
 def forms(lifter: Lifter, source: Form, dtype: torch.dtype, live: set[fx.Node]) -> Forms:
-    """This may split axes."""
+    """Finds the expanded and the absorbed form of a site, as far as it has them. This may split axes."""
     if is_dtensor(example(lifter.consumer)) or len(source.terms) > 2:
         return Forms(None, None, "it runs on DTensors, or adds more than two products")
     apart, expanded, joins = None, None, False
@@ -81,7 +88,7 @@ def forms(lifter: Lifter, source: Form, dtype: torch.dtype, live: set[fx.Node]) 
 
 
 def objection(absorption: Absorption | None, attention: Attention, captured: Sequence[fx.Node]) -> str | None:
-    """What speaks against absorbing, once the site is described."""
+    """Returns why the described site cannot be absorbed after all, or None if it can."""
     assert absorption is not None
     empty = attention.empty_rows
     zeros = attention.muted or empty == "zero" or (empty == "redo" and attention.zero_if_empty)
@@ -101,7 +108,10 @@ def _is_shared(term: Term, other: Term) -> bool:
 
 
 def _apart(lifter: Lifter, source: Form) -> Form | None:
-    """The site with the latent's term first, or else that of the key that heads do not share."""
+    """Returns the site with its terms apart, or None.
+
+    The latent's term comes first, or else that of the key which heads do not share.
+    """
     terms = source.terms if len(source.terms) == 2 else _taken_apart(lifter, source)
     for order in (terms, terms[::-1]):
         if _is_value(lifter, order[0].k, order[0].channel, source):
@@ -115,7 +125,7 @@ def _apart(lifter: Lifter, source: Form) -> Form | None:
 
 
 def _taken_apart(lifter: Lifter, source: Form) -> tuple[Term, ...]:
-    """A product as two, if k is joined from two pieces or v is its leading channels."""
+    """Splits the product into two terms, if k is joined from two pieces or v is its leading channels."""
     (term,), leading = source.terms, extent(source.value_channel)
     found = pieces.joined(lifter, term.k, term.channel)
     edge = found[0].width if found else leading
@@ -192,7 +202,7 @@ def _absorbed(lifter: Lifter, form: Form, dtype: torch.dtype, spine: set[fx.Node
 def _made_from(
     lifter: Lifter, nodes: Iterable[fx.Node], spine: set[fx.Node], live: set[fx.Node]
 ) -> frozenset[fx.Node] | None:
-    """These nodes and those that carry their values to the site. None if anything else needs them."""
+    """Returns these nodes and those that carry their values to the site, or None if anything else needs them."""
     found, work = set(), list(nodes)
     while work:
         node = work.pop()

@@ -131,7 +131,7 @@ class Lifter:
         self._depth = 0
 
     def summed(self, node: fx.Node, label: Any, size: sympy.Expr) -> Run:
-        """The axis that `node` sums over, the same on every visit."""
+        """Returns the axis that `node` sums over, which is the same on every visit."""
         return leaves(self._summed.setdefault((node, label), fresh(size)))
 
     def inner_axes(self) -> Run:
@@ -139,7 +139,8 @@ class Lifter:
 
     @contextmanager
     def addressing(self) -> Iterator[set[fx.Node]]:
-        """For lifting the addresses of operands. Gives the site's spine, which a product behind a table must not join.
+        """Sets the lifter up for the addresses of operands, and yields the site's spine, which a product behind a table
+        must not join.
 
         k and v may each flatten a table, so it is not captured there: their addresses must compare equal.
         """
@@ -151,7 +152,10 @@ class Lifter:
 
     @contextmanager
     def reading_bytes(self) -> Iterator[None]:
-        """For steps that build no expression, as none can hold 8 bits."""
+        """Lets the lifter step through tensors of 8 bits.
+
+        No expression can hold those, so none may be built meanwhile.
+        """
         self._bytes = True
         try:
             yield
@@ -167,7 +171,7 @@ class Lifter:
         return self.value(self.read(reader, node, at))
 
     def operand(self, reader: fx.Node, arg: Any, at: Sequence[Index], dtype: torch.dtype) -> Expr:
-        """An argument of a pointwise node, tensor or number, broadcast and cast to `dtype`."""
+        """Lifts an argument of a pointwise node, tensor or number, broadcast and cast to `dtype`."""
         if isinstance(example(arg), torch.Tensor):
             return cast(self.input(reader, arg, broadcast(reader, arg, at)), dtype)
         if not isinstance(example(arg), torch.SymInt | torch.SymFloat):
@@ -256,7 +260,7 @@ class Lifter:
         return cast(expr, value.dtype)
 
     def _written(self, read: Read) -> Expr | None:
-        """An element that was last written by an assignment, or through a view of another shape."""
+        """Lifts an element that was last written by an assignment, or through a view of another shape."""
         self.check(read.node)
         self._check_autograd_sees_the_write(read)
         time = self.memory.last_write(read.node, read.time)
@@ -303,7 +307,10 @@ class Lifter:
         return any(keys & (axes := set(used([i]))) and axes - keys for i in at)
 
     def _cost(self, expr: Expr) -> int:
-        """Instructions for each score. Predicates are free here: they become the mask."""
+        """Estimates the instructions that an expression takes for each score.
+
+        Predicates are free, as they become the mask.
+        """
         if expr.dtype == torch.bool or set(used([expr])).isdisjoint(self.key):
             return 0
         if expr.op == "load":

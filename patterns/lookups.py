@@ -87,7 +87,7 @@ def _look_up(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 
 @rule("cat", "concat", "concatenate")
 def _cat(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
-    """Only where the index stays within one piece, as it does for the scores beside a sink."""
+    """Lifts a `cat`, but only where the index stays within one piece, as it does for the scores beside a sink."""
     pieces, dim = arguments(node).values()
     integers, places = lifter.integers, list(at)
     place = integers.read(position(at[dim]))
@@ -103,7 +103,7 @@ def _cat(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 
 @rule("pad", "constant_pad_nd")
 def _pad(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
-    """As for `cat`, only where the index stays on one side of each edge."""
+    """Lifts a padding, but only where the index stays on one side of each edge."""
     given, integers, inner = arguments(node), lifter.integers, list(at)
     if given.get("mode", "constant") != "constant":
         raise Stop("it pads with something other than a constant")
@@ -121,7 +121,9 @@ def _pad(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
 
 @rule("setitem")
 def _assign(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
-    """An element of `x` after `x[subscript] = number`, where the subscript holds slices, integers and one mask."""
+    """Lifts an element of `x` after `x[subscript] = number`, where the subscript holds slices, integers and one
+    mask.
+    """
     target, subscript, number = node.args
     assert isinstance(target, fx.Node)
     items: list[Any] = list(subscript) if isinstance(subscript, tuple) else [subscript]
@@ -169,7 +171,9 @@ def _selects(item: Any, place: Expr, size: sympy.Expr) -> list[Expr]:
 
 @rule("diff")
 def _diff(lifter: Lifter, node: fx.Node, at: Sequence[Index]) -> Expr:
-    """Only for evenly spaced integers: transformers looks for packed sequences even in a plain `arange`."""
+    """Lifts `diff` of evenly spaced integers, because transformers looks for packed sequences even in a plain
+    `arange`.
+    """
     given = arguments(node)
     source, dim, before = given["self"], given["dim"] % len(at), given["prepend"]
     if given["n"] != 1 or given["append"] is not None or not lifter.integers.covers(const(0, example(node).dtype)):

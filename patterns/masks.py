@@ -40,7 +40,7 @@ def _raises_by(expr: Expr) -> float:
 
 
 def reach(expr: Expr) -> float:
-    """How far from 0 an expression can lie, short of overflow."""
+    """Returns a bound on how far from 0 an expression can lie, short of overflow."""
     sizes: dict[Expr, float] = {}
     for node in expr.walk():
         a, b, *_ = (*(sizes[arg] for arg in node.args), 0.0, 0.0)
@@ -76,7 +76,7 @@ def _hiding(expr: Expr, limit: float, is_mask: Callable[[Expr], bool], lenient: 
         return _hiding(arg, limit, is_mask, lenient)
 
     def beside(other: Expr) -> float:
-        """The limit for what is added to `other`."""
+        """Returns the limit for a term that is added to `other`."""
         lowest = torch.finfo(expr.dtype).min if lenient and expr.dtype.is_floating_point else -math.inf
         return max(limit - reach(other), min(lowest, limit)) - _raises_by(other)
 
@@ -169,7 +169,7 @@ def _pick(op: str, a: Expr | None, b: Expr | None) -> Expr | None:
 
 
 def interval(test: Expr, integers: Integers) -> Interval | None:
-    """Bounds on the key, free of the key, that say the same as `test`."""
+    """Returns bounds on the key that say the same as `test` and do not depend on the key, or None if there are none."""
     if KEY not in test.axes:
         return None, where(test, const(1 << 62), const(-1))
     if test.op in ("and", "or"):
@@ -207,7 +207,7 @@ def interval(test: Expr, integers: Integers) -> Interval | None:
 
 
 def _tightest(bounds: list[Expr], op: str, integers: Integers) -> Expr | None:
-    """The `op` of some bounds, without those that another always beats."""
+    """Returns the minimum or maximum (`op`) of some bounds, leaving out those that another always beats."""
     sign = 1 if op == "minimum" else -1
     kept: list[Expr] = []
     for bound in bounds:
@@ -246,7 +246,8 @@ def _always_sees_a_key(mask: Mask, integers: Integers, last_key: Expr) -> bool:
 def analyse(
     logits: Expr, integers: Integers, last_key: Expr, heads: int | None, zero_if_empty: bool, sink: bool
 ) -> tuple[Mask, Expr, Expr, EmptyRows, bool]:
-    """The mask, the `shown` and `plain` programs, what a row with no visible key gives, and whether it is `shallow`.
+    """Returns the mask, the `shown` and `plain` programs, what a row with no visible key gives, and whether it is
+    `shallow`.
 
     An addend from memory is searched for hidden tiles unless it varies along `heads`: then it is a bias, and
     searching it would cost about as much as using it.

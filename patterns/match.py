@@ -138,13 +138,16 @@ class Matcher:
     def match(
         self, anchor: fx.Node, differentiable: bool = False, consumer: fx.Node | None = None, kind: type = Lifter
     ) -> Match | Miss:
-        """With `differentiable`, as if gradients were needed. `consumer` picks one of several products with values."""
+        """Matches the site at `anchor`, as if gradients were needed if `differentiable`.
+
+        `consumer` picks one of several products with values.
+        """
         if (key := (anchor, differentiable, consumer, kind)) not in self._found:
             self._found[key] = self._match(*key)
         return self._found[key]
 
     def stands_alone(self, anchor: fx.Node) -> bool:
-        """Whether it is a site that could be replaced by itself."""
+        """Returns whether `anchor` is a site that could be replaced by itself."""
         return isinstance(found := self.match(anchor), Match) and not found.escapes
 
     def _match(self, anchor: fx.Node, differentiable: bool, wanted: fx.Node | None, kind: type) -> Match | Miss:
@@ -245,7 +248,7 @@ class Matcher:
         return replace(match, attention=attention, reductions=found[0], spine=frozenset(found[1]), escapes=())
 
     def joined(self, lifter: Lifter, end: fx.Node, dims: tuple[Run, ...], core: Core) -> Match:
-        """The site of a core that is put together from several. `lifter` has its axes and its spine."""
+        """Returns the site of a core that is put together from several chunks. `lifter` has its axes and its spine."""
         keyed = used(dim for x in (core.v, *(term.k for term in core.terms)) for dim in x.dims)
         roles = assign(used(dims), lifter.key, lifter.value_channel, lifter.rows, keyed, core.logits, self.hints)
         if len(core.logits.nodes) > MAX_NODES:
@@ -310,7 +313,7 @@ def core_of(lifter: Lifter, softmax: Softmax) -> Core:
 
 
 def _cause(lifter: Lifter) -> Stop:
-    """The stop that cut the way to the scores: the first at a node that lies after a product."""
+    """Returns the `Stop` that cut the way to the scores, which is the first at a node that lies after a product."""
 
     def after_a_product(node: fx.Node) -> bool:
         return sites.is_product(node) or aten_name(node) in SDPA or sites.follows_a_product(node)
@@ -320,7 +323,10 @@ def _cause(lifter: Lifter) -> Stop:
 
 
 def _check_roundings(lifter: Lifter, dtypes: list[torch.dtype]) -> None:
-    """Kernels keep the scores and weights at fp32 or better, which hides no rounding coarser than the products' own."""
+    """Refuses a site that rounds its scores or weights more coarsely than its products do.
+
+    The kernels keep them in fp32.
+    """
     coarsest = max(torch.finfo(dtype).eps for dtype in (*dtypes, torch.float32))
     for node in sorted(lifter.spine):
         value = example(node)
@@ -329,7 +335,7 @@ def _check_roundings(lifter: Lifter, dtypes: list[torch.dtype]) -> None:
 
 
 def _check_scrubbed(lifter: Lifter, softmax: Softmax, v: Operand) -> None:
-    """A NaN among the scores spoils their gradient as in the source, but here that of v too.
+    """Refuses `nan_to_num` on the weights where only v needs a gradient, which a NaN among the scores would spoil here.
 
     Under dropout, the two runs of a checkpoint must decide alike, and only the second has gradients.
     """
@@ -420,7 +426,10 @@ def _describe(softmax: Softmax, logits: Expr, roles: Roles, order: tuple[int, ..
 
 
 def numbered(expr: Expr, tensors: list[fx.Node], sizes: list[sympy.Expr]) -> Expr:
-    """With positions in place of the captured nodes and sizes. New ones are added to the lists."""
+    """Returns the expression with positions in the place of captured nodes and sizes.
+
+    New ones are added to the lists.
+    """
 
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
         table: list | None = {"load": tensors, "size": sizes}.get(node.op)
@@ -442,7 +451,7 @@ def is_held_as(x: Operand, dtype: torch.dtype) -> bool:
 
 
 def _pages(lifter: Lifter, form: Form, dtype: torch.dtype) -> list[Pages]:
-    """The caches behind the keys and the values, if all of them have one."""
+    """Returns the caches behind the keys and the values, or nothing unless all of them have one."""
     keyed = _keyed(form)
     if len(form.terms) == 1 and not lifter.differentiable:
         narrow = list(takewhile(bool, (paging.follow_to_fp8(lifter, *each, dtype) for each in keyed)))

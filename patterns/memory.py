@@ -54,7 +54,7 @@ def _layout(node: fx.Node) -> tuple:
 
 
 def is_exp_in_place(node: fx.Node) -> bool:
-    """As `torch.exp(x, out=x)`."""
+    """Returns whether a node is `torch.exp(x, out=x)`."""
     return node.target is torch.exp and node.args == (node.kwargs.get("out"),)
 
 

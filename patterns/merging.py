@@ -45,7 +45,7 @@ _NOT_ONE_SOFTMAX = "its chunks of keys are not merged into exactly one softmax"
 
 
 class _TooDeep(Exception):
-    """It holds the arguments of a `value` that must come first."""
+    """Interrupts a deep recursion. It holds the arguments of a `value` call that must be made first."""
 
 
 class Keys(NamedTuple):
@@ -76,7 +76,10 @@ class Merged(NamedTuple):
 
 @dataclass(frozen=True)
 class _Value:
-    """`number`, or `unit` times its logarithm. With `keys`, `number` is multiplied by the exponential of the logit."""
+    """A value in the proof: `number`, or `unit` times its logarithm.
+
+    With `keys`, `number` is multiplied by exp(logit).
+    """
 
     number: int
     unit: float | None = None
@@ -94,7 +97,7 @@ class _Empty(NamedTuple):
 
 
 def hidden(logits: Expr) -> Expr:
-    """Where a logit is -inf, whatever its score."""
+    """Returns the predicate that says where a logit is -inf, whatever its score."""
     if not logits.has("product"):
         loaded = any(x.dtype.is_floating_point for x in logits.find("load"))
         infinite = loaded or logits.has("log") or any(math.isinf(x.value) for x in logits.find("const"))
@@ -120,7 +123,7 @@ def _in_both(a: Cases, b: Cases) -> Cases:
 
 
 def _fills(chunks: Iterable[Keys]) -> set[float]:
-    """The finite ones."""
+    """Returns the finite numbers that these chunks fill hidden logits with."""
     return {fill for keys in chunks for fill in finite_fills(keys.logits)}
 
 
@@ -133,7 +136,7 @@ def _is_finite(x: Any) -> bool:
 
 
 def _is_a_mask(x: Any) -> bool:
-    """Whether it is 0 or 1."""
+    """Returns whether `x` is an expression that is either 0 or 1."""
     return isinstance(x, Expr) and x.op == "where" and {arg.is_const and arg.value + 1 for arg in x.args[1:]} == {1, 2}
 
 
@@ -158,7 +161,9 @@ class _Proof:
         return self._atoms.setdefault(label, self._random.randrange(2, _PRIME))
 
     def value(self, read: Read, key: Run = ()) -> Any:
-        """A `_Value`, an `_Empty`, a float, or an expression that has nothing to do with the scores."""
+        """Evaluates what is read, to a `_Value`, an `_Empty`, a float, or an expression that has nothing to do with
+        the scores.
+        """
         memo = read.node, read.at, self.lifter.memory.last_write(read.node, read.time)
         if memo not in self._done:
             if self._depth > _MAX_DEPTH:
@@ -171,7 +176,7 @@ class _Proof:
         return self._done[memo]
 
     def result(self, read: Read) -> Any:
-        """As `value`. A long loop is taken in stretches, which Python's stack can hold."""
+        """Does what `value` does, but takes a long loop in stretches that Python's stack can hold."""
         work: list[tuple] = [(read, ())]
         while work:
             try:
@@ -210,14 +215,17 @@ class _Proof:
         return replace(found, detached=True) if found.keys else self._detached(found)
 
     def _detached(self, x: _Value) -> _Value:
-        """It has a gradient of its own, so it is another unknown."""
+        """Returns the detached form of a value. Its gradient differs, so it becomes another unknown."""
         found = x if x.detached else replace(x, number=self.atom("detached", x.number), detached=True)
         if x.number in self._maxima.get(x.over, ()):
             self._maxima[x.over].add(found.number)
         return found
 
     def _axis(self, at: Sequence[Index], size: sympy.Expr) -> Run:
-        """Chunks of one size share their axis, so that equal logits are equal expressions."""
+        """Returns the key axis of a chunk.
+
+        Chunks of one size share theirs, so that equal logits are equal expressions.
+        """
         key = leaves(self.keys.setdefault(size, fresh(size)))
         if not set(used(at)).isdisjoint(used(self.keys.values())):
             raise Stop("it reduces over another axis than the keys")
@@ -241,7 +249,7 @@ class _Proof:
         return self._add(self._mul(found, alpha), self._mul(addend, beta) if beta != 0 else 0.0)
 
     def _weighted_sum(self, node: fx.Node, at: Sequence[Index]) -> _Value:
-        """A product that sums over the chunks, or over nothing."""
+        """Evaluates a product that sums over the chunks, or over nothing."""
         reads, summed, _ = product_reads(self.lifter, node, at, lambda _, size: fresh(size))
         if aten_name(node) not in ("einsum", "matmul", "bmm") or len(summed) > 1 or not _is_few(extent(summed)):
             raise Stop(_NOT_ONE_SOFTMAX)
@@ -300,7 +308,10 @@ class _Proof:
         return x.keys
 
     def _empty(self, keys: Keys) -> Cases:
-        """Never, if all rows are sure to see the first of these keys, or else the last."""
+        """Returns the cases in which a row sees none of these keys.
+
+        There are none if all rows surely see the first or the last.
+        """
         test, decide = hidden(keys.logits), Integers(lambda axis: axis.size).decide
 
         def at(place: Callable[[Any], Expr]) -> Expr:
@@ -395,7 +406,7 @@ class _Proof:
         return self._guard(op, x, dtype)
 
     def _guard(self, op: str, x: dict[str, Any], dtype: torch.dtype) -> Any:
-        """Tests whether a row has seen a key, and what is put in the place of a value where it has not."""
+        """Evaluates a test of whether a row has seen a key, or the replacement of a value in the rows that have not."""
         a = x.get("self")
         if op == "logical_not" and isinstance(a, _Empty):
             return a._replace(holds=not a.holds)
@@ -422,7 +433,7 @@ class _Proof:
         raise Stop(_NOT_ONE_SOFTMAX)
 
     def _zeroed(self, test: Expr, *branches: Any) -> _Value:
-        """Weights that are 0 on one side of a test."""
+        """Evaluates weights that are set to 0 on one side of a test."""
         kept = branches[branches[0] == 0]
         axis, logits = self._keyed(kept, False)
         logits = where(test, *(logits if x is kept else const(-math.inf, logits.dtype) for x in branches))
@@ -435,7 +446,9 @@ class _Proof:
         return self._maximum(a, b)
 
     def _bounded(self, total: Any, limit: Any, dtype: torch.dtype) -> _Value:
-        """A sum of weights with a lower limit. That is idle if the best key has a weight of 1, and the row sees one."""
+        """Evaluates a sum of weights with a lower limit, which has no effect if the row sees a key and its best
+        weight is 1.
+        """
         exact = sum(self.atom("Z", keys) for keys in self._number(total).over) % _PRIME
         shifted = any(total.number * top % _PRIME == exact for top in self._maxima.get(total.over, ()))
         if not (shifted and _is_finite(limit) and limit < 1) or 0 < rounded(limit, dtype) < torch.finfo(dtype).tiny:
@@ -510,7 +523,7 @@ class _Proof:
         return _Value(number, None, None, vanishes, a.over | b.over, a.detached and b.detached)
 
     def _exp(self, x: Any, base: float = 1.0) -> _Value:
-        """`base` is the logarithm of the base."""
+        """Evaluates an exponential. `base` is the natural logarithm of its base."""
         if isinstance(x, _Value) and x.unit:
             self.scale = self.scale or x.unit * base
         return replace(self._logarithm(x, (self.scale or 1.0) / base), unit=None)
@@ -552,7 +565,7 @@ class _Proof:
 
 
 def prove(lifter: Lifter, flows: dict[fx.Node, Flow], read: Read) -> Merged:
-    """The chunks of the one softmax that gives what is read. Raises `Stop` if there is none."""
+    """Returns the chunks of the one softmax that gives what is read, and raises `Stop` if there is none."""
     keys: dict[sympy.Expr, Run] = {}
 
     def splits() -> int:

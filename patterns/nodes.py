@@ -41,7 +41,7 @@ def example(arg: Any) -> Any:
 
 
 def with_example(meta: dict[str, Any], value: Any) -> dict[str, Any]:
-    """A node's metadata, for a node with another value."""
+    """Returns a copy of a node's metadata, for a node with another value."""
     origin = "nn_module_stack", "stack_trace", "source_fn_stack", "custom", AUTOCAST
     kept = {key: meta[key] for key in origin if key in meta}
     return kept | {key: value for key in _VALUES if key in meta}
@@ -63,7 +63,7 @@ def hint(number: Any) -> int:
 
 
 def dim_order(value: torch.Tensor) -> list[int]:
-    """Its dimensions in memory, outermost first."""
+    """Returns a tensor's dimensions in the order in which they lie in memory, outermost first."""
     return sorted(range(value.ndim), key=lambda dim: -hint(value.stride(dim)))
 
 

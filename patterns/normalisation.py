@@ -36,14 +36,14 @@ def underflow(dtype: torch.dtype) -> float:
 
 
 def _less(expr: Expr, reduction: str) -> tuple[Expr, Expr] | None:
-    """(x, m) if `expr` is x - m, with m that reduction."""
+    """Returns (x, m) if `expr` is x - m, where m is that `reduction`, and otherwise None."""
     expr = bare(expr)
     found = expr.op == "sub" and bare(expr.args[1]).op == reduction
     return (expr.args[0], bare(expr.args[1])) if found else None
 
 
 def _unshifted(logits: Expr, sink: Expr | None = None) -> tuple[Expr, Expr | None] | None:
-    """The logits and the sink before their own maximum was taken from both."""
+    """Returns the logits and the sink as they were before their own maximum was subtracted, or None if it was not."""
     found = _less(logits, "rowmax")
     if found is None or bare(found[1].args[0]) is not bare(found[0]):
         return None
@@ -54,7 +54,7 @@ def _unshifted(logits: Expr, sink: Expr | None = None) -> tuple[Expr, Expr | Non
 
 
 def _unshifted_before_a_scale(exponent: Expr) -> tuple[Expr, None] | None:
-    """As in exp2(x - max(x))."""
+    """Undoes a shift by the maximum that comes before a scale, as in exp2(x - max(x))."""
     inner, scale = split_scale(exponent)
     if not (scale.is_const and scale.value <= 1 and (found := _unshifted(inner))):  # more could overflow a fill
         return None
@@ -62,7 +62,9 @@ def _unshifted_before_a_scale(exponent: Expr) -> tuple[Expr, None] | None:
 
 
 def _shifted_earlier(expr: Expr) -> Expr | None:
-    """Logits without a maximum that was taken from the scores before they were scaled, biased or masked."""
+    """Returns the logits without a maximum that was subtracted before the scores were scaled, biased or masked, or
+    None.
+    """
     if (found := _unshifted(expr)) is not None:
         return None if can_sink(found[0]) else cast(found[0], expr.dtype)
     spine = [at for at, arg in enumerate(expr.args) if arg.has("product")]
@@ -88,7 +90,7 @@ def _quotient(expr: Expr) -> tuple[Expr, Expr] | None:
 
 
 def _zeroed(weights: Expr) -> Softmax | None:
-    """A softmax that is then set to 0 in rows with no visible key, or at the keys that its own mask hid."""
+    """Recognises a softmax that is then set to 0 in rows with no visible key, or at the keys that its own mask hid."""
     test, a, b = weights.args
     test, zero, softmax = (test, a, bare(b)) if a.is_const else (negate(test), b, bare(a))
     if not (zero.is_const and zero.value == 0 and softmax.op == "softmax" and len(softmax.args) == 1):
@@ -108,7 +110,10 @@ def _zeroed(weights: Expr) -> Softmax | None:
 
 
 def _multiplied_by_its_mask(weights: Expr) -> Softmax | None:
-    """The same as setting hidden keys to 0, unless the fill is -inf: then an empty row stays NaN."""
+    """Recognises a softmax times its mask.
+
+    That sets hidden keys to 0, but under a fill of -inf an empty row stays NaN.
+    """
     for softmax, mask in (weights.args, weights.args[::-1]):
         if mask.op == "where" and {arg.value if arg.is_const else None for arg in mask.args[1:]} == {0, 1}:
             test, *factors = mask.args
@@ -120,7 +125,7 @@ def _multiplied_by_its_mask(weights: Expr) -> Softmax | None:
 
 
 def _with_a_sink(numerator: Expr, total: Expr) -> Softmax | None:
-    """exp(x - m) / (sum(exp(x - m)) + exp(sink - m)), where m is the largest of x and the sink."""
+    """Recognises exp(x - m) / (sum(exp(x - m)) + exp(sink - m)), where m is the largest of x and the sink."""
     shifted = bare(numerator.args[0])
     if total.op != "add" or shifted.op != "sub" or (top := bare(shifted.args[1])).op not in ("maximum", "clamp_min"):
         return None
@@ -136,7 +141,7 @@ def _with_a_sink(numerator: Expr, total: Expr) -> Softmax | None:
 
 
 def recognise(result: Expr, by_rows: Callable[[Expr], bool]) -> Softmax:
-    """The softmax whose product with the values is `result`. `by_rows` says if all keys share an expression."""
+    """Returns the softmax whose product with the values is `result`. `by_rows` says if all keys share an expression."""
     result = bare(result)
     late = _quotient(result)
     product = late[0] if late else result
@@ -146,7 +151,7 @@ def recognise(result: Expr, by_rows: Callable[[Expr], bool]) -> Softmax:
 
 
 def _without_nan(weights: Expr) -> Expr | None:
-    """x, if `weights` is x with 0 in the place of NaN."""
+    """Returns x if `weights` is x with 0 in the place of NaN, and otherwise None."""
     if weights.op != "where":
         return None
     test, a, b = weights.args

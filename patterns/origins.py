@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 def only_piece(node: fx.Node) -> fx.Node | None:
-    """What a `cat` copies, if its other pieces are empty, as those of a fresh cache are."""
+    """Returns the tensor that a `cat` copies, if its other pieces are empty, as those of a fresh cache are."""
     if aten_name(node) not in CATS:
         return None
     pieces = [piece for piece in arguments(node)["tensors"] if 0 not in shape(piece)]

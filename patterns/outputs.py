@@ -26,7 +26,9 @@ class Slot(NamedTuple):
 
 
 def pieces(cat: fx.Node, live: set[fx.Node]) -> tuple[list[fx.Node], set[fx.Node]]:
-    """Those of a `cat`, through others along the same dimension that only it reads, and all those `cat`s."""
+    """Returns the pieces of a `cat`, looking through inner `cat`s on the same dimension that only it reads, and all
+    those `cat`s.
+    """
     found, cats, dim = [], {cat}, _dim(cat)
     work = list(reversed(arguments(cat)["tensors"]))
     while work:
@@ -45,7 +47,9 @@ def _dim(cat: fx.Node) -> int:
 
 
 def _bounds(write: fx.Node) -> tuple[fx.Node, fx.Node, dict[int, tuple]] | None:
-    """The target, the piece, and for each dimension that is sliced its start and stop."""
+    """Returns a write's target, its piece, and the start and stop in each sliced dimension, or None if it is no such
+    write.
+    """
     if is_assignment(write):
         target, subscript, piece = write.args
         items = list(subscript) if isinstance(subscript, tuple) else [subscript]
@@ -99,7 +103,7 @@ def _is_undisturbed(slots: list[Slot], memory: Memory) -> bool:
 
 
 def assignments(memory: Memory, live: set[fx.Node]) -> Iterator[list[Slot]]:
-    """Writes to neighbouring slices of one tensor, in the order of those."""
+    """Yields each run of writes to neighbouring slices of one tensor, in the order of the slices."""
     found: dict[Hashable, list[Slot]] = defaultdict(list)
     for slot in filter(None, (_slot(node) for node in memory.nodes if node in live)):
         found[slot.target, slot.dim].append(slot)

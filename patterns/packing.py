@@ -1,4 +1,9 @@
-"""Recognises q, k and v that are cut from one dense buffer, and hold each of its elements once."""
+"""Recognises q, k and v that are cut from one dense buffer, and hold each of its elements once.
+
+They may be cut by `split`, `chunk`, `tensor_split`, `unbind`, slices or integer indices, in any order, in unequal
+widths, or interleaved by head. Views, `contiguous`, `reshape`, repeated heads and a `cat` onto an empty cache are
+looked through. The channels must lie side by side.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -55,7 +60,7 @@ def _indices(lifter: Lifter, operand: Operand, steps: Sequence[Step]) -> Iterato
 
 
 def pack(options: Sequence[Shared], roles: Roles, channel: Run, keyed: Run, hints: Hints) -> Packed | None:
-    """The first option that will serve. `keyed` holds the axes of k and v."""
+    """Returns the first of the `options` that q, k and v fill exactly, or None. `keyed` holds the axes of k and v."""
     batch = [(axis,) for axis in roles.batch]
     heads = [run if run[0] in keyed else () for run in batch]
     dims = [*batch, roles.query, channel], [*heads, roles.key, channel], [*heads, roles.key, roles.value_channel]
@@ -76,7 +81,9 @@ def _same(a: sympy.Expr, b: sympy.Expr) -> bool:
 
 
 def _place(at: Sequence[Index], strides: Sequence[sympy.Expr], dims: Sequence[Run]) -> Place:
-    """The elements at `at` of a tensor with these strides, as a view with one dimension for each of `dims`."""
+    """Describes the elements at `at` of a tensor with these strides as a view, with one dimension for each of
+    `dims`.
+    """
     integers = Integers(lambda axis: axis.size)
     offset = sympy.Add(*(integers.read(position(i)) * stride for i, stride in zip(at, strides, strict=True))).expand()
     steps: dict[Axis, sympy.Expr] = defaultdict(lambda: sympy.S.Zero)

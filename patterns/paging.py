@@ -1,4 +1,10 @@
-"""Recognises k and v that are gathered from a cache or widened from 8 bits, for the kernels to read in place."""
+"""Recognises k and v that are gathered from a cache or widened from 8 bits, for the kernels to read in place.
+
+k and v may be separate or stacked, have their heads before or after the slots, and be written to earlier in the graph.
+The cache and its table must not be overwritten before the attention ends. An FP8 cache may be held as uint8 and viewed,
+and be gathered before or after it is widened. It is widened as written if its product with the scale is rounded more
+coarsely than the attention's, or if k and v are cut at different places or rounded in the same graph.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,7 +58,7 @@ def follow(lifter: Lifter, operand: Operand, channel: Run) -> Pages | None:
 
 
 def follow_to_fp8(lifter: Lifter, operand: Operand, channel: Run, dtype: torch.dtype) -> Pages | None:
-    """Likewise, for one that a product in `dtype` reads from 8 bits. It need not be gathered."""
+    """Returns the FP8 cache that a product in `dtype` reads k or v from, or None. The cache need not be gathered."""
     steps = descaling.trail(lifter, operand.node, dtype)
     ends = [at for at, step in enumerate(steps) if example(step.source).itemsize == 1 and step.is_intact(lifter)]
     gathers = [at for at in ends if aten_name(steps[at].node) in GATHERS]
@@ -80,7 +86,10 @@ def _behind(lifter: Lifter, steps: Sequence[Step], operand: Operand, channel: Ru
 
 
 def _pages(lifter: Lifter, node: fx.Node, places: Sequence[tuple[sympy.Expr, Expr]], axes: Run, channel: Run) -> Pages:
-    """`places` has a size and an index for each part of the cache. What no view can express becomes the address."""
+    """Describes a cache, given a size and an index for each of its parts.
+
+    What no view can express becomes the address.
+    """
     free = set(axes) - set(leaves(lifter.key))
     parts, addressed = [], []
     for size, at in places:
@@ -101,7 +110,7 @@ def _pages(lifter: Lifter, node: fx.Node, places: Sequence[tuple[sympy.Expr, Exp
 
 
 def _unclamped(at: Expr, size: sympy.Expr) -> Expr:
-    """The kernels clamp a page and a slot themselves."""
+    """Removes the clamp from a page or a slot, because the kernels clamp those themselves."""
     for op, limit in (("minimum", size_expr(size - 1)), ("maximum", const(0))):
         if at.op == op and at.args[1] is limit:
             at = at.args[0]
@@ -109,7 +118,7 @@ def _unclamped(at: Expr, size: sympy.Expr) -> Expr:
 
 
 def cache(held: Sequence[Pages], roles: Roles, hints: Hints) -> Cache | None:
-    """None unless a key, in all its pieces, and its value lie at the same address."""
+    """Describes the cache, or returns None unless a key, in all its pieces, and its value lie at the same address."""
     (page, slot), *others = (list(map(roles.resolve, pages.address)) for pages in held)
     alike = len(held) < 2 or [*map(extent, held[0].axes)] == [*map(extent, held[1].axes)]
     same = alike and all(other == [page, slot] for other in others)

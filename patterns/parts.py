@@ -20,14 +20,14 @@ class Part(NamedTuple):
 
 
 def as_part(integers: Integers, size: sympy.Expr, at: Expr, axes: Run) -> Part | None:
-    """None unless `at` counts up along some of `axes`, in their order."""
+    """Returns an index as a `Part`, or None unless it counts up along some of `axes`, in their order."""
     run = tuple(axis for axis in axes if axis in used([at]))
     start = (integers.read(at) - integers.read(position(run))).expand()
     return None if integers.parts(start) else Part(size, start, run)
 
 
 class StandIns:
-    """Axes in the place of computed indices, such as a slice's. Unlike those, they can be split by a reshape."""
+    """Gives axes that stand for computed indices, such as a slice's. Unlike those, they can be split by a reshape."""
 
     def __init__(self) -> None:
         self._meanings: dict[Axis, Expr] = {}

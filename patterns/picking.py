@@ -33,7 +33,7 @@ def _picked(number: Expr, entry: Expr, along: Run, length: sympy.Expr) -> Expr:
 
 
 def _is_one_or_zero(x: Expr) -> bool:
-    """Or more than one, which no comparison of a tally can tell from it."""
+    """Returns whether `x` is always 0 or at least 1. No comparison of a tally with zero can tell 1 from more."""
     return x.dtype == torch.bool or all(
         n.is_const and (n.value == 0 or n.value >= 1) for n in (x.args[1:] if x.op == "where" else (x,))
     )
@@ -67,7 +67,7 @@ def _scatter(lifter: "Picking", node: fx.Node, at: Sequence[Index]) -> Expr | No
 
 
 def _assignment(lifter: "Picking", node: fx.Node, at: Sequence[Index]) -> Expr | None:
-    """`x[rows, picks] = number`, where all the indices but one only count up, and the picks come last."""
+    """Lifts `x[rows, picks] = number`, where all the indices but one only count up, and the picks come last."""
     target, subscript, number = node.args
     assert isinstance(target, fx.Node)
     items = list(subscript) if isinstance(subscript, tuple) else [subscript]
@@ -95,7 +95,7 @@ def _one_hot(lifter: "Picking", node: fx.Node, at: Sequence[Index]) -> Expr:
 
 
 def _reduction(lifter: "Picking", node: fx.Node, at: Sequence[Index]) -> Expr | None:
-    """Of `picks == key` over the picks."""
+    """Lifts a reduction of `picks == key` over the picks."""
     given = arguments(node)
     dims, source = [given["dim"]] if isinstance(given.get("dim"), int) else given.get("dim") or [], given["self"]
     if len(dims) != 1 or example(source).is_floating_point() or not shape(source):
@@ -118,13 +118,13 @@ def _reduction(lifter: "Picking", node: fx.Node, at: Sequence[Index]) -> Expr | 
 
 
 def _joined(lifter: "Picking", node: fx.Node, at: Sequence[Index]) -> Expr | None:
-    """Masks side by side, as that of a window and that of picks among other keys."""
+    """Lifts masks that are joined side by side, such as that of a window and that of picks among other keys."""
     pieces, dim = arguments(node).values()
     if set(used([at[dim]])).isdisjoint(used([lifter.key])):
         return None
 
     def inside(step: Expr, args: tuple[Expr, ...]) -> Expr:
-        """Each piece is also evaluated at the others' keys."""
+        """Clamps a load's indices, because each piece is also evaluated at the other pieces' keys."""
         if step.op == "load" and args and not step.has("channel"):
             args = tuple(lifter.integers.bounded(x, n, False) for x, n in zip(args, shape(step.value), strict=True))
         return rebuild(step, args)
@@ -165,7 +165,7 @@ def may_be_written(memory: Memory, node: fx.Node, reader: fx.Node) -> bool:
 
 
 def _compared(node: Expr, args: tuple[Expr, ...]) -> Expr:
-    """A tally that is compared with zero, as a test of its own."""
+    """Turns the comparison of a tally with zero into the test that it stands for."""
     if node.op == "cast" and args[0].op == "tally" and node.dtype.itemsize > 1:
         return make("tally", args[0].args, node.dtype)
     kinds = tuple(x.value if x.is_const else x.op for x in args)
@@ -190,7 +190,9 @@ class Picking(Lifter):
         return transform(found, _compared) if found.has("tally") else found
 
     def _uncut(self, read: Read) -> Expr:
-        """Of blocks that are laid end to end and then cut to length. The whole tensor's axes can be split."""
+        """Lifts blocks that are laid end to end and then cut to length, by way of the whole tensor, whose axes can
+        be split.
+        """
         at = [fresh(n) if isinstance(x, Expr) else x for x, n in zip(read.at, shape(read.node), strict=True)]
         places = {new[0]: old for new, old in zip(at, read.at, strict=True) if isinstance(old, Expr)}
 

@@ -34,7 +34,7 @@ def channel_dim(x: Operand, channel: Run) -> int:
 
 
 def sliced(x: Operand, channel: Run, start: sympy.Expr, run: Run) -> Operand:
-    """The channels from `start` on, which `run` then indexes."""
+    """Returns the operand's channels from `start` on, which `run` then indexes."""
     dim = channel_dim(x, channel)
     parts = list(x.parts or (Part(size, sympy.S.Zero, at) for size, at in zip(shape(x.node), x.dims, strict=True)))
     parts[dim] = Part(parts[dim].size, parts[dim].start + start, run)
@@ -42,7 +42,7 @@ def sliced(x: Operand, channel: Run, start: sympy.Expr, run: Run) -> Operand:
 
 
 def joined(lifter: Lifter, x: Operand, channel: Run) -> list[Piece]:
-    """The two pieces that the channels are joined from, in order. Empty if they are not."""
+    """Returns the two pieces that the channels are joined from, in order, or nothing if they are not joined."""
     try:
         dim, holder = channel_dim(x, channel), lifter.memory.holder(x.node, lifter.end)
         found = _concatenated(holder, dim) or _scattered(lifter, holder, dim) if holder else _written(lifter, x, dim)
@@ -62,7 +62,7 @@ def joined(lifter: Lifter, x: Operand, channel: Run) -> list[Piece]:
 
 
 def follow(lifter: Lifter, x: Operand, channel: Run, piece: Piece, run: Run) -> Operand:
-    """A piece of `x` as an operand, with the channels `run`."""
+    """Returns a piece of `x` as an operand of its own, whose channels are `run`."""
     at = broadcast(x.node, piece.node, sliced(x, channel, piece.start, run).dims)
     return operands.follow(lifter, lifter.read(piece.writer, piece.node, at), x.dtype, False)
 
@@ -76,7 +76,7 @@ def _concatenated(node: fx.Node, dim: int) -> list[Piece]:
 
 
 def _scattered(lifter: Lifter, node: fx.Node, dim: int) -> list[Piece]:
-    """The last two writes into slices, as a functionalised graph spells them."""
+    """Returns the pieces of the last two writes into slices, as a functionalised graph spells them."""
 
     def is_intact(tensor: fx.Node, reader: fx.Node) -> bool:
         return lifter.memory.last_write(tensor, lifter.memory.position[reader]) < 0
@@ -96,7 +96,7 @@ def _scattered(lifter: Lifter, node: fx.Node, dim: int) -> list[Piece]:
 
 
 def _written(lifter: Lifter, x: Operand, dim: int) -> list[Piece]:
-    """What the last two writes put into slices of the tensor."""
+    """Returns the pieces that the last two writes put into slices of the tensor."""
     memory, time = lifter.memory, lifter.end
     found: list[Piece] = []
     while len(found) < 2 and (time := memory.last_write(x.node, time)) > memory.position[x.node]:
@@ -138,7 +138,7 @@ def _assigned(subscript: Any, sizes: Sequence[sympy.Expr], dim: int) -> tuple[sy
 
 
 def _viewed(lifter: Lifter, view: fx.Node, x: Operand, dim: int) -> tuple[sympy.Expr, sympy.Expr]:
-    """The same, of a view of `x`."""
+    """Returns the start and the width of a view of `x` that slices only the channels."""
     sizes, whole = shape(view), shape(x.node)
     if len(sizes) != len(whole) or any(a != b for at, (a, b) in enumerate(zip(sizes, whole, strict=True)) if at != dim):
         raise Stop("more than its channels are sliced")

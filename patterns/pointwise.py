@@ -20,7 +20,10 @@ _SAME |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "l
 
 
 def _operands(lifter: Lifter, node: fx.Node, at: Sequence[Index], *args: Any) -> list[Expr]:
-    """Arguments of arithmetic. Beside a half-precision tensor, a number keeps the precision of fp32."""
+    """Lifts the arguments of an arithmetic node.
+
+    Beside a half-precision tensor, a number keeps the precision of fp32.
+    """
     dtype = example(node).dtype
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     return [lifter.operand(node, arg, at, dtype if getattr(example(arg), "ndim", 0) else wide) for arg in args]

@@ -22,7 +22,10 @@ SDPA = {
 
 
 def summands(node: fx.Node) -> list[fx.Node]:
-    """If `node` sums a product of two tensors: the steps that scale that by numbers, and last the multiplication."""
+    """Returns the steps that scale a product of two tensors, and last that product, if `node` sums one.
+
+    Else it returns none.
+    """
     if aten_name(node) != "sum" or not arguments(node).get("dim"):
         return []
     steps: list[fx.Node] = []
@@ -68,7 +71,10 @@ def labels(node: fx.Node) -> tuple[Labels, Labels, Labels]:
 
 
 def _of_a_sum(node: fx.Node) -> tuple[Labels, Labels, Labels]:
-    """A dimension along which a factor is broadcast has a label of its own there."""
+    """Returns the labels of a multiply-and-sum.
+
+    A dimension along which a factor is broadcast has a label of its own there.
+    """
     given, sizes = arguments(node), [shape(factor) for factor in factors(node)]
     whole = shape(steps[-1]) if (steps := summands(node)) else ()
     rank = max(map(len, (whole, *sizes)))

@@ -20,7 +20,7 @@ from attnfuse.patterns.products import PRODUCTS, Labels, factors, labels
 
 
 class Projection(NamedTuple):
-    """(latent . weight + bias) * scale. The weight and the bias are the same for all keys."""
+    """k or v as (latent . weight + bias) * scale, where the weight and the bias are the same for all keys."""
 
     node: fx.Node
     latent: Operand
@@ -31,7 +31,7 @@ class Projection(NamedTuple):
 
 
 def _biased(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
-    """The terms of a sum of a tensor and a smaller one."""
+    """Returns the tensor and the bias, if `node` adds a smaller tensor to a larger one, and otherwise None."""
     if aten_name(node) != "add" or arguments(node).get("alpha") != 1 or len(node.all_input_nodes) != 2:
         return None
     if not all(isinstance(example(term), torch.Tensor) for term in node.all_input_nodes):
@@ -76,7 +76,7 @@ def _way_back(lifter: Lifter, x: Operand) -> tuple[list[Step], fx.Node]:
 
 
 def _as_product(node: fx.Node) -> tuple[list[fx.Node], tuple[Labels, Labels, Labels], fx.Node | None]:
-    """Its factors, the labels of those and of the result, and its bias."""
+    """Returns a projection's factors, the labels of those and of the result, and its bias."""
     given = arguments(node)
     if aten_name(node) == "linear":
         if len(shape(given["weight"])) != 2:
@@ -89,7 +89,10 @@ def _as_product(node: fx.Node) -> tuple[list[fx.Node], tuple[Labels, Labels, Lab
 
 
 def follow(lifter: Lifter, x: Operand, channel: Run, summed: Callable[[sympy.Expr], Run]) -> Projection:
-    """`summed` gives the latent's channels for their count. Raises `Stop` if `x` is none. This may split axes."""
+    """Recognises `x` as a projection of a latent, or raises `Stop`. This may split axes.
+
+    `summed` gives the latent's channels for their count.
+    """
     steps, node = _way_back(lifter, x)
     stand_ins, dims, scale = StandIns(), x.dims, 1.0
     biases: list[Read] = []

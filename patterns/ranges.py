@@ -22,7 +22,7 @@ Range = tuple[sympy.Expr, sympy.Expr]  # both ends belong to it
 
 
 class Demand(NamedTuple):
-    """Eager raises unless every element of `indices` lies in `allowed`."""
+    """A look-up's demand on its indices: eager raises unless every element of `indices` lies in `allowed`."""
 
     indices: fx.Node
     allowed: Range
@@ -48,7 +48,9 @@ def demands(node: fx.Node) -> list[Demand]:
 
 
 def elements(memory: Memory, node: fx.Node, indices: fx.Node) -> tuple[Expr, list[sympy.Expr]] | None:
-    """The `indices` as `node` reads them, and the sizes of that expression's axes, which it holds by position."""
+    """Returns the `indices` as an expression, as `node` reads them, and the sizes of its axes, which it holds by
+    position.
+    """
     lifter = Lifter(memory, node, node, None, node, False, example(indices).device)
     try:
         with lifter.addressing():

@@ -48,7 +48,7 @@ def assign(
     logits: Expr,
     hints: Hints | None,
 ) -> Roles:
-    """`result` holds every axis of the result, and `keyed` those of k and v.
+    """Gives each axis its role. `result` holds every axis of the result, and `keyed` those of k and v.
 
     Any axis that k and v lack could be the queries, with the same values. The best choice is the one that the mask
     compares with the keys, and failing that the longest. Without `hints` it is the last, at any sizes.

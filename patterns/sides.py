@@ -1,4 +1,9 @@
-"""What a site gives beside its product with the values: a factor of its rows, and reductions of their logits."""
+"""What a site gives beside its product with the values: a factor of its rows, and reductions of their logits.
+
+Views, `detach` and casts to a wider type may lie between the logits and a reduction. If a reduction is read before the
+softmax, the kernel runs that much earlier. In a row that an added `finfo.min` hides altogether, the log-sum-exp gets
+its true gradient, where PyTorch's is too large by the count of keys.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +27,7 @@ _ON_THE_WAY |= {"permute", "transpose", "movedim", "swapaxes", "mT", "getattr"}
 
 
 class Factor(NamedTuple):
-    """The graph multiplies the rows of the kernel's result by it, or those of q."""
+    """A factor for each row, by which the graph multiplies the kernel's result, or q."""
 
     expr: Expr
     tensors: tuple[fx.Node, ...]
@@ -78,7 +83,10 @@ def _viewed(node: fx.Node, dims: Sequence[Run]) -> list[Run] | None:
 
 
 def _from(lifter: Lifter, live: set[fx.Node], path: Sequence[fx.Node], dims: Sequence[Run]) -> Iterator[Reduction]:
-    """Those that the last node of `path` is or leads to. It reads logits with these axes."""
+    """Yields the reductions that the last node of `path` is or leads to.
+
+    That node reads logits with the axes `dims`.
+    """
     node, key = path[-1], set(leaves(lifter.key))
     if written(node) or not aten_name(node):
         return
@@ -100,7 +108,7 @@ def _from(lifter: Lifter, live: set[fx.Node], path: Sequence[fx.Node], dims: Seq
 
 
 def _reductions(lifter: Lifter, logits: Expr, live: set[fx.Node]) -> dict[Reduction, fx.Node]:
-    """Each with the node whose logits it reads."""
+    """Returns each reduction of the logits, with the node whose logits it reads."""
     memory = lifter.memory
     found: dict[fx.Node, tuple[Reduction, fx.Node]] = {}
     for (node, at, version), expr in lifter.done.items():
@@ -121,7 +129,7 @@ def _outside(node: fx.Node, held: set[fx.Node], live: set[fx.Node]) -> list[fx.N
 
 
 def _gets_a_gradient(lifter: Lifter, node: fx.Node, held: set[fx.Node], live: set[fx.Node]) -> bool:
-    """Whether one could come from outside the site."""
+    """Returns whether a gradient could reach `node` from outside the site."""
     work, seen = _outside(node, held, live), set(held)
     while work:
         user = work.pop()

@@ -48,7 +48,7 @@ def reads_only_the_shape(user: fx.Node, node: fx.Node) -> bool:
 
 
 def search(start: fx.Node, neighbours: Callable[[fx.Node], list[fx.Node]]) -> Iterator[list[fx.Node]]:
-    """Paths from `start` to products, shortest first."""
+    """Yields the paths from `start` to products, shortest first."""
     paths, seen = [[start]], {start}
     for path in paths:
         for node in neighbours(path[-1]):
@@ -71,7 +71,10 @@ def is_jagged(node: fx.Node) -> bool:
 
 
 def may_hold_an_anchor(node: fx.Node) -> bool:
-    """Judged by names alone, so that it serves before lowering."""
+    """Returns whether a node may be or hold a softmax or an SDPA call.
+
+    It goes by names, so it works before lowering.
+    """
     called = name(node)
     if node.op == "call_module" and node.graph.owning_module is not None:
         called = type(node.graph.owning_module.get_submodule(called)).__name__
@@ -86,7 +89,9 @@ def may_hold_an_anchor(node: fx.Node) -> bool:
 
 
 def is_anchor(node: fx.Node) -> bool:
-    """A softmax, an SDPA call, or the `exp` of a softmax between two products. It need not have been lowered."""
+    """Returns whether a node is a softmax, an SDPA call, or the `exp` of a softmax between two products, lowered or
+    not.
+    """
     return may_hold_an_anchor(node) and (name(node).removesuffix("_") not in EXPONENTIALS or looks_like_attention(node))
 
 
@@ -101,7 +106,10 @@ def follows_a_product(node: fx.Node) -> bool:
 
 
 def looks_like_attention(anchor: fx.Node, plainly: bool = False) -> bool:
-    """With `plainly`, a product that is spelled as something else does not count."""
+    """Returns whether an anchor lies between two products.
+
+    With `plainly`, one that is spelled otherwise does not count.
+    """
     sides = search(anchor, readers), search(anchor, lambda near: near.all_input_nodes)
     found = (any(not (plainly and DISGUISED in path[-1].meta) for path in paths) for paths in sides)
     return aten_name(anchor) in SDPA or all(found)

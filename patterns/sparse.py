@@ -2,6 +2,10 @@
 
 Each query becomes an item of the batch, and its heads the rows. The graph lists the keys that its mask leaves visible,
 each once, and the list addresses k and v as a block table would.
+
+So a pick that is repeated in a mask counts once, whereas it counts each time where the source gathers k and v by the
+picks. A window's keys may be another tensor's, joined by `cat`. Where the graph projects k and v from a latent, that is
+absorbed, so all heads share each picked row.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,7 +41,9 @@ _MOST_TERMS = 64
 
 
 def forms(matcher: Matcher, match: Match) -> tuple[Match, ...]:
-    """One for each form that the site has as latent attention, too."""
+    """Returns the site's sparse forms, if its mask is made of picks: one for each form that it has as latent
+    attention.
+    """
     if not any(picking.may_be_written(matcher.memory, node, match.result) for node in match.tensors):
         return ()
     again = matcher.match(match.anchor, match.differentiable, kind=picking.Picking)
@@ -66,10 +72,10 @@ def _is_monotone(test: Expr, picked: Expr) -> bool:
 
 
 def _picked_keys(picked: Expr, integers: Integers) -> tuple[Expr, Expr, sympy.Expr]:
-    """For each slot of a column: its key and its pick. Then the column's length."""
+    """Returns the key and the pick at each slot of a column, and the column's length."""
 
     def shifted(x: Expr) -> tuple[Expr, Expr]:
-        """x, as something that holds the key plus something that does not."""
+        """Splits `x` into a term that holds the key and a term that does not."""
         value = integers.read(x)
         keyed = [part for part in integers.parts(value) if KEY in part.axes]
         rest = (value - integers.read(keyed[0])).expand() if len(keyed) == 1 else value
@@ -90,7 +96,7 @@ def _picked_keys(picked: Expr, integers: Integers) -> tuple[Expr, Expr, sympy.Ex
 
 
 def _alternatives(test: Expr) -> list[list[Expr]]:
-    """It holds where all the tests of one of these do."""
+    """Returns lists of tests, such that `test` holds exactly where all the tests of one list do."""
     if test.op not in ("and", "or"):
         return [] if test is FALSE else [[test]]
     a, b = map(_alternatives, test.args)
@@ -100,7 +106,7 @@ def _alternatives(test: Expr) -> list[list[Expr]]:
 
 
 def _windows(test: Expr, keys: sympy.Expr, integers: Integers, hints: Hints) -> list[tuple[Expr, sympy.Expr]]:
-    """Runs of keys, each as its first and its length, outside of which `test` fails."""
+    """Returns runs of keys, each as its first key and its length, outside of which `test` fails."""
     found = []
     for tests in _alternatives(test):
         bounds = [(const(0), size_expr(keys - 1)), *filter(None, (masks.interval(x, integers) for x in tests))]
@@ -113,7 +119,10 @@ def _windows(test: Expr, keys: sympy.Expr, integers: Integers, hints: Hints) -> 
 
 
 def _columns(seen: Expr, picked: Expr, keys: sympy.Expr, integers: Integers, hints: Hints) -> list[Column]:
-    """All the keys that may be visible. In the place of one that is not stands the count of keys."""
+    """Returns columns that list all the keys that may be visible.
+
+    A key that is not visible is listed as the count of keys.
+    """
     end = size_expr(keys)
 
     def column(key: Expr, test: Expr, length: sympy.Expr, *more: Expr) -> Column:
@@ -128,7 +137,9 @@ def _columns(seen: Expr, picked: Expr, keys: sympy.Expr, integers: Integers, hin
 
 
 def _as_items(form: Match, varying: frozenset[int], slots: sympy.Expr) -> tuple[Roles, Callable[[Expr], Expr]]:
-    """The roles in which only a group's heads share their keys, and what takes an expression there."""
+    """Returns the roles in which each query is an item of the batch, and a function that rewrites an expression for
+    them.
+    """
     old, shared = form.roles, [at for at in form.group if at not in varying]
     items = [*(axis for at, axis in enumerate(old.batch) if at not in shared), *old.query]
     batch = (*items, *(old.batch[at] for at in shared))

@@ -53,11 +53,11 @@ class Backend:
         parse(self.options, pricing_only=report is not None)  # bad options fail here, not at the first call
 
     def __eq__(self, other: object) -> bool:
-        """Dynamo reuses compiled code only for an equal backend."""
+        """Compares options and report, because Dynamo reuses compiled code only for an equal backend."""
         return isinstance(other, Backend) and self.options == other.options and self.report is other.report
 
     def __deepcopy__(self, _: Any) -> "Backend":
-        """transformers copies the configuration that holds one."""
+        """Returns this same backend, because transformers deep-copies the configuration that holds one."""
         return self
 
     def __hash__(self) -> int:
@@ -104,7 +104,7 @@ class Backend:
         return reruns.in_step(compiled, rewrite.source) if rewrite.source else compiled
 
     def reset(self) -> None:
-        """Called by `torch._dynamo.reset`."""
+        """Frees Inductor's CUDA graphs. `torch._dynamo.reset` calls this."""
         if torch.cuda.is_initialized():
             from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 

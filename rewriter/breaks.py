@@ -8,7 +8,9 @@ from attnfuse.patterns import sites
 
 
 def _before() -> str | None:
-    """Dynamo names the function in which it goes on after a break."""
+    """Returns the place of the graph break that this frame resumes after, which Dynamo puts into the frame's name,
+    or None.
+    """
     from torch._dynamo.symbolic_convert import tls
 
     code = getattr(getattr(tls, "current_tx", None), "f_code", None)
@@ -36,7 +38,9 @@ def _meets(start: fx.Node, op: str, forward: bool) -> bool:
 
 
 def remark(module: fx.GraphModule, anchor: fx.Node) -> str:
-    """What a reason adds if the weights leave the graph, or the scores enter it, beside a break."""
+    """Returns the words that a reason gains if the weights leave the graph, or the scores enter it, beside a graph
+    break.
+    """
     place = None
     if _meets(anchor, "output", True):
         place = _after(module) or _before()

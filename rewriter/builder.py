@@ -63,7 +63,7 @@ class Builder:
             raise
 
     def forget(self) -> None:
-        """Shares nothing that was made so far: a tensor that it read has been written to."""
+        """Stops reusing the nodes that were made so far. Call it when a tensor that they read has been written to."""
         self._made.clear()
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
@@ -91,13 +91,13 @@ class Builder:
         return node
 
     def on(self, device: torch.device, node: fx.Node, dtype: torch.dtype) -> fx.Node:
-        """A number, or a scalar on the host, becomes a tensor on the device with no copy and no sync."""
+        """Turns a number, or a scalar on the host, into a tensor on the device, with no copy and no sync."""
         if getattr(example(node), "device", None) == device:
             return node
         return self(aten.mul.Tensor, self(aten.ones.default, [], dtype=dtype, device=device), node)
 
     def arranged(self, node: fx.Node, dims: Sequence[Run], groups: Sequence[Run], full: Sequence[bool]) -> fx.Node:
-        """A tensor with the axes `dims`, viewed with one dimension for each of `groups`.
+        """Views a tensor that has the axes `dims` with one dimension for each of `groups`.
 
         A group that the tensor lacks gets size 1, unless it must be `full`.
         """
@@ -113,7 +113,7 @@ class Builder:
         return self(aten.reshape.default, node, [extent(group) for group in kept])
 
     def innermost(self, node: fx.Node, dim: int) -> fx.Node:
-        """The same tensor, with neighbours along `dim` side by side in memory."""
+        """Returns the same values with neighbours along `dim` side by side in memory, copying only if it must."""
         value = example(node)
         if hint(value.stride(dim)) == 1 or hint(value.shape[dim]) == 1:
             return node
@@ -121,7 +121,10 @@ class Builder:
         return self(aten.movedim.int, moved, -1, dim)
 
     def laid_out(self, node: fx.Node, like: torch.Tensor, anew: bool = False) -> fx.Node:
-        """With its dimensions in the order of `like`'s in memory. It is a copy if it has to be, or if made `anew`."""
+        """Returns `node` with its dimensions in memory in the order of `like`'s.
+
+        It copies if it must, or if told to by `anew`.
+        """
         moved = self(aten.permute.default, node, order := dim_order(like))
         if example(moved).is_contiguous() and not anew:
             return node
@@ -129,7 +132,10 @@ class Builder:
         return self(aten.permute.default, moved, [order.index(dim) for dim in range(like.ndim)])
 
     def in_lines(self, node: fx.Node, dim: int) -> fx.Node:
-        """A copy in which `dim` is innermost, and padded to whole lines. What is broadcast stays so."""
+        """Returns a copy in which `dim` is innermost, and padded to a multiple of `LINE` elements.
+
+        What is broadcast stays so.
+        """
         sizes = list(shape(node))
         for at in (at for at, step in enumerate(example(node).stride()) if not hint(step)):
             node = self(aten.narrow.default, node, at, 0, 1)
@@ -145,7 +151,7 @@ class Builder:
         return self.size(arg) if isinstance(arg, sympy.Expr) else arg
 
     def size(self, size: sympy.Expr) -> fx.Node | int:
-        """A size, computed from the graph's inputs."""
+        """Returns a size as an int, or as a node that computes it from the graph's inputs."""
         if size.is_Integer:
             return int(size)
         if size in self._sizes and (size.is_Symbol or not size.free_symbols <= self._sizes.keys()):

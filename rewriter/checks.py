@@ -37,11 +37,11 @@ Limits = dict[bool, sympy.Expr]  # the highest index that is allowed under True,
 
 
 class _TooMany(Exception):
-    """There are more indices than are `_TRIED`."""
+    """There are more than `_TRIED` indices, which is too many to compute at compile time."""
 
 
 class _Sizes(dict):
-    """For an `Evaluator` of expressions that hold their sizes in sympy, and not by position."""
+    """The sizes of an `Evaluator`, for expressions that hold their sizes in sympy and not by position."""
 
     def __init__(self, value: Callable[[sympy.Expr], Any]) -> None:
         self.value = value
@@ -60,7 +60,10 @@ def _rises(expr: Expr) -> tuple[bool, ...]:
 
 
 class _Test:
-    """Whether indices keep their limits. The work is linear for sums, as in `table[position[:, None] - position]`."""
+    """Tests whether indices keep within their limits.
+
+    The work is linear for sums, as in `table[position[:, None] - position]`.
+    """
 
     def __init__(self, extents: Sequence[sympy.Expr], evaluate: Evaluator, most: float = math.inf) -> None:
         self.extents, self.evaluate, self.most = extents, evaluate, most
@@ -73,7 +76,7 @@ class _Test:
         return self.evaluate.call(aten.reshape.default, self.evaluate(both(*tests)), [])
 
     def _extreme(self, expr: Expr, axes: frozenset[int], top: bool) -> Expr:
-        """The greatest value along these axes, or else the least."""
+        """Returns the expression's greatest value along these axes if `top`, and otherwise its least."""
         if not (axes := axes & expr.axes):
             return expr
         if expr.op == "index":
@@ -98,7 +101,9 @@ class _Test:
 
 
 def _computed(graph: fx.Graph, removable: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """As `Memory.live`, less the nodes that are only asked for their shape, which a later pass removes."""
+    """Returns what `Memory.live` does, less the nodes that are only asked for their shape, which a later pass
+    removes.
+    """
     found: set[fx.Node] = set()
     read = set().union(*(storages(node) for node in graph.nodes if node.op in ("placeholder", "get_attr")))
     for node in reversed(graph.nodes):
@@ -111,14 +116,17 @@ def _computed(graph: fx.Graph, removable: Callable[[fx.Node], bool]) -> set[fx.N
 
 
 class Checks:
-    """`guard` makes the graph depend on a condition of its sizes, if it can."""
+    """Keeps the range checks of one graph. `guard` makes the graph depend on a condition of its sizes, if it can."""
 
     def __init__(self, shadow: Shadow, matcher: Matcher, guard: Callable[[sympy.Basic], bool] | None) -> None:
         self.shadow, self.matcher, self.guard = shadow, matcher, guard
         self._done: set[Hashable] = set()
 
     def keep(self, removable: Callable[[fx.Node], bool], add: Builder) -> None:
-        """For the look-ups that nothing reads any more. Nodes that are `removable` have no side effect."""
+        """Adds the checks of the look-ups that nothing reads any more.
+
+        Nodes that are `removable` have no side effect.
+        """
         nodes = [node for node in self.matcher.memory.nodes if node in self.matcher.live and ranges.demands(node)]
         nodes = [node for node in nodes if not node.meta.get(FLEX)]  # it checks none, and skips those of hidden blocks
         computed = _computed(self.shadow.module.graph, removable) if nodes else set()
@@ -181,7 +189,10 @@ def _is_plain(value: Any, device: torch.device) -> bool:
 
 
 def _all_within(add: Builder, indices: fx.Node, allowed: ranges.Range) -> fx.Node:
-    """Of the indices as the graph holds them. Of a DTensor, each rank tests its own part."""
+    """Adds a test that the indices, as the graph holds them, are all `allowed`.
+
+    Each rank tests its own part of a DTensor.
+    """
     if is_dtensor(example(indices)):
         indices = add(_to_local, indices)
     above, below = add(aten.ge.Scalar, indices, allowed[0]), add(aten.le.Scalar, indices, allowed[1])
@@ -193,7 +204,7 @@ def _to_local(x: Any) -> torch.Tensor:
 
 
 def _message(node: fx.Node, demand: Demand) -> str:
-    """It goes into C++ and Triton source, so it holds no path."""
+    """Returns the message of a failed check. It goes into C++ and Triton source, so it holds no path."""
     size = demand.allowed[1] + 1
     limit = f"a dimension of size {size}" if size.is_Integer else "its tensor"
     called = aten_name(node) or name(node)

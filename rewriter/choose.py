@@ -92,14 +92,20 @@ def _impossible_sizes(pricer: Pricer, problem: Problem) -> OptionError | None:
 
 
 def _with_widening(in_place: Pricer, hints: Hints, pricer: Pricer) -> float:
-    """Hopper's kernels for many queries read no cache of 8 bits, and may be worth a copy of it in 16."""
+    """Returns a form's least time, counting a 16-bit copy of an FP8 cache if the form does not read that in place.
+
+    Hopper's kernels for many queries read no FP8 cache, and may be worth that copy.
+    """
     offers = (pricer.offer(kernel, pricer.problem(hints), pricer.pins) for kernel in ours.KERNELS)
     least = min((offer.cost.time for offer in offers if offer), default=math.inf)
     return least + (pricer is not in_place) * in_place.gather(hints).time
 
 
 class _Candidates:
-    """All that could serve a site. `kernels` has the pricer of the form that each of ours would take."""
+    """The candidates that could serve a site.
+
+    `kernels` has the pricer of the form that each of our kernels would take.
+    """
 
     def __init__(
         self, match: Match, absorbed: Match | None, options: Options, hints: Hints, make: Callable[..., Pricer]
@@ -132,7 +138,7 @@ class _Candidates:
             self.absorbed = self.kernels[MLA] if absorbed else None
 
     def _triton(self, own: Pricer, expanded: Pricer | None, hints: Hints) -> dict[str, Pricer]:
-        """Those of the first form that the kernels can take."""
+        """Returns the kernels that can serve the first form that any kernel can take, each with that form's pricer."""
         packed = (PACKED,) if own.match.packed else ()
         offers = (self.absorbed, (MLA,)), (expanded, (MLA, *ours.KERNELS)), (own, (*packed, *ours.KERNELS))
         for pricer, names in offers:
@@ -141,7 +147,7 @@ class _Candidates:
         return {}
 
     def _sparse(self, forms: list[Pricer], hints: Hints) -> Pricer | None:
-        """The cheapest that can serve."""
+        """Returns the pricer of the cheapest sparse form that can serve, or None."""
         costs = {pricer: cost for pricer in forms if pricer.paged and (cost := self._over_picks(pricer, hints))}
         expansion = max((x.projections(hints, False).time for x in costs if x.match.absorption), default=0)
         return min(costs, key=lambda x: costs[x].time + expansion * (not x.match.absorption), default=None)
@@ -153,7 +159,7 @@ class _Candidates:
         )
 
     def costs(self, hints: Hints, alone: bool = False) -> dict[str, Cost]:
-        """With `alone`, ours are priced without the rest of the batch."""
+        """Returns the cost of each candidate. With `alone`, our kernels are priced without the rest of the batch."""
         source, whole = self.source, self.source.problem(hints)
         expansion = self.absorbed.projections(hints, False) if self.absorbed else FREE
         building = copies.join_channels(whole, source.device) * self.mla.joins
@@ -226,7 +232,7 @@ def _host_remark(best: str, contest: Contest) -> str:
 
 
 def choose_fused(fused: Fused, options: Options, context: Context) -> Decision:
-    """Only our kernels take the place of somebody else's operator."""
+    """Decides about somebody else's fused operator, whose place only our own kernels may take."""
     if (device := device_for(fused.device, options, context)) is None:
         return no_kernels(fused.device)
     if options.kernel not in ("auto", "triton", *ours.KERNELS):
@@ -324,7 +330,7 @@ def choose(match: Match, options: Options, hints: Hints, context: Context) -> De
 
 
 def in_gluon(choice: Choice, trains: bool) -> str:
-    """What a reason adds of the family that runs."""
+    """Returns the words that a reason gains if FP8 products or Gluon kernels run."""
     plans = choice.offer.plans if choice.offer else {}
     passes = [("forward", "forward"), *[("backward", "dkv")] * trains]
     names = " and ".join(name for name, part in passes if part in plans and plans[part].family == "sm90")
@@ -332,7 +338,7 @@ def in_gluon(choice: Choice, trains: bool) -> str:
 
 
 def call_of(match: Match, decision: Decision) -> Call:
-    """For the operator of a decision, or for the reference that mends SDPA."""
+    """Returns the `Call` for the operator that a decision names, or for the reference that mends SDPA."""
     kernel = "plain" if decision.plain else "reference" if decision.kernel == "sdpa" else str(decision.kernel)
     attention, pins = match.attention, replace(decision.pins, kernel=kernel)
     pins = replace(pins, quantises=False) if decision.kernel == "sdpa" else pins

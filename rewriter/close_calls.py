@@ -45,7 +45,12 @@ def _subject(pricer: Pricer, kernel: str, hints: Hints) -> Subject:
 
 
 def settled(contest: Contest, source: Pricer, kernels: Mapping[str, Pricer], hints: Hints) -> Contest:
-    """`kernels` has the form that each of ours would take. One that reads a cache, or absorbs, is not timed."""
+    """Returns the contest with measured times, if it is a close call.
+
+    `kernels` has the form that each of ours would take.
+
+    A form that reads a cache, or absorbs, is not timed, because a stand-in would not be like the call.
+    """
     where = example(source.match.result).device
     if not (contest.device.asks and trials.is_allowed(where, source.pins.deterministic)):
         return contest

@@ -1,4 +1,4 @@
-"""torch.nn's fast paths hide an attention inside one operator. Written out, lowering can see it."""
+"""Writes out torch.nn's fast paths, which hide an attention inside one operator, so that lowering can see it."""
 
 import math
 from collections.abc import Callable

@@ -2,6 +2,15 @@
 
 Ours reads q, k, v, the captured tensors and the result. The source's mostly reads the weights, and so lets the program
 write to many of those.
+
+A tensor that the graph writes to later gets a `clone`, which Inductor drops. An input or an output that eager would not
+have saved gets one real copy for the whole graph. So does a returned result, unless the source saves its result too, as
+fused SDPA and FlexAttention do, and it is the graph's only differentiable output and no differentiable input is
+written. The backward then refuses a write, as the source's does.
+
+A write through `.data` leaves no trace. Eager then combines the old weights with the new values, while we compute the
+weights again from the new q and k, so neither gives the gradient of any function. Only a copy of q, k and v in every
+call could keep the forward's gradient, and we make none.
 """
 
 import operator
@@ -35,7 +44,7 @@ _INPUT = -1  # the door of a graph's inputs; those of its outputs are their posi
 
 @dataclass(frozen=True)
 class Copies:
-    """Those of one site, which ends in the graph's node `end`."""
+    """The copies that one site needs. The site ends in the graph's node `end`."""
 
     aliases: Aliases
     match: Match
@@ -75,11 +84,14 @@ class Copies:
         return self.aliases.writer_of_operand(operand, self.end, self._refused)
 
     def operand(self, add: Builder, node: fx.Node) -> fx.Node:
-        """The layers that share a mask share its copy, as they do any node of `add`."""
+        """Returns an operand, copied if it may be written to later. The layers that share a mask share its copy."""
         return self._copy(add, node, self.writer(node))
 
     def result(self, add: Builder, node: fx.Node, saved: bool) -> fx.Node:
-        """`node` takes the place of the site's result. `saved` says whether a backward would read its memory."""
+        """Returns `node`, which takes the place of the site's result, copied if need be.
+
+        `saved` says whether a backward would read its memory.
+        """
         writer = self.aliases.writer(self.match.result, self.end)
         if saved and writer and self._saved_output is not None:
             self.end.graph.output_node().meta.setdefault(_SAVED, []).append(self._saved_output)
@@ -130,7 +142,7 @@ def _learns(node: fx.Node) -> bool:
 
 
 def _writes_to_learner(graph: fx.Graph) -> bool:
-    """Whether it writes to an input through which a backward may then come."""
+    """Returns whether the graph writes to an input through which a backward may then come."""
     inputs = set().union(*map(storages, graph.find_nodes(op="placeholder")))
     return any(_learns(x) and storages(x) & inputs for node in graph.nodes for x in written(node))
 
@@ -142,7 +154,7 @@ def keeps_its_result(node: fx.Node) -> bool:
 
 
 def save_inputs_whole(node: fx.Node) -> None:
-    """For an operator in a graph of ATen operators: has the inputs that it reads saved as they are, not as views.
+    """Has the inputs that an operator in an ATen graph reads saved for the backward as they are, and not as views.
 
     Inductor's views do not count writes with their base, so autograd would miss one that eager refuses too.
     """
@@ -174,7 +186,9 @@ def _operands(node: fx.Node) -> list[fx.Node]:
 
 
 def _doors(graph: fx.Graph, *views: Any) -> dict[fx.Node, list[set[int]]]:
-    """For each operand of each attention's backward: the ways by which the forward's caller gets at its memory."""
+    """Returns, for each operand of each attention's backward, the inputs and outputs by which the caller reaches its
+    memory.
+    """
     late: set[fx.Node] = set()
     doors: dict[fx.Node, set[int]] = defaultdict(set)
     for node in graph.nodes:
@@ -190,7 +204,7 @@ def _doors(graph: fx.Graph, *views: Any) -> dict[fx.Node, list[set[int]]]:
 
 
 def note_doors(graph: fx.Graph) -> None:
-    """For a graph of both passes, before a compiler drops the steps that change nothing."""
+    """Notes the `_doors` of a graph of both passes, before a compiler drops the steps that change nothing."""
     for node, doors in _doors(graph).items():
         node.meta[_DOORS] = doors
 
@@ -238,7 +252,11 @@ class _Saving(torch.autograd.Function):
 
 
 def _watched(result: Tensor) -> Tensor:
-    """Inductor's views do not count writes with their base. Under hooks, such as a checkpoint's, eager counts none."""
+    """Returns the result in a form whose later writes autograd notices, or which they cannot harm.
+
+    Inductor's views do not count writes with their base. Under hooks, such as a checkpoint's, eager counts none, so the
+    result is cloned.
+    """
     if not result.requires_grad:
         return result
     with torch.enable_grad():
@@ -246,7 +264,7 @@ def _watched(result: Tensor) -> Tensor:
 
 
 def guarded(compiled: Callable[..., Any], inputs: Sequence[int], outputs: Sequence[int]) -> Callable[..., Any]:
-    """`compiled` gets views of these `inputs`, which a later `x.data = y` leaves as they are.
+    """Wraps `compiled` so that it gets views of these `inputs`, which a later `x.data = y` leaves as they are.
 
     Its backward refuses a write to these `outputs`, as the source's does.
     """

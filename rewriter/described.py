@@ -21,13 +21,16 @@ _ON_A_CPU = "the Triton kernels need a GPU, so SDPA computes what it can express
 
 
 def is_one(node: fx.Node) -> bool:
-    """Those that are `plain` are the backend's own work."""
+    """Returns whether a node is a call of our functions or interface.
+
+    Calls pinned to `plain` are the backend's own work.
+    """
     ours = getattr(node.target, "namespace", None) == "attnfuse" and str(node.target) == "attnfuse.attention.default"
     return ours and text.loads(str(node.args[2])).pins.kernel != "plain"
 
 
 def under(call: Call, options: Options, context: Context) -> Call:
-    """A kernel that cannot serve is not taken."""
+    """Returns the call with the user's options pinned. A kernel that they name is not taken if it cannot serve."""
     pins, own = call.pins, call.pins.kernel
     if options.target and own == "sdpa":  # as it would be on a GPU
         own = (

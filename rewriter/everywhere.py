@@ -26,7 +26,10 @@ def _call(wrapper: Any, module: fx.GraphModule, inputs: Sequence[Any], **keyword
 
 
 def use(backend: Backend | None) -> None:
-    """None gives `torch.compile` back to Inductor. What Dynamo has compiled either way is compiled again."""
+    """Sends every plain `torch.compile` to `backend`, or back to Inductor for None.
+
+    What Dynamo has compiled is dropped.
+    """
     global _backend, _plain
     if backend is None and _backend is None:
         return
@@ -40,5 +43,5 @@ def use(backend: Backend | None) -> None:
 
 
 def serves(compiler: object) -> bool:
-    """Whether this backend of Dynamo's now runs the pass."""
+    """Returns whether `compiler`, a backend of Dynamo's, now runs our pass."""
     return _backend is not None and isinstance(compiler, _WRAPPER)

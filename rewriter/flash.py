@@ -2,6 +2,10 @@
 
 Each is replaced by itself, with the same results. So any `autograd.Function` around them stays as it is, and a forward
 of ours may meet a backward of theirs. Arguments are read by name, and an unknown one must have its default.
+
+A call with dropout is left alone, because its draws are its own: a backward that Dynamo cannot trace, or a checkpoint's
+second run, may stay with flash-attn. On torch 2.14, Dynamo cannot trace the `autograd.Function` where one tensor serves
+as both `cu_seqlens`, and then only the forward is taken over.
 """
 
 import math
@@ -128,7 +132,9 @@ def _counts_from_the_first_key(given: Given, left: int, right: int, cached: bool
 
 
 def _shift(add: Builder, given: Given) -> fx.Node:
-    """What counting from the first key adds to the log-sum-exp: the slope times the last key that a row sees."""
+    """Returns what counting ALiBi from the first key adds to the log-sum-exp: the slope times the last key that a
+    row sees.
+    """
     slopes, queries = add(aten.detach.default, given["alibi_slopes"]), shape(given["q"])[-3]
     rows = add(aten.arange.default, queries, device=example(slopes).device, dtype=torch.int32)
     if (offsets := given.get("cu_seqlens_q")) is None:
@@ -145,7 +151,10 @@ def _shift(add: Builder, given: Given) -> fx.Node:
 
 
 def _kernel(name: str, problem: Problem, device: Device) -> str:
-    """From torch 2.14 on, `varlen_attn` takes cuDNN for a call with no mask and no groups."""
+    """Returns the kernel that an operator is priced as.
+
+    From torch 2.14 on, `varlen_attn` takes cuDNN with no mask or groups.
+    """
     plain = name == _VARLEN_ATTN and problem.group == 1 and not problem.edges
     return "cudnn" if plain and device.sdpa == "cudnn" and torch.__version__ >= "2.12" else _OPERATORS[name]
 

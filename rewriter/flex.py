@@ -1,6 +1,8 @@
 """FlexAttention, written out so that lowering can see it. It has the meaning that Inductor gives it.
 
 A block that the mask does not list is hidden, and a full one is visible, whatever `mask_mod` says.
+
+As in FlexAttention, the indices of a look-up are not checked.
 """
 
 import math
@@ -103,7 +105,9 @@ def written_out(
     score_tensors: tuple = (),
     mask_tensors: tuple = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and each row's log-sum-exp and largest logit in base 2."""
+    """Computes FlexAttention in plain operators, and returns the result and each row's log-sum-exp and largest logit
+    in base 2.
+    """
     if kernel_options.get("BACKEND", "AUTO") == "FLASH":
         raise ValueError("it asks for FlashAttention-4")
     (batch, heads, *_), wide = q.shape, torch.promote_types(q.dtype, torch.float32)
@@ -124,7 +128,11 @@ def _looks_up(node: fx.Node) -> bool:
 
 
 def objection(match: Match, trains: bool) -> str | None:
-    """FlexAttention's memory is linear in the length, and it looks nothing up for a block that is hidden."""
+    """Returns why a FlexAttention site must be left alone, or None.
+
+    FlexAttention's memory is linear in the length, and it looks nothing up for a block that is hidden. Ours must be no
+    worse.
+    """
     for load in (load for expr in match.attention.expressions() for load in expr.find("load") if KEY in load.axes):
         node, sizes = match.tensors[load.value], sympy.prod(match.shape[axis] for axis in load.axes)
         made = node.meta.get(FLEX) and node.target is not ops.blocks.default

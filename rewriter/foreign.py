@@ -19,12 +19,12 @@ def is_one(node: fx.Node) -> bool:
 
 
 def operator_of(node: fx.Node) -> Any:
-    """The one that a checkpoint's policy is asked about."""
+    """Returns the operator that a checkpoint's policy is asked about for this node."""
     return jagged.OPERATOR if sites.is_jagged(node) else getattr(node.target, "default", node.target)
 
 
 def take_over(node: fx.Node, options: Options, context: Context) -> Site:
-    """Unless the sites are only priced, the node may be gone afterwards."""
+    """Replaces a fused operator with ours if that is chosen, and returns its site. The node may be gone afterwards."""
     site = Site(module_of(node), source_of(node), True, None, "its module is ruled out by include or exclude")
     try:
         fused = flash.read(node) if flash.is_one(node) else jagged.read(node, context.sdpa)

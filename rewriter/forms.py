@@ -20,7 +20,7 @@ NO_GAIN = "absorbing does not pay at these lengths"
 
 
 def gain(absorbed: Match, on_gpu: bool) -> sympy.Expr:
-    """Positive at the lengths where this form is cheaper than the expanded one."""
+    """Returns a formula that is positive at the lengths where the absorbed form is cheaper than the expanded one."""
     assert absorbed.absorption is not None
     k, v, _ = absorbed.absorption
     roles, rope = absorbed.roles, sympy.Add(*(extent(term.channel) for term in absorbed.terms[1:]))
@@ -40,7 +40,7 @@ def remark(mla: Mla, form: Match | None, overruled: bool) -> str:
 
 
 def for_kernel(match: Match, paged: bool) -> Match:
-    """The site with all that its kernel is told.
+    """Returns the site with everything added that its kernel must be told.
 
     The captured tensors that the graph does not hold yet follow `tensors`: what an absorbed bias adds to each row's
     scores, then q and k of the second product.
@@ -68,7 +68,9 @@ def for_kernel(match: Match, paged: bool) -> Match:
 
 
 def _shifted(attention: Attention, tensor: int, dtype: torch.dtype) -> Attention:
-    """With a captured number for each row added to the score, before any step of its program."""
+    """Returns the description with a captured number for each row added to the score, before any step of its
+    program.
+    """
     shift = make("load", tuple(map(index, (*range(attention.rank), QUERY))), dtype, tensor)
 
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:

@@ -47,7 +47,7 @@ class Fused(NamedTuple):
         return problem_of(call, q, v, sizes)
 
     def costs(self, device: Device) -> tuple[dict[str, Cost], Offer | None]:
-        """Its own, and that of our best kernel if one can serve."""
+        """Returns the operator's own cost and, if one of our kernels can serve, that of the best, with its offer."""
         problem, pins, steps = self.problem(), self.call.pins, self.steps + _STATS * self.is_backward
         kernel, around = self.kernel(problem, device), Cost(0, steps * device.follow, steps * Host.POINTWISE)
         mine = offer(problem, device, pins, self.trains or self.is_backward)

@@ -18,7 +18,7 @@ def _spellings(path: str) -> set[str]:
 
 
 def _matches(glob: str, paths: Iterable[str]) -> set[str]:
-    """A glob that is one of the paths means just that, whatever characters it holds."""
+    """Returns the paths that a glob matches. A glob that is itself a path, such as `a[0]`, means just that path."""
     glob = f"{glob}.".removeprefix("_orig_mod.")[:-1]
     spelled = [(path, spelling) for path in paths for spelling in _spellings(path)]
     same = {path for path, spelling in spelled if spelling == glob}
@@ -32,7 +32,7 @@ def _around(path: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Globs:
-    """A glob also covers what lies inside its match."""
+    """The `include` and `exclude` options. A glob also covers what lies inside a module that it matches."""
 
     include: tuple[str, ...] | None
     exclude: tuple[str, ...]
@@ -41,7 +41,7 @@ class Globs:
         return self.include is not None or bool(self.exclude)
 
     def on_paths(self, paths: Iterable[str]) -> dict[str, bool]:
-        """Whether each is allowed, where the modules are not at hand."""
+        """Returns whether each path is allowed. It serves where the modules themselves are not at hand."""
         around = {path: _around(path) for path in paths}
         known = {outer for each in around.values() for outer in each}
 
@@ -76,7 +76,7 @@ class Globs:
         return {module: (self.include is None or module in included) and module not in excluded for module in modules}
 
     def complaint(self, paths: Iterable[str], where: str) -> str | None:
-        """About the globs that match none of these paths, if there are any."""
+        """Returns a warning about the globs that match none of these paths, or None if all match."""
         known = {outer for path in ("", *paths) for outer in _around(path)}
         given = ("include", self.include or ()), ("exclude", self.exclude)
         void = [f"{name}={glob!r}" for name, globs in given for glob in globs if not _matches(glob, known)]

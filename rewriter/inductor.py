@@ -40,7 +40,9 @@ def _steer_partitioner(graph: fx.Graph) -> None:
 
 
 def _retarget(node: fx.Node, target: Callable[..., Any]) -> fx.Node:
-    """A new node, since a graph indexes its nodes by the target that they were made with."""
+    """Replaces a node with a new one for another target, since a graph indexes its nodes by the target they were
+    made with.
+    """
     with node.graph.inserting_before(node):
         new = node.graph.call_function(target, node.args, node.kwargs)
     node.replace_all_uses_with(new, propagate_meta=True)
@@ -49,7 +51,7 @@ def _retarget(node: fx.Node, target: Callable[..., Any]) -> fx.Node:
 
 
 class _Chain(CustomGraphPass):
-    """Our step, with the user's own passes on the side where they see an ordinary graph."""
+    """Runs our step and the user's own passes, with theirs on the side where they see an ordinary graph."""
 
     def __init__(self, theirs: Any, hiding: bool) -> None:
         self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []

@@ -26,7 +26,7 @@ _OFFSETS = tuple(x and (torch.int32, 1) for x in Captured(True, True))  # type: 
 
 
 def _kernel(switched_on: frozenset[str], problem: Problem, device: Device) -> str:
-    """Nested tensors have an order of their own, in which cuDNN comes last."""
+    """Returns the kernel that SDPA would run. For nested tensors it has another order, in which cuDNN comes last."""
     same = problem.channels == problem.value_channels <= _WIDEST_FLASH
     if problem.itemsize == 2 and same and "flash" in switched_on:
         return "flash"

@@ -69,7 +69,7 @@ def _is_graph(node: fx.Node) -> bool:
 
 
 def _blank(value: Any) -> Any:
-    """Dynamo's example values belong to another fake mode than the one that a backend runs under."""
+    """Returns an empty tensor like `value` in the present fake mode. Dynamo's example values belong to another one."""
     if not isinstance(value, torch.Tensor):
         return value
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
@@ -96,7 +96,7 @@ def _distributes(node: fx.Node, template: fx.GraphModule) -> bool:
 
 
 def autocast_regions(graph: fx.Graph) -> Iterator[tuple[fx.Node, tuple[tuple, ...]]]:
-    """Each node, with the arguments of the autocast regions that it lies in."""
+    """Yields each node with the arguments of the autocast regions that it lies in."""
     entered: dict[fx.Node, tuple] = {}
     for node in graph.nodes:
         if node.target is torch.amp.autocast_mode._enter_autocast:
@@ -107,7 +107,10 @@ def autocast_regions(graph: fx.Graph) -> Iterator[tuple[fx.Node, tuple[tuple, ..
 
 
 class Shadow:
-    """`outer` holds the autocast regions that the whole graph lies in. With `indexing`, it is the indexers' shadow."""
+    """The shadow of one graph.
+
+    `outer` holds the autocast regions around it, and with `indexing` it serves the indexers.
+    """
 
     def __init__(self, module: fx.GraphModule, outer: tuple[tuple, ...] = (), indexing: bool = False) -> None:
         self.module = module
@@ -139,7 +142,10 @@ class Shadow:
             self._lower_attention()
 
     def _lower_indexers(self) -> list[fx.Node]:
-        """The sum over heads looks like a product of its own, whose factors are scores too."""
+        """Lowers the nodes around each indexer.
+
+        Its sum over heads looks like a product whose factors are scores too.
+        """
         wholes = [self.origin[self._lower(node)] for node in list(filter(indexers.may_be_one, self.graph.nodes))]
         anchors = [x for x in self.graph.nodes if self.origin[x] in wholes and name(x) in indexers.PICKS]
         for _ in range(2):

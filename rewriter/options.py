@@ -47,7 +47,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Resolved(Options):
-    """With the verdicts of the globs on the paths of a model that is at hand."""
+    """Options that also hold, for each module path of one model, whether the globs allow it."""
 
     verdicts: Mapping[str, bool] = field(default_factory=dict)
 

@@ -65,7 +65,7 @@ def _tracing(tx: Any) -> Iterator[Owner]:
 
 
 def owners(node: fx.Node) -> list[Owner]:
-    """Innermost first. To be asked while Dynamo waits for the backend."""
+    """Returns the modules that run a node, innermost first. Call it while Dynamo waits for the backend."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     known = vars(InstructionTranslator.current_tx().output).get(_KEY, {})

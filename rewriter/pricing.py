@@ -83,13 +83,19 @@ def quantises(match: Match, options: Options, context: Context) -> bool:
 
 
 def _trains_in_place(match: Match, in_order: bool) -> bool:
-    """Over any other cache, the backward would gather all the same."""
+    """Returns whether the backward can read the site's cache in place.
+
+    Over any but a picked one, it would gather all the same.
+    """
     picked = match.paged is not None and match.paged.cache.picked
     return picked and not in_order and not scales.learned(match, match.attention.logits)
 
 
 class Pricer:
-    """`kernel_device` is the profile that prices our kernels. PyTorch's operators compute a `plain` form."""
+    """Prices one form of a site.
+
+    `kernel_device` is the profile for our kernels. PyTorch's operators compute a `plain` form.
+    """
 
     def __init__(
         self,
@@ -128,7 +134,12 @@ class Pricer:
         self.sdpa = call if call is not None and not refused and self._sdpa_serves(call) else None
 
     def _fails_at_large_logits(self, call: sdpa.SdpaForm) -> bool:
-        """Whether SDPA may then differ from attention that is written out."""
+        """Returns whether SDPA may differ at large logits from attention that is written out.
+
+        SDPA's fused kernels rebuild the weights from one rounded log-sum-exp, which spoils the gradient of a row of
+        large logits or of `finfo.min`. On a CPU the graph bounds the logits, and takes the reference's values where
+        they may be too large. A GPU could not look in time.
+        """
         match, on_gpu, settles = self.match, self.device.is_gpu, call.sinks_rows and call.bias is not None
         if match.differentiable:  # in fp64, and under dropout on a CPU, its own rounding does no harm
             return match.attention.shallow or (match.dtype.itemsize < 8 and (on_gpu or not match.attention.dropout))
@@ -163,7 +174,7 @@ class Pricer:
         return [max(measure(size, hints), 1) for size in self.match.shape]
 
     def offer(self, kernel: str, problem: Problem, pins: Pins) -> Offer | None:
-        """None if the kernel cannot serve."""
+        """Returns a kernel's plans and price, or None if it cannot serve."""
         if self.plain:  # which works in fp32 or wider
             wide = replace(problem, itemsize=max(problem.itemsize, 4))
             return Offer(pytorch.price(wide, Usage(training=self.training, by_hand=True), self.device), kernel, {})
@@ -212,7 +223,9 @@ class Pricer:
         return copies.gather(self.problem(hints), self.kernel_device) if self.paged else FREE
 
     def listing(self, hints: Hints) -> tuple[Cost, Cost]:
-        """Of a sparse form: what it pays for its lists, and what the others pay for the mask that it spares."""
+        """Returns what a sparse form pays for its lists, and what the other candidates pay for the mask that it
+        spares.
+        """
         lists = self.match.lists
         assert lists is not None
         *batch, _, slots = self.shape(hints)
@@ -222,7 +235,9 @@ class Pricer:
         )
 
     def projections(self, hints: Hints, absorbed: bool) -> Cost:
-        """Of an absorbed form: the products with q and with the result, or else those with all keys."""
+        """Prices the projections of an absorbed form: those of q and the result if `absorbed`, or else those of all
+        keys.
+        """
         match, times = self.match, []
         assert match.absorption is not None
         device = self.device if self.plain else self.kernel_device
@@ -259,7 +274,7 @@ class Pricer:
         return 1 / self.sharers if mask and all(measure(symbolic(x.numel()), hints) < mask for x in held) else 0.0
 
     def usages(self, hints: Hints) -> dict[str, Usage]:
-        """How the graph as it is, and SDPA if it can serve, use PyTorch."""
+        """Returns how the graph as it is uses PyTorch, and how SDPA would if it can serve."""
         match, (queries, keys) = self.match, self.match.shape[-2:]
         novelty = _NEW_PROMPTS if queries.free_symbols else _NEW_STEPS if keys.free_symbols else 0.0
         repeated = any(x.repeated for x in (match.v, *(term.k for term in match.terms)))
@@ -282,7 +297,7 @@ class Pricer:
         return found
 
     def pytorch(self, hints: Hints) -> dict[str, Cost]:
-        """The costs of the `usages`."""
+        """Returns the cost of each of the `usages`."""
         match, problem = self.match, replace(self.problem(hints), cached=False, fp8_kv=False, picked=False)
         found = {name: pytorch.price(problem, usage, self.device) for name, usage in self.usages(hints).items()}
         if "sdpa" in found:

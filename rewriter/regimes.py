@@ -21,7 +21,10 @@ Guard = Callable[[sympy.Basic], bool]  # has Dynamo compile again once a conditi
 def is_positive(
     gain: sympy.Expr, shape: Sequence[sympy.Expr], hints: Hints, guard: Guard | None
 ) -> tuple[bool, sympy.Basic]:
-    """The sign of a formula, and the guard that holds it. Without a guard, it is the sign at great lengths."""
+    """Returns whether a formula is positive, and the guard that keeps it so.
+
+    With no guard, it answers for great lengths.
+    """
     here = bool(gain.xreplace(hints) > 0)
     condition = gain > 0 if here else gain <= 0
     if not condition.free_symbols or (guard is not None and guard(condition)):
@@ -37,7 +40,10 @@ def pick(
     guard: Guard | None,
     within: sympy.Basic = sympy.true,
 ) -> str:
-    """`merit` prices the candidates. Only sizes `within` a condition that is guarded on already can occur."""
+    """Returns the best candidate by the prices of `merit`, and guards on the sizes at which it stays good.
+
+    Only sizes `within` a condition that is guarded on already can occur.
+    """
     here = merit(hints)
     best = min(here, key=here.__getitem__)
     scores = sympy.prod(shape)

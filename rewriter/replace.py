@@ -110,7 +110,7 @@ class Replacer:
         return self.add(aten.mul.Tensor, out, evaluate(factor.expr))
 
     def _reduction(self, match: Match, reduction: Reduction, out: fx.Node) -> fx.Node:
-        """`out` is the first result of the operator."""
+        """Adds the nodes that give a log-sum-exp or a largest logit. `out` is the first result of the operator."""
         add, dims, wanted = self.add, reduction.dims, example(reduction.node)
         node = add(getitem, out.args[0], 1 + reduction.largest)
         node = add(aten.detach.default, node) if reduction.largest or reduction.detached else node
@@ -122,7 +122,9 @@ class Replacer:
         return add.laid_out(add.unshared(aten.alias.default, node), wanted, anew=True)
 
     def _scrubbed(self, match: Match, out: fx.Node) -> fx.Node:
-        """Weights of 0 give zeros, but for the channels in which v is not finite."""
+        """Replaces the result's NaN with zeros, as weights of 0 would give, except in the channels where v is not
+        finite.
+        """
         add, dims = self.add, [*((axis,) for axis in match.roles.batch), match.roles.key, match.roles.value_channel]
         v = self._read(match, match.v, dims, [False] * len(dims))
         finite = add(aten.lt.Scalar, add(aten.abs.default, v), math.inf)  # torch-mlir cannot lower `isfinite`
@@ -174,7 +176,10 @@ class Replacer:
         return self._copies.operand(self.add, node)
 
     def _buffer(self, match: Match, cut: Packed) -> list[Any]:
-        """The buffers and the places of `packed_qkv`. The places assume a layout, which `contiguous` makes sure of."""
+        """Returns the buffer and the places of `packed_qkv`.
+
+        The places assume a layout, which `contiguous` makes sure of.
+        """
         buffer = self.add(aten.permute.default, self._source(cut.buffer, match), list(cut.order))
         places = [n for place in cut.places for n in (place.offset, *place.sizes, *place.strides)]
         return [[self.add(aten.contiguous.default, buffer)], places]
@@ -197,7 +202,7 @@ class Replacer:
         return self.add.arranged(node, [part.run for part in pages.parts], groups, [False] * len(groups))
 
     def _read(self, match: Match, x: Operand, groups: Sequence[Run], full: Sequence[bool]) -> fx.Node:
-        """An operand in the site's dtype, arranged."""
+        """Returns an operand in the site's dtype, with one dimension for each of `groups`."""
         node = self._source(x.node, match)
         node = self.add(aten.to.dtype, self._cut(node, x.parts) if x.parts else node, x.dtype)
         return self.add.arranged(self.add(aten.to.dtype, node, match.dtype), x.dims, groups, full)
@@ -268,7 +273,10 @@ class Replacer:
         return reduce(partial(self.add, aten.add.Tensor), terms)
 
     def _listed(self, match: Match, lists: Lists, kind: Any) -> fx.Node:
-        """[*batch, 1, slots], or one of the `COUNTS` for each of those rows. Layers with the same picks share them."""
+        """Returns the queries' lists of keys as [*batch, 1, slots], or their `COUNTS`.
+
+        Layers with the same picks share them.
+        """
         add, device = self.add, example(match.result).device
         rows = [size if axis in lists.axes else 1 for axis, size in enumerate(match.shape[:-1])]
         loads = {x.value: x.dtype for column in (*lists.columns, lists.picks) for x in column.keys.find("load")}

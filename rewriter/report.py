@@ -20,7 +20,7 @@ _STEP = re.compile(r"""\['(.*?)'\](?=$|[.[])|\["(.*?)"\](?=$|[.[])|\[(\d+)\]|\.(
 
 @dataclass(frozen=True)
 class Site:
-    """One softmax or SDPA call that was looked at."""
+    """One place in a graph that was looked at as possible attention, and what became of it."""
 
     module: str  # the path of the module that makes the call; empty at the top
     source: str  # file and line
@@ -76,7 +76,7 @@ def fold(sites: Iterable[Site]) -> list[tuple[str, list[Site]]]:
 
 
 def fold_paths(paths: Iterable[str]) -> list[str]:
-    """Paths that differ only in the numbers of their layers become one, as in layers.{0-11}.attn."""
+    """Merges the paths that differ only in the numbers of their layers, as in layers.{0-11}.attn."""
     groups: dict[str, list[str]] = defaultdict(list)
     for path in paths:
         groups[_NUMBER.sub("*", path)].append(path)
@@ -91,7 +91,7 @@ def _label(paths: list[str], only_kind: bool) -> str:
 
 
 def _runs(numbers: list[int]) -> str:
-    """As in {0-4,6-10,...,60}."""
+    """Writes numbers as runs, as in {0-4,6-10,...,60}."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return "{" + ",".join(words if len(words) <= _MOST_RUNS else [*words[:2], "...", words[-1]]) + "}"

@@ -29,7 +29,7 @@ _refusals: weakref.WeakKeyDictionary[CodeType, Any] = weakref.WeakKeyDictionary(
 
 
 def duplicate(module: fx.GraphModule) -> fx.GraphModule:
-    """With graphs of its own, and the same tensors."""
+    """Returns a copy of a module that has graphs of its own, and the same tensors."""
     twin = fx.GraphModule(module, copy.deepcopy(module.graph))
     twin.meta = dict(module.meta)
     for name, child in list(twin.named_children()):
@@ -47,7 +47,7 @@ def _is_full(code: CodeType, limit: int, overall: int) -> bool:
 
 
 def _first_run_began() -> int | None:
-    """In a second run. A checkpoint's node is made just before its first."""
+    """Returns autograd's sequence number at the start of a reentrant checkpoint's first run, if this is its second."""
     node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
     if node is None or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:  # type: ignore[attr-defined]
         return None
@@ -93,7 +93,9 @@ def _keep_room() -> None:
 
 
 def in_step(compiled: Callable[..., Any], source: fx.GraphModule) -> Callable[..., Any]:
-    """`compiled`, which is being made for Dynamo's present frame, or else its `source`."""
+    """Wraps `compiled`, which is being made for Dynamo's present frame, to run its `source` wherever the other run
+    is eager.
+    """
     from torch._dynamo.symbolic_convert import tls
 
     translator = getattr(tls, "current_tx", None)

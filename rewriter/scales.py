@@ -37,7 +37,7 @@ def _scaling(match: Match) -> tuple[Expr, Expr, Expr] | None:
 
 
 def on_queries(match: Match, hints: Hints) -> Match:
-    """The same site, as it was if it has no such scale.
+    """Returns the site with its learned scale moved onto q, or as it was if it has no such scale.
 
     Rounding q once more is no worse than rounding the scores, so the source must do that. In fp16, q might overflow.
     """

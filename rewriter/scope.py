@@ -2,6 +2,10 @@
 
 The model is found on Python's stack. Dynamo gives one graph to all equal blocks, so a guard keeps it from those on
 which the globs decide otherwise.
+
+A site belongs to the innermost module whose method runs it, however that method was called. A module with several paths
+is covered under any of them, for all its calls. A compiled block is judged for each place that it is called from, so a
+warm-up on its own does not bind its model.
 """
 
 import inspect
@@ -52,7 +56,9 @@ def _parts(value: Any) -> Sequence[object]:
 
 
 def _models() -> list[nn.Module]:
-    """Where paths may start: at what `torch.compile` was given, then at each module that is calling that."""
+    """Returns the modules at which paths may start: what `torch.compile` was given, and then each module that is
+    calling that.
+    """
     found: list[nn.Module] = []
     entered = False
     for frame in owners.frames():
@@ -82,7 +88,7 @@ class _Scope:
         self._globs = globs
 
     def paths(self) -> dict[nn.Module, str]:
-        """Each starts at the largest model that holds the module."""
+        """Returns each module's path, starting at the largest model that holds it."""
         named = sorted((list(model.named_modules()) for model in self.models), key=len)
         return {module: path for pairs in named for path, module in pairs}
 

@@ -31,7 +31,7 @@ def call_sdpa(
     cut = _batch_axes(match, q, call.bias)
 
     def folded(node: fx.Node, sizes: Sequence[sympy.Expr]) -> fx.Node:
-        """[batch, heads, sequence, channels]"""
+        """Reshapes a tensor to SDPA's [batch, heads, sequence, channels]."""
         node = add(aten.expand.default, node, [*sizes, *shape(node)[-2:]])
         return add(aten.reshape.default, node, [sympy.prod(sizes[:cut]), sympy.prod(sizes[cut:]), *shape(node)[-2:]])
 

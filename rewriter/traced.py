@@ -1,4 +1,4 @@
-"""Later writes and an operator that dissolves as AOTAutograd traces it, under any backend.
+"""Guards against later writes around an operator that dissolves as AOTAutograd traces it, under any backend.
 
 What a compiled graph saves counts its writes apart from the views that the graph returns, so autograd would not notice.
 """
@@ -22,12 +22,15 @@ class TracedCall(NamedTuple):
     aliases: Aliases
 
     def operand(self, x: Tensor, at: int, is_mask: bool) -> Tensor:
-        """`x` is the tensor at this place in its list. As in SDPA, the caller may write to no other."""
+        """Returns the tensor `x` at place `at` of the call's list, copied if it may be written to later.
+
+        As in SDPA, the caller may write only to a mask.
+        """
         refused = () if is_mask else self.aliases.exposed
         return _copied(x, self.aliases.writer_of_operand(self.node.args[0][at], self.node, refused))  # type: ignore[index,arg-type]
 
     def result(self, out: Tensor) -> Tensor:
-        """`out` is the first result, which the latest kernel has saved."""
+        """Returns the first result `out`, which the latest kernel has saved, copied if it may be written to later."""
         mode: Any = get_proxy_mode()
         if mode is not None:
             copies.save_inputs_whole(next(filter(copies.keeps_its_result, reversed(mode.tracer.graph.nodes))))

@@ -13,7 +13,9 @@ from attnfuse.runtime.library import define, ops
 
 
 def _tokens(x: Tensor, offsets: Tensor | None) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor]:
-    """Of those that belong to a sequence: their first two indices, the sequence, and their number within it."""
+    """Returns, for the tokens that belong to a sequence, their first two indices, their sequence and their place in
+    it.
+    """
     if offsets is None:
         outer, inner = torch.ones(x.shape[:2], device=x.device).nonzero(as_tuple=True)
         return (outer, inner), outer, inner
@@ -63,7 +65,7 @@ def _append(*args: Any) -> None:
 
 
 def append(tensors: Sequence[Tensor | None], interleaved: bool, advances: bool, kernels: bool) -> None:
-    """`tensors` are the operator's. If it `advances`, each query stands one position after the last."""
+    """Runs the operator `append` on its `tensors`. If it `advances`, each query stands one position after the last."""
     if kernels and not torch.compiler.is_compiling() and modes.is_direct(tensors):
         return _launch(tensors, interleaved, advances)
     eager.spoil()

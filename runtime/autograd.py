@@ -1,4 +1,4 @@
-"""The gradient of a call, as one node of autograd's graph, for every door and layout."""
+"""The gradient of a call, as one node of autograd's graph, for every entry point and layout."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ def _pull(recipe: Recipe, tensors: Sequence[Tensor], wanted: list[int], *saved: 
 
 
 def _is_batched(*grads: Tensor | None) -> bool:
-    """As under `is_grads_batched=True`, or in `vmap` over `autograd.grad`."""
+    """Returns whether the backward is batched, as under `is_grads_batched=True` or in `vmap` over `autograd.grad`."""
     return not torch.compiler.is_compiling() and (
         modes.is_transformed() or any(x is not None and _functorch.is_legacy_batchedtensor(x) for x in grads)
     )

@@ -26,7 +26,7 @@ class Bound:
 
 @lru_cache(maxsize=4096)
 def table(key: Hashable) -> Bound:
-    """A new entry is empty."""
+    """Returns the entry for `key` in the table of bound calls. A new entry is empty."""
     return Bound()
 
 
@@ -36,19 +36,22 @@ def _kin(key: Hashable) -> Any:
 
 
 def forget() -> None:
-    """For those who change how plans are made."""
+    """Empties the tables. Call it after changing how plans are made."""
     table.cache_clear()
     _kin.cache_clear()
 
 
 @lru_cache(maxsize=4096)
 def _kind(n: int) -> int:
-    """Numbers of one kind mostly get the same kernels: they have as many bits, and are aligned alike."""
+    """Classifies a number by its count of bits and its alignment. Numbers of one kind mostly get the same kernels."""
     return 2 * n.bit_length() + (n % 16 == 0)
 
 
 def layouts(tensors: Sequence[Tensor]) -> list[tuple]:
-    """All that a launch assumes of its tensors. An address is null where memory was freed, as a sharded weight's is."""
+    """Returns all that a launch assumes of its tensors.
+
+    An address is null where memory was freed, as a sharded weight's is.
+    """
     return [(x.shape, x.stride(), x.dtype, x.device, (address := x.data_ptr()) and address % 16 + 1) for x in tensors]
 
 
@@ -61,14 +64,17 @@ def _first(bound: Bound, key: tuple, prepare: Any, sizes: Sequence[int], laid: l
 def unplanned(
     key: tuple, write: Callable[..., None], tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device
 ) -> Bound:
-    """For work with no plan to choose. `write` gets empty `Steps` and the sizes, and `key` holds all else it reads."""
+    """Binds work that has no plan to choose.
+
+    `write` gets empty `Steps` and the sizes, and `key` holds all else that it reads.
+    """
     if (bound := table((*key, device, *sizes, *(laid := layouts(tensors))))).run is None:
         _first(bound, (*key, device), write, sizes, laid, device)
     return bound
 
 
 def forward(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Bound:
-    """It gives the call's results, and then what its backward needs."""
+    """Binds a forward. The bound function returns the call's results, and then what its backward needs."""
     if not call.pins.quantises:
         return _forward(call, tensors, sizes)
     # A checkpoint's first run may have no gradients, and must still give what its second does.
@@ -87,7 +93,10 @@ def _forward(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Bou
 def backward(
     call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], wanted: list[int], *saved: Tensor | None
 ) -> list[Tensor]:
-    """The gradients of the leading tensors, then of the captured ones that are `wanted`. See `Saved` for the rest."""
+    """Returns the gradients of the leading tensors, and then of the captured ones that are `wanted`.
+
+    `Saved` describes the other arguments.
+    """
     given = [*tensors, *[x for x in saved if x is not None]]
     flags = len(tensors), tuple(wanted), torch._C._get_deterministic_algorithms()
     if (bound := table((call.text, flags, *sizes, *(laid := layouts(given))))).run is None:

@@ -9,7 +9,9 @@ PARTIAL, FULL = 1, 2
 
 
 def _table(lists: list[Tensor], columns: int) -> Tensor:
-    """[batch, heads, rows, `columns`] of 0, `PARTIAL` or `FULL`. `lists` has the counts and indices of each kind."""
+    """Builds the table [batch, heads, rows, `columns`] of 0, `PARTIAL` or `FULL`, from each kind's counts and
+    indices.
+    """
     table = lists[0].new_zeros((*lists[0].shape, columns + 1), dtype=torch.int32)  # the last takes the unused entries
     for kind, counts, indices in zip((PARTIAL, FULL), lists[::2], lists[1::2], strict=False):
         listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]

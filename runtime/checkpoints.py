@@ -29,7 +29,7 @@ def in_function() -> bool:
 
 
 def may_be_checkpointed() -> bool:
-    """In the first run of a checkpoint of either kind, or in its second."""
+    """Returns whether this may be the first or the second run of a checkpoint, of either kind."""
     return _task() != -1 or _top_hooks(False) is not None or (not torch._C._is_fwd_grad_enabled() and in_function())
 
 
@@ -40,7 +40,7 @@ def global_hooks() -> list[dict[int, Any]]:
 
 
 def _stop_dynamo(stopped: bool) -> None:
-    """Entering a mode does, for all threads."""
+    """Sets the flag that keeps Dynamo from compiling, in all threads, as entering a dispatch mode does."""
     dispatch._is_in_any_mode_without_ignore_compile_internals = stopped
     dispatch.set_is_in_mode_without_ignore_compile_internals(stopped)
 
@@ -64,7 +64,7 @@ def unobserved() -> Iterator[None]:
 
 
 def _region() -> object:
-    """Equal for two calls in the first run of one checkpoint, and None outside of any."""
+    """Returns a value that is equal for two calls in the first run of one checkpoint, and None outside of any."""
     if (hooks := _top_hooks(False)) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
         return weakref.ref(hooks[0])
     return torch.autograd._get_sequence_nr() if in_function() else None
@@ -88,7 +88,7 @@ class Routes:
         self._region: object = None
 
     def begin(self) -> None:
-        """All calls so far took the detour."""
+        """Starts the record, and notes that all calls so far took the detour."""
         self._runs.clear()
         self._runs.append(_Run(0, torch.autograd._get_sequence_nr(), True))
         self._thread, self._region = weakref.ref(threading.current_thread()), _region()
@@ -99,7 +99,10 @@ class Routes:
         return run is not None and not (run.detour or run.mixed)
 
     def takes_detour(self, forced: bool) -> bool:
-        """Whether the call at hand does, which may be `forced` to. Every call in a checkpoint must ask."""
+        """Returns whether the present call takes the detour, which it may be `forced` to.
+
+        Every call in a checkpoint must ask.
+        """
         if in_backward():
             run = self._recall()
             return forced or (run is not None and run.detour)

@@ -21,7 +21,7 @@ def host_time(run: Callable[[], Any], repeats: int = 1) -> float:
 
 
 def gpu_time(run: Callable[[], Any], repeats: int = 3) -> float:
-    """µs from a cold L2. The GPU waits until the host has queued the whole call, as a CUDA graph would have.
+    """Returns the GPU's µs from a cold L2. The GPU waits until the host has queued the whole call, as in a CUDA graph.
 
     It is the least of the repeats, since a host that is late only adds.
     """

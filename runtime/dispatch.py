@@ -1,4 +1,4 @@
-"""Takes the call of an eager door to our kernels or to PyTorch's operators."""
+"""Takes the call of an eager entry point to our kernels or to PyTorch's operators."""
 
 import math
 import os
@@ -48,7 +48,9 @@ def uses_kernels(q: Tensor) -> bool:
 
 
 def profile(where: torch.device, on: frozenset[str] | None = None) -> tuple[Device | None, bool]:
-    """What prices the call, and whether our kernels are to run at any price, as in the interpreter."""
+    """Returns the profile that prices the call, and whether our kernels are to run at any price, as in the
+    interpreter.
+    """
     if where.type != "cuda":
         return profiles.for_kernels(where) if where.type == "cpu" else None, True
     on = on or switches.now()  # under `sdpa_kernel`, nothing may take a mask
@@ -56,7 +58,10 @@ def profile(where: torch.device, on: frozenset[str] | None = None) -> tuple[Devi
 
 
 def _example(size: Any) -> int:
-    """A symbolic size is priced at this trace's value, with no guard: every choice is right at every size."""
+    """Returns a symbolic size's value in this trace, with no guard.
+
+    That is safe, as every choice is right at every size.
+    """
     return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
@@ -118,13 +123,15 @@ def _decided(call: Call, choice: Choice) -> Decided:
 
 @lru_cache(maxsize=2048)
 def _priced(call: Call, posed: Posed, source: Circumstances, device: Device) -> tuple[Entries, Decided, list[Decided]]:
-    """With the choice by its prices, and a place for the choice once any trial has been made."""
+    """Returns the candidates, the choice by their prices, and a list that takes the choice once any trial has been
+    made.
+    """
     entries = enter(call, posed, source, device)
     return entries, _decided(call, entries.choice()), []
 
 
 def decide(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool) -> Decided:
-    """If `traced`, the tensors may hold no data."""
+    """Chooses what runs an eager call. If `traced`, the tensors may hold no data."""
     if modes.is_transformed():
         return Decided(call.pinning(kernel="plain"))
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
@@ -146,7 +153,10 @@ def decide(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], traced: 
 
 
 def is_opaque(call: Call, first: Tensor, traced: bool) -> bool:
-    """Whether it runs as our operator. A traced one in PyTorch's operators does if it must look at the data."""
+    """Returns whether a call runs as our operator.
+
+    A traced call in PyTorch's operators does if it must look at the data.
+    """
     if not call.in_pytorch or call.pins.kernel == "reference":
         return True
     if not traced or call.pins.kernel == "plain":
@@ -188,9 +198,9 @@ class Launcher:
 
 
 def repeater(route: Route, tensors: Sequence[Tensor]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """For a call of q, k, v and masks alone, with no gradient and no dropout, that nothing observes.
+    """Returns a function that gives the output for another q, k and v that are laid out as these are.
 
-    It gives the output for another q, k and v that are laid out as these are.
+    It serves a call of q, k, v and masks alone, with no gradient and no dropout, that nothing observes.
     """
     if type(route) is not Launcher or route.call.in_pytorch or any(x.stride(-1) != 1 for x in tensors[:3]):
         masks = tensors[3:]
@@ -201,7 +211,10 @@ def repeater(route: Route, tensors: Sequence[Tensor]) -> Callable[[Tensor, Tenso
 
 
 def prepare(decided: Decided, tensors: Sequence[Tensor], sizes: Sequence[int], traced: bool) -> Route:
-    """What runs the call. It serves other tensors that are laid out as these are, and have the same masks."""
+    """Returns what runs the call.
+
+    That also serves other tensors that are laid out as these are, and have the same masks.
+    """
     (call, choice), lead = decided, decided.call.leading
     if not is_opaque(call, tensors[0], traced):
         route = pytorch.Route(call, sizes, bool(choice and choice.repeats), traced)

@@ -21,7 +21,7 @@ _REGIONAL_BUDGET = "_region_activation_memory_budget"
 
 
 def _draw(like: Tensor) -> Tensor:
-    """Drawn by PyTorch, it follows manual_seed, checkpoints and CUDA graphs."""
+    """Draws a seed with PyTorch's generator, so that it follows manual_seed, checkpoints and CUDA graphs."""
     return torch.randint(1 << 62, (), dtype=torch.int64, device=like.device)
 
 
@@ -30,17 +30,25 @@ def seed(like: Tensor) -> Tensor:
 
 
 def budget(meta: dict[str, Any]) -> float:
-    """That of a node."""
+    """Returns the `activation_memory_budget` that holds for the node with this metadata."""
     return meta.get("custom", {}).get(_REGIONAL_BUDGET, torch._functorch.config.activation_memory_budget)
 
 
 def has_backward(graph: Any) -> bool:
-    """Of a graph that AOTAutograd traces. In one with none, PyTorch refuses a marked draw."""
+    """Returns whether a graph that AOTAutograd traces has a backward.
+
+    In one with none, PyTorch refuses a marked draw.
+    """
     return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
 
 
 def mark(meta: dict[str, Any], is_seed: bool) -> None:
-    """A seed is saved. Anything else is recomputed from the generator's state, as is all in a region's budget of 0."""
+    """Marks a random node for the partitioner.
+
+    A seed is saved, and anything else is recomputed from the generator's state.
+
+    In a region with a budget of 0, a seed is recomputed too.
+    """
     if saved := is_seed and meta.get("custom", {}).get(_REGIONAL_BUDGET) != 0:
         if budget(meta) == 0:  # which would save the inputs alone
             meta["memory_budget"] = 1e-9
@@ -50,7 +58,10 @@ def mark(meta: dict[str, Any], is_seed: bool) -> None:
 
 
 def _keep_to_the_default_generator() -> None:
-    """Until this frame is compiled. On a GPU a recomputed draw would get its own, which no outer checkpoint rewinds."""
+    """Keeps recomputed draws on the default generator until this frame is compiled.
+
+    On a GPU such a draw would otherwise get its own generator, which no outer checkpoint rewinds.
+    """
     from torch._dynamo.symbolic_convert import tls
 
     config: Any = torch._functorch.config

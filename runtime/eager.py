@@ -21,7 +21,7 @@ _C = torch._C
 
 
 class _Tape:
-    """Tensors are numbered as they come: the arguments, then the results of each step."""
+    """The steps of one call. Tensors are numbered as they come: the arguments, and then the results of each step."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.held, self.given, self.repeatable = list(tensors), len(tensors), True
@@ -61,7 +61,10 @@ whole = ContextVar("attnfuse.whole", default=False)  # while it is set, no call 
 
 
 def step(function: Callable[..., Any], *tensors: Tensor) -> Any:
-    """`function` gives a tensor, several or none. It must hold no tensor, and read no data."""
+    """Runs `function` and notes it as a step.
+
+    It gives a tensor, several or none, and must hold no tensor and read no data.
+    """
     result = function(*tensors)
     if not torch.compiler.is_compiling() and (tape := _tape.get()):
         tape.add(function, tensors, result)
@@ -105,7 +108,10 @@ def _describe(values: tuple, key: list[Any]) -> list[Tensor] | None:
 
 
 def replayed(fn: Function) -> Function:
-    """For a function whose work depends on no state but what `call` looks at."""
+    """Makes repeated calls of `fn` take only its noted steps.
+
+    Its work must depend on no state but what `call` looks at.
+    """
     names = list(parameters := inspect.signature(fn).parameters)
     flags = [name for name in names if isinstance(parameters[name].default, bool)]
     lengths = names.index("cache_seqlens") if "cache_seqlens" in names else len(names)

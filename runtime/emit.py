@@ -17,7 +17,10 @@ from attnfuse.runtime.library import ops
 
 
 def planned(call: Call, operator: str, offer: Offer) -> Call:
-    """With the summaries that the plans need. Each is made for tiles of one size, and so pins them."""
+    """Returns the call with the summaries that its plans need.
+
+    Each is made for tiles of one size, and so pins that size.
+    """
     blocks, summaries = call.pins.blocks, []
     for part, plan in offer.plans.items():
         if summary := call.summary(part, plan, offer.kernel):
@@ -34,7 +37,10 @@ def summaries(
     device: torch.device,
     apply: Callable[..., Any] = run,
 ) -> list[Any]:
-    """They read only the mask's own tensors and sizes, so the layers that share those can share them."""
+    """Makes the call's summaries.
+
+    They read only the mask's own tensors and sizes, so layers that share a mask share them.
+    """
     if not call.summaries:
         return []
     mask = call.attention.mask
@@ -47,7 +53,7 @@ def summaries(
 
 
 def in_lines(x: Tensor) -> Tensor:
-    """Triton reads a tile of queries x keys ten times faster if its rows are whole lines."""
+    """Pads a mask's rows to a multiple of `LINE` elements, because Triton then reads its tiles ten times faster."""
     keys = x.shape[3]
     if x.shape[2] != 1 and keys != 1 and not statically_known_true(keys % LINE == 0):
         x = F.pad(x, (0, (keys + LINE - 1) // LINE * LINE - keys))
@@ -55,7 +61,7 @@ def in_lines(x: Tensor) -> Tensor:
 
 
 def compact(x: Tensor) -> Tensor:
-    """Without the repeats that `expand` made, unless each is owed a gradient."""
+    """Returns a mask without the repeats that `expand` made, unless each of those is owed a gradient."""
     for dim in range(0 if x.requires_grad else 3):
         if statically_known_true(x.stride(dim) == 0):
             x = x.narrow(dim, 0, 1)

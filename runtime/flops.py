@@ -44,7 +44,10 @@ def _lengths(attention: Attention, q: Sequence[int], keys: int, tensors: Sequenc
 
 
 def _problems(call: Call, q: View, v: View, captured: Sequence[Tensor], sizes: Any) -> list[Problem]:
-    """Without the data, lengths are the cost model's guess."""
+    """Returns the problems whose FLOPs add up to the call's.
+
+    Where there is no data, the lengths are the cost model's guess.
+    """
     attention, whole = call.attention, problem_of(call, q, v, sizes)
     if not whole.uneven or any(x.is_meta or is_fake(x) for x in captured):
         return whole.parts()

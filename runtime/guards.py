@@ -19,7 +19,8 @@ def _mend_fake(*args: Any) -> Tensor:
 def _mend(
     tensors: list[Tensor], sizes: list[int], call: str, out: Tensor, unfit: Tensor | None, broken: Tensor | None
 ) -> Tensor:
-    """SDPA's result on a CPU. If that is `broken`, or a NaN behind a fill may have spread in it, the reference's.
+    """Returns SDPA's result on a CPU, or the reference's if that is `broken` or a NaN behind a fill may have spread in
+    it.
 
     In the `unfit` rows SDPA's gradient is wrong, so the reference's is taken. It costs nothing where theirs is zero.
     """
@@ -46,7 +47,10 @@ differentiable("mend", _mend_formula, _save)
 
 
 class _SteadyGradient(torch.autograd.Function):
-    """On torch 2.11, cuDNN's backward gives garbage if its incoming gradient's strides change between calls."""
+    """Gives the incoming gradient the result's strides.
+
+    On torch 2.11, cuDNN's backward gives garbage if those change.
+    """
 
     @staticmethod
     def forward(ctx: Any, out: Tensor) -> Tensor:
@@ -66,7 +70,7 @@ define_composite("steady_gradient", "(Tensor(a) out) -> Tensor(a)", _SteadyGradi
 
 
 def copy(x: Tensor) -> Tensor:
-    """What is broadcast stays so."""
+    """Copies a tensor, keeping any broadcast dimension broadcast."""
     if not any(spread := [statically_known_true(step == 0) for step in x.stride()]):
         return x.clone()
     return x[tuple(slice(1 if each else None) for each in spread)].clone().expand(x.shape)

@@ -36,7 +36,7 @@ def _fake(tensors: Sequence[Tensor], sizes: Sequence[int], call: str, count: int
 
 
 def _run(tensors: Sequence[Tensor], sizes: Sequence[int], call: str, count: int | None) -> list[Tensor]:
-    """The values and the indices of `topk`, or with no `count` all the scores."""
+    """Returns the values and the indices of `topk`, or all the scores if there is no `count`."""
     described, (*batch, heads, queries, _), keys = text.loads(call), tensors[0].shape, tensors[1].shape[-2]
     scores: Callable[..., Tensor]
     if described.in_pytorch:

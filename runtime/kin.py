@@ -1,4 +1,7 @@
-"""The first call for some layouts. Those whose numbers are of the same kinds share the templates of their steps."""
+"""Runs the first call for given tensor layouts.
+
+Layouts whose numbers are of the same kinds share templates of steps.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -43,7 +46,10 @@ def _second(bound: Any, steps: Steps, *tensors: Tensor) -> list[Tensor]:
 
 
 class Kin:
-    """Its `numbers` are each tensor's shape and strides, and then the sizes. Those that have varied become symbols."""
+    """The templates of one kind of call. Its `numbers` are each tensor's shape and strides, and then the sizes.
+
+    Those that have varied become symbols.
+    """
 
     def __init__(self) -> None:
         self.templates: list[Template] = []
@@ -54,7 +60,10 @@ class Kin:
     def first_call(
         self, bound: Any, prepare: Prepare, numbers: Sequence[int], sizes: Sequence[int], device: Any, *tensors: Tensor
     ) -> list[Tensor]:
-        """It settles what `bound` runs from then on. Steps are written as a function only at their second call."""
+        """Runs a first call, and settles what `bound` runs from then on.
+
+        Steps become one function only at their second call.
+        """
         slow: Run = lambda *given: _begin(prepare, sizes, device, given)[0]  # noqa: E731
         for each in self.templates:
             if run := on(device, each, numbers, slow):
@@ -67,7 +76,10 @@ class Kin:
         return results
 
     def _learn(self, prepare: Prepare, numbers: Sequence[int], steps: Steps) -> None:
-        """A trace takes longer than the planning does, so where it does not pay it is made ever more seldom."""
+        """Traces the steps into a template.
+
+        That takes longer than planning, so it is done ever more seldom where it does not pay.
+        """
         self.numbers = self.numbers or numbers
         self.varied.update(at for at, x in enumerate(numbers) if x != self.numbers[at])
         self.misses += bool(self.varied)

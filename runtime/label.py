@@ -1,4 +1,4 @@
-"""The profiler records no strings, and so not an operator's description. An event inside the call gives its problem."""
+"""Labels our calls in a profile. The profiler records no strings, so an event inside each call gives its problem."""
 
 from collections.abc import Sequence
 

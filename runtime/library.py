@@ -15,7 +15,7 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # its modes, such as `make_fx`
 
 
 def _take_shortcuts(name: str, run: Callable[..., Any], tensors: Callable[..., Any]) -> None:
-    """The dispatcher's way to Python and back takes as long as a launch. Where nothing could tell, a call skips it."""
+    """Lets calls of an operator skip the dispatcher where nothing could tell, as that takes as long as a launch."""
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(ops, packet), overload or "default")
     dispatch = operator._op
@@ -36,7 +36,10 @@ def define(
     tag: Any = torch.Tag.needs_exact_strides,
     tensors: Callable[..., Any] | None = None,
 ) -> None:
-    """One that compiled code calls often says which of its arguments are `tensors`. It must return no view of one."""
+    """Defines an operator.
+
+    One that compiled code calls often names its `tensors`, and must then return no view of one.
+    """
     library.define(name + schema, tags=(tag, torch.Tag.pt2_compliant_tag))
     if tensors:
         _take_shortcuts(name, run, tensors)
@@ -45,7 +48,7 @@ def define(
 
 
 def define_composite(name: str, schema: str, run: Callable[..., Any], *tags: Any) -> None:
-    """An operator that Dynamo sees whole, and that dissolves when the graph is traced further."""
+    """Defines an operator that Dynamo sees whole, and that dissolves into others when the graph is traced further."""
     library.define(name + schema, tags=(*tags, torch.Tag.pt2_compliant_tag))
     library.impl(name, run, "CompositeImplicitAutograd")
 

@@ -18,7 +18,7 @@ is_profiling = _C._autograd._profiler_enabled
 
 
 def constant(function: T) -> T:
-    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    """Does what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -29,7 +29,7 @@ def is_traced(x: Tensor) -> bool:
 
 
 def is_transformed() -> bool:
-    """Under `torch.func` or forward-mode AD, for which our operators have no rules."""
+    """Returns whether `torch.func` or forward-mode AD is at work, for which our operators have no rules."""
     return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
 
 
@@ -54,7 +54,9 @@ def is_direct(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def unrecorded(make: Callable[[], T]) -> T:
-    """A selective checkpoint counts operators, and its recomputation would lack those whose result is kept."""
+    """Calls `make` unseen by a selective checkpoint, which counts operators and would miss these in its
+    recomputation.
+    """
     if torch.compiler.is_compiling() or type(_get_current_dispatch_mode()).__module__ != checkpoint.__name__:
         return make()
     with _pop_mode_temporarily():

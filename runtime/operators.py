@@ -19,7 +19,10 @@ from attnfuse.runtime.names import FORWARDS
 
 
 def launch(call: Call, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
-    """The call's results, perhaps with more after them. Where nothing could tell, the dispatcher is left out."""
+    """Runs a call and returns its results, perhaps with more after them.
+
+    Where nothing could tell, it skips the dispatcher.
+    """
     if call.in_pytorch or not modes.is_direct(tensors):
         eager.spoil()
         return operator_of(call)(tensors, sizes, call.text)
@@ -55,7 +58,7 @@ def forward_fake(tensors: list[Tensor], sizes: list[int], described: str, *_: An
 
 
 def _train(operator: Any, keys: Any, tensors: list[Tensor], sizes: list[int], described: str) -> list[Tensor]:
-    """On the `Autograd` key. `register_autograd` would more than double the host's time, by how it handles lists."""
+    """Runs the overload `train` on the `Autograd` key. `register_autograd` would more than double the host's time."""
 
     def below(*given: Tensor) -> list[Tensor]:
         with torch._C._AutoDispatchBelowAutograd():

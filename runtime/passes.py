@@ -20,7 +20,7 @@ Tasks = Callable[[str], Task] | None  # by the family that it must have, if any.
 
 
 def _offer(call: Call, given: Any, family: str, gradients: bool, start: Steps, *read: View) -> Offer:
-    """`read` are any operands beside the factors."""
+    """Plans a pass for these operands. `read` are any that it reads beside q, k and v."""
     second, pins = call.attention.second, call.pinning(family=family).pins if family else call.pins
     read = *given[:3], *read, *([given.captured[second.q], given.captured[second.k]] if second else ())
     addressable = given.v.dtype == given.q.dtype and all(map(copy_engine_steps, read))
@@ -46,7 +46,10 @@ def forward(call: Call, start: Steps, sizes: Sequence[int]) -> Tasks:
 
 
 def backward(call: Call, count: int, wanted: Sequence[int], ordered: bool, start: Steps, sizes: Sequence[int]) -> Tasks:
-    """`count` of the tensors are the call's, and the rest are `Saved`. Sums that are `ordered` are reproducible."""
+    """Plans a backward.
+
+    `count` of the tensors are the call's, and the rest are `Saved`. `ordered` sums are reproducible.
+    """
     given = operands.operands(call, start.arguments[:count], sizes)
     if call.attention.is_empty(given.q.shape, given.v.shape, sizes):
         return prepare_backward.nothing(start, call, wanted)  # type: ignore[func-returns-value]

@@ -32,14 +32,16 @@ Block = tuple[slice, slice]  # some rows, and all the keys that they see
 
 @lru_cache(maxsize=1024)
 def _invariants(expr: Expr, masks: int) -> tuple[Expr, ...]:
-    """Its largest parts that load only the first `masks` tensors."""
+    """Returns the largest parts of an expression that load only the first `masks` tensors."""
     if all(load.value < masks for load in expr.find("load")):
         return (expr,)
     return () if expr.op == "load" else tuple(x for arg in expr.args for x in _invariants(arg, masks))
 
 
 def _settled(addend: Tensor, dtype: torch.dtype) -> Tensor:
-    """A row that absorbs its scores must not overflow in `dtype`, or in SDPA's kernels."""
+    """Rewrites the rows of an additive mask that absorb their scores, so that they overflow neither `dtype` nor
+    SDPA.
+    """
     top, lowest = addend.amax(-1, keepdim=True), torch.finfo(dtype).min
     limit = ABSORBING if addend.is_cpu else ABSORBS[torch.float32]  # the CPU's kernel adds as eager attention does
     absorbs = (top <= max(limit, lowest)) & (top > -math.inf)
@@ -47,7 +49,7 @@ def _settled(addend: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _for_a_gpu(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """Its kernels take only q's type, from an aligned address."""
+    """Returns a mask as SDPA's GPU kernels take it: in q's dtype, and from an aligned address."""
     if mask.dtype != dtype:
         mask = torch.where(mask.isinf(), mask, mask.clamp(min=torch.finfo(dtype).min)).to(dtype)
     whole = mask.is_contiguous() and statically_known_true(mask.storage_offset() == 0)
@@ -95,7 +97,10 @@ class Route:
         return [operands.as_result(call, out), *(x.reshape(shape).contiguous() for x in rows)]
 
     def _form(self, attention: Attention, q: Tensor) -> SdpaForm | None:
-        """Under `sdpa_kernel`, only the math kernel is sure to take a call."""
+        """Returns how SDPA computes the call, or None if it must not.
+
+        Under `sdpa_kernel`, only the math kernel takes any call.
+        """
         switches = torch.backends.cuda
         takes_any = q.is_cpu and switches.flash_sdp_enabled() and not attention.dropout and self.call.layout == "tokens"
         if self.call.pins.kernel != "sdpa" or self.call.lse or not (takes_any or switches.math_sdp_enabled()):
@@ -103,7 +108,7 @@ class Route:
         return None if attention.dropout and self.call.seeded else sdpa.for_a_door(attention, q.dtype)
 
     def _at_once(self, tensors: Sequence[Tensor]) -> Tensor | None:
-        """With no views, for operands that are in SDPA's layout already."""
+        """Runs SDPA with no views, on operands that are in its layout already, or returns None if it cannot."""
         call, (q, k, v) = self.call, tensors[:3]
         if (form := self._form(call.attention, q)) is None or not (q.numel() and v.numel()):
             return None
@@ -115,7 +120,7 @@ class Route:
         return self._sdpa(form, q, k, v, mask)
 
     def _mask(self, form: SdpaForm, evaluate: Evaluator, q: Tensor, key: Any) -> Tensor:
-        """[batch, heads, queries, keys]"""
+        """Returns SDPA's additive mask, as [batch, heads, queries, keys]."""
         bias, shared = form.bias, self._shared
         assert bias is not None
 
@@ -180,7 +185,10 @@ class Route:
 
 
 def _blocks(attention: Attention, evaluate: Evaluator) -> list[Block]:
-    """Each has at least one key, if only a hidden one. A row that is repaired needs all."""
+    """Cuts the rows into blocks, each with the keys that it sees, and at least one.
+
+    A row that is repaired needs all keys.
+    """
     (*_, queries, keys), found = evaluate.shape, []
     bounds = [None if attention.repair else x for x in (attention.mask.lower, attention.mask.upper)]
     lower, upper = (None if x is None else evaluate(x).expand(-1, -1, -1, queries, 1) for x in bounds)
@@ -197,7 +205,7 @@ def _blocks(attention: Attention, evaluate: Evaluator) -> list[Block]:
 
 @contextmanager
 def _autograd_on() -> Iterator[None]:
-    """Inside an operator, autograd is otherwise switched off."""
+    """Switches autograd on inside an operator, where it is otherwise off."""
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
         yield
@@ -247,7 +255,7 @@ def _given(attention: Attention, sizes: Sequence[int], queried: Sequence[Tensor]
 def _from_results(
     call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], out: Tensor, lse: Tensor, grad: Tensor
 ) -> list[Tensor]:
-    """The backward alone, from an output and a log-sum-exp that the caller gives."""
+    """Computes the backward alone, from an output and a log-sum-exp that the caller gives."""
     (q, k, v, captured, *_), grads = (
         operands.operands(call, tensors, sizes),
         [x.new_zeros(x.shape) for x in tensors[:3]],

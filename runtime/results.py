@@ -10,7 +10,7 @@ from attnfuse.runtime.checkpoints import saves_through_hooks
 
 
 def counter_of(x: Tensor) -> Tensor:
-    """It counts the writes to `x` in its version, and holds no memory."""
+    """Returns a tensor that counts the writes to `x` in its version, and holds no memory."""
     counter = x.detach()
     with torch._C._DisableTorchDispatch():
         counter.data = x.new_empty(0)

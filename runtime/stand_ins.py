@@ -47,7 +47,10 @@ class Subject(NamedTuple):
 
 
 def blank(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, lined: int | None = None) -> Blank:
-    """The dimension `lined` is padded to whole lines."""
+    """Describes a tensor of this layout without its data.
+
+    The dimension `lined` is padded to a multiple of `LINE` elements.
+    """
     sizes = (size + -size % LINE * (dim == lined) for dim, size in enumerate(shape))
     return Blank(tuple(sizes), dtype, tuple(dim for dim, step in enumerate(strides) if not step))
 
@@ -72,7 +75,7 @@ def _showing(subject: Subject, problem: Problem) -> int | None:
 
 
 class StandIns:
-    """With `training`, each run includes the backward."""
+    """Makes the runs of a trial, on tensors of its own. With `training`, each run includes the backward."""
 
     def __init__(self, subject: Subject, problem: Problem, training: bool, where: torch.device) -> None:
         self.subject, self.problem, self.training, self.where = subject, problem, training, where
@@ -89,7 +92,7 @@ class StandIns:
         return lambda: torch.autograd.grad(attend(*leaves), leaves, grad)
 
     def ours(self) -> Run | None:
-        """None if no made-up mask is like the real one."""
+        """Returns a run of our kernels, or None if no made-up mask is like the real one."""
         call, blanks, sizes = self.subject
         if (shown := _showing(self.subject, self.problem)) is None:
             return None
@@ -108,7 +111,7 @@ class StandIns:
         return self._step(lambda *qkv: launch(call, [*qkv, *rest], sizes)[0], q, k, v)
 
     def pytorch(self, usage: Usage) -> Run:
-        """Its kernels alone. The copies around them keep their predicted price."""
+        """Returns a run of PyTorch's kernels alone. The copies around them keep their predicted price."""
         problem, first = self.problem, self.subject.tensors[0].shape[0]
         batch = math.gcd(first, problem.items)
         heads = problem.items // batch * problem.group

@@ -28,7 +28,10 @@ def now() -> frozenset[str]:
 
 @dataclass(frozen=True)
 class _Dispatcher:
-    """SDPA's own choice. It holds all the settings that decide it, so that prices are cached under those."""
+    """Asks SDPA which kernel it would run.
+
+    It holds all the settings that decide that, so prices are cached under those.
+    """
 
     where: torch.device
     state: tuple

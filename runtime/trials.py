@@ -46,7 +46,7 @@ def _ranks() -> int:
 
 
 def is_allowed(where: torch.device, deterministic: bool) -> bool:
-    """Ranks must build the same graph, and each would have timings of its own."""
+    """Returns whether a trial may run. Not with several ranks, which must build the same graph but would time apart."""
     fixed = deterministic or torch.are_deterministic_algorithms_enabled() or _ranks() > 1
     return where.type == _TIMED and not fixed and os.environ.get("ATTNFUSE_TRIALS") != "0"
 
@@ -56,7 +56,7 @@ def _is_quiet() -> bool:
 
 
 def _path(question: Question, rivals: tuple[str, ...]) -> Path:
-    """Lengths that vary share one answer up to the next power of two."""
+    """Returns the file that keeps a trial's answer. Lengths that vary share one answer up to the next power of two."""
     contest, (call, *_), problem, usages, _ = question
     if call.pins.lengths != "fixed":
         lengths = problem.items, problem.queries, problem.keys, problem.high - problem.low
@@ -86,7 +86,7 @@ def _write(path: Path, factors: Factors) -> None:
 
 
 def _times(runs: list[Run], rounds: int) -> list[float]:
-    """They take turns, so that a slow spell falls on all alike."""
+    """Returns each run's median GPU time. The runs take turns, so that a slow spell falls on all alike."""
     for run in runs:
         run()
     found = [[clock.gpu_time(run) for run in runs] for _ in range(rounds)]
@@ -105,7 +105,7 @@ def _measure(question: Question, rivals: tuple[str, ...]) -> Factors:
 
 
 def _apart(work: Callable[[], Factors], where: torch.device) -> Factors:
-    """A new thread has none of the caller's tracers, modes and hooks, and cuDNN keeps its plans apart.
+    """Runs `work` in a new thread, which has none of the caller's tracers, modes and hooks, and its own plans in cuDNN.
 
     It runs its own backward, since the caller may be autograd's thread for this GPU.
     """
@@ -120,7 +120,10 @@ def _apart(work: Callable[[], Factors], where: torch.device) -> Factors:
 
 
 def settle(question: Question, rivals: tuple[str, ...]) -> Factors:
-    """Empty if the rivals cannot be timed, or not now. A process keeps to the first answer that it gets."""
+    """Returns each rival's measured time over its price, or nothing if they cannot be timed now.
+
+    A process keeps to the first answer that it gets.
+    """
     path = _path(question, rivals)
     with _lock:
         if path.name not in _known and (factors := _read(path, rivals)):

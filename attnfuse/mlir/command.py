@@ -17,7 +17,7 @@ from attnfuse.tools.models import Workload
 
 
 def run(workload: Workload, output_type: str, dynamic: bool) -> tuple[str, str]:
-    """The text of the module, and what the user is told of it."""
+    """Exports the workload, and returns the module's text and the report with the signature of `main`."""
     model, args, kwargs = workload.model, workload.args, workload.kwargs
     try:
         with _quiet():
@@ -33,7 +33,7 @@ def run(workload: Workload, output_type: str, dynamic: bool) -> tuple[str, str]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Before it raises, torch.export logs the error and prints the graph so far."""
+    """Hides the error that torch.export logs, and the graph that it prints, before it raises."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -44,7 +44,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _batch_and_length(workload: Workload) -> Any:
-    """The first two dimensions of each input vary, unless the model fixes them."""
+    """Returns `dynamic_shapes` in which the first two dimensions of each input vary, unless the model fixes them."""
     inputs, shapes = (workload.args, workload.kwargs), torch.export.ShapesCollection()
     for tensor in (leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)):
         shapes[tensor] = dict.fromkeys(range(min(2, tensor.ndim)), torch.export.Dim.AUTO)
@@ -52,7 +52,7 @@ def _batch_and_length(workload: Workload) -> Any:
 
 
 def _signature(workload: Workload, module: Any) -> str:
-    """That of `main`, with the names that MLIR lacks."""
+    """Returns the signature of the module's `main`, with the argument names that MLIR lacks."""
     parameters = inspect.signature(workload.model.forward).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
     given = [(names[at] if at < len(names) else f"args[{at}]", arg) for at, arg in enumerate(workload.args)]

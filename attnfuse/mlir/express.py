@@ -15,7 +15,7 @@ from attnfuse.ir.expr import FALSE, KEY, QUERY, TRUE, Expr, const, index, transf
 
 
 class Inexpressible(Exception):
-    """The message says why, in words for the user."""
+    """The operator cannot express this attention. The message says why, in words for the user."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _slope(expr: Expr, absorbs: float) -> tuple[Expr, float]:
 
 
 def _scaled(fill: float, factor: float) -> float:
-    """A fill after a multiplication. `factor` is 0 if it is not known."""
+    """Returns what a fill becomes when the scores are multiplied by `factor`, which is 0 if it is not known."""
     if factor > 0 or fill == -math.inf:  # what an infinite one turns into needs no score either
         return fill * (factor if factor > 0 else 1)
     raise Inexpressible("it scales its scores, after filling some, by what may not be positive")

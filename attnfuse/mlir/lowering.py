@@ -43,7 +43,7 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
 
 
 def lower(program: ExportedProgram, output_type: str) -> Any:
-    """The MLIR module. `program` is used up."""
+    """Lowers the program to an MLIR module. It changes `program`, which cannot be used afterwards."""
     from torch_mlir.fx import export_and_import
     from torch_mlir.ir import MLIRError, UnitAttr
     from torch_mlir.passmanager import PassManager
@@ -71,7 +71,10 @@ def lower(program: ExportedProgram, output_type: str) -> Any:
 
 
 def _cause(error: Any, module: Any) -> str:
-    """The diagnostic often names only a constant. The operator that uses it is one of those that are left."""
+    """Returns why lowering failed.
+
+    The diagnostic often names only a constant, so the operators that are left are listed.
+    """
     message = next((found.message for found in error.error_diagnostics), error.message)
     if "torch.constant" not in message and "torch.prim" not in message:
         return message
@@ -94,7 +97,10 @@ def _keep_only_tensors(program: ExportedProgram) -> None:
 
 
 def _quickly_read(weight: Any) -> Any:
-    """torch-mlir reads a weight as `numpy.array(weight.tolist())`, which would take 40 bytes for each number."""
+    """Returns an alias of a weight whose `tolist` gives an array.
+
+    torch-mlir reads a weight as `numpy.array(weight.tolist())`, which would otherwise take 40 bytes for each number.
+    """
     if not isinstance(weight, Tensor):
         return weight
     alias, data = weight.detach(), weight.detach()

@@ -23,7 +23,7 @@ def graphs(program: ExportedProgram) -> Iterator[fx.Graph]:
 
 
 def capture(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:
-    """Calls of attnfuse's own operators are written out, to be matched like any other attention."""
+    """Exports the model. Calls of attnfuse's own operators are written out, to be matched like any other attention."""
     program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     if described := [op for op in _ours(program) if op.overloadpacket.__name__ in ("attention", *FORWARDS)]:
         program = program.run_decompositions({op: partial(_written_out, op) for op in described})

@@ -31,7 +31,7 @@ OPERATOR = "tm_tensor.attention"
 
 
 def rewrite(program: ExportedProgram) -> list[Site]:
-    """In place."""
+    """Replaces the program's attention in place, and returns its sites."""
     module = program.graph_module
     inputs = [example(node) for node in module.graph.find_nodes(op="placeholder")]
     # The signature names the graph's outputs, and a site may be one.
@@ -86,7 +86,7 @@ class _Pass(Pass):
 
 
 def _scaled(add: Builder, q: fx.Node, form: Affine, evaluate: Evaluator) -> fx.Node:
-    """q for the operator's default scale. IREE cannot read any other from the text that torch-mlir writes."""
+    """Rescales q so that the operator's default scale is right. IREE cannot read any other from torch-mlir's text."""
     wide = form.scale.dtype
     factor = apply("mul", wide, form.scale, const(math.sqrt(shape(q)[-1]), wide))
     if factor.is_const and abs(factor.value - 1) <= 2 * torch.finfo(wide).eps:
@@ -100,7 +100,7 @@ def _rows(k: fx.Node) -> list[int]:
 
 
 def _without_nan(add: Builder, k: fx.Node, filled: fx.Node, evaluate: Evaluator) -> tuple[fx.Node, fx.Node]:
-    """A finite k, and the rows that see a NaN in it. The operator would spread it past a fill."""
+    """Returns a finite k, and which rows see a NaN in the original. The operator would spread that NaN past a fill."""
     dtype = example(k).dtype
     zero, one, most = (evaluate.full(x, dtype) for x in (0.0, 1.0, min(torch.finfo(dtype).max, 1e30)))
     is_nan = add(aten.ne.Tensor, k, k)
@@ -115,7 +115,9 @@ def _without_nan(add: Builder, k: fx.Node, filled: fx.Node, evaluate: Evaluator)
 def _with_fills(
     add: Builder, k: fx.Node, v: fx.Node, bias: fx.Node, form: Affine, evaluate: Evaluator
 ) -> tuple[fx.Node, fx.Node, fx.Node]:
-    """k, v and the bias under a fill that large scores can reach. The operator only adds it, so to a key of zeros.
+    """Returns k, v and the bias for a fill that large scores can reach.
+
+    The operator can only add, so a filled key becomes zeros.
 
     If some rows see a key and others have it filled, it comes twice: as it is for the first, and as zeros for the rest.
     """
@@ -130,7 +132,7 @@ def _with_fills(
 
 
 def _without_unseen(add: Builder, k: fx.Node, bias: fx.Node, lowest: float, evaluate: Evaluator) -> fx.Node:
-    """k with zeros for the keys that no row sees. A cache may hold NaN there, which a fill removes and a bias keeps."""
+    """Zeroes the keys that no row sees. A cache may hold NaN there, which a fill removes but a bias would keep."""
     best = add(aten.transpose.int, add(aten.amax.default, bias, _rows(k), True), -1, -2)
     unseen = add(aten.le.Tensor, best, evaluate.full(lowest, example(bias).dtype))
     return add(aten.where.self, unseen, evaluate.full(0.0, example(k).dtype), k)
@@ -139,7 +141,7 @@ def _without_unseen(add: Builder, k: fx.Node, bias: fx.Node, lowest: float, eval
 def _settled(
     add: Builder, q: fx.Node, k: fx.Node, bias: fx.Node, absorbs: float, evaluate: Evaluator
 ) -> tuple[fx.Node, fx.Node, fx.Node]:
-    """q and a bias with a 0 in every row, and the rows whose bias was all -inf. Those now give the mean of v.
+    """Returns q, a bias with a 0 in every row, and the rows whose bias was all -inf, which now give the mean of v.
 
     The operator gives NaN for a row of -inf, and so does IREE for a row of finfo.min. So each row is shifted by its
     best bias. Where that would have absorbed the scores, q is set to zero in its stead.
@@ -162,7 +164,10 @@ def _settled(
 def _call(
     add: Builder, match: Match, q: fx.Node, k: fx.Node, v: fx.Node, mask: fx.Node | None, causal: bool
 ) -> fx.Node:
-    """The operator, with the batch axes folded into SDPA's batch and heads. A group's axes are the last of them."""
+    """Adds the operator, with the batch axes folded into SDPA's batch and heads.
+
+    A group's axes are the last of them.
+    """
     (*batch, queries, _), keys = match.shape, shape(k)[-2]
     ungrouped = len(batch) - len(match.group)
     # torch-mlir must know the number of heads, so all dynamic axes go to the batch.

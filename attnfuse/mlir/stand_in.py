@@ -17,7 +17,7 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, gr
 
 
 def to_sdpa(graph: fx.Graph) -> None:
-    """Turns each into the SDPA call that torch-mlir lowers to `tm_tensor.attention`."""
+    """Turns each stand-in into the SDPA call that torch-mlir lowers to `tm_tensor.attention`."""
     for node in graph.find_nodes(op="call_function", target=ATTENTION):
         *operands, causal, grouped = node.args
         with graph.inserting_before(node):

@@ -1,4 +1,7 @@
-"""A compiled backward has no derivative and takes no batch. Where one is asked for, the original graph runs again."""
+"""Gives a patched module second derivatives and batched backwards, which a compiled backward lacks.
+
+Where one is asked for, the original graph runs again and is differentiated.
+"""
 
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
@@ -28,19 +31,19 @@ def _versions(args: Sequence[Any]) -> list[int]:
 
 
 def _producer(x: Tensor) -> Any:
-    """A write to a view gives it another node, which still leads to that of its base."""
+    """Returns the autograd node of `x`'s base, since a write to a view gives the view another node."""
     return (x if x._base is None else x._base).grad_fn
 
 
 def _past_aliases(edge: Any, known: Container[Any]) -> Any:
-    """The compiled node may have been given `x[...]` for an input x."""
+    """Follows an autograd edge past aliases, since the compiled node may have been given `x[...]` for an input x."""
     while edge not in known and edge[0].name() == "AliasBackward0":
         (edge,) = edge[0].next_functions
     return edge
 
 
 def _needs_plain_operators(grads: Sequence[Tensor | None]) -> bool:
-    """As under `create_graph=True`, `is_grads_batched=True` or `torch.vmap`."""
+    """Returns whether this backward runs under `create_graph=True`, `is_grads_batched=True` or `torch.vmap`."""
     batched = (grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in grads)
     return torch.is_grad_enabled() or torch._C._are_functorch_transforms_active() or any(batched)
 
@@ -51,7 +54,7 @@ def _refuse(give_up: GiveUp, _: object) -> None:
 
 
 class _Pinned(torch.autograd.Function):
-    """The same memory, with the history that the tensor has now. A view would follow it through later writes."""
+    """Gives the same memory with the history that the tensor has now. A view would follow it through later writes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -64,7 +67,10 @@ class _Pinned(torch.autograd.Function):
 
 
 def _held(x: Any, copied: bool) -> Any:
-    """What a node keeps of its input. After `x += result`, x itself leads back to the node, and neither is freed."""
+    """Returns what an autograd node keeps of its input `x`, for a second run.
+
+    It cannot keep `x` itself: after `x += result`, x leads back to the node, and neither would be freed.
+    """
     if not isinstance(x, Tensor) or (x.is_leaf and x.requires_grad):
         return x
     if copied:
@@ -73,7 +79,7 @@ def _held(x: Any, copied: bool) -> Any:
 
 
 def _edge(held: Tensor) -> Any:
-    """Where the gradient of the input went at the call."""
+    """Returns the autograd edge to which the gradient of a held input went at the time of the call."""
     return get_gradient_edge(held)[:2] if held.grad_fn is None else held.grad_fn.next_functions[0]
 
 
@@ -109,7 +115,10 @@ class Differentiable:
         return results
 
     def _study(self, give_up: GiveUp, args: Sequence[Any], results: Sequence[Any]) -> bool:
-        """Whether one compiled node gives all the results. If not, their nodes refuse what they cannot serve."""
+        """Hooks the results' autograd nodes, and returns whether one compiled node gives all the results.
+
+        If not, the nodes refuse a backward that they cannot serve.
+        """
         given = set() if self._writes else memory_of(args)  # a view of an input is taken outside of that node
         live = {at: x for at, x in enumerate(results) if isinstance(x, Tensor) and x.requires_grad}
         live = {at: x for at, x in live.items() if given.isdisjoint(memory_of(x))}
@@ -129,7 +138,9 @@ class Differentiable:
         return bool(self._places)
 
     def _hold(self, args: Sequence[Any], node: Any, result: Tensor) -> tuple[list[Any], list[int]] | None:
-        """The inputs and their versions, unless holding them until the backward would take too much memory."""
+        """Returns the inputs and their versions, or None if holding them until the backward would take too much
+        memory.
+        """
         tensors = {at: x for at, x in enumerate(args) if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)}
         if saves_through_hooks():
             extra = copied = list(tensors)

@@ -81,9 +81,10 @@ class Compiled:
             self._warn(max(frame.sites, key=lambda site: (site.matched, site._suspicious)).reason, "unfused")
 
     def _sizes_changed(self, arguments: Any) -> bool:
-        """A graph for any size would also take the recomputation of a call that ran in a graph for fixed sizes.
+        """Returns whether the arguments' sizes differ from those of the first checkpointed call.
 
-        It saves other tensors, which is an error in a checkpoint. So there the two are kept in separate frames.
+        A graph for any size would also take the recomputation of a call that ran in a graph for fixed sizes. It saves
+        other tensors, which is an error in a checkpoint. So there the two are kept in separate frames.
         """
         sizes = [tensor.shape for tensor in tensors(arguments)]
         self._checkpointed_sizes = self._checkpointed_sizes or sizes

@@ -1,4 +1,11 @@
-"""What stands in for a module's `forward`."""
+"""The object that stands in for a patched module's `forward`.
+
+A patched module gets two instance attributes: `forward`, and one that notices replicas. To notice copies, its class is
+listed in `copyreg.dispatch_table` while it is patched.
+
+A checkpoint's recomputation runs the way its first run did. So a `FlopCounterMode`, or a hook on all modules, that is
+on only in the backward does not see the recomputation of a compiled call.
+"""
 
 import copy
 import copyreg
@@ -54,7 +61,7 @@ def _is_observed() -> bool:
 
 
 def _is_traced() -> bool:
-    """Whether that also puts its own tensors in the place of the real ones."""
+    """Returns whether a tracer or a `torch.func` transform has put its own tensors in the place of the real ones."""
     return (
         torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
@@ -65,7 +72,9 @@ def _is_traced() -> bool:
 
 
 def _bound(module: nn.Module) -> Callable[..., Any] | None:
-    """The class's `forward`, unless that is a plain method: a static one, say, or a built-in function."""
+    """Returns the class's `forward` bound to `module`, if it is a static method, a built-in or the like, and else
+    None.
+    """
     found = inspect.getattr_static(type(module), "forward")
     if isinstance(found, FunctionType):
         return None
@@ -73,7 +82,7 @@ def _bound(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def _reduce(module: nn.Module) -> Any:
-    """What `copy` and `pickle` make of a module, which may itself be a shallow copy that has gone unnoticed."""
+    """Reduces a module for `copy` and `pickle`. The module may itself be a shallow copy that has gone unnoticed."""
     forward = getattr(vars(module).get(_REPLICATE), "__self__", None)
     if isinstance(forward, Forward) and forward.module is not module:
         return forward.disown(module).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
@@ -88,7 +97,10 @@ def _reduce(module: nn.Module) -> Any:
 
 
 class _Reducer:
-    """Has a class go through `_reduce` while it lives. An instance's own method could not tell whom it is called on."""
+    """Makes `copy` and `pickle` send a class through `_reduce`, for as long as this object lives.
+
+    An instance's own method would not do, because it could not tell which object it is called on.
+    """
 
     def __init__(self, kind: type) -> None:
         if copyreg.dispatch_table.setdefault(kind, _reduce) is _reduce:  # type: ignore[attr-defined]
@@ -99,7 +111,7 @@ _reducers: weakref.WeakValueDictionary[type, _Reducer] = weakref.WeakValueDictio
 
 
 class Forward:
-    """An object rather than a closure, so that a copy or a pickle of the module gets one that is tied to the copy.
+    """Stands in for a module's `forward`. It is an object, not a closure, so that a copy or a pickle gets its own.
 
     A shallow copy would share it, and so run the weights of the original. So it is taken out of such copies.
     """
@@ -144,7 +156,7 @@ class Forward:
         return self.disown(type(source)._replicate_for_data_parallel(source))
 
     def disown(self, twin: nn.Module) -> nn.Module:
-        """Leaves a shallow copy with nothing of ours."""
+        """Removes all of the patch from a shallow copy, and returns that copy."""
         self.leave(twin)
         vars(twin).pop(ATTRIBUTE, None)
         self.settings.warn_once(_COPY)
@@ -152,29 +164,32 @@ class Forward:
 
     @property
     def own(self) -> Callable[..., Any] | None:
-        """The original, unless that is the class's plain method."""
+        """The original `forward`, or None if that is the class's plain method."""
         return self.bound if self.previous is None else self.previous
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The original, which is where `inspect.signature` looks."""
+        """The original `forward`, which `inspect.signature` looks for here."""
         return self.own or type(self.module).forward.__get__(self.module)
 
     @property
     def __code__(self) -> CodeType:
-        """`torch.export` reads it."""
+        """The original's code object, which `torch.export` reads."""
         return self.__wrapped__.__code__
 
     @classmethod
     def of(cls, module: nn.Module) -> "Forward | None":
-        """The one that a module calls, also from inside wrappers that were put around it."""
+        """Returns the `Forward` that a module calls, even from inside wrappers that were put around it, or None."""
         forward: Any = vars(module).get("forward")
         while forward is not None and not isinstance(forward, cls):
             forward = getattr(forward, "__wrapped__", None)
         return forward
 
     def turn(self, stage: Stage) -> None:
-        """One that somebody has wrapped cannot be taken out. It stays, and passes calls on."""
+        """Moves to another stage.
+
+        If somebody has wrapped this object, it cannot be taken out, so it stays and passes calls on.
+        """
         own = vars(self.module)
         if stage is not Stage.OFF and self.stage is Stage.OFF and Forward.of(self.module) is not self:
             self.previous, own["forward"] = own.get("forward"), self
@@ -191,7 +206,7 @@ class Forward:
         self.stage = stage
 
     def leave(self, module: nn.Module) -> None:
-        """`module` is its own, or a shallow copy of that."""
+        """Takes this object out of `module`, which is its own module or a shallow copy of that."""
         own = vars(module)
         if getattr(own.get(_REPLICATE), "__self__", None) is self:
             del own[_REPLICATE]
@@ -227,12 +242,16 @@ class Forward:
         return original() if in_backward() or _is_observed() else self._watch(size, original)
 
     def _is_shared_with(self, other: Any) -> bool:
-        """As after a copy of `__dict__`, and unlike a module that was merely given this one's `forward`."""
+        """Returns whether `other` is a copy of this module's `__dict__`, and not merely a module given its
+        `forward`.
+        """
         own = vars(other)
         return own.get("forward") is self and own.get("_forward_hooks") is self.module._forward_hooks
 
     def weigh(self, sightings: list[Sighting]) -> None:
-        """After the watched call that has shown it to be a holder."""
+        """Prepares to compile, and judges whether that pays, after a watched call has shown that the module holds
+        attention.
+        """
         self.compiled = Compiled(self.module, self.path, self.settings)
         calls = [call for each in sightings for call in each.calls if call.owner is self]
         if self.compiled.payoff:
@@ -263,7 +282,10 @@ class Forward:
 
 
 def _settle(watcher: Watcher[Forward]) -> bool:
-    """Compiles the holders and lets go of the rest. True if some probabilities left the outermost module."""
+    """Marks the modules that hold attention for compiling, and unpatches the rest.
+
+    It returns whether some probabilities left the outermost module.
+    """
     holders: dict[Forward, list[Forward]] = {}  # each with the modules around it
     escaped = False
     for attention in watcher.attentions():

@@ -1,4 +1,4 @@
-"""One copy of a `forward` under Dynamo and our backend."""
+"""Compiles one private copy of a module's `forward`, with Dynamo and our backend."""
 
 import copy
 import itertools
@@ -86,7 +86,7 @@ def call_original(self: nn.Module, own: Callable[..., Any] | None, /, *args: Any
 
 
 def clone(function: Any) -> FunctionType:
-    """Dynamo keeps graphs and their count by code object, and which sizes vary by its name."""
+    """Copies a function under a new name. Dynamo keeps graphs by code object, and notes by name which sizes vary."""
     code = function.__code__.replace(co_name=f"{function.__code__.co_name}_{next(_numbers)}")
     made = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     made.__kwdefaults__ = function.__kwdefaults__
@@ -94,7 +94,9 @@ def clone(function: Any) -> FunctionType:
 
 
 class Frame:
-    """It serves one module. Another that passed its guards could still differ, as in being the key of a table.
+    """The compiled `forward` of one module.
+
+    Another module that passed its guards could still differ, as in being the key of a table.
 
     Dynamo keeps its backend for as long as the code lives, so this holds the module only weakly.
     """
@@ -132,7 +134,9 @@ class Frame:
             self.is_full = True
 
     def _compile(self, dynamic: bool | None) -> Callable[..., Any]:
-        """As `torch.compile`, with settings that hold only while one of these frames is being traced."""
+        """Does what `torch.compile` does, with Dynamo settings that hold only while one of these frames is being
+        traced.
+        """
         from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 
         owners.start_noting()
@@ -185,7 +189,9 @@ class Frame:
         return compiled, sites
 
     def _locate(self, graph: fx.GraphModule) -> list[str]:
-        """Gives each node its path in the whole model, for the report and the globs. Returns those in the module."""
+        """Gives each node its path in the whole model, for the report and the globs, and returns the paths within
+        the module.
+        """
         module = self._module()
         inside = {child: path for path, child in module.named_modules()} if module is not None else {}
         caller = next((child for child in owners.running() if child in inside), module)

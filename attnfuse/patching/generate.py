@@ -30,6 +30,9 @@ def _wrap(base: Any) -> None:
 
 
 def follow() -> None:
-    """For each patch. A model of transformers has loaded the module by then."""
+    """Wraps `PreTrainedModel.get_compiled_call`, once.
+
+    Each patch calls this, when a transformers model has loaded that class.
+    """
     if module := sys.modules.get("transformers.modeling_utils"):
         _wrap(module.PreTrainedModel)

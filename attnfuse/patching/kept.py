@@ -1,4 +1,4 @@
-"""Tensors that leave a graph and are also used in it: what a hook, a cache or the module itself keeps.
+"""Handles tensors that leave a graph and are also used in it, such as those that a hook, a cache or the module keeps.
 
 To autograd a compiled graph is one node, so no gradient would pass through them.
 """
@@ -46,7 +46,9 @@ def _may_pass_gradients(node: fx.Node) -> bool:
 
 
 def _is_idle_dropout(node: fx.Node) -> bool:
-    """It returns its argument. In a trace of torch 2.11 it returns a copy."""
+    """Returns whether a node is a dropout that returns its own argument, although a trace of torch 2.11 shows a
+    copy.
+    """
     if name(node) not in _DROPOUTS or not is_known(node) or _DROPOUTS[name(node)] not in (0, example(node).ndim):
         return False
     given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
@@ -54,7 +56,7 @@ def _is_idle_dropout(node: fx.Node) -> bool:
 
 
 def _unify(graph: fx.Graph) -> None:
-    """Leaves one node for a tensor at a time. `x.float()` may return x itself, and `x.relu_()` does."""
+    """Merges the nodes that stand for the same tensor. `x.float()` may return x itself, and `x.relu_()` always does."""
     stands_for: dict[int, int] = {}
     latest: dict[int, fx.Node] = {}
 
@@ -77,7 +79,9 @@ def _unify(graph: fx.Graph) -> None:
 
 
 class Kept:
-    """Made on a copy of the graph before that is rewritten, and true if it has such tensors.
+    """The kept tensors of a graph.
+
+    It is made on a copy of the graph before that is rewritten, and is true if there are any.
 
     A reentrant checkpoint first runs without gradients, and its two runs must draw alike. So where the graph
     `may_run_again`, every floating-point tensor counts.
@@ -101,7 +105,9 @@ class Kept:
         return bool(self._places) or self._in_a_region
 
     def shield(self) -> None:
-        """Puts each behind an operator that returns its argument, and that matching does not look through."""
+        """Puts each kept tensor behind an operator that returns its argument, and that matching does not look
+        through.
+        """
         graph = self._module.graph
         for kept in {_results(graph)[at] for at in self._places}:
             with graph.inserting_after(kept):
@@ -113,7 +119,7 @@ class Kept:
         self._module.recompile()
 
     def is_bypassed(self) -> bool:
-        """Whether the rewritten graph may have gone back past one, as from a view to the tensor behind it."""
+        """Returns whether the rewritten graph may read from before a kept tensor, as from the base of a kept view."""
         results = _results(self._module.graph)
         # Their examples were made without gradients.
         new = [node for node in self._module.graph.nodes if node not in self._nodes and _may_pass_gradients(node)]
@@ -125,19 +131,21 @@ class Kept:
         return self._in_a_region
 
     def _is_used(self, node: fx.Node, results: list[fx.Node]) -> bool:
-        """One that is among the `results` twice would come back as two tensors."""
+        """Returns whether a result also passes a gradient inside the graph, or is returned twice and so comes back
+        as two tensors.
+        """
         users = (user for user in node.users if user.op != "output" and name(user) != "detach")
         used = results.count(node) > 1 or any(map(self._has_gradient, users))
         return isinstance(example(node), Tensor) and self._has_gradient(node) and used
 
     def _has_gradient(self, node: fx.Node) -> bool:
-        """True also of a node with no value, such as an assignment."""
+        """Returns whether a node may carry a gradient. A node with no value, such as an assignment, is taken to."""
         value = example(node)
         values: Iterable[object] = value if isinstance(value, list | tuple) else [value]
         return value is None or any(isinstance(x, Tensor) and self._counts(x) for x in values)
 
     def _in_its_region(self, node: fx.Node) -> fx.Node | None:
-        """The node that this result is inside a checkpoint, if it comes from one."""
+        """Returns the node inside a checkpoint that gives this result, or None if it comes from no checkpoint."""
         region, at = node.args if node.target is operator.getitem else (None, None)
         if not isinstance(region, fx.Node) or name(region) != "tag_activation_checkpoint":
             return None

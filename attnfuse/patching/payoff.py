@@ -1,4 +1,7 @@
-"""Never slower: entering compiled code takes time, so a call whose attention gains less than that runs uncompiled."""
+"""Decides which calls run compiled.
+
+Entering compiled code takes time, so a call that would gain less stays uncompiled.
+"""
 
 import math
 import threading
@@ -22,19 +25,19 @@ _thread = threading.local()
 
 
 class Size(NamedTuple):
-    """Of a call's arguments."""
+    """The size of a call's arguments."""
 
     kind: Hashable  # equal for calls of about one size
     largest: int
 
 
 def is_weighed(options: Options) -> bool:
-    """Whether the user has left the choice to us."""
+    """Returns whether the options leave it to us whether to compile a call."""
     return options.kernel == "auto" and options.then == "inductor" and not options.deterministic
 
 
 def metered(compiled: Callable[..., Any], graph: fx.GraphModule, sites: Sequence[Site]) -> Callable[..., Any]:
-    """`compiled`, which now also adds up what it is predicted to gain at the sizes of each call."""
+    """Wraps `compiled` so that each call also adds up what it is predicted to gain at that call's sizes."""
     prices = [(site.candidates.get(LEAVE, math.inf), site.candidates[site.kernel]) for site in sites if site.kernel]
     gain = sum(before - after for before, after in prices)
     values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
@@ -49,7 +52,7 @@ def metered(compiled: Callable[..., Any], graph: fx.GraphModule, sites: Sequence
 
 
 def _count(x: Tensor) -> int:
-    """Of its elements. A tracer gives a symbol or a tensor for that, which must not be read."""
+    """Returns the number of elements, or 0 if a tracer gives a symbol or a tensor for it, which must not be read."""
     return count if type(count := x.numel()) is int else 0
 
 
@@ -63,7 +66,7 @@ def size_of(values: Sequence[Any]) -> Size:
 
 
 class Payoff:
-    """One module's verdicts, each on calls of about one size.
+    """Holds one module's verdicts on whether to compile, each for calls of about one size.
 
     Nothing is compiled for them until an eager one has shown enough at stake. Then the graph's own prices decide.
     """
@@ -78,7 +81,7 @@ class Payoff:
         return any(self._skips.values())
 
     def judge(self, call: ModuleCall, sightings: Sequence[Sighting]) -> None:
-        """After an eager call that was watched. Where the GPU waits for the host, faster kernels gain nothing."""
+        """Notes a verdict after a watched eager call. Where the GPU waits for the host, faster kernels gain nothing."""
         self._seen = sum(x.stake.scores for x in sightings), call.size.largest
         stake = sum(x.stake.time for x in sightings)
         waits = call.idle > 0 and not torch.is_grad_enabled() and stake < math.inf
@@ -92,7 +95,7 @@ class Payoff:
         return True
 
     def run(self, values: Sequence[Any], compiled: Callable[[], Any], eager: Callable[[], Any]) -> Any:
-        """For a call that it does not skip."""
+        """Runs a call that `skips` has not turned away, eagerly under watch or compiled, and updates the verdict."""
         if may_be_checkpointed():
             return compiled()  # its two runs must be alike
         if self._skips.get(kind := _kind(values)) != 0 and self._fits_eagerly(size := size_of(values)):
@@ -103,7 +106,10 @@ class Payoff:
         return result
 
     def _fits_eagerly(self, size: Size) -> bool:
-        """Scores grow with the square of the arguments at most."""
+        """Returns whether a call of this size is safe to run uncompiled.
+
+        Scores grow at most with the square of the arguments.
+        """
         if size.kind in self._skips:
             return True
         return self._seen is not None and self._seen[0] * size.largest**2 <= _SCORES * self._seen[1] ** 2

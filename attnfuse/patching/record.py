@@ -25,7 +25,9 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    """The modules that could hold an attention: not containers, torch.nn's own leaves, or what is compiled."""
+    """Yields the modules that could hold attention, leaving out containers, torch.nn's own leaves and compiled
+    modules.
+    """
     if id(module) in seen or is_compiled(module):
         return
     seen.add(id(module))
@@ -42,7 +44,9 @@ def _is_inside(path: str, outer: str) -> bool:
 
 
 def _lenders(model: nn.Module) -> set["Patch"]:
-    """The patches of other models, of whose modules this one holds shallow copies. Those share their children."""
+    """Returns the patches of other models, of whose modules this model holds shallow copies that share their
+    children.
+    """
     inside = set(model.modules())
     tables = {id(module._forward_hooks) for module in inside}
     records = {vars(module).get(ATTRIBUTE) for module in inside}
@@ -60,12 +64,12 @@ def _borrowed(model: nn.Module) -> set[Forward]:
 
 
 def _unshared(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """As `_walk`, without the modules that the original of a shallow copy has patched."""
+    """Yields what `_walk` does, without the modules that the original of a shallow copy has patched."""
     return _walk(model, "", {id(forward.module) for forward in _borrowed(model) if forward.stage is not Stage.OFF})
 
 
 class Patch:
-    """`modules` and `sites` are public, and so is that it prints."""
+    """The record at `model.attnfuse_patch`. It prints what was patched, and its `modules` and `sites` are public."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._settings = Settings(options)
@@ -95,7 +99,9 @@ class Patch:
         return [*own, *self._generating.sites]
 
     def backend_for(self, model: nn.Module, part: nn.Module) -> Backend | None:
-        """What compiles `model` with the same options, if all of `part` is patched and any globs start at `model`."""
+        """Returns a backend with this patch's options, or None unless all of `part` is patched and any globs start
+        at `model`.
+        """
         top = self._forwards[""].module
         if part not in top.modules() or (self._settings.parsed.globs and top is not model):
             return None
@@ -119,7 +125,7 @@ class Patch:
         return "\n".join([*lines, str(Report(self.sites))] if self.sites else lines)
 
     def serves(self, model: nn.Module, options: dict[str, Any]) -> bool:
-        """Whether it has these options, and still describes the model."""
+        """Returns whether this patch has these options, and still describes the model."""
         now = dict(_unshared(model))
         ours = {id(forward) for forward in self._forwards.values()}
         in_place = all(now.get(path) is forward.module for path, forward in self._forwards.items())
@@ -138,7 +144,9 @@ class Patch:
         self._release_the_enclosed()
 
     def looked_at(self, top: Forward, escaped: bool) -> None:
-        """After a watched call of `top`."""
+        """Follows up a watched call of `top`: it watches the enclosing modules again, or warns that nothing was
+        patched.
+        """
         self._release_the_enclosed()
         model, globs = self._forwards[""].module, self._settings.parsed.globs
         if void := globs and globs.complaint(paths_in(model), f"the patched {type(model).__name__}"):
@@ -183,7 +191,7 @@ class Patch:
         return [path for path, forward in self._forwards.items() if forward.stage is stage]
 
     def _release_the_enclosed(self) -> None:
-        """What lies in a compiled module is traced with it."""
+        """Stops watching the modules that lie inside a compiled one, since they are traced with it."""
         compiled = self.modules
         for path in self._at(Stage.WATCHED):
             if any(_is_inside(path, outer) for outer in compiled):

@@ -1,6 +1,8 @@
 """Layers that trace to the same graph share one compiled function. Their weights and caches are its inputs.
 
 PyTorch's own caches miss here, as a symbolic size is named after its source, and that holds the layer's number.
+
+Each layer is still traced, because Dynamo's guards alone do not prove that two layers compute the same.
 """
 
 from collections.abc import Callable, Hashable
@@ -42,7 +44,7 @@ class Shared:
         self._entries: dict[Hashable, list[_Entry]] = {}
 
     def get(self, graph: fx.GraphModule, extra: Hashable, build: Callable[[], Built]) -> Built:
-        """What `build` gave for an equal graph and an equal `extra`, if there was one."""
+        """Returns what `build` gave for an equal graph and an equal `extra`, and calls it if there was none."""
         if not self._is_allowed:
             return build()
         try:
@@ -66,7 +68,7 @@ class Shared:
 
 
 def _modes() -> Hashable:
-    """Those that compiling reads, and `GlobalStateGuard` does not."""
+    """Returns the global modes that compiling reads and that `GlobalStateGuard` does not cover."""
     from torch.nn.attention import _cur_sdpa_kernel_backends
 
     sdpa = tuple(backend.name for backend in _cur_sdpa_kernel_backends())
@@ -74,7 +76,7 @@ def _modes() -> Hashable:
 
 
 def _describe(graph: fx.GraphModule) -> Hashable:
-    """Equal for two graphs only if they compute the same from the same kind of inputs."""
+    """Returns a key that is equal for two graphs only if they compute the same from the same kind of inputs."""
     numbers = {node: at for at, node in enumerate(graph.graph.nodes)}
     symbols: dict[sympy.Symbol, sympy.Symbol] = {}
     storages: set[int] = set()

@@ -30,7 +30,7 @@ def _is_ordinary(x: Tensor) -> bool:
 
 
 def idleness(operands: Sequence[Tensor], is_view: bool, flops: int) -> float:
-    """µs by which the host takes longer over one eager operator than the GPU does. 0 where there is no GPU."""
+    """Returns the µs by which the host takes longer over one eager operator than the GPU does, or 0 with no GPU."""
     dense = [x for x in operands if x.layout == torch.strided and not x.is_nested]
     if not dense or (device := profiles.of(dense[0].device)) is None or not device.is_gpu:
         return 0.0
@@ -49,7 +49,7 @@ def by_hand(scores: Tensor, channels: int) -> Stake:
 
 
 def of_sdpa(given: dict[str, Any]) -> Stake:
-    """From the arguments of one of its operators."""
+    """Returns the most that fusing could gain on an SDPA call, given the arguments of one of SDPA's operators."""
     q, k, v = (given[name] for name in ("query", "key", "value"))
     if not all(_is_ordinary(x) and x.ndim == 4 for x in (q, k, v)) or (device := profiles.of(q.device)) is None:
         return UNKNOWN

@@ -80,7 +80,7 @@ def _shared(one: tuple[ModuleCall, ...], other: tuple[ModuleCall, ...]) -> tuple
 
 
 class Watcher(TorchDispatchMode, Generic[Owner]):
-    """Attention is a product, a softmax of it, and a product with that; or one operator that does all three.
+    """Finds attention among eager operators: a product, its softmax and a product with that, or one fused operator.
 
     A router's scores come from a weight matrix, so it is none.
     """

@@ -22,11 +22,11 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class _BadInput(Exception):
-    """The message is one line."""
+    """An error in what the user gave. Its message is one line."""
 
 
 class _OutOfMemory(Exception):
-    """Stands for torch's, which `main` cannot name."""
+    """Stands for `torch.OutOfMemoryError`, which `main` cannot name without importing torch."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -252,7 +252,7 @@ def _report(
 
 
 def _drop_stdout() -> None:
-    """After a broken pipe, or Python's last flush fails too."""
+    """Sends standard output to the null device after a broken pipe, or Python's last flush would fail too."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

@@ -30,7 +30,7 @@ def _seconds(run: Callable[[], Any], calls: int, device: torch.device) -> float:
 
 
 def _peak_bytes(run: Callable[[], Any], device: torch.device) -> int:
-    """The most that one call holds, beyond what was held before it."""
+    """Returns the most memory that one call holds, beyond what was held before it."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
@@ -48,7 +48,10 @@ def _tensors(output: Any) -> list[Tensor]:
 
 
 def _errors(got: list[Tensor], want: list[Tensor]) -> tuple[float, float]:
-    """The largest difference, and the RMS of all over that of `want`. A NaN or inf on one side counts as infinite."""
+    """Returns the largest difference, and the RMS of the differences over that of `want`.
+
+    A NaN or inf on only one side counts as an infinite difference.
+    """
     largest = squares = whole = 0.0
     for a, b in zip(got, want, strict=True):
         gap = torch.where((a == b) | (a.isnan() & b.isnan()), 0, a.float() - b.float()).abs().nan_to_num(inf, inf)
@@ -59,7 +62,10 @@ def _errors(got: list[Tensor], want: list[Tensor]) -> tuple[float, float]:
 
 @torch.no_grad()
 def compare(workload: Workload, device: torch.device, options: dict[str, Any]) -> str:
-    """With a `precision`, attnfuse runs without it too, and the report is that of the run with it."""
+    """Runs the workload under each backend, and returns the report and the table of times as text.
+
+    With a `precision`, attnfuse also runs without it, and the report is that of the run with it.
+    """
     report, precision = Report(), options.get("precision")
     backends = {"attnfuse": Backend({**options, "precision": None}, Report())} if precision else {}
     backends[precision or "attnfuse"] = Backend(options, report)

@@ -12,7 +12,10 @@ from attnfuse.tools.errors import first_line
 
 
 def read(name: str) -> Any:
-    """The config in this file or folder. None if there is none, as for a name on the hub."""
+    """Returns the config in this file or folder, or None if there is none, as for a name on the hub.
+
+    The file may be UTF-8 or UTF-16, with or without a byte-order mark.
+    """
     from transformers import CONFIG_MAPPING, AutoConfig
 
     path = Path(name, "config.json") if Path(name).is_dir() else Path(name)
@@ -35,7 +38,10 @@ def read(name: str) -> Any:
 
 
 def _typed(values: dict[str, Any], classes: Any, kind: Any = None) -> dict[str, Any]:
-    """JSON has one kind of number, and tools write 32.0 for 32 or 1 for 1.0. transformers would refuse either."""
+    """Gives each number the type of its config field.
+
+    JSON tools write 32.0 for 32 or 1 for 1.0, which transformers refuses.
+    """
     if isinstance(name := values.get("model_type"), str) and name in classes:
         kind = classes[name]
     if not dataclasses.is_dataclass(kind):
@@ -53,7 +59,10 @@ def _typed(values: dict[str, Any], classes: Any, kind: Any = None) -> dict[str, 
 
 
 def cause(error: Exception) -> str:
-    """One line. A value that transformers does not check fails where it is used, so that code names the field."""
+    """Returns an error's cause in one line.
+
+    A value that transformers does not check fails where it is used, so that line of code is quoted to name the field.
+    """
     root = error
     while isinstance(root.__cause__, Exception):
         root = root.__cause__

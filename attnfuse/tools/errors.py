@@ -6,7 +6,7 @@ class ModelError(ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    """With the lines that it announces by ending in a colon."""
+    """Returns the first line of an error's message, joined to any lines that it announces by ending in a colon."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     count = next((at for at, line in enumerate(lines, 1) if not line.endswith(":")), len(lines))
     return " ".join(lines[:count]) or type(error).__name__

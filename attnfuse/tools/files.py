@@ -13,7 +13,7 @@ _OURS = re.compile(rb'{\s*"format": "attnfuse-report"|"(module","sites|operator"
 
 @contextmanager
 def _draft(path: Path) -> Iterator[tuple[Path, Path]]:
-    """A new empty file beside the one that `path` names, and that one."""
+    """Yields a new empty file beside the one that `path` names, and that file's real path."""
     final = Path(os.path.realpath(path))
     draft = final.with_name(f".attnfuse-{secrets.token_hex(8)}.tmp")
     try:
@@ -31,9 +31,10 @@ def _draft(path: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def check(path: Path, inputs: Iterable[Path] = (), homes: Iterable[Path] | None = ()) -> None:
-    """Raises now what `write` would raise after the slow work, or if it would replace an input.
+    """Raises now what `write` would raise after the slow work, and also if writing would replace an input.
 
-    Those are `inputs`, and whatever may be a model's file in the folders `homes`, or anywhere if that is None.
+    The inputs are `inputs`, and whatever may be a model's file in the folders `homes`, by any link. If `homes` is None,
+    as for a factory, any data but an earlier output may be an input.
     """
     with _draft(path) as (_, final):
         if not final.exists():

@@ -64,7 +64,10 @@ class Decoder(nn.Module):
 
 
 def load(name: str | None, batch: int, tokens: int | None, device: torch.device, dtype: torch.dtype | None) -> Workload:
-    """`dtype` defaults to bf16 on a GPU and fp32 elsewhere; what a factory returns keeps its own."""
+    """Loads MODEL and its inputs onto `device`.
+
+    `dtype` defaults to bf16 on a GPU and fp32 elsewhere, or to a factory's own.
+    """
     torch.manual_seed(0)
     on_gpu = device.type == "cuda"
     if name is not None and is_factory(name):
@@ -91,7 +94,7 @@ def is_factory(name: str) -> bool:
 
 
 def homes(name: str | None) -> list[Path] | None:
-    """The folders that hold the model's files. None for a factory, which may read any file."""
+    """Returns the folders that hold the model's files, or None for a factory, which may read any file."""
     if name is None:
         return []
     if is_factory(name):
@@ -127,7 +130,7 @@ def from_factory(name: str, factory: Any) -> Workload:
 
 @contextmanager
 def reading(name: str) -> Iterator[Any]:
-    """Gives transformers, and turns its errors into one line."""
+    """Yields the transformers module, and turns any error inside the block into a one-line `ModelError`."""
     try:
         import transformers
     except ImportError:
@@ -150,7 +153,7 @@ def _from_transformers(name: str, batch: int, tokens: int) -> Workload:
 
 
 def with_inputs(model: Any, batch: int, tokens: int) -> Workload:
-    """Random inputs for a transformers model. Text is padded on the right, and no longer than the model allows."""
+    """Adds random inputs to a transformers model. Text is padded on the right, and no longer than the model allows."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     text, vision = config.get_text_config(), getattr(config, "vision_config", config)
     inputs: dict[str, Any] = {}

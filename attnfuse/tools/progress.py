@@ -33,7 +33,10 @@ def progress(label: str) -> Iterator[None]:
 
 
 class Bar:
-    """On stderr, a line for each step. It is redrawn on a terminal; elsewhere it is printed at every tenth."""
+    """A progress bar on stderr, with a line for each step.
+
+    It is redrawn on a terminal, and elsewhere printed at every tenth.
+    """
 
     _WIDTH = 30
 

@@ -1,1 +1,4 @@
-"""Sites that exist only after some algebra. It is sketched in the shadow, and reaches the graph if they are chosen."""
+"""Sites that exist only after some algebra.
+
+That is sketched in the shadow, and reaches the graph if they are chosen.
+"""

@@ -43,7 +43,9 @@ def extra_bytes(match: Match, draft: Draft | None) -> sympy.Expr:
 
 
 def wants_one_sdpa(decision: Decision, match: Match, draft: Draft | None, context: Context) -> bool:
-    """Calls of SDPA on chunks are priced as one call, which so never beats them.
+    """Returns whether SDPA calls on chunks should become one call.
+
+    They are priced as one, so it can never beat them by price.
 
     That call must be sure of a fused kernel: any other would write out all the scores.
     """
@@ -56,7 +58,10 @@ def wants_one_sdpa(decision: Decision, match: Match, draft: Draft | None, contex
 
 
 def reviewed(decision: Decision, match: Match, draft: Draft | None, hints: Hints) -> Decision:
-    """Under dropout, the choice must not depend on the sizes."""
+    """Returns the decision, or a refusal if the site's real source makes it wrong or unprofitable.
+
+    Under dropout, the choice must not depend on the sizes.
+    """
     prices, reason = decision.choice.prices, None
     if decision.kernel and draft and _reads_what_is_skipped(decision, draft):
         reason = "its chunks skip parts of tiles, so one call could spread a NaN in v to more rows"

@@ -60,7 +60,7 @@ def find(sketcher: Sketcher) -> list[Group]:
 
 
 def side_of(sketcher: Sketcher, product: fx.Node) -> int:
-    """Which factor holds the weights."""
+    """Returns which factor of a product holds the weights, and raises `Unfit` unless exactly one does."""
     holds, given = list(map(sketcher.holds_weights, factors(product))), arguments(product)
     if sum(holds) != 1 or "beta" in given or given.get("bias") is not None or len(summands(product)) > 1:
         raise Unfit
@@ -68,7 +68,7 @@ def side_of(sketcher: Sketcher, product: fx.Node) -> int:
 
 
 def steps_of(product: fx.Node, side: int) -> set[fx.Node]:
-    """A product, and the steps to it from its factor with the weights."""
+    """Returns a product and the steps that lead to it from its factor with the weights."""
     steps = summands(product)
     return {product, *steps, *(step.args[side] for step in steps)}  # type: ignore[arg-type]
 
@@ -84,7 +84,7 @@ def matched(sketcher: Sketcher, group: Group, anchor: fx.Node, product: fx.Node 
 
 
 def times(add: Builder, weights: fx.Node, dims: Sequence[Run], v: Operand, key: Run, dtype: torch.dtype) -> Times:
-    """`weights` has the axes `dims`. The axes that only v has come last."""
+    """Sketches the product of `weights`, which has the axes `dims`, with v. The axes that only v has come last."""
     axes = used(dims), v.axes
     kept = tuple(axis for axis in dict.fromkeys((*axes[0], *axes[1])) if axis not in leaves(key))
     letters = dict(zip((*leaves(key), *kept), string.ascii_letters, strict=False))
@@ -95,13 +95,16 @@ def times(add: Builder, weights: fx.Node, dims: Sequence[Run], v: Operand, key: 
 
 
 def in_place_of(add: Builder, old: fx.Node, new: fx.Node) -> fx.Node:
-    """`new` has the elements of `old` in their order. The result is a tensor of its own, for later writes."""
+    """Returns `new`, which has the elements of `old` in their order, laid out as `old` is.
+
+    The result is a tensor of its own, so that it may be written to later.
+    """
     new = add(aten.reshape.default, new, list(shape(old)))
     return add.laid_out(add(aten.to.dtype, new, example(old).dtype), example(old), anew=True)
 
 
 def finished(sketcher: Sketcher, draft: Draft, spine: set[fx.Node]) -> Draft:
-    """`spine` holds the nodes that go, beside those of the draft's sites."""
+    """Checks a draft and completes its matches. `spine` holds the nodes that go, beside those of the draft's sites."""
     results = {*draft.swaps, *(match.result for match in draft.matches)}
     own = [match.spine for match in draft.matches]
     sketcher.check_unread(spine.union(*own), results, "its weights have a use that is no product with values")

@@ -60,7 +60,7 @@ class Loops:
         self._sources: dict[fx.Node, _Source] = {}
 
     def attempts(self) -> Iterator[Attempt]:
-        """Those with the most chunks come first."""
+        """Yields the attempts at joining chunks. Those with the most chunks come first."""
         yield from self._find_merges()
         live, merged = self.matcher.live, set().union(*(source.anchors for source in self._sources.values()))
         matches = (self.matcher.match(anchor) for anchor in self.matcher.anchors if anchor not in merged)
@@ -88,7 +88,9 @@ class Loops:
         return self._sources.get(node)
 
     def _find_merges(self) -> Iterator[Attempt]:
-        """A merge ends at the first node that holds all its products with values, and can be proved.
+        """Finds the merges of chunks of keys.
+
+        One ends at the first node that holds all its products with values and can be proved.
 
         Those that are found join the sources. For the others it gives attempts that say why they fail.
         """
@@ -138,7 +140,7 @@ class Loops:
         return found
 
     def _back(self, lifter: Lifter, read: Read, result: fx.Node, end: fx.Node) -> tuple[Read, set[fx.Node]]:
-        """Where in a site's result a piece lies, and the views in between."""
+        """Returns where a piece lies in a site's result, and the views in between."""
         views, coarsest = set(), max(_eps(example(result)), _eps(example(end)))
         while read.node is not result:
             node, time = lifter.step(read)
@@ -165,7 +167,10 @@ class Loops:
         along: Run = (),
         start: sympy.Expr = sympy.S.Zero,
     ) -> _Row:
-        """`piece` has the axes `dims`. In the result `end`, its axis `along` lies from `start` on."""
+        """Lifts the blocks of one `piece`, which has the axes `dims`.
+
+        In the result `end`, its axis `along` lies from `start` on.
+        """
         lifter = self.sketcher.lifter(min(source.anchors), end)
         read, views = self._back(lifter, Read(piece, dims, lifter.end + (piece is end)), source.result, end)
         runs = tuple(leaves(i) for i in read.at if isinstance(i, tuple))
@@ -195,7 +200,7 @@ class Loops:
         return self._whole(Draft(""), end, dims, (), [self._row(source, end, end, dims)], set())
 
     def _joined(self, draft: Draft, end: fx.Node, pieces: Sequence[fx.Node], joins: set[fx.Node]) -> Draft:
-        """`end` is a `cat` of the pieces, and takes the place of the `joins`."""
+        """Drafts one site for `end`, which is a `cat` of the pieces and takes the place of the `joins`."""
         dims, dim = tuple(map(fresh, shape(end))), arguments(end)["dim"] % len(shape(end))
         rows, start = [], sympy.S.Zero
         for piece in pieces:

@@ -3,6 +3,9 @@
 (a * w1 - b * w2) @ v  is  a * (w1 @ v) - b * (w2 @ v),  if all keys of a row share a and b
 
 Where the terms may cancel, the rounding of each to 16 bits would dwarf that of their sum. So they stay in fp32.
+
+Their gradients of v stay in fp32 too. Only the portable kernels write fp32, so neither SDPA nor Gluon serves such a
+term. The factors may be learned. Dropout may act on all the softmaxes, but not on only some, nor on their sum.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -50,7 +53,9 @@ def apart(sketcher: Sketcher, group: Group) -> Draft:
 
 
 def _share(matches: Sequence[Match], group: Group, hints: Hints) -> float:
-    """The source takes each softmax once, and each product with values once. The sites repeat one or the other."""
+    """Returns the source's work as a share of that of the sites, which repeat either a softmax or a product with
+    values.
+    """
 
     def total(shapes: Iterable[Sequence[sympy.Expr]]) -> int:
         return sum(measure(sympy.prod(sizes), hints) for sizes in shapes)
@@ -87,7 +92,7 @@ class _Mixture:
         return used([*self.dims, *self.members.values()])
 
     def sketch(self, draft: Draft) -> set[fx.Node]:
-        """Returns the nodes that it takes the place of."""
+        """Adds the mixture to a draft, and returns the nodes that it takes the place of."""
         result = self._result(self.weights)
         with self.sketcher.before(draft, self.product) as self.add, torch._C._DisableAutocast():
             sizes = [axis.size if axis in used(self.dims) else 1 for axis in self.frame]
@@ -98,7 +103,7 @@ class _Mixture:
         return self.spine
 
     def _narrowed(self, match: Match) -> Match:
-        """A term that was sketched in fp32 still takes its products in the source's type."""
+        """Gives a term that was sketched in fp32 the source's dtype for its products again."""
         dtypes = (x.dtype for term in match.terms for x in (term.q, term.k))
         if (dtype := reduce(torch.promote_types, dtypes, self.dtype)) == match.dtype:
             return match
@@ -126,7 +131,7 @@ class _Mixture:
         return emit
 
     def _step(self, read: Read) -> Later | None:
-        """None if the node is no linear step."""
+        """Moves the product up through one node, or returns None if that is no linear step."""
         node, time = self.lifter.step(read)
         if not example(node).is_floating_point() or self.lifter.cuts_gradient(node):
             return None
@@ -144,7 +149,10 @@ class _Mixture:
         return found
 
     def _moved(self, step: Step, at: Sequence[Index]) -> Later | None:
-        """A cut picks one of the equal parts of a dimension. They may lie one after the other, or take turns."""
+        """Moves the product up through a view or a cut.
+
+        A cut picks one of a dimension's equal parts, which may be interleaved.
+        """
         integers, places, picks = self.lifter.integers, list(step.back(self.lifter, at)), []
         cut = [] if is_view(step.node) else step.node.all_input_nodes
         if any(map(self.lifter.cuts_gradient, cut)):

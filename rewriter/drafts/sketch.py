@@ -82,7 +82,7 @@ class Sketcher:
             draft.nodes.append(last)
 
     def lifter(self, anchor: fx.Node, end: fx.Node, differentiable: bool = False) -> Lifter:
-        """One that takes no product for that with the values."""
+        """Returns a lifter that takes no product to be the one with the values."""
         if is_dtensor(example(end)) or 0 in shape(end):
             raise Unfit
         return Lifter(self.memory, anchor, anchor, None, end, differentiable or self.matcher.differentiable(end))
@@ -96,7 +96,7 @@ class Sketcher:
     def check_unread(
         self, spine: set[fx.Node], results: Collection[fx.Node], reason: str, going: Collection[fx.Node] = ()
     ) -> None:
-        """Only the results may be read from outside, but by nodes that are `going` too.
+        """Raises `Stop` if anything but the results is read from outside, except by nodes that are `going` too.
 
         What the spine writes to must be its own, or made for it alone.
         """
@@ -112,12 +112,14 @@ class Sketcher:
 
 
 def detached(add: Builder, lifter: Lifter, node: fx.Node) -> fx.Node:
-    """A site that needs no gradient may have looked through a `detach`."""
+    """Detaches `node` if the site needs no gradient, since such a site may have looked through a `detach`."""
     return node if lifter.differentiable else add(aten.detach.default, node)
 
 
 def framed(add: Builder, node: fx.Node, dims: Sequence[Run], frame: Run) -> fx.Node:
-    """A tensor with the axes `dims`, viewed with a dimension for each axis of `frame`: of size 1 if it lacks that."""
+    """Views a tensor that has the axes `dims` with a dimension for each axis of `frame`, of size 1 where it lacks
+    that axis.
+    """
     held, frame = used(dims), leaves(frame)
     node = add(aten.reshape.default, node, [axis.size for axis in held])
     node = add(aten.permute.default, node, [held.index(axis) for axis in frame if axis in held])

@@ -22,7 +22,10 @@ aten = torch.ops.aten
 
 
 def _sees_none(add: Builder, draft: Draft, axes: Sequence[Axis | None], device: torch.device, keys: Keys) -> fx.Node:
-    """With a dimension for each of `axes`, where None stands for one of size 1."""
+    """Adds the test of which rows see none of these keys.
+
+    It has a dimension for each of `axes`, of size 1 for a None.
+    """
     frame = [*axes, *leaves(keys.axis)]
 
     def visit(node: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -43,7 +46,9 @@ def _sees_none(add: Builder, draft: Draft, axes: Sequence[Axis | None], device: 
 def spoiled_rows(
     sketcher: Sketcher, draft: Draft, end: fx.Node, axes: Run, along: Run, pieces: Sequence[tuple[Run, Spoiled]]
 ) -> Operand | None:
-    """An addend of the result `end`, which has these axes: 0 or NaN. Unlike a factor, it spoils no gradient.
+    """Returns what to add to the result `end`, which has these axes: NaN in spoiled rows, else 0.
+
+    A factor would spoil gradients.
 
     Each piece has its part of the axis `along`.
     """

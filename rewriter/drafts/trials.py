@@ -40,7 +40,10 @@ def _attempts(shadow: Shadow, matcher: Matcher) -> Iterator[Attempt]:
 def try_all(
     shadow: Shadow, matcher: Matcher, judge: Callable[..., Site], count: int, allows: Callable[[str], bool]
 ) -> Outcome:
-    """`judge` prices a site, and adds it to a list if it is chosen. `count` anchors share their masks."""
+    """Tries all drafts.
+
+    `judge` prices a site, and adds it to a list if it is chosen. `count` anchors share their masks.
+    """
     outcome, refused = Outcome(), list[dict[fx.Node, list[Site]]]()
     for anchors, attempt in _attempts(shadow, matcher):
         if anchors & outcome.settled.keys() or not all(allows(module_of(anchor)) for anchor in anchors):

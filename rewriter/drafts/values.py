@@ -30,7 +30,7 @@ class _Use(NamedTuple):
 
 
 def _is_idle(node: fx.Node, dtype: torch.dtype) -> bool:
-    """Whether it only copies weights, with no rounding that a product in `dtype` would not have."""
+    """Returns whether a node only copies weights, with no rounding that a product in `dtype` would not have."""
     if aten_name(node) not in ("to", "_to_copy", "type_as", "contiguous", "clone"):
         return False
     value = example(node)
@@ -39,7 +39,7 @@ def _is_idle(node: fx.Node, dtype: torch.dtype) -> bool:
 
 
 def _use(sketcher: Sketcher, lifter: Lifter, product: fx.Node, weights: fx.Node, dims: tuple[Run, ...]) -> _Use:
-    """`weights` has the axes `dims`, and `lifter` ends at `product`."""
+    """Describes one product of the `weights`, which have the axes `dims`, with values. `lifter` ends at `product`."""
     side, dtype = side_of(sketcher, product), example(product).dtype
     node, steps = factors(product)[side], steps_of(product, side)
     while node is not weights and _is_idle(node, dtype) and not lifter.cuts_gradient(node):

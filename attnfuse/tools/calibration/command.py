@@ -22,7 +22,7 @@ _NEEDED, _FEWEST = ("flash", "split_kv"), 10  # timings of each
 
 
 class CannotCalibrate(Exception):
-    """The message is one line."""
+    """Calibration is not possible. The message says why, in one line."""
 
 
 def _measured(estimate: Facts) -> Facts:
@@ -40,14 +40,16 @@ def _measured(estimate: Facts) -> Facts:
 
 
 def _start(facts: Facts) -> None:
-    """The kernels must get the plans that they will get under the new profile."""
+    """Installs the new GPU facts in a worker, so that the kernels get the plans that they will get under the new
+    profile.
+    """
     profiles.in_use[0] = profiles.running(Device.of(facts), facts)
 
 
 def time_all(
     batches: list[list[probes.Job]], facts: Facts, end: float, jobs: int | None
 ) -> tuple[dict[str, list[Timing]], Counter[str]]:
-    """The timings of each family, and the causes of failures."""
+    """Runs all the jobs, and returns the timings of each kernel family and the causes of any failures."""
     timings: dict[str, list[Timing]] = defaultdict(list)
     failures: Counter[str] = Counter()
     counts: Counter[str] = Counter()
@@ -70,7 +72,7 @@ def time_all(
 
 
 def readable(calibration: Calibration) -> str:
-    """The text of the file, unless the backend would refuse it."""
+    """Returns the text of the profile, and raises if the backend would refuse to read it."""
     software = {"attnfuse": version("attnfuse"), "torch": torch.__version__, "triton": version("triton")}
     text = stored.dumps(calibration, software)
     try:

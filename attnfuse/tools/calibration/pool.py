@@ -1,4 +1,4 @@
-"""Jobs compile side by side in several processes. Then these time them in turn, with the machine otherwise idle."""
+"""Runs calibration jobs. Several processes compile them side by side, and then time them in turn on an idle machine."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ _ATTEMPTS = 4
 
 
 class Work(NamedTuple):
-    """All of it must pickle."""
+    """The jobs, and the functions that compile and time them. All of it must be picklable."""
 
     batches: Sequence[Sequence[Any]]  # the jobs of a batch share kernels, so one process takes them all
     warm: Callable[[Any], Any]
@@ -35,7 +35,7 @@ class Event(NamedTuple):
 
 
 def processes() -> int:
-    """As many as the cores, the host's memory and the GPU's free memory allow."""
+    """Returns how many processes the cores, the host's memory and the GPU's free memory allow."""
     cores = len(os.sched_getaffinity(0))
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return max(1, min(cores, torch.cuda.mem_get_info()[0] // _GPU_MEMORY, memory // _HOST_MEMORY))
@@ -81,7 +81,10 @@ def _serve(pickled: Any, taken: Any, pipe: Connection, deadlines: tuple[float, f
 
 
 def _listen(pipes: list[Connection], until: float) -> Iterator[Event]:
-    """Until each has said that it is done. Those that have died or are late stay in `pipes`."""
+    """Yields the workers' events until each has said that it is done.
+
+    Those that have died or are late stay in `pipes`.
+    """
     waiting = list(pipes)
     while waiting and time.time() < until:
         for pipe in wait(waiting, 1.0):
@@ -104,7 +107,7 @@ def _wake(pipe: Connection) -> None:
 
 
 def _launch(process: BaseProcess) -> None:
-    """The process inherits the mask, so it is deaf to Ctrl-C even while it imports. The parent ends it."""
+    """Starts a process with SIGINT blocked, so that it ignores Ctrl-C even while it imports. The parent ends it."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         process.start()
@@ -113,7 +116,10 @@ def _launch(process: BaseProcess) -> None:
 
 
 def run(work: Work, count: int, deadlines: tuple[float, float] = (math.inf, math.inf)) -> Iterator[Event]:
-    """No job is begun after the first of the `deadlines`, by `time.time`, and none is timed after the second."""
+    """Compiles and times the jobs in `count` processes, and yields an event for each step.
+
+    No job is begun after the first of the `deadlines`, by `time.time`, and none is timed after the second.
+    """
     context = multiprocessing.get_context("spawn")
     taken, workers = context.Value("i", 0), {}
     # As an argument the work would overfill a pipe, and each start would wait for its process to import torch.

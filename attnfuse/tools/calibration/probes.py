@@ -59,7 +59,7 @@ def _between(rng: random.Random, low: float, high: float) -> int:
 
 
 def _variant(rng: random.Random, phase: str) -> Probe:
-    """All that a kernel is compiled for."""
+    """Draws the properties of a problem that a kernel is compiled for, which is all but its sizes."""
     if phase == "latent":
         keep = rng.choice(("", "keys"))
         return Probe(group=16, channels=512, value_channels=512, rope=64, latent=True, keep=keep, fills=bool(keep))
@@ -81,7 +81,10 @@ def _variant(rng: random.Random, phase: str) -> Probe:
 
 
 def _sized(rng: random.Random, variant: Probe, phase: str, odd: bool) -> Probe:
-    """Triton compiles again when a size becomes 1 or a multiple of 16, so a series avoids such changes."""
+    """Draws sizes for a variant.
+
+    It avoids changes to or from 1 and multiples of 16, for which Triton would compile again.
+    """
 
     def length(low: int, high: int) -> int:
         drawn = _between(rng, low, high)
@@ -128,7 +131,7 @@ def _jobs(rng: random.Random, probe: Probe, training: bool) -> Iterator[Job]:
 
 
 def _uneven(rng: random.Random) -> Iterator[list[Job]]:
-    """Ragged batches and paged caches, on our kernels alone."""
+    """Yields jobs on ragged batches and paged caches, which only our kernels run."""
     for layout, phase in (
         ("varlen", "prefill"),
         ("paged", "chunk"),
@@ -147,7 +150,10 @@ def _uneven(rng: random.Random) -> Iterator[list[Job]]:
 
 
 def _pytorch_only(rng: random.Random) -> Iterator[list[Job]]:
-    """PyTorch's kernels need no series, so these vary in everything, the alignment of their lengths too."""
+    """Yields jobs for PyTorch's kernels.
+
+    Those need no compiling, so the jobs vary in everything, alignment included.
+    """
 
     def probe(phase: str, scores: float) -> Probe:
         found = next(one for _ in count() if (one := next(_series(rng, phase, scores))).itemsize == 2)
@@ -161,7 +167,9 @@ def _pytorch_only(rng: random.Random) -> Iterator[list[Job]]:
 
 
 def batches() -> list[list[Job]]:
-    """Any first part of them is a fair sample, as a slow machine does not get to the end."""
+    """Returns all the jobs, in an order in which any first part is a fair sample, since a slow machine does not
+    finish.
+    """
     (rng, other, third), found = (random.Random(_SEED + at) for at in range(3)), []
     forward = ("prefill", "decode", "chunk", "few", "prefill", "latent", "decode", "prefill", "chunk", "decode")
     steps = [*((phase, False) for phase in forward), *[("prefill", True)] * 3, ("chunk", True)]

@@ -52,12 +52,12 @@ class Runnable(NamedTuple):
 
 @cache
 def _noise(device: torch.device) -> Tensor:
-    """Pairs of these are ordinary fp32 numbers too."""
+    """Returns one block of random bf16 numbers, pairs of which are ordinary fp32 numbers too."""
     return torch.randn(3 * OPERAND // 2, dtype=torch.bfloat16, device=device)
 
 
 class Noise:
-    """Views of one block of noise. As the kernels take them: [batch, heads, group, length, channels]."""
+    """The operands of a probe, as views of one block of noise. They are [batch, heads, group, length, channels]."""
 
     def __init__(self, probe: Probe, device: torch.device) -> None:
         self.probe, self.device, self.dtype, self._used = probe, device, _DTYPES[probe.itemsize], 0
@@ -72,7 +72,9 @@ class Noise:
         return noise[start : start + size].view(shape)
 
     def heads(self, heads: int, group: int, length: int, channels: int) -> Tensor:
-        """Laid out as a projection leaves it, or for keys beyond the queries as a cache holds them."""
+        """Returns an operand that is laid out as a projection leaves it, or as a cache does if it is longer than the
+        queries.
+        """
         if length > self.probe.queries:
             return self.normal(self.probe.batch, heads, group, length, channels)
         return self.normal(self.probe.batch, length, heads, group, channels).permute(0, 2, 3, 1, 4)
@@ -86,7 +88,7 @@ class Noise:
         return [x.flatten(1, 2) for x in (q, k, self.v)]
 
     def dense_mask(self) -> Tensor | None:
-        """With the shape of the one that SDPA would need."""
+        """Returns noise in the shape of the mask that SDPA would need, or None if it needs none."""
         probe = self.probe
         banded = probe.window or (probe.causal and probe.queries != probe.keys)
         adds = probe.program in ("alibi", "bias", "table")
@@ -97,7 +99,10 @@ class Noise:
         return self.normal(probe.batch if probe.keep else 1, heads, queries, probe.keys)
 
     def described(self) -> tuple[Attention, list[Tensor]]:
-        """A mask of data hides nothing, as the cost model takes it."""
+        """Returns the probe's description and captured tensors.
+
+        A mask of data hides nothing, as the cost model assumes.
+        """
         probe, tensors = self.probe, []
         lines = probe.keys + -probe.keys % LINE * (probe.queries > 1 and probe.keep != "keys")
         cap = const(30.0, torch.float32) if probe.program == "cap" else None
@@ -243,7 +248,7 @@ def _written_out(job: Job, given: Noise) -> Runnable | None:
 
 
 def build(job: Job, device: torch.device) -> Runnable | None:
-    """None if the job does not suit this GPU."""
+    """Makes a job runnable, or returns None if it does not suit this GPU."""
     make = _sdpa if job.runner.startswith("sdpa") else _written_out if job.runner == "written out" else _ours
     return make(job, Noise(job.probe, device))
 

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 class Fakes(FakeTensorMode):
-    """Where Python reads data, as a loop over experts does, it finds zeros."""
+    """A mode of fake tensors in which Python finds zeros wherever it reads data, as a loop over experts does."""
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
@@ -38,7 +38,10 @@ class Fakes(FakeTensorMode):
 
 
 def blank(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Under `Fakes`: a stand-in for a tensor of any device. `dtype` is for floating-point ones."""
+    """Returns a fake stand-in for a tensor of any device.
+
+    Call it under `Fakes`. `dtype` applies to floating-point tensors.
+    """
     dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
     made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="cpu")
     if isinstance(tensor, nn.Parameter):
@@ -47,7 +50,7 @@ def blank(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def hollow(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Under `Fakes`: replaces every tensor that the model holds."""
+    """Replaces every tensor that the model holds with a fake one. Call it under `Fakes`."""
     for module in model.modules():
         stores: tuple[dict[str, Any], ...] = module._parameters, module._buffers, vars(module)
         for store in stores:

@@ -73,7 +73,10 @@ def _hand_on(places: list[int | str | None], is_tuple: bool, /, *args: Any, **kw
 
 
 def _kind(layer: nn.Module, call: _Call, before: _Call) -> tuple[Hashable, Callable[..., Any]] | None:
-    """What twins share, and a stand-in. None for a layer that does more than update what the last one returned."""
+    """Returns a key that is equal for twin layers, and a function that stands in for such a layer.
+
+    It returns None for a layer that does more than update what the layer before it returned.
+    """
     places = [
         next((at for at, given in call.inputs.items() if given is part and isinstance(part, Tensor)), None)
         for part in _parts(before.output)
@@ -89,7 +92,7 @@ def _kind(layer: nn.Module, call: _Call, before: _Call) -> tuple[Hashable, Calla
 
 
 def twins(workload: Workload) -> dict[str, Twin]:
-    """By the path of the layer. It runs the workload."""
+    """Runs the workload, and returns the layers that repeat an earlier one, by their paths."""
     lists = {path: module for path, module in workload.model.named_modules() if isinstance(module, nn.ModuleList)}
     recorder = _Recorder()
     with ExitStack() as stack:

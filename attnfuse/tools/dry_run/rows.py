@@ -29,7 +29,9 @@ _WORK = ("heads", "kv_heads", "queries", "keys", "head_dim", "value_dim", "flops
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """PyTorch logs a stack for each error on fake tensors, and Dynamo warns of the model's code."""
+    """Hides the stack that PyTorch logs for each error on fake tensors, and Dynamo's warnings about the model's
+    code.
+    """
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

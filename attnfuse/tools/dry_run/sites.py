@@ -14,7 +14,7 @@ from attnfuse.tools.models import Workload
 
 
 def find(workload: Workload, options: dict[str, Any]) -> tuple[list[Site], int]:
-    """The sites, and the count of graphs that ran. To be called under `Fakes`."""
+    """Returns the sites of all layers, and the number of graphs that ran. Call it under `Fakes`."""
     try:
         skipped = twins(again(workload))
     except Exception:

@@ -20,7 +20,7 @@ _CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
 
 @dataclass(frozen=True)
 class Request:
-    """The command line. None stands for a flag that was not given."""
+    """The flags of `attnfuse explain`. None stands for a flag that was not given."""
 
     model: str | None = None
     target: str = "h100"
@@ -36,7 +36,7 @@ class Request:
 
 
 def build(request: Request, fakes: Fakes) -> Workload:
-    """What `attnfuse compare` would load on a GPU."""
+    """Builds, out of fake tensors, the workload that `attnfuse compare` would load on a GPU."""
     name, dtype = request.model, request.dtype
     if name is None:
         _refuse(request, "the built-in decoder", "cache", "attention")
@@ -54,7 +54,7 @@ def build(request: Request, fakes: Fakes) -> Workload:
 
 
 def again(workload: Workload) -> Workload:
-    """For a call that must leave the cache's lengths as they are."""
+    """Returns a copy of the workload that can be run without advancing the original's cache."""
     kwargs = dict(workload.kwargs)
     for keyword in _CACHE_KEYWORDS:
         if isinstance(layers := getattr(kwargs.get(keyword), "layers", None), list):
@@ -111,7 +111,7 @@ def _from_config(name: str, request: Request, fakes: Fakes) -> Workload:
 
 
 def _decode_step(model: Any, batch: int, cached: int, tokens: int) -> dict[str, Any]:
-    """Inputs with a static cache, which is the kind that `generate` compiles for."""
+    """Returns the inputs of a decode step with a static cache, which is the kind that `generate` compiles for."""
     from transformers import StaticCache
 
     takes = inspect.signature(model.forward).parameters

@@ -38,7 +38,7 @@ def as_json(table: Table) -> str:
 
 
 def _cell(value: Value) -> Value:
-    """Text that a spreadsheet would take for a formula gets an apostrophe."""
+    """Returns a value as a CSV cell. Text that a spreadsheet would take for a formula gets an apostrophe."""
     if not isinstance(value, str):
         return value
     text = printable(value)

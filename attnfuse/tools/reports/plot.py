@@ -30,7 +30,7 @@ def points(table: Table) -> list[Point]:
 
 
 class _Axis:
-    """Logarithmic, over whole decades that hold all `values` with some room to spare."""
+    """A logarithmic axis, over whole decades that hold all `values` with some room to spare."""
 
     def __init__(self, values: list[float], start: float, end: float) -> None:
         self.low, self.high = math.floor(math.log10(min(values) / 1.3)), math.ceil(math.log10(max(values) * 1.3))
@@ -78,7 +78,7 @@ def _roof(roofline: Roofline, x: _Axis, y: _Axis) -> list[str]:
 
 
 def _marks(found: list[Point], x: _Axis, y: _Axis) -> list[str]:
-    """A point gets its row's number where there is room for it. Earlier rows come first, and lie on top."""
+    """Draws the points, each with its row's number where there is room. Earlier rows get room first, and lie on top."""
     places = [(x(point.intensity), y(point.tflops)) for point in found]
     taken = {(round(px / 4) * 4.0, round(py / 4) * 4.0, 5.0) for px, py in places}  # centres and half widths
     dots, labels = [], []

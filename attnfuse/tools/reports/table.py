@@ -22,7 +22,7 @@ class Roofline(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """People see the columns; JSON and CSV also get any other keys of the rows.
+    """A report's contents. People see only the columns, while JSON and CSV also get any other keys of the rows.
 
     Rows with `flops` and `bytes` (of one call) and `tflops` are plotted, labelled by the first column and `shape`.
     """
@@ -39,12 +39,12 @@ class Table:
 
 
 def printable(text: str) -> str:
-    """With control characters, and others that do not show as themselves, spelled out."""
+    """Returns the text with control characters, and others that do not show as themselves, spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def shown(value: Value) -> str:
-    """A value as people read it."""
+    """Formats a value for people to read."""
     if isinstance(value, str):
         return printable(value)
     if value is None or not math.isfinite(value):

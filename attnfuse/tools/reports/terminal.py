@@ -13,7 +13,10 @@ def _width(text: str) -> int:
 
 
 def text(table: Table, width: float = math.inf) -> str:
-    """Columns that do not fit in `width` go to further blocks, which repeat the first column."""
+    """Formats a table as text.
+
+    Columns that do not fit in `width` go to further blocks, which repeat the first column.
+    """
     blocks: list[list[list[str]]] = []
     for column in table.columns if table.rows else ():
         cells = [printable(column.heading), *(shown(row.get(column.key)) for row in table.rows)]

@@ -11,7 +11,7 @@ SETTINGS = "ATTNFUSE_RUN"  # `site/sitecustomize.py` reads it too
 
 
 def _flags() -> list[str]:
-    """The interpreter's own, such as the -u that torchrun gives it."""
+    """Returns the flags that this interpreter was started with, such as the -u that torchrun gives it."""
     flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     if flags and flags[-1].startswith("-") and flags[-1].endswith("m"):  # as in -m or -um
         flags[-1] = flags[-1][:-1]
@@ -19,7 +19,7 @@ def _flags() -> list[str]:
 
 
 def run(arguments: Sequence[str], options: Mapping[str, Any]) -> NoReturn:
-    """This process becomes the program, which so gets its own signals, streams and exit status."""
+    """Replaces this process with the program, which thus gets its own signals, streams and exit status."""
     path = [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = json.dumps({"options": dict(options), "process": os.getpid()})
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), SETTINGS: settings}

@@ -22,7 +22,7 @@ class Unreadable(Exception):
 
 
 class Arguments:
-    """A position of None stands for an argument that the operator lacks, which reads as one that was not given."""
+    """The recorded arguments of one call. A position of None reads as an argument that was not given."""
 
     def __init__(self, args: dict[str, Any]) -> None:
         self._args = args
@@ -40,7 +40,7 @@ class Arguments:
         return slots[at]
 
     def dims(self, at: int | None) -> list[int]:
-        """Empty if the argument is no tensor."""
+        """Returns the shape of a tensor argument, or an empty list if the argument is no tensor."""
         dims = [] if at is None else self._slot("Input Dims", at)
         sound = isinstance(dims, list) and len(dims) <= 16 and all(type(size) is int and size >= 0 for size in dims)
         if not sound or math.prod(size or 1 for size in dims) > _LARGEST:
@@ -48,7 +48,7 @@ class Arguments:
         return dims
 
     def dtype(self, at: int) -> str:
-        """Its name in `torch`."""
+        """Returns the name that `torch` has for a tensor argument's dtype."""
         name = str(self._slot("Input type", at))
         if name not in _DTYPES:
             raise Unreadable(f"argument {at} is not a floating-point tensor, but {name!r:.40}")

@@ -19,7 +19,9 @@ _flash, _flash_backward = partial(_forward, layout="BNHD"), partial(_backward, l
 
 
 def _varlen(offsets: int) -> dict:
-    """Two tensors of offsets, then the two longest lengths."""
+    """Returns the positions of the varlen arguments, where two tensors of offsets are followed by the two
+    `max_seqlen`s.
+    """
     return {"cu_seqlens_q": offsets, "max_seqlen_q": offsets + 2, "max_seqlen_k": offsets + 3}
 
 
@@ -28,18 +30,24 @@ def _window(left: int) -> dict:
 
 
 def _overloads(*models: tuple[int, Reader]) -> Reader:
-    """A trace names neither the overload nor the release. Each model comes with the fewest arguments that it serves."""
+    """Returns a reader that picks a model by the number of arguments, since a trace names neither overload nor release.
+
+    Each model comes with the fewest arguments that it serves.
+    """
     return lambda args: next(model for fewest, model in models if len(args) >= fewest)(args)
 
 
 def _cudnn(model: Model) -> Reader:
-    """Its varlen tensors have the tokens before the heads."""
+    """Returns a reader for a cuDNN operator, whose varlen tensors have the tokens before the heads."""
     varlen = replace(model, layout="BNHD")
     return lambda args: (varlen if args.dims(model.cu_seqlens_q) else model)(args)
 
 
 def _efficient(model: Model, mask_type: int, window_size: int) -> Reader:
-    """Mask type 1 is causal from the top left, and 2 from the bottom right. A window counts the query's own key."""
+    """Returns a reader for an efficient-attention operator.
+
+    Its mask type 1 is causal from the top left, and 2 from the bottom right. Its window counts the query's own key.
+    """
 
     def read(args: Arguments) -> Shape:
         kind, window = args.whole(mask_type), args.whole(window_size) or 0

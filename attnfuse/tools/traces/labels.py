@@ -14,7 +14,7 @@ _FEWEST = 21  # fields in a label. Those that it lacks have their defaults
 
 @dataclass(frozen=True, kw_only=True)
 class Labelled(Shape):
-    """The other fields only name the row."""
+    """The shape of one of our own calls. Its work comes from `described`, and the other fields only name the row."""
 
     described: Problem
 
@@ -83,5 +83,5 @@ def read(args: Arguments) -> Shape:
 
 
 def unlabelled(_: Arguments) -> Shape:
-    """What is known of a call until its label is found."""
+    """Reads one of our calls as unreadable, which is all that is known of it until its label is found."""
     raise Unreadable("it has no queries or no keys")

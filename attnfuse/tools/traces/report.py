@@ -40,7 +40,7 @@ def _profile_of(gpu: dict[str, Any]) -> Device | None:
 
 
 def _device(gpus: list[dict[str, Any]], target: Device | None) -> tuple[Device, list[str]]:
-    """The GPU of the roofline and the predictions, and what the reader must know of that choice."""
+    """Returns the GPU of the roofline and the predictions, and any notes that the reader needs about that choice."""
     if gpus and (device := _profile_of(gpus[0])):
         if target and target.name != device.name:
             return device, [f"The trace was recorded on {device.name}, so the target is not used."]
@@ -57,7 +57,7 @@ def _peak(itemsize: int, device: Device) -> float:
 
 
 def _predicted(shape: Shape, device: Device) -> float | None:
-    """None where our kernels cannot serve."""
+    """Returns the predicted µs of our best kernel, or None where our kernels cannot serve."""
     if (shape.backward and shape.page) or ours.unfit(problem := shape.problem()):
         return None
     if shape.backward:
@@ -114,7 +114,10 @@ def _notes(groups: list[Group], ties: Ties) -> list[str]:
 
 
 def table(path: Path, target: str | None = None, plugins: Sequence[Path] = ()) -> Table:
-    """A row for each operator and shape, by falling kernel time. Bad input raises `ValueError` or `OSError`."""
+    """Builds the table, with a row for each operator and shape, slowest first.
+
+    Bad input raises `ValueError` or `OSError`.
+    """
     wanted = None if target is None else profiles.target(target)
     readers, trace = KNOWN | with_plugins(plugins), Trace(path)
     try:

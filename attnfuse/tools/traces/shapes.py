@@ -37,7 +37,7 @@ class Shape:
 
     @property
     def sizes(self) -> str:
-        """B x H x N x D. Where two sizes differ, the second is that of k or v."""
+        """The text B x H x N x D. Where two sizes differ, the second is that of k or v."""
         pairs = (self.heads, self.kv_heads), (self.queries, self.keys), (self.channels, self.value_channels)
         return "x".join([str(self.sequences), *(str(a) if a == b else f"{a}/{b}" for a, b in pairs)])
 
@@ -67,7 +67,7 @@ class Shape:
         return [note for note, applies in notes.items() if applies]
 
     def parts(self) -> list[Problem]:
-        """Sequences of one length each, which together do the call's work."""
+        """Returns problems whose sequences have one length each, and which together do the call's work."""
         lengths = [(self.sequences, self.queries, self.keys)]
         if self.tokens and (others := self.sequences - 1):
             queries, longer = divmod(self.tokens[0] - self.queries, others)
@@ -85,7 +85,10 @@ class Shape:
         return Problem(items, group, queries, keys, self.channels, self.value_channels, self.itemsize, low, high)
 
     def problem(self) -> Problem:
-        """As `attnfuse.functional` would describe the call. That takes torch, so a test keeps the two equal."""
+        """Returns the problem as `attnfuse.functional` would describe it.
+
+        That code needs torch, so a test keeps the two equal.
+        """
         queries, keys, fill, singles = self.queries, self.keys, 1.0, 0.0
         if self.tokens:
             totals = self.tokens[0], keys if self.page else self.tokens[1]

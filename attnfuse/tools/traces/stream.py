@@ -38,7 +38,10 @@ class _Window:
         self._decode = json.JSONDecoder(strict=False).raw_decode  # the profiler does not escape control characters
 
     def peek(self) -> str:
-        """The next character but for spaces, or "" at the end. Any value within the limits is then in the window."""
+        """Returns the next character but for spaces, or "" at the end.
+
+        Any value within the limits is then in the window.
+        """
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._ended or len(self._text) - self._at > LARGEST:
@@ -92,7 +95,7 @@ class _Window:
 
 
 class Trace:
-    """Iterate for the events. `gpus` is complete only after that, as it may follow them in the file."""
+    """A trace file, which yields its events when iterated. `gpus` is complete only after that, as it may come last."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

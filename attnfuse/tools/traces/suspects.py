@@ -19,7 +19,10 @@ _RELAYS = re.compile(r"aten::scaled_dot_product_attention|\w+Backward\d+|.* .*")
 
 @lru_cache(maxsize=4096)
 def kernel(name: str) -> str | None:
-    """The identifier that says attention, less any serial number. A C++ kernel's name holds many."""
+    """Returns the identifier in a kernel's name that suggests attention, less any serial number, or None.
+
+    A C++ kernel's name holds many identifiers.
+    """
     if _INDUCTOR.search(name) and not _FLEX.search(name):
         return None
     found = next(filter(_WORDS.search, re.findall(r"[\w:.]+", name[:1000])), None)

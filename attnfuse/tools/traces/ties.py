@@ -35,7 +35,7 @@ class Group(NamedTuple):
 
 
 class Missed(NamedTuple):
-    """What is named like attention, and is in no group."""
+    """The operators and kernels that are named like attention, and are in no row of the table."""
 
     operators: list[str]
     kernels: list[str]  # launched outside those operators
@@ -139,7 +139,7 @@ class Ties:
         return self._kinds.setdefault((name, shape), len(self._kinds))
 
     def _calls(self, thread: _Thread, listed: list[tuple[str, Shape | str]]) -> _Calls:
-        """The outermost calls. One that could not be read has the shape of the label inside it."""
+        """Returns a thread's outermost calls. A call that could not be read takes the shape of the label inside it."""
         starts, ends, kinds = _outermost(*thread.calls.arrays())
         for at, call in zip(*_enclosed(thread.labels, starts, ends), strict=True):
             if kinds[call] < len(listed) and isinstance(listed[kinds[call]][1], str):
@@ -147,7 +147,10 @@ class Ties:
         return starts, ends, kinds
 
     def _refuse_merged(self) -> None:
-        """Each process numbers its launches from the start, and a kernel does not say whose it is."""
+        """Raises for a trace that merges processes.
+
+        Each numbers its launches from the start, and a kernel names no process.
+        """
         processes = defaultdict(list)
         for (process, _), thread in self._threads.items():
             processes[process].append(np.asarray(thread.correlations))
@@ -177,7 +180,10 @@ class Ties:
         return [Group(*kind, int(calls), int(timed), time) for kind, (calls, timed, time) in found if calls]
 
     def missed(self) -> Missed:
-        """A suspect is cleared if it lies in a call that is counted, or holds one."""
+        """Returns what looks like attention and was not counted.
+
+        A suspect that lies in a counted call, or holds one, is cleared.
+        """
         operators, counted, suspected = set(), [np.empty(0)], [np.empty(0)]
         for thread in self._threads.values():
             starts, ends, _ = _outermost(*thread.calls.arrays())

@@ -35,7 +35,7 @@ def _load(name: str, execute: Callable[[Any], None], module: Any) -> None:
 
 
 class _Watcher:
-    """A finder that finds nothing itself."""
+    """An import finder that finds nothing itself, and only notices when the awaited modules have been imported."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in ("attnfuse", *_WAITING):
@@ -48,7 +48,7 @@ class _Watcher:
 
 
 def _run_the_hidden_one() -> None:
-    """This file stands before any other of its name."""
+    """Runs the user's own `sitecustomize`, which this file hides by standing earlier on the path."""
     others = [folder for folder in sys.path if os.path.abspath(folder) != os.path.dirname(os.path.abspath(__file__))]
     if (spec := importlib.machinery.PathFinder.find_spec(__name__, others)) and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
