@@ -76,7 +76,7 @@ class Match:
 
     @property
     def shape(self) -> tuple[sympy.Expr, ...]:
-        """(*batch, queries, keys)"""
+        """The shape of the scores, (*batch, queries, keys)."""
         return (*(axis.size for axis in self.roles.batch), extent(self.roles.query), extent(self.roles.key))
 
     @property

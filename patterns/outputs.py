@@ -16,7 +16,7 @@ from attnfuse.patterns.origins import CATS
 
 
 class Slot(NamedTuple):
-    """`write` puts `piece` into `target`, from `start` on along `dim`."""
+    """One write to a slice: `write` puts `piece` into `target`, from `start` on along `dim`."""
 
     write: fx.Node
     piece: fx.Node

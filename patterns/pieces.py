@@ -18,7 +18,7 @@ from attnfuse.patterns.parts import Part
 
 
 class Piece(NamedTuple):
-    """`writer` puts `node` into `width` channels, from `start` on."""
+    """One piece of q or k: `writer` puts `node` into `width` channels, from `start` on."""
 
     start: sympy.Expr
     width: sympy.Expr

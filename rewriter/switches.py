@@ -25,7 +25,7 @@ def guard() -> None:
 
 
 def sdpa_kernels(module: fx.GraphModule) -> frozenset[str]:
-    """Those that are on now, and under every `sdpa_kernel` inside the graph."""
+    """Returns the kernels of SDPA that are on now, and also under every `sdpa_kernel` inside the graph."""
     found = now()
     for node in (n for inner in module.modules() if isinstance(inner, fx.GraphModule) for n in inner.graph.nodes):
         if node.op == "call_function" and name(node) == "_sdpa_kernel":

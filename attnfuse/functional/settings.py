@@ -17,7 +17,10 @@ DESCALES = "q_descale", "k_descale", "v_descale"
 
 
 class Settings(NamedTuple):
-    """Those arguments, under their own names. The first eight are in the order of flash-attn 2."""
+    """The arguments that shape the scores and results, under their own names.
+
+    The first eight are in flash-attn 2's order.
+    """
 
     dropout_p: Any = 0.0
     softmax_scale: Any = None
