@@ -15,6 +15,7 @@ from attnfuse.rewriter.pricing import Context
 from attnfuse.rewriter.report import Report
 from attnfuse.rewriter.rewrite import Pass
 from attnfuse.rewriter.scope import locate
+from attnfuse.runtime.waits import waiting
 
 
 def _guard(condition: sympy.Basic) -> bool:
@@ -52,11 +53,11 @@ class Backend:
         parse(self.options, pricing_only=report is not None)  # bad options fail here, not at the first call
 
     def __eq__(self, other: object) -> bool:
-        """Dynamo reuses compiled code only for an equal backend."""
+        """Compares options and report, because Dynamo reuses compiled code only for an equal backend."""
         return isinstance(other, Backend) and self.options == other.options and self.report is other.report
 
     def __deepcopy__(self, _: Any) -> "Backend":
-        """transformers copies the configuration that holds one."""
+        """Returns this same backend, because transformers deep-copies the configuration that holds one."""
         return self
 
     def __hash__(self) -> int:
@@ -81,14 +82,16 @@ class Backend:
         rewrite = Pass(
             given, Context(graphs or given.then == "cudagraphs", _guard, wrapped=True, untraced=self.untraced)
         )
-        sites = rewrite.run(module)
+        with waiting("finding the attention in a graph, and choosing its kernels"):
+            sites = rewrite.run(module)
         if any(site.kernel == "sdpa" for site in sites):
             switches.guard()
         saved = copies.saved_inputs(module.graph), copies.saved_outputs(module.graph)
         if given.then == "inductor":
             from attnfuse.rewriter.inductor import compile_graph
 
-            compiled = compile_graph(module, inputs, settings)
+            with waiting("Inductor is compiling the rest of the graph"):
+                compiled = compile_graph(module, inputs, settings)
         else:
             draws.keep(module.graph)
             if given.then == "eager":
@@ -101,7 +104,7 @@ class Backend:
         return reruns.in_step(compiled, rewrite.source) if rewrite.source else compiled
 
     def reset(self) -> None:
-        """Called by `torch._dynamo.reset`."""
+        """Frees Inductor's CUDA graphs. `torch._dynamo.reset` calls this."""
         if torch.cuda.is_initialized():
             from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 

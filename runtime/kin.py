@@ -1,4 +1,7 @@
-"""The first call for some layouts. Those whose numbers are of the same kinds share the templates of their steps."""
+"""Runs the first call for given tensor layouts.
+
+Layouts whose numbers are of the same kinds share templates of steps.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +22,7 @@ from attnfuse.kernels.steps import Steps, on
 from attnfuse.kernels.straight import Run
 from attnfuse.kernels.template import Template, template
 from attnfuse.runtime.passes import Tasks
+from attnfuse.runtime.waits import waiting
 
 Prepare = Callable[[Steps, Sequence[int]], Tasks]  # gets empty steps, and the sizes
 _MOST = 32  # templates that are tried for a call
@@ -30,9 +34,10 @@ def _begin(prepare: Prepare, sizes: Sequence[int], device: torch.device, tensors
     if len(devices := {x.device for x in tensors}) > 1:
         raise ValueError(f"attnfuse: an attention's tensors must be on one device, not {sorted(map(str, devices))}")
     start = Steps([View.of(x, at, x.data_ptr() % 16) for at, x in enumerate(tensors)], device)
-    if (task := prepare(start, sizes)) is None:
-        return start.run(*tensors), start
-    return trust.begin(task(""), partial(task, "portable"), tensors)
+    with waiting("preparing Triton kernels for a new kind of call; Triton caches what it compiles"):
+        if (task := prepare(start, sizes)) is None:
+            return start.run(*tensors), start
+        return trust.begin(task(""), partial(task, "portable"), tensors)
 
 
 def _second(bound: Any, steps: Steps, *tensors: Tensor) -> list[Tensor]:
@@ -41,7 +46,10 @@ def _second(bound: Any, steps: Steps, *tensors: Tensor) -> list[Tensor]:
 
 
 class Kin:
-    """Its `numbers` are each tensor's shape and strides, and then the sizes. Those that have varied become symbols."""
+    """The templates of one kind of call. Its `numbers` are each tensor's shape and strides, and then the sizes.
+
+    Those that have varied become symbols.
+    """
 
     def __init__(self) -> None:
         self.templates: list[Template] = []
@@ -52,7 +60,10 @@ class Kin:
     def first_call(
         self, bound: Any, prepare: Prepare, numbers: Sequence[int], sizes: Sequence[int], device: Any, *tensors: Tensor
     ) -> list[Tensor]:
-        """It settles what `bound` runs from then on. Steps are written as a function only at their second call."""
+        """Runs a first call, and settles what `bound` runs from then on.
+
+        Steps become one function only at their second call.
+        """
         slow: Run = lambda *given: _begin(prepare, sizes, device, given)[0]  # noqa: E731
         for each in self.templates:
             if run := on(device, each, numbers, slow):
@@ -65,7 +76,10 @@ class Kin:
         return results
 
     def _learn(self, prepare: Prepare, numbers: Sequence[int], steps: Steps) -> None:
-        """A trace takes longer than the planning does, so where it does not pay it is made ever more seldom."""
+        """Traces the steps into a template.
+
+        That takes longer than planning, so it is done ever more seldom where it does not pay.
+        """
         self.numbers = self.numbers or numbers
         self.varied.update(at for at, x in enumerate(numbers) if x != self.numbers[at])
         self.misses += bool(self.varied)
