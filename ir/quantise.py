@@ -140,7 +140,8 @@ def of_halves(
     first = qkv[0].shape[-1] if attention.second else leading(qkv[0].shape[-1])
     q, k, v = (x.float() for x in (*reference.joined(attention, qkv[0], qkv[1], evaluate), qkv[2]))
     centre = _pivot_key(attention, group, k, evaluate)
-    shift, (q, k) = (q * centre).sum(-1, keepdim=True), (_in_int8(x.tensor_split([first], -1)) for x in (q, k - centre))
+    k = 2 * (k / 2 - centre / 2).to(qkv[1].dtype).float() if pivot(attention, group) else k
+    shift, (q, k) = (q * centre).sum(-1, keepdim=True), (_in_int8(x.tensor_split([first], -1)) for x in (q, k))
     q, k = torch.cat([q, shift], -1), F.pad(k, (0, 1), value=1.0)
     weights, lse = reference.softmax(replace(attention, second=None), q, k, evaluate, with_lse)
     largest = v.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1, keepdim=True)

@@ -118,7 +118,9 @@ def through_softmax(
     used = meeting_v(weights, at, row_id, first, column, env, PROGRAM, C)
     if C.mask.muted:
         dp = tl.where(used == 0, 0.0, dp)
-    if C.pass_.dropout:
+    if C.pass_.unscaled:
+        dlogits = tl.fma(used, dp, weights * (-1.0 * delta))
+    elif C.pass_.dropout:
         dlogits = tl.fma(used, dp * uniform("kept_scale", env, PROGRAM), weights * (-1.0 * delta))
     else:
         dlogits = weights * (dp - delta)

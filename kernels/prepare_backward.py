@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnfuse.ir import operands
 from attnfuse.ir.attention import ONE
-from attnfuse.ir.build import cast
+from attnfuse.ir.build import apply, cast
 from attnfuse.ir.call import Call
 from attnfuse.ir.derive import by_score, derivative, hidden_slope
 from attnfuse.ir.evaluate import Evaluator, scatter
@@ -66,7 +66,13 @@ class Differentiating(Attending):
     unit = 1
 
     def static(
-        self, plan: Plan, exact: bool = False, large: bool = False, fetched: Expr | None = None, **parts: Expr
+        self,
+        plan: Plan,
+        exact: bool = False,
+        large: bool = False,
+        fetched: Expr | None = None,
+        unscaled: bool = False,
+        **parts: Expr,
     ) -> tuple[Static, object]:
         """It, and the program."""
         attention, (static, shared) = self.attention, self.constants(plan)
@@ -84,9 +90,10 @@ class Differentiating(Attending):
             shared = {"logits": attention.logits, "logits_slope": slope, **kept}
         if large:
             static, shared = static.having(large=True, one_loop=True), {**shared, "large": shared["shown"]}
-        return static, self.program(
-            {"slope": slope, "constant_slope": constant_part(slope), **shared, **parts}, fetched
-        )
+        constant = constant_part(slope)
+        if unscaled and (scale := attention.dropout and shared["kept_scale"]):
+            static, constant = static.having(unscaled=True), apply("mul", torch.float32, constant, scale)
+        return static, self.program({"slope": slope, "constant_slope": constant, **shared, **parts}, fetched)
 
 
 class BackwardPass(Differentiating):

@@ -98,6 +98,7 @@ class PassStatic(_Constants):
     any_size: bool = False  # it is in base 2, and rows of large logits are not redone
     sink: bool = False
     dropout: bool = False
+    unscaled: bool = False  # its scale is left out of the scores' gradients, and is part of the `constant_slope`
     split: bool = False  # programs share the keys of a row tile, or in a pass over keys the rows of a key tile
     checks: bool = False  # the grid ends in the programs of `checks.py`
     exact: bool = False  # a backward launch that serves only the repaired rows

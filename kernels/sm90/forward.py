@@ -30,6 +30,7 @@ from attnfuse.kernels.sm90.fp8 import (
 from attnfuse.kernels.sm90.keys import Descriptors, ForwardGiven, ForwardPipes, produce
 from attnfuse.kernels.sm90.pipes import (
     Lane,
+    await_baton,
     down,
     gather_warps,
     in_slot,
@@ -38,6 +39,7 @@ from attnfuse.kernels.sm90.pipes import (
     new_ring,
     new_tiles,
     no_sums,
+    pass_baton,
     pieces_of,
     product_layout,
     read_note,
@@ -112,6 +114,11 @@ def read_keys(
 
 
 @triton.jit
+def bias_in(k_lane: Lane, slot: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return k_lane.tiles[len(k_lane.tiles) - 1].index(slot).slice(64 * PART, 64).load(product_layout(C.tile.block_kv))
+
+
+@triton.jit
 def await_logits(
     scoring: tl.tensor,
     LATER: tl.constexpr,
@@ -122,21 +129,34 @@ def await_logits(
     PART: tl.constexpr,
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
-    scales: tl.tuple = None,
 ) -> Logits:
-    """So many `LATER` products run on. `told` is what `read_keys` gave, and `scales` are for `descaled`."""
+    """So many `LATER` products run on. `told` is what `read_keys` gave."""
     note, edge, words = told
     if C.layout.bias:
-        bias = (
-            k_lane.tiles[len(k_lane.tiles) - 1].index(slot).slice(64 * PART, 64).load(product_layout(C.tile.block_kv))
-        )
+        bias = bias_in(k_lane, slot, PART, C)
     score = hopper.warpgroup_mma_wait(LATER, deps=[scoring])
     if C.layout.bias:
         gather_warps()
     release(k_lane.ring, slot)
-    if C.tile.fp8:
-        score = descaled(score, scales[0], scales[1], scales[2], C)
     return logits_of(score, note, work, PROGRAM, C, edge, words, bias if C.layout.bias else None)
+
+
+@triton.jit
+def logits_in_fp8(
+    score: tl.tensor,
+    pipes: ForwardPipes,
+    slot: tl.tensor,
+    turn: tl.tensor,
+    told: tl.tuple,
+    of_rows: tl.tuple,
+    work: RowWork,
+    PART: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> Logits:
+    score = descaled(score, pipes.scales, turn, of_rows, C)
+    bias = bias_in(pipes.k_lane, slot, PART, C) if C.layout.bias else None
+    return logits_of(score, told[0], work, PROGRAM, C, told[1], told[2], bias)
 
 
 @triton.jit
@@ -175,24 +195,55 @@ def attend_in_fp8(
         of_rows = as_rows(tl.load(Own, inside, 1.0), C), as_rows(tl.load(Own + 1, inside, 0.0), C)
     k_slot, stop = take_keys(k_lane, steps_done, C), steps_done + job.steps
     if C.tile.overlaps:
-        score = hopper.warpgroup_mma_wait(0, deps=[start_scores(q, in_slot(k_lane.tiles, k_slot))])
-    release_earlier(pipes.q_lanes[PART].ring, jobs_done, True, C)
-    # A step ends with the sums. ptxas would put them off until its end anyway, and hold their share till then.
-    for turn in range(steps_done, stop):
-        scoring = score if C.tile.overlaps else start_scores(q, in_slot(k_lane.tiles, k_slot))
+        scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
         told = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
-        logits = await_logits(scoring, 0, k_lane, k_slot, told, work, PART, PROGRAM, C, (boards, turn, of_rows))
-        weights, rescale, state = soften_in_fp8(logits, state, boards, turn, of_rows, C)
-        v_slot = take_keys(v_lane, turn, C)
-        if turn + 1 < stop:
-            k_slot = take_keys(k_lane, turn + 1, C)
-        if C.tile.overlaps:  # with the next scores. The last step multiplies what happens to lie in its slot
+        release_earlier(pipes.q_lanes[PART].ring, jobs_done, True, C)
+        v_slot, next_slot = take_keys(v_lane, steps_done, C), k_slot
+        if job.steps > 1:
+            next_slot = take_keys(k_lane, steps_done + 1, C)
+        score = hopper.warpgroup_mma_wait(0, deps=[scoring])
+        for turn in range(steps_done, stop):
+            logits = logits_in_fp8(score, pipes, k_slot, turn, told, of_rows, work, PART, PROGRAM, C)
+            if C.tile.slab == 3:
+                await_baton(PART)
+            weights, rescale, state = soften_in_fp8(logits, state, boards, turn, of_rows, C)
+            if C.tile.slab == 1:
+                await_baton(PART)
+            if C.tile.slab == 3:
+                pass_baton(PART)
             share = start_block(weights, v_lane.tiles[0].index(v_slot))
-            following = start_scores(q, in_slot(k_lane.tiles, k_slot))
+            following = start_scores(q, in_slot(k_lane.tiles, next_slot))  # the last step's are not used
+            if C.tile.slab == 1:
+                pass_baton(PART)
+            # All barriers are passed while these two run.
+            if C.layout.bias:
+                gather_warps()
+            release(k_lane.ring, k_slot)
+            k_slot, used = next_slot, v_slot
+            if turn + 1 < stop:
+                told, v_slot = read_keys(pipes, k_slot, job.tile, work, given, PART, C), take_keys(v_lane, turn + 1, C)
+            if turn + 2 < stop:
+                next_slot = take_keys(k_lane, turn + 2, C)
             sums = (with_share(sums[0], rescale, hopper.warpgroup_mma_wait(1, deps=[share])),)
-            release(v_lane.ring, v_slot)
+            release(v_lane.ring, used)
             score = hopper.warpgroup_mma_wait(0, deps=[following])
-        else:
+    else:
+        release_earlier(pipes.q_lanes[PART].ring, jobs_done, True, C)
+        for turn in range(steps_done, stop):
+            scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
+            told, v_slot = read_keys(pipes, k_slot, job.tile, work, given, PART, C), take_keys(v_lane, turn, C)
+            score = hopper.warpgroup_mma_wait(0, deps=[scoring])
+            logits = logits_in_fp8(score, pipes, k_slot, turn, told, of_rows, work, PART, PROGRAM, C)
+            if C.layout.bias:
+                gather_warps()
+            release(k_lane.ring, k_slot)
+            if C.tile.slab == 3:
+                await_baton(PART)
+            weights, rescale, state = soften_in_fp8(logits, state, boards, turn, of_rows, C)
+            if C.tile.slab == 3:
+                pass_baton(PART)
+            if turn + 1 < stop:
+                k_slot = take_keys(k_lane, turn + 1, C)
             sums = add_block(sums, rescale, weights, in_slot(v_lane.tiles, v_slot))
             release(v_lane.ring, v_slot)
     return concluded(sums, state, of_rows[1] * factor_of("shown", work.env, PROGRAM), C)
@@ -214,6 +265,8 @@ def consume(
     PIECES: tl.constexpr = len(targets)
     jobs_done = 0
     steps_done = 0
+    if C.tile.slab and PART == 1:
+        pass_baton(PART)
     job = next_job(jobs, 0, C)
     while job.steps >= 0:
         sequence = sequence_in(job, extent, C)

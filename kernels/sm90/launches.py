@@ -27,6 +27,7 @@ from attnfuse.kernels.static import Static
 
 _SCORE = make("score", (), torch.float32)
 _OVERLAPPED = 96  # channels of v, over which its product is long enough to run beside the softmax
+UNSCALED = True
 _NARROW = 192  # channels of k and v, up to which their gradients leave room for a program's registers
 
 
@@ -91,7 +92,10 @@ def _flash(
 def _in_fp8(one: ForwardPass) -> None:
     bias, out = prepare(one, one.static), prepare_fp8.cut_values(one.out)
     static = _shaped(one.static, [one.k, *one.second[1:]], out, bias)
-    static, counter = static.having(fp8=True, any_size=False, overlaps=len(out) == 1), _counter(one, one.checks_first)
+    static, counter = (
+        static.having(fp8=True, any_size=False, overlaps=len(out) == 1 and one.plan.stages > 2),
+        _counter(one, one.checks_first),
+    )
     if one.q.dtype.itemsize > 1:
         parts = one.parts
         linear = parts["shown"] is parts["plain"] is _SCORE and parts["shown_scale"] is parts["plain_scale"]
@@ -139,7 +143,7 @@ def _by_keys_static(one: BackwardPass, static: Static, plan: Plan, summed: int) 
 def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     """A `fused` pass also gives dq, which it sums in the blocks of `sums.py`."""
     bias, (scratch, records) = prepare(one, one.static(plan)[0]), one.scratch_for("dkv", plan)
-    static, code = one.static(plan, fetched=bias and bias.load)
+    static, code = one.static(plan, fetched=bias and bias.load, unscaled=UNSCALED)
     rows, keys, mask, written = plan.block_q, plan.block_kv, one.attention.mask, one.written(plan)
     k, v, dq = cut(one.k, *one.second[1:]), cut(one.v), cut(*one.dq)
     queried = cut(one.q, *one.second[:1]), cut(one.saved.grad)

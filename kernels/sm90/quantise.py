@@ -82,14 +82,20 @@ def _pivot(at: tl.tuple, env: Env, PROGRAM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _sign(bits: tl.tensor) -> tl.tensor:
+    """Minus 1 to the power of how many of up to four are set."""
+    return tl.where(0x6996 >> bits & 1 != 0, -1.0, 1.0)
+
+
+@triton.jit
 def _rotated(x: tl.tensor) -> tl.tensor:
+    """The matrix is the Kronecker product of two small ones, which takes far fewer instructions than its formula."""
     SIDE: tl.constexpr = min(x.shape[1], _ROTATED)
-    channel = tl.arange(0, SIDE).to(tl.uint32)
-    odd = channel[:, None] & channel[None, :]
-    for halved in tl.static_range(3):
-        odd ^= odd >> (4 >> halved)
-    odd ^= (channel * channel * _SIGNS >> 31)[:, None]
-    matrix = tl.where(odd & 1 != 0, -1.0, 1.0).to(x.dtype)
+    high, low = tl.arange(0, SIDE // 16), tl.arange(0, 16)
+    channel = (16 * high[:, None] + low[None, :]).to(tl.uint32)
+    outer, inner = _sign(high[:, None] & high[None, :]), _sign(low[:, None] & low[None, :])
+    own = _sign((channel * channel * _SIGNS >> 31).to(tl.int32))[:, :, None] * inner[None, :, :]
+    matrix = (own.to(x.dtype)[:, :, None, :] * outer.to(x.dtype)[:, None, :, None]).reshape(SIDE, SIDE)
     return tl.dot(x.reshape(x.shape[0] * x.shape[1] // SIDE, SIDE), matrix).reshape(x.shape) * SIDE**-0.5
 
 
@@ -185,6 +191,51 @@ def attnfuse_quantise_queries(
 
 
 @triton.jit
+def _keys_of(BYTE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """The keys that take this byte of each word of a block's line."""
+    word = tl.arange(0, KEYS // 4)[:, None]
+    return word // 4 * 16 + word % 4 * 2 + (BYTE // 2 * 8 + BYTE % 2)
+
+
+@triton.jit
+def _read_values(
+    v: tl.tuple, strides: tl.tuple, at: tl.tuple, first: tl.tensor, length: tl.tensor, place: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    values: tl.tuple = ()
+    for piece in tl.static_range(len(v)):
+        values += (
+            _read(
+                v[piece].given,
+                strides[piece].given,
+                at,
+                first + place,
+                place < length,
+                _either(piece, C.tile.value_channels, C.tile.value_second),
+                _held(piece, C.tile.value_channels, C.tile.value_second),
+                C,
+            ),
+        )
+    return values
+
+
+@triton.jit
+def _in_e4m3(values: tl.tuple, Powers: tl.tensor) -> tl.tuple:
+    """The bytes of each piece. Each token's power of two is stored. An inf becomes NaN, and not the largest number."""
+    largest = tl.zeros(Powers.shape, tl.float32)
+    for piece in tl.static_range(len(values)):
+        largest = tl.maximum(largest, tl.max(tl.abs(_finite(values[piece])), 1)[:, None])
+    exponent = (largest.to(tl.int32, bitcast=True) >> 23) - 127
+    power = tl.where(largest == 0, 0, clamp(exponent - clamp(exponent, _LOWEST, _HIGHEST), -_POWERS, _POWERS))
+    tl.store(Powers, power.to(tl.float32))
+    inverse = (127 - power + _VALUE_LIFT << 23).to(tl.float32, bitcast=True)
+    found: tl.tuple = ()
+    for piece in tl.static_range(len(values)):
+        x = values[piece].to(tl.float32)
+        found += ((x * inverse + x * 0.0).to(tl.float8e4nv).to(tl.uint8, bitcast=True),)
+    return found
+
+
+@triton.jit
 def attnfuse_quantise_keys(
     k: tl.tuple,
     v: tl.tuple,
@@ -203,49 +254,40 @@ def attnfuse_quantise_keys(
     item, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     sequence, tile, needed = sequence_of(block, tensors, extent, layout, True, C)
     at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, extent.queries, C)
+    first, length = sequence.first_key + tile * KEYS, tl.where(needed, sequence.keys - tile * KEYS, 0)
+    # All loads come before the first store, past which the compiler would not move them.
     place = tl.arange(0, KEYS)[:, None]
-    place = place & ~14 | (place & 2) << 2 | (place & 12) >> 1
-    inside, token = (tile * KEYS + place < sequence.keys) & needed, sequence.first_key + tile * KEYS + place
-
-    values: tl.tuple = ()
-    for piece in tl.static_range(len(v)):
-        x = _read(
-            v[piece].given,
-            strides.v[piece].given,
-            at,
-            token,
-            inside,
-            _either(piece, C.tile.value_channels, C.tile.value_second),
-            _held(piece, C.tile.value_channels, C.tile.value_second),
-            C,
-        )
-        values += (x,)
-    if C.tile.quantised:
-        largest = tl.zeros(place.shape, tl.float32)
-        for piece in tl.static_range(len(v)):
-            largest = tl.maximum(largest, tl.max(tl.abs(_finite(values[piece])), 1)[:, None])
-        exponent = (largest.to(tl.int32, bitcast=True) >> 23) - 127
-        power = tl.where(largest == 0, 0, clamp(exponent - clamp(exponent, _LOWEST, _HIGHEST), -_POWERS, _POWERS))
-        inverse = (127 - power + _VALUE_LIFT << 23).to(tl.float32, bitcast=True)
-    for piece in tl.static_range(len(v)):
-        x = values[piece]
-        if C.tile.quantised:  # inf becomes NaN, and not the largest number
-            x = x.to(tl.float32)
-            x = tl.where(tl.abs(x) < _INF, x * inverse, float("nan")).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-        channel = block * x.shape[1] + tl.arange(0, x.shape[1])[:, None]
-        tl.store(_rows(v[piece].written, strides.v[piece].written, at, channel, KEYS, C), x.T)
+    keys: tl.tuple = ()
+    for piece in tl.static_range(len(k)):
+        keys += (_read_piece(k, strides.k, piece, at, first + place, place < length, C),)
+    fours: tl.tuple = ()
+    for byte in tl.static_range(4):
+        fours += (_read_values(v, strides.v, at, first, length, _keys_of(byte, KEYS), C),)
+    if C.mask.pivot:
+        pivot = _pivot(at, Env(tensors, numbers, sequence.keys, sequence.queries), PROGRAM)
+        centred: tl.tuple = ()
+        for piece in tl.static_range(len(k)):
+            centre = _read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)
+            centred += ((0.5 * keys[piece].to(tl.float32) - 0.5 * _finite(centre)).to(centre.dtype),)  # or it overflows
+        keys = centred
 
     if C.tile.quantised:
-        if C.mask.pivot:
-            pivot = _pivot(at, Env(tensors, numbers, sequence.keys, sequence.queries), PROGRAM)
+        Own = Scales + item_offset(at, strides.scales, C) + 2 * KEYS * block.to(tl.int64)
+        rounded: tl.tuple = ()
+        for byte in tl.static_range(4):
+            rounded += (_in_e4m3(fours[byte], Own + KEYS + _keys_of(byte, KEYS)),)
+        fours = rounded
+    for piece in tl.static_range(len(v)):  # whole words are much quicker to transpose than bytes
+        words = fours[0][piece].to(tl.uint32)
+        for byte in tl.static_range(1, 4):
+            words |= fours[byte][piece].to(tl.uint32) << 8 * byte
+        Words = v[piece].written.to(tl.pointer_type(tl.uint32))
+        channel = block.to(tl.int64) * words.shape[1] + tl.arange(0, words.shape[1])[:, None]
+        line = item_offset(at, strides.v[piece].written, C) // KEYS + channel
+        tl.store(Words + line * (KEYS // 4) + tl.arange(0, KEYS // 4)[None, :], words.T)
+
+    if C.tile.quantised:
         rotated: tl.tuple = ()
         for piece in tl.static_range(len(k)):
-            x = _read_piece(k, strides.k, piece, at, token, inside, C)
-            turned = _rotated(x)
-            if C.mask.pivot:
-                centre = _read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)
-                turned -= _rotated(tl.broadcast_to(_finite(centre).to(x.dtype), x.shape))
-            rotated += (turned,)
-        Own = Scales + item_offset(at, strides.scales, C) + 2 * KEYS * block.to(tl.int64) + place
-        tl.store(Own, _write_int8(rotated, k, strides.k, at, token, inside, C))
-        tl.store(Own + KEYS, power.to(tl.float32))
+            rotated += (_rotated(keys[piece]) * (2.0 if C.mask.pivot else 1.0),)
+        tl.store(Own + place, _write_int8(rotated, k, strides.k, at, first + place, place < length, C))

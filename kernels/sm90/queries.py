@@ -15,6 +15,7 @@ from attnfuse.kernels.arguments import BackwardScratch, Env, Extent, LaneStrides
 from attnfuse.kernels.bits import slot_of
 from attnfuse.kernels.gradient import Planes, row_terms
 from attnfuse.kernels.memory import corner, source_of
+from attnfuse.kernels.scalar import uniform
 from attnfuse.kernels.sequences import FAN, Sequence, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.shares import share_of
 from attnfuse.kernels.sm90.bias import bias_corner
@@ -137,6 +138,7 @@ def produce(
                         member = tl.cast(index, tl.int32)
                         row_id = row_id_of(member, row, sequence, extent.queries, extent.queries, C)
                         terms = row_terms(planes, row_id, row < sequence.queries, "shown", C)
+                        delta = terms.delta / uniform("kept_scale", env, PROGRAM) if C.pass_.unscaled else terms.delta
                         slot = claim(streamed.ring, steps_done)
                         own = origin_of(member, sequence, shape, C)
                         start, first = sequence.first_query, tile * C.tile.block_q
@@ -151,7 +153,7 @@ def produce(
                         else:
                             write_note(pipes.notes, slot, (member, 2 * tile + edge))
                         pipes.terms.index(2 * slot).store(terms.row_max)
-                        pipes.terms.index(2 * slot + 1).store(terms.delta)
+                        pipes.terms.index(2 * slot + 1).store(delta)
                         publish(streamed.ring, slot)
                         steps_done += 1
             jobs_done += 1
