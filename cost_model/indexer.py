@@ -1,4 +1,4 @@
-"""Prices for an indexer's scores. `topk` costs both candidates alike, and is left out. The rates are estimates."""
+"""Prices for an indexer's scores. `topk` costs both candidates alike, and is left out."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,10 @@ from attnfuse.cost_model.devices import Device, Host
 from attnfuse.ir.indexer import tile
 from attnfuse.ir.plan import padded
 
-_SHARE = {2: 0.5, 4: 0.08}  # of the rate of a large product in 16 bits, by the operands' bytes
+_SHARE = {
+    2: 0.75,
+    4: 0.08,
+}  # of the rate of a large product in 16 bits, by the operands' bytes. That of fp32 is an estimate
 
 
 class Sizes(NamedTuple):

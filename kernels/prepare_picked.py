@@ -68,7 +68,7 @@ class _Launcher:
         self.launch(attnfuse_backward_picked, names, plan, part, self.one.items, (self.scratch,), rows=rows)
 
     def in_three_passes(self, by_rows: Plan, by_keys: Plan) -> None:
-        one, first = self.one, replace(by_rows, block_kv=_FIRST[0] * by_rows.block_kv, stages=_FIRST[1])
+        one, first = self.one, replace(by_rows, block_kv=2 * by_rows.block_kv, stages=by_rows.stages + 1)
         keys, channels, second = one.extent.keys, one.q.shape[-1], bool(one.second)
         scores = one.extent.rows * cdiv(keys, LINE.value) * LINE.value
         chunk = min(max(_WRITTEN // scores, 1), one.items)
@@ -85,9 +85,6 @@ class _Launcher:
             self.launch(
                 attnfuse_dkv_picked, "q grad dk dv q2 dk2", by_keys, "dkv", count, (written,), (eldest, of_keys)
             )
-
-
-_FIRST = 2, 4
 
 
 def backward(

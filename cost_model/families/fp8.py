@@ -45,6 +45,6 @@ def preparing(problem: Problem, device: Device) -> Cost:
     size, launches = 2 * problem.keys * problem.fill * problem.value_channels, 1
     if not problem.fp8_q:
         tokens = problem.group * problem.queries * (1 - problem.singles) + problem.keys * problem.fill
-        size, launches = 1.5 * size + tokens * (2 * problem.channels + key_width(problem)), 2
+        size, launches = 1.5 * size + tokens * (2 * problem.channels + key_width(problem)), 3
     time = problem.items * size / (_STREAMING * device.bandwidth * 1e6) + launches * device.launch
     return Cost(time, host=launches * Host.LAUNCH)

@@ -86,6 +86,7 @@ _UNEVEN = (
     (64, 4, 3, 0.52, 3.4, 1.10),
     (128, 8, 3, 0.60, 3.0, 1.02),  # pays by 6% for a lone chunk, and loses as much with decodes beside it
 )
+_BYTES = 900, 20.0, 0.6  # the rate, the overhead and the latency of a decode step over 8 bits
 _WITHOUT_TMA = 0.93  # of the rate with it
 _GATHERED = 0.6  # likewise, for keys that are read row by row from a cache, or widened from 8 bits
 _HALVED, _FMA = 0.8, 0.25  # estimates of the same, for half of a tile, and for fp32 without the tensor cores
@@ -124,11 +125,14 @@ def _split_tiles(problem: Problem, device: Device, pinned: int) -> Iterator[Tile
     fastest = measured(FLASH, problem)[0].rate * (1 if problem.itemsize == 2 else 0.75)
     tallest = max(16, min(64, 32768 // (line * problem.itemsize)))
     block_q, block_kv = min(padded(problem.group * problem.queries), tallest), max(16, min(64, 16384 // line))
-    block_kv *= 2 if problem.fp8_kv and block_q == 16 else 1  # as many bytes are then in flight
     row_tiles = formulas.total(formulas.ROW_TILES, problem, (block_q, block_kv, problem.group))
     for splits in split_counts(problem, block_q, block_kv, device, pinned):
         if problem.latent and problem.itemsize == 2 and width(problem) >= 512:
             yield from (tile._replace(plan=replace(tile.plan, splits=splits)) for tile in LATENT)
+        elif problem.fp8_kv and block_q == 16 and line <= 512:
+            # Four such programs share a multiprocessor. A last wave that is half empty costs a third of the time.
+            if pinned or splits == 1 or not 1 < row_tiles * splits / (4 * device.multiprocessors) < 1.8:
+                yield Tile(Plan(16, block_kv, 2, 3, splits), *_BYTES)
         elif problem.uneven:
             heights = {16: (16,), 32: (32, min(64, tallest)), 64: (64, 128 if line <= 256 else 64)}[block_q]
             for rows, warps, stages, share, overhead, latency in (row for row in _UNEVEN if row[0] in heights):

@@ -19,6 +19,7 @@ _NARROW = 16  # channels, up to which the portable kernels serve
 _FORWARD = {64: (335, 1.1), 96: (405, 1.1), 128: (560, 1.1), 160: (590, 1.1), 192: (640, 1.1), 256: (790, 1.0)}
 _FORWARD |= {576: (840, 1.2), 1024: (425, 1.2)}
 _SHORT = Tile(Plan(64, 64, 4, 3, tma=True, family=NAME, buffers=2, resident=3), 500, 0.7)  # for heads of 64
+_WINDOW = 1024  # keys, up to which it also serves a program that gathers
 _FUSED = {64: (400, 0.8), 96: (480, 0.8), 128: (625, 0.8), 192: (610, 1.5), 256: (720, 2.5), 1024: (550, 2.0)}
 _KEYS_ONLY = {64: (340, 0.8), 96: (430, 0.8), 128: (570, 0.8), 192: (600, 1.5), 576: (690, 1.5), 1024: (310, 3.0)}
 _LATENT = 580, 4.0, 2.0  # and the latency of a step
@@ -92,11 +93,14 @@ def _flash(problem: Problem, device: Device, sides: Sides) -> list[Tile]:
         return 2 * plan.buffers * plan.block_q * (sum(keys) + apart) + plan.stages * plan.block_kv * streamed
 
     blocks = (128, 64, 32) if sum(values) <= 128 else (64, 32)
-    blocks = blocks[-2:] if problem.gathering and not problem.bias and problem.keys % 128 else blocks  # or it spills
+    gathers = bool(problem.gathering and not problem.bias and problem.keys % 128)
+    blocks = blocks[-2:] if gathers else blocks  # or it spills
     plans = (_plan(128, block, *depths) for block in blocks for depths in ((4, 2), (3, 2), (2, 2), (2, 1)))
     plain = not (problem.program or problem.summary or problem.cached)  # it has few registers
-    short = keys == values == [64] and allows(sides, _SHORT.plan) and plain
-    return _first_that_fits(plans, size, _FORWARD, problem, device, sides) + [_SHORT] * short
+    short = _SHORT._replace(plan=replace(_SHORT.plan, block_kv=32), rate=_SHORT.rate * LOADED) if gathers else _SHORT
+    window = problem.keys <= _WINDOW and not problem.cached
+    suits = keys == values == [64] and allows(sides, short.plan) and (plain or (gathers and window))
+    return _first_that_fits(plans, size, _FORWARD, problem, device, sides) + [short] * suits
 
 
 def by_keys(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[Tile]:
@@ -118,7 +122,8 @@ def by_keys(problem: Problem, device: Device, pins: Pins, fused: bool) -> list[T
         plans = [_plan(rows, 64, stages, 1) for rows in (64, 32, 16) for stages in (4, 3, 2)]
     else:
         heights = (128, 64) if both <= 128 and len(blocks) == len(keys) else (64,)
-        plans = [_plan(rows, 128, *depths) for rows in heights for depths in ((3, 2), (2, 2), (2, 1))]
+        deep = ((3, 2), (3, 1) if problem.dropout else (2, 2), (2, 1))  # under dropout, a third stage gains 2%
+        plans = [_plan(rows, 128, *depths) for rows in heights for depths in deep]
     if fused:  # its sums, in whole tiles, must not dwarf dq
         plans = [plan for plan in plans if 2 * problem.queries * (1 - problem.singles) >= plan.block_q]
     streamed = problem.group * problem.queries * (2 * both + 4 * sum(keys) * fused)

@@ -180,9 +180,13 @@ def _slice_of_keys(
     for number in range(own.band.first, own.band.last):
         first = tl.multiple_of(tl.cast(number, tl.int32) * C.tile.block_kv, C.tile.block_kv)
         pointers, inside = key_pointers(target, first, channel, CHANNELS, own, PROGRAM, C)
-        share = tl.dot(tl.load(products[0][0] + first).T, held[0])
+        share = tl.dot(tl.load(products[0][0] + first, eviction_policy="evict_first").T, held[0])
         if len(products) == 2:
-            share = tl.dot(tl.load(products[1][0] + first).T, held[1], share * (products[0][2] / products[1][2]))
+            share = tl.dot(
+                tl.load(products[1][0] + first, eviction_policy="evict_first").T,
+                held[1],
+                share * (products[0][2] / products[1][2]),
+            )
         tl.atomic_add(pointers, share * products[len(products) - 1][2], inside, sem="relaxed")
 
 
@@ -205,10 +209,14 @@ def attnfuse_dkv_picked(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """The slices are those of dk, those of dv unless k serves as v, and one for a second product."""
+    """The slices are those of dk, those of dv unless k serves as v, and one for a second product.
+
+    They run one after another, so that the sums that are added to stay in L2.
+    """
     OF_K: tl.constexpr = (C.tile.channels + SLICE - 1) // SLICE
     SLICES: tl.constexpr = OF_K + (0 if C.tile.latent else (C.tile.value_channels + SLICE - 1) // SLICE)
-    member, tile, part = _place(SLICES + (C.tile.second > 0), extent, C)
+    jobs, tiles = tl.num_programs(0) // (SLICES + (C.tile.second > 0)), tl.cdiv(extent.rows, C.tile.block_q)
+    part, member, tile = tl.program_id(0) // jobs, tl.program_id(0) % jobs // tiles, tl.program_id(0) % tiles
     own = picked_rows(eldest + member, tile, tensors, numbers, extent, layout, PROGRAM, C)
     at, offsets, line = own.at, _offsets(member, own, extent, C), tl.arange(0, SLICE)[None, :]
     slope, kept_scale = uniform("constant_slope", own.env, PROGRAM), uniform("kept_scale", own.env, PROGRAM)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
-from attnfuse.kernels.sm90.pipes import across, product_layout
+from attnfuse.kernels.sm90.pipes import across, product_layout, zeros
 
 UNIT = 2.0**-24  # the number of fp16 whose bits are the code 1
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
@@ -86,3 +86,8 @@ def as_factor(words: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     else:
         codes = (words >> 8 * (across(KEYS, _factor_layout(COLUMNS)) & 3)).to(tl.int8)
     return codes.to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def no_weights(C: tl.constexpr) -> tl.tensor:
+    return packed(codes_of(zeros(C.tile.block_kv)))

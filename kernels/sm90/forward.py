@@ -16,21 +16,22 @@ from attnfuse.kernels.bits import load_words
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.sequences import item_in, row_id_of
 from attnfuse.kernels.sm90.cache import take_keys
+from attnfuse.kernels.sm90.codes import no_weights
 from attnfuse.kernels.sm90.fp8 import (
     Running,
     as_rows,
     concluded,
     descaled,
+    levelled,
     new_boards,
     no_rows,
-    soften_in_fp8,
     start_block,
+    weighed,
     with_share,
 )
 from attnfuse.kernels.sm90.keys import Descriptors, ForwardGiven, ForwardPipes, produce
 from attnfuse.kernels.sm90.pipes import (
     Lane,
-    await_baton,
     down,
     gather_warps,
     in_slot,
@@ -39,7 +40,6 @@ from attnfuse.kernels.sm90.pipes import (
     new_ring,
     new_tiles,
     no_sums,
-    pass_baton,
     pieces_of,
     product_layout,
     read_note,
@@ -47,6 +47,7 @@ from attnfuse.kernels.sm90.pipes import (
     release_earlier,
     release_sent,
     send,
+    slot_at,
     start_scores,
     start_sums,
     take,
@@ -160,6 +161,17 @@ def logits_in_fp8(
 
 
 @triton.jit
+def release_step(pipes: ForwardPipes, turn: tl.tensor, first: tl.tensor, C: tl.constexpr) -> None:
+    """Releases the k of this turn and the v of the one before, unless those precede a job's `first`."""
+    if turn >= first:
+        if C.layout.bias:
+            gather_warps()
+        release(pipes.k_lane.ring, slot_at(pipes.k_lane.ring.free, turn))
+        if turn > first:
+            release(pipes.v_lane.ring, slot_at(pipes.v_lane.ring.free, turn - 1))
+
+
+@triton.jit
 def add_block(sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, block: tl.tuple) -> tl.tuple:
     """One piece after another, as the registers hold only one beside the sums."""
     found: tl.tuple = ()
@@ -194,41 +206,28 @@ def attend_in_fp8(
         inside = row < sequence.queries
         of_rows = as_rows(tl.load(Own, inside, 1.0), C), as_rows(tl.load(Own + 1, inside, 0.0), C)
     k_slot, stop = take_keys(k_lane, steps_done, C), steps_done + job.steps
-    if C.tile.overlaps:
-        scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
-        told = read_keys(pipes, k_slot, job.tile, work, given, PART, C)
-        release_earlier(pipes.q_lanes[PART].ring, jobs_done, True, C)
-        v_slot, next_slot = take_keys(v_lane, steps_done, C), k_slot
-        if job.steps > 1:
-            next_slot = take_keys(k_lane, steps_done + 1, C)
-        score = hopper.warpgroup_mma_wait(0, deps=[scoring])
+    release_earlier(pipes.q_lanes[PART].ring, jobs_done, True, C)
+    if C.tile.overlaps:  # a tile's maxima are found beside the product of the one before, or at first of zeros
+        v_slot, weights, rescale = take_keys(v_lane, steps_done, C), no_weights(C), no_rows(C)
         for turn in range(steps_done, stop):
-            logits = logits_in_fp8(score, pipes, k_slot, turn, told, of_rows, work, PART, PROGRAM, C)
-            if C.tile.slab == 3:
-                await_baton(PART)
-            weights, rescale, state = soften_in_fp8(logits, state, boards, turn, of_rows, C)
-            if C.tile.slab == 1:
-                await_baton(PART)
-            if C.tile.slab == 3:
-                pass_baton(PART)
+            scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
             share = start_block(weights, v_lane.tiles[0].index(v_slot))
-            following = start_scores(q, in_slot(k_lane.tiles, next_slot))  # the last step's are not used
-            if C.tile.slab == 1:
-                pass_baton(PART)
-            # All barriers are passed while these two run.
-            if C.layout.bias:
-                gather_warps()
-            release(k_lane.ring, k_slot)
-            k_slot, used = next_slot, v_slot
+            # All barriers are passed while the scores are computed.
+            told, slot = read_keys(pipes, k_slot, job.tile, work, given, PART, C), k_slot
+            release_step(pipes, turn - 1, steps_done, C)
+            v_slot = take_keys(v_lane, turn, C)
             if turn + 1 < stop:
-                told, v_slot = read_keys(pipes, k_slot, job.tile, work, given, PART, C), take_keys(v_lane, turn + 1, C)
-            if turn + 2 < stop:
-                next_slot = take_keys(k_lane, turn + 2, C)
-            sums = (with_share(sums[0], rescale, hopper.warpgroup_mma_wait(1, deps=[share])),)
-            release(v_lane.ring, used)
-            score = hopper.warpgroup_mma_wait(0, deps=[following])
+                k_slot = take_keys(k_lane, turn + 1, C)
+            score = hopper.warpgroup_mma_wait(1, deps=[scoring])
+            logits = logits_in_fp8(score, pipes, slot, turn, told, of_rows, work, PART, PROGRAM, C)
+            found = levelled(logits, state, boards, turn, of_rows, C)
+            sums = (with_share(sums[0], rescale, hopper.warpgroup_mma_wait(0, deps=[share])),)
+            weights, rescale, state = weighed(found, state, C)
+        share = start_block(weights, v_lane.tiles[0].index(v_slot))
+        release_step(pipes, stop - 1, steps_done, C)
+        sums = (with_share(sums[0], rescale, hopper.warpgroup_mma_wait(0, deps=[share])),)
+        release(v_lane.ring, v_slot)
     else:
-        release_earlier(pipes.q_lanes[PART].ring, jobs_done, True, C)
         for turn in range(steps_done, stop):
             scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
             told, v_slot = read_keys(pipes, k_slot, job.tile, work, given, PART, C), take_keys(v_lane, turn, C)
@@ -237,11 +236,7 @@ def attend_in_fp8(
             if C.layout.bias:
                 gather_warps()
             release(k_lane.ring, k_slot)
-            if C.tile.slab == 3:
-                await_baton(PART)
-            weights, rescale, state = soften_in_fp8(logits, state, boards, turn, of_rows, C)
-            if C.tile.slab == 3:
-                pass_baton(PART)
+            weights, rescale, state = weighed(levelled(logits, state, boards, turn, of_rows, C), state, C)
             if turn + 1 < stop:
                 k_slot = take_keys(k_lane, turn + 1, C)
             sums = add_block(sums, rescale, weights, in_slot(v_lane.tiles, v_slot))
@@ -265,8 +260,6 @@ def consume(
     PIECES: tl.constexpr = len(targets)
     jobs_done = 0
     steps_done = 0
-    if C.tile.slab and PART == 1:
-        pass_baton(PART)
     job = next_job(jobs, 0, C)
     while job.steps >= 0:
         sequence = sequence_in(job, extent, C)

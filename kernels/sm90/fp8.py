@@ -16,7 +16,6 @@ from attnfuse.kernels.sm90.cache import KeyPlaces, Pieces
 from attnfuse.kernels.sm90.codes import UNIT, as_factor, codes_of, packed, sum_of
 from attnfuse.kernels.sm90.pipes import (
     Lane,
-    across,
     fetch,
     new_numbers,
     product_layout,
@@ -25,8 +24,9 @@ from attnfuse.kernels.sm90.pipes import (
     slot_at,
     start_product,
     write_note,
+    zeros,
 )
-from attnfuse.kernels.sm90.rows import Logits, best_of, narrowed, rescaled, warp_reaches
+from attnfuse.kernels.sm90.rows import Logits, narrowed, rescaled, warp_reaches
 from attnfuse.kernels.softmax import gap
 from attnfuse.kernels.tiles import item_offset
 
@@ -51,6 +51,18 @@ class Running(NamedTuple):
     row_sum: tl.tensor  # in parts
     peak: tl.tensor  # of `row_max`
     lift: tl.tensor  # powers of two, by which the weights that meet v are smaller than those of `row_sum`
+
+
+class Levelled(NamedTuple):
+    """A tile of logits, whose codes are `tile * slope + start`."""
+
+    tile: tl.tensor
+    slope: tl.tensor
+    start: tl.tensor
+    row_max: tl.tensor
+    lift: tl.tensor
+    raised: tl.tensor  # whether v's powers have joined the tile
+    parts: tl.tensor  # if so, those of the sum of the weights without them
 
 
 @triton.jit
@@ -119,22 +131,21 @@ def descaled(score: tl.tensor, boards: Boards, turn: tl.tensor, of_rows: tl.tupl
 
 
 @triton.jit
-def _best_of(tile: tl.tensor) -> tl.tensor:
-    SCORES: tl.constexpr = product_layout(tile.shape[1])
-    best = best_of(tile, across(tile.shape[1], SCORES))
-    return gl.convert_layout(best, gl.SliceLayout(1, SCORES), assert_trivial=True)
+def _best_in(tile: tl.tensor) -> tl.tensor:
+    """Each row's maximum. It takes two stages, which give a thread several short chains of instructions."""
+    best = tl.max(tl.max(tile.reshape(64, tile.shape[1] // 16, 16), 1), 1)
+    return gl.convert_layout(best, gl.SliceLayout(1, product_layout(tile.shape[1])), assert_trivial=True)
 
 
 @triton.jit
-def soften_in_fp8(
+def levelled(
     logits: Logits, before: Running, boards: Boards, turn: tl.tensor, of_rows: tl.tuple, C: tl.constexpr
-) -> tl.tuple:
-    """The weights, `packed`, the factor that rescales the earlier sums, and the new `Running`.
+) -> Levelled:
+    """The first half of a tile's softmax.
 
     Most tiles take neither branch. A row that does not need one comes out of it with the same bits as without.
     """
-    tile, best = logits.tile, _best_of(logits.tile)
-    base = no_rows(C)
+    tile, best, base, lift = logits.tile, _best_in(logits.tile), no_rows(C), no_rows(C)
     factor = logits.factor * of_rows[0] if C.tile.linear else logits.factor + base
     own = best * factor
     size = tl.where(best > float("-inf"), tl.abs(own), 0.0)
@@ -143,20 +154,26 @@ def soften_in_fp8(
         base = tl.where(size >= _LARGE, own, 0.0)
     row_max = tl.maximum(own, before.peak - _DEEPEST)
     slope, start = (factor * _OCTAVE)[:, None], (gap(base, row_max) * _OCTAVE + _BEST)[:, None]
-    codes = codes_of(tl.fma(tile, slope, start))
-    rescale = tl.exp2(gap(before.row_max, row_max))
-    row_sum = before.row_sum * narrowed(rescale)[:, None] + sum_of(codes)
-    weights, lift = packed(codes), before.lift
+    raised, parts = False, zeros(8)
     if C.tile.quantised:
-        lift = no_rows(C)
-        if read_note(boards.raised, slot_at(boards.raised, turn), 1)[0] != 0:
-            # v's power joins the logit, so what may underflow is a key's share of the result, and not its weight.
-            power = _of_keys(boards.powers, turn, C).to(tl.float32)
-            lift = gap(_best_of(tl.fma(tile, factor[:, None], power)), gap(own, base))
-            lift = tl.where(lift == lift, tl.ceil(lift), 0.0)
-            weights = packed(codes_of(tl.fma(tile, slope, (power - lift[:, None]) * _OCTAVE + start)))
-        rescale *= tl.exp2(before.lift - lift)
-    return weights, rescale, Running(row_max, row_sum, tl.maximum(before.peak, row_max), lift)
+        raised = read_note(boards.raised, slot_at(boards.raised, turn), 1)[0] != 0
+        if raised:  # v's power joins the logit, so what may underflow is a key's share of the result
+            parts, octave = sum_of(codes_of(tl.fma(tile, slope, start))), 1 / factor
+            tile += _of_keys(boards.powers, turn, C).to(tl.float32) * octave[:, None]
+            lift = tl.ceil(gap(_best_in(tile), tl.where(size >= _LARGE, 0.0, best)) * factor)
+            lift = tl.where(lift == lift, lift, 0.0)
+            tile -= (lift * octave)[:, None]
+    return Levelled(tile, slope, start, row_max, lift, raised, parts)
+
+
+@triton.jit
+def weighed(found: Levelled, before: Running, C: tl.constexpr) -> tl.tuple:
+    """The second half: the weights, `packed`, the factor that rescales the earlier sums, and the new `Running`."""
+    codes, rescale = codes_of(tl.fma(found.tile, found.slope, found.start)), tl.exp2(gap(before.row_max, found.row_max))
+    row_sum = before.row_sum * narrowed(rescale)[:, None] + tl.where(found.raised, found.parts, sum_of(codes))
+    if C.tile.quantised:
+        rescale *= tl.exp2(before.lift - found.lift)
+    return packed(codes), rescale, Running(found.row_max, row_sum, tl.maximum(before.peak, found.row_max), found.lift)
 
 
 @triton.jit

@@ -27,7 +27,6 @@ from attnfuse.kernels.static import Static
 
 _SCORE = make("score", (), torch.float32)
 _OVERLAPPED = 96  # channels of v, over which its product is long enough to run beside the softmax
-UNSCALED = True
 _NARROW = 192  # channels of k and v, up to which their gradients leave room for a program's registers
 
 
@@ -143,7 +142,7 @@ def _by_keys_static(one: BackwardPass, static: Static, plan: Plan, summed: int) 
 def by_keys(one: BackwardPass, plan: Plan, fused: bool) -> None:
     """A `fused` pass also gives dq, which it sums in the blocks of `sums.py`."""
     bias, (scratch, records) = prepare(one, one.static(plan)[0]), one.scratch_for("dkv", plan)
-    static, code = one.static(plan, fetched=bias and bias.load, unscaled=UNSCALED)
+    static, code = one.static(plan, fetched=bias and bias.load, unscaled=True)
     rows, keys, mask, written = plan.block_q, plan.block_kv, one.attention.mask, one.written(plan)
     k, v, dq = cut(one.k, *one.second[1:]), cut(one.v), cut(*one.dq)
     queried = cut(one.q, *one.second[:1]), cut(one.saved.grad)

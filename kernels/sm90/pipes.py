@@ -14,7 +14,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.memory import Source, corner
 
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 gather_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # of one partition; Triton 3.7 renamed it
 # Triton 3.8 renamed these. From 3.9 on, the old names raise.
 load_tile = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
@@ -271,19 +270,6 @@ def release_earlier(ring: Ring, turn: tl.tensor, now: tl.tensor, C: tl.constexpr
     if C.tile.buffers > 1:  # noqa: SIM102 (one is decided at compile time)
         if (turn > 0) & now:
             release_sent(ring, turn - 1)
-
-
-@triton.jit
-def await_baton(PART: tl.constexpr) -> None:
-    """Two consumers that pass a baton take turns. Triton's own barriers have the lower numbers."""
-    if _COMPILED:
-        tl.inline_asm_elementwise("bar.sync $1, 256;", "=r,r", [tl.cast(14 + PART, tl.int32)], tl.int32, False, 1)
-
-
-@triton.jit
-def pass_baton(PART: tl.constexpr) -> None:
-    if _COMPILED:
-        tl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,r", [tl.cast(15 - PART, tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit

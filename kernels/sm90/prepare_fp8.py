@@ -12,7 +12,13 @@ from attnfuse.ir.view import View
 from attnfuse.kernels import common
 from attnfuse.kernels.launch import Launch
 from attnfuse.kernels.prepare_forward import ForwardPass
-from attnfuse.kernels.sm90.quantise import Piece, QuantiseStrides, attnfuse_quantise_keys, attnfuse_quantise_queries
+from attnfuse.kernels.sm90.quantise import (
+    Piece,
+    QuantiseStrides,
+    attnfuse_quantise_keys,
+    attnfuse_quantise_queries,
+    attnfuse_value_blocks,
+)
 from attnfuse.kernels.static import Static
 
 _PIECE = 128  # channels of v
@@ -59,7 +65,10 @@ def prepare(one: ForwardPass, static: Static) -> Prepared:
         programs = one.items * one.tile_count(queries, _ROWS)
         steps.launch(Launch(attnfuse_quantise_queries, programs, (q, k, row_scales, one.captured), fixed))
     extent, static = common.extent(one.shape, group), static.having(row_axes=sum(1 << axis for axis in group))
-    programs, fixed = extent.plane // extent.rows * count, (one.numbers, strides, extent, one.layout, code, static)
-    steps.launch(Launch(attnfuse_quantise_keys, programs, (k, v, scales, one.captured), fixed, warps=8))
+    programs, sizes = extent.plane // extent.rows * count, (strides, extent, one.layout)
+    if k:
+        fixed = one.numbers, *sizes, code, static
+        steps.launch(Launch(attnfuse_quantise_keys, programs, (k, scales, one.captured), fixed))
+    steps.launch(Launch(attnfuse_value_blocks, programs, (v, scales, one.captured), (*sizes, static), warps=8))
     written = [[piece.written for piece in pieces] for pieces in (q, k, v)]
     return Prepared(written[0] or given[0], written[1] or given[1], written[2], row_scales, scales)

@@ -14,12 +14,12 @@ import triton.language as tl
 
 from attnfuse.ir import quantise
 from attnfuse.kernels.arguments import Env, Extent, Layout
-from attnfuse.kernels.sequences import clamp, item_in, row_id_of, sequence_of, tile_count
+from attnfuse.kernels.sequences import Sequence, clamp, item_in, row_id_of, sequence_of, tile_count
 from attnfuse.kernels.tiles import item_offset, locate
 
 _ROTATED, _POWERS, _SIGNS = map(tl.constexpr, (quantise.ROTATED, quantise.POWERS, quantise.SIGNS))
 _LOWEST, _HIGHEST, _VALUE_LIFT = map(tl.constexpr, (*quantise.UNSCALED, quantise.VALUE_LIFT))
-_AT_ONCE = tl.constexpr(64)  # rows of q. A program takes several times as many, for which it makes one matrix
+_AT_ONCE = tl.constexpr(64)  # rows of q or k. A program takes several times as many, with one matrix
 _SEARCHED = tl.constexpr(1024)  # keys at a time, for the pivot
 _LEAST, _INF = tl.constexpr(quantise.LEAST), tl.constexpr(float("inf"))
 _WHOLE = tl.constexpr(1.5 * 2.0**23)  # adding it leaves a number's nearest integer in the last bits
@@ -30,6 +30,15 @@ class Piece(NamedTuple):
 
     given: tl.tensor
     written: tl.tensor
+
+
+class Block(NamedTuple):
+    number: tl.tensor
+    at: tl.tuple
+    sequence: Sequence
+    first: tl.tensor  # of its keys, among those of all sequences
+    length: tl.tensor  # of the sequence, from there on
+    scales: tl.tensor
 
 
 class QuantiseStrides(NamedTuple):
@@ -149,6 +158,27 @@ def _read_piece(
 
 
 @triton.jit
+def _centres(
+    k: tl.tuple,
+    strides: tl.tuple,
+    at: tl.tuple,
+    sequence: Sequence,
+    tensors: tl.tuple,
+    numbers: tl.tuple,
+    PROGRAM: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """The pieces of the pivot key, or zeros if there is none."""
+    pivot = tl.zeros([1, 1], tl.int32) + sequence.keys
+    if C.mask.pivot:
+        pivot = _pivot(at, Env(tensors, numbers, sequence.keys, sequence.queries), PROGRAM)
+    found: tl.tuple = ()
+    for piece in tl.static_range(len(k)):
+        found += (_finite(_read_piece(k, strides, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)),)
+    return found
+
+
+@triton.jit
 def attnfuse_quantise_queries(
     q: tl.tuple,
     k: tl.tuple,
@@ -166,13 +196,7 @@ def attnfuse_quantise_queries(
     item = tl.program_id(0) // tiles
     sequence, tile, needed = sequence_of(tl.program_id(0) % tiles, tensors, extent, layout, False, C)
     at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, extent.queries, C)
-    centres: tl.tuple = ()
-    if C.mask.pivot:
-        pivot = _pivot(at, Env(tensors, numbers, sequence.keys, sequence.queries), PROGRAM)
-        for piece in tl.static_range(len(q)):
-            centres += (
-                _finite(_read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)),
-            )
+    centres = _centres(k, strides.k, at, sequence, tensors, numbers, PROGRAM, C)
     of_q, start = strides.q, tile * C.tile.block_q
     for first in tl.range(start, tl.minimum(start + C.tile.block_q, tl.where(needed, sequence.queries, 0)), _AT_ONCE):
         row = first + tl.arange(0, _AT_ONCE)[:, None]
@@ -236,9 +260,23 @@ def _in_e4m3(values: tl.tuple, Powers: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _own_block(
+    Scales: tl.tensor, strides: tl.tuple, tensors: tl.tuple, extent: Extent, layout: Layout, C: tl.constexpr
+) -> Block:
+    """The one that this program writes. The group's axes are row axes."""
+    KEYS: tl.constexpr = C.tile.block_kv
+    blocks = tile_count(extent.keys, layout, KEYS, C)
+    item, number = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    sequence, tile, needed = sequence_of(number, tensors, extent, layout, True, C)
+    at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, extent.queries, C)
+    scales = Scales + item_offset(at, strides, C) + 2 * KEYS * number.to(tl.int64) if C.tile.quantised else 0
+    first, length = sequence.first_key + tile * KEYS, tl.where(needed, sequence.keys - tile * KEYS, 0)
+    return Block(number, at, sequence, first, length, scales)
+
+
+@triton.jit
 def attnfuse_quantise_keys(
     k: tl.tuple,
-    v: tl.tuple,
     Scales: tl.tensor,
     tensors: tl.tuple,
     numbers: tl.tuple,
@@ -248,46 +286,45 @@ def attnfuse_quantise_keys(
     PROGRAM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """A program writes one block, with zeros past the last key. The group's axes are row axes."""
+    own, of_k = _own_block(Scales, strides.scales, tensors, extent, layout, C), strides.k
+    centres = _centres(k, of_k, own.at, own.sequence, tensors, numbers, PROGRAM, C)
+    for first in tl.range(0, C.tile.block_kv, _AT_ONCE):
+        place = first + tl.arange(0, _AT_ONCE)[:, None]
+        rotated: tl.tuple = ()
+        for piece in tl.static_range(len(k)):
+            x = _read_piece(k, of_k, piece, own.at, own.first + place, place < own.length, C)
+            if C.mask.pivot:  # a difference of halves cannot overflow
+                x = (0.5 * x.to(tl.float32) - 0.5 * centres[piece]).to(x.dtype)
+            rotated += (_rotated(x) * (2.0 if C.mask.pivot else 1.0),)
+        tl.store(own.scales + place, _write_int8(rotated, k, of_k, own.at, own.first + place, place < own.length, C))
+
+
+@triton.jit
+def attnfuse_value_blocks(
+    v: tl.tuple,
+    Scales: tl.tensor,
+    tensors: tl.tuple,
+    strides: QuantiseStrides,
+    extent: Extent,
+    layout: Layout,
+    C: tl.constexpr,
+) -> None:
+    """A block has zeros past the last key."""
     KEYS: tl.constexpr = C.tile.block_kv
-    blocks = tile_count(extent.keys, layout, KEYS, C)
-    item, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    sequence, tile, needed = sequence_of(block, tensors, extent, layout, True, C)
-    at = locate(item_in(item, sequence, extent.shape, C), tl.cast(0, tl.int32), extent.shape, extent.queries, C)
-    first, length = sequence.first_key + tile * KEYS, tl.where(needed, sequence.keys - tile * KEYS, 0)
-    # All loads come before the first store, past which the compiler would not move them.
-    place = tl.arange(0, KEYS)[:, None]
-    keys: tl.tuple = ()
-    for piece in tl.static_range(len(k)):
-        keys += (_read_piece(k, strides.k, piece, at, first + place, place < length, C),)
+    own = _own_block(Scales, strides.scales, tensors, extent, layout, C)
     fours: tl.tuple = ()
     for byte in tl.static_range(4):
-        fours += (_read_values(v, strides.v, at, first, length, _keys_of(byte, KEYS), C),)
-    if C.mask.pivot:
-        pivot = _pivot(at, Env(tensors, numbers, sequence.keys, sequence.queries), PROGRAM)
-        centred: tl.tuple = ()
-        for piece in tl.static_range(len(k)):
-            centre = _read_piece(k, strides.k, piece, at, sequence.first_key + pivot, pivot < sequence.keys, C)
-            centred += ((0.5 * keys[piece].to(tl.float32) - 0.5 * _finite(centre)).to(centre.dtype),)  # or it overflows
-        keys = centred
-
+        fours += (_read_values(v, strides.v, own.at, own.first, own.length, _keys_of(byte, KEYS), C),)
     if C.tile.quantised:
-        Own = Scales + item_offset(at, strides.scales, C) + 2 * KEYS * block.to(tl.int64)
         rounded: tl.tuple = ()
         for byte in tl.static_range(4):
-            rounded += (_in_e4m3(fours[byte], Own + KEYS + _keys_of(byte, KEYS)),)
+            rounded += (_in_e4m3(fours[byte], own.scales + KEYS + _keys_of(byte, KEYS)),)
         fours = rounded
     for piece in tl.static_range(len(v)):  # whole words are much quicker to transpose than bytes
         words = fours[0][piece].to(tl.uint32)
         for byte in tl.static_range(1, 4):
             words |= fours[byte][piece].to(tl.uint32) << 8 * byte
         Words = v[piece].written.to(tl.pointer_type(tl.uint32))
-        channel = block.to(tl.int64) * words.shape[1] + tl.arange(0, words.shape[1])[:, None]
-        line = item_offset(at, strides.v[piece].written, C) // KEYS + channel
+        channel = own.number.to(tl.int64) * words.shape[1] + tl.arange(0, words.shape[1])[:, None]
+        line = item_offset(own.at, strides.v[piece].written, C) // KEYS + channel
         tl.store(Words + line * (KEYS // 4) + tl.arange(0, KEYS // 4)[None, :], words.T)
-
-    if C.tile.quantised:
-        rotated: tl.tuple = ()
-        for piece in tl.static_range(len(k)):
-            rotated += (_rotated(keys[piece]) * (2.0 if C.mask.pivot else 1.0),)
-        tl.store(Own + place, _write_int8(rotated, k, strides.k, at, first + place, place < length, C))

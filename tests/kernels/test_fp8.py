@@ -18,7 +18,7 @@ from tests.kernels.test_forward import HALF
 from tests.support import DEVICE, GPU, INF, attention, causal, fixed, grid, masked, needs_gpu, qkv
 
 pytestmark = pytest.mark.skipif(GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
-KEYS = "attnfuse_quantise_keys"
+KEYS = "attnfuse_value_blocks"
 N = 300
 AT = torch.arange(N)
 
