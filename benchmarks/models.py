@@ -109,9 +109,13 @@ def _time_and_memory(runs: dict[str, Callable[[], Any]], repeats: int = 5) -> di
     return {label: kernel_time(run, repeats) for label, run in runs.items()} | peaks
 
 
+def _with_the_clock(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    clock = {f"{label}, wall clock": time for label, time in wall_clock(runs, 3, 3).items()}
+    return _time_and_memory(runs) | clock
+
+
 def models(name: str) -> Measure:
-    runs = checked(MODELS[name])
-    return partial(_time_and_memory, runs)
+    return partial(_with_the_clock, checked(MODELS[name]))
 
 
 def patched_runs(step: Step, device: str = "cuda") -> dict[str, Callable[[], Any]]:
@@ -131,13 +135,7 @@ def patched_runs(step: Step, device: str = "cuda") -> dict[str, Callable[[], Any
 
 
 def patched(name: str) -> Measure:
-    runs = patched_runs(PATCHED[name])
-
-    def measure() -> dict[str, float]:
-        clock = {f"{label}, wall clock": time for label, time in wall_clock(runs, 3, 3).items()}
-        return _time_and_memory(runs) | clock
-
-    return measure
+    return partial(_with_the_clock, patched_runs(PATCHED[name]))
 
 
 def training(name: str) -> Measure:

@@ -1,4 +1,9 @@
-"""Plans and prices for our backward: separate passes for dk and dv and for dq, or one fused pass."""
+"""Plans and prices for our backward: separate passes for dk and dv and for dq, or one fused pass.
+
+The fused pass takes five products a tile, and two passes take seven. The portable fused pass spills registers, so that
+family mostly takes two. Profiles hold only backwards in which one program takes a key tile, so a plan that shares a
+tile among programs gets the correction of the plan that does not.
+"""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,8 @@
-"""Reads a `Problem` off a description and its sizes."""
+"""Reads a `Problem` off a description and its sizes.
+
+Keys that data hides are priced as visible. That overprices only our kernels, which skip them, so it never makes a site
+slower than it was. If a share s of the tiles is visible, the choice may be up to 1 / s times as slow as the best.
+"""
 
 import math
 from collections.abc import Callable, Sequence

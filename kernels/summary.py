@@ -6,6 +6,8 @@ One int32 record for each item and row tile:
 
 An entry of the list is twice a tile's number, plus 1 if the mask of data is known to be clear in all of that tile.
 In a list by keys, that also says that the band does not cut it.
+
+A summary's bits take 0.5 KiB a token in the forward, and 1 KiB in the backward.
 """
 
 from typing import NamedTuple

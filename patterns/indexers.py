@@ -1,6 +1,10 @@
 """Finds indexers: a product, a pointwise program, a sum over heads, a mask, and `topk` or a sort.
 
 The sum over heads is lifted as an `attend` node, whose value is its axis.
+
+The sum over heads may be spelled as a product with the heads' weights. A tile is skipped where the mask fills it, or
+adds -1e20 or less. Operands that were only widened to fp32 are multiplied in 16 bits, which is exact. In
+`minimax_m3_vl` each head picks its own blocks, so there is no axis of heads to spare, and its indexer is left alone.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Chooses how a site on DTensors is split among the ranks, from nothing that could differ between them."""
+"""Chooses how a site on DTensors is split among the ranks, from nothing that could differ between them.
+
+Under a causal mask, gathering k and v gives the last rank twice the mean work, which the price counts.
+"""
 
 import math
 import sys

@@ -1,4 +1,8 @@
-"""The attention interface: reads transformers' arguments as a `Layer`."""
+"""The attention interface: reads transformers' arguments as a `Layer`.
+
+A compiled graph cannot look at its inputs. So it allows for padding under an all-ones mask and for documents in a batch
+of one row, and it checks the offsets with an assertion on the device.
+"""
 
 from typing import Any
 from weakref import WeakKeyDictionary

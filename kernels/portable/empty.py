@@ -8,6 +8,10 @@ All of a row's weights are 1 / keys, and the slope of its logits is one number c
 
 over those rows i and all keys j. The two *sides* mirror each other: each has a `left` operand as wide as v, a `right`
 one as wide as k, and a factor of delta or 1. One kernel sums their moments, and another applies the other side's.
+
+The closed form holds under a finite fill, or an addend that absorbs the scores, where such a row weighs all keys alike.
+Under dropout, an addend after a soft cap or beside a fill, or an added mask that is a tensor of floats, the row takes a
+pass over all keys instead.
 """
 
 from typing import NamedTuple

@@ -2,6 +2,8 @@
 
 There the copy engine takes a tile page by page, if those are long enough and all of its slots are in use. Any other
 tile is copied row by row by the producer's four warps, so that any paging serves and no unused slot is read.
+
+For runs of under 64 keys, four warps that copy row by row are faster than a TMA copy for each run.
 """
 
 from typing import Any, NamedTuple

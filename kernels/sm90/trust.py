@@ -29,7 +29,12 @@ _verdicts: dict[tuple, bool] = {}
 
 
 def begin(task: Task, portable: Callable[[], Task], tensors: Sequence[Tensor]) -> Outcome:
-    """`portable` gives the same task with plans of that family."""
+    """`portable` gives the same task with plans of that family.
+
+    A kernel is checked once in a process for each mask or score program, dtype, head size and tile. The check draws no
+    random numbers and writes none of the caller's tensors. A first call that gives only zeros or NaN proves nothing, so
+    the next one is checked. After a disagreement in 16 bits, no unchecked Gluon kernel runs again.
+    """
     if all(plan.family == "portable" for plan in task.plans.values()):
         return first_call(task, tensors)
     has_values = INTERPRETED or tensors[0].is_cuda  # or the kernels are only being compiled

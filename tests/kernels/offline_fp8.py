@@ -18,7 +18,7 @@ def zeros(*shape, dtype=torch.bfloat16):
 scale, lengths, table = torch.ones(2, 2), zeros(2, dtype=torch.int32), zeros(2, 64, dtype=torch.int32)
 scales = {"k_descale": scale, "v_descale": scale}
 for capability, name in (80, "a100"), (90, "h100"):
-    wanted = ("split_kv", "append", "gluon", "queries", "keys")
+    wanted = ("split_kv", "append", "gluon", "queries", "keys", "blocks")
     pretend(capability, profiles.target(name), lambda: label, lambda name: name.endswith(wanted))  # noqa: B023
     steer.pin(setattr, family="fp8")
     label, new = f"paged {capability}", zeros(2, 1, 2, 128)

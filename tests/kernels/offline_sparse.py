@@ -10,7 +10,7 @@ from attnfuse.cost_model import profiles
 from tests.kernels.no_gpu import pretend
 from tests.patterns.test_indexers import arguments, usual
 
-WANTED = "indexer", "picked", "gluon"
+WANTED = "indexer", "picked", "gluon", "list"
 small = replace(profiles.target("a100"), shared_memory=99 * 1024, capability=86)
 for label, device, queries, d, dtype in (
     ("wide", small, 256, 256, torch.float32),

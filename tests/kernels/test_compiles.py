@@ -36,9 +36,9 @@ def test_kernels_for_8_bits_compile():
         decoding = rows[f"paged {capability}", "split_kv"]
         assert (f"paged {capability}", "append") in rows and decoding["wide"] > 10 * decoding["narrow"]
     assert ("latent", "split_kv") in rows and ("main e4m3", "quantise_queries") not in rows
-    # For heads of 128, each of two consumers has two products of four instructions, which are 32 deep.
+    # For heads of 128, each of two consumers has three products of four instructions, which are 32 deep.
     main = [rows[f"main {case}", "flash_gluon"] for case in ("e4m3", "quantised")]
-    assert [(row["products"], row["waits"]) for row in main] == [(16, 4)] * 2 and not main[0]["spills"]
+    assert [(row["products"], row["waits"]) for row in main] == [(24, 6)] * 2 and not main[0]["spills"]
     assert rows["pieces", "flash_gluon"]["wgmma"]
 
 
@@ -46,7 +46,8 @@ def test_kernels_for_sparse_attention_compile():
     rows = {(row["case"], row["kernel"].removeprefix("attnfuse_")): row for row in compiled("offline_sparse")}
     assert [rows[case, "indexer"]["stack"] for case in ("wide", "step", "prompt")] == [0, 0, 0]
     assert rows["prompt", "indexer"]["wgmma"] and not rows["latent", "latent_gluon"]["spills"]
-    assert rows["latent", "backward_picked"]["mma"]
+    passes = [rows["latent", f"{name}_picked"] for name in ("scores", "dq", "dkv")]
+    assert rows["latent", "backward_picked"]["mma"] and [(row["wgmma"], row["stack"]) for row in passes] == [(1, 0)] * 3
 
 
 @pytest.mark.parametrize("capability", [80, 90])

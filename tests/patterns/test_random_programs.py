@@ -47,5 +47,11 @@ def test_gradients(seed):
 
 
 def test_scenario(seed, record_property):
+    """Each scenario is a random program.
+
+    Eager PyTorch is the oracle. A write or an error is excused where plain `torch.compile` departs too, and where a
+    function or the interface treats a write as flash-attn does. Where a write through `.data` changes what eager itself
+    has saved, only the values are compared. The run fails if under half of the scenarios are fused.
+    """
     trial = Trial(seed)
     record_property("scenario", (trial.scenario.door, trial.judge()))
