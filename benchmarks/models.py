@@ -80,7 +80,8 @@ def build(step: Step, device: str = "cuda") -> tuple[nn.Module, dict[str, Any]]:
         return model, {"input_ids": ids, "position_ids": positions.to(device), "use_cache": False}
     if step.cache:
         cache = tf.StaticCache(config=config, max_cache_len=step.cache)
-        model(input_ids=ids, past_key_values=cache)
+        for chunk in ids.split(512, 1):  # an eager indexer could not hold the scores of more
+            model(input_ids=chunk, past_key_values=cache)
         return model, {"input_ids": ids[:, :1].contiguous(), "past_key_values": cache}
     return model, {"input_ids": ids, "attention_mask": keep} | ({} if step.family == "t5" else {"use_cache": False})
 

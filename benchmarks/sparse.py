@@ -13,7 +13,7 @@ from benchmarks.timing import Measure, alone, check, peak_mib, replayed, wall_cl
 
 LAYER = {
     "a prompt of 8k": Step("deepseek-sparse", "sdpa", 1, 8192),
-    "a step on a cache of 32k": Step("deepseek-sparse", "sdpa", 1, 4096, cache=32768),
+    "a step on a cache of 32k": Step("deepseek-sparse", "sdpa", 1, 31744, cache=32768),
 }
 LONG = {"a prompt of 32k": False, "a training step at 32k": True}
 _CHECKED = 8  # queries

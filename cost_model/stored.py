@@ -10,6 +10,7 @@ from typing import Any
 from attnfuse.cost_model.devices import Calibration, Facts, Timing
 from attnfuse.cost_model.problem import Problem
 
+# Version 1 lacks the columns `bias`, `varlen`, `cached`, `fill` and `singles`, and is read as it is.
 FORMAT, VERSION = "attnfuse-profile", 2
 _LARGEST_FILE, _MOST_TIMINGS = 8 << 20, 2000  # of one family; a fit's time grows with their cube
 _SIZE, _COUNT, _FLAG = (int, 1, 1 << 24), (int, 0, 1 << 40), (int, 0, 1)

@@ -114,7 +114,10 @@ class Shards:
         return replace(match, attention=attention), decision
 
     def seed(self, drawn: fx.Node, add: Builder, shadow: Shadow) -> fx.Node:
-        """Dropout's. It is the same on the ranks that do the same work, whatever their generators, and on no others."""
+        """Returns dropout's seed, which does not come from DTensor's generator.
+
+        It is the same on the ranks that do the same work, whatever their generators, and on no others.
+        """
         from torch.distributed.tensor import DTensor, Partial, Replicate
 
         cut, part = {dim for cut in self.cuts for dim in cut.mesh_dims}, 0

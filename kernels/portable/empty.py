@@ -112,7 +112,7 @@ def _sum_moments(
     moments = tl.zeros([SIDE, SIDE], tl.float32)
     lefts, rights = moments, moments
     start, stop = _marked_rows(scratch.todo, item, extent, C) if ROWS else (0, extent.keys)
-    for first in tl.range(start, stop, SIDE, num_stages=6 if C.tile.halves else 3):
+    for first in tl.range(start, stop, SIDE, num_stages=3):
         tile = _tile(item, first, scratch, extent, ROWS, C)
         x = _read(left, tile, block // max(BLOCKS, 1), C.tile.value_channels, C)
         lefts += x.to(tl.float32)

@@ -23,7 +23,7 @@ def mean_value(
 ) -> tl.tensor:
     keys = env.keys
     total = tl.zeros([C.tile.block_kv, C.tile.value_width], tl.float32)
-    for tile in tl.range(0, tl.cdiv(keys, C.tile.block_kv), num_stages=6 if C.tile.halves else 4):
+    for tile in tl.range(0, tl.cdiv(keys, C.tile.block_kv), num_stages=4):
         v = load_keys(
             v_source,
             tile * C.tile.block_kv,
@@ -85,7 +85,7 @@ def attnfuse_repair(
         cache = CacheExtent(keys, layout.pages, layout.slots, 0, keys)
         if C.mask.repair == "mean":
             mean = mean_value(v_source, cache, corner, env, PROGRAM, C)
-        for first in tl.range(start, stop, C.tile.block_q, num_stages=4 if C.mask.repair == "mean" else None):
+        for first in range(start, stop, C.tile.block_q):
             row = first + tl.arange(0, C.tile.block_q)[:, None]
             unfit = tl.load(Unfit + row, row < stop, 0)
             at = locate(item, tl.minimum(row, rows - 1), shape, queries, C)

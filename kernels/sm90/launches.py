@@ -92,13 +92,15 @@ def _in_fp8(one: ForwardPass) -> None:
     bias, out = prepare(one, one.static), prepare_fp8.cut_values(one.out)
     static = _shaped(one.static, [one.k, *one.second[1:]], out, bias)
     static, counter = (
-        static.having(fp8=True, any_size=False, overlaps=len(out) == 1 and one.plan.stages > 2),
+        static.having(fp8=True, any_size=False),
         _counter(one, one.checks_first),
     )
     if one.q.dtype.itemsize > 1:
         parts = one.parts
         linear = parts["shown"] is parts["plain"] is _SCORE and parts["shown_scale"] is parts["plain_scale"]
         static = static.having(quantised=True, linear=linear)
+    else:  # scales would leave no registers for it
+        static = static.having(overlaps=len(out) == 1 and one.plan.stages > 2)
     q, k, blocks, row_scales, key_scales = prepare_fp8.prepare(one, static)
     widths, wide = ([held(x.shape[-1]) for x in pieces] for pieces in (q, out))
     each = [tiled([x], rows, False) for x, rows in zip(blocks, wide, strict=True)]

@@ -36,9 +36,9 @@ def test_kernels_for_8_bits_compile():
         decoding = rows[f"paged {capability}", "split_kv"]
         assert (f"paged {capability}", "append") in rows and decoding["wide"] > 10 * decoding["narrow"]
     assert ("latent", "split_kv") in rows and ("main e4m3", "quantise_queries") not in rows
-    # For heads of 128, each of two consumers has three products of four instructions, which are 32 deep.
+    # For heads of 128, a product is four instructions, 32 deep. Each of two consumers has two, and may have a last.
     main = [rows[f"main {case}", "flash_gluon"] for case in ("e4m3", "quantised")]
-    assert [(row["products"], row["waits"]) for row in main] == [(24, 6)] * 2 and not main[0]["spills"]
+    assert [(row["products"], row["waits"]) for row in main] == [(24, 6), (16, 4)] and not main[0]["spills"]
     assert rows["pieces", "flash_gluon"]["wgmma"]
 
 

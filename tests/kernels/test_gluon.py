@@ -201,6 +201,16 @@ def test_biases(ran, fused, name, d, monkeypatch):
     assert {bool(bias) for bias in found} == {how != "loaded"} and ("attnfuse_write_bias" in ran) == (how == "written")
 
 
+def test_a_gathered_bias_in_short_windows(ran, monkeypatch):
+    fn = attention(lambda s, rows, columns: s + (rows[..., :, None] + columns[..., None, :]).flatten(-2))
+    (b, h), plans = (50, 12) if GPU else (1, 2), steer.plans(monkeypatch.setattr)
+    args = *qkv(b, h, 81, 81, 64, dtype=HALF, device=DEVICE), *torch.randn(2, b, h, 81, 9).to(DEVICE, HALF)
+    compiled = test_backward.compiled(fn, block_sizes={"block_q": 64, "block_kv": 32})
+    first, exact = compiled(*args), fn(*(x.double() for x in args))
+    assert plans[0]["forward"].resident == 3 and (first - exact).abs().max() <= 2 * (fn(*args) - exact).abs().max()
+    assert all(torch.equal(compiled(*args), first) for _ in range(1000 if GPU else 1))
+
+
 def test_a_bias_by_distance_is_written_as_a_strip(ran, monkeypatch):
     from attnfuse.kernels.sm90 import launches
 

@@ -12,8 +12,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.nn.functional import all_gather
 from torch.distributed.tensor.experimental._context_parallel._attention import _cp_options
 
 import attnfuse
@@ -149,12 +149,15 @@ def _ulysses(buffers):
 
     core, rank, ranks = functions["attnfuse"], dist.get_rank(), dist.get_world_size()
 
+    def gather(x, dim):
+        return torch.cat(all_gather_tensor_autograd(x.contiguous(), 0, dist.group.WORLD).chunk(ranks), dim)
+
     def swapped(x, gathered, cut):
-        return torch.cat(all_gather(x.contiguous()), gathered).chunk(ranks, cut)[rank]
+        return gather(x, gathered).chunk(ranks, cut)[rank]
 
     def wrapper(module, q, k, v, mask, **more):
         if "position_ids" in more:
-            more["position_ids"] = torch.cat(all_gather(more["position_ids"].contiguous()), 1)
+            more["position_ids"] = gather(more["position_ids"], 1)
         out, weights = core(module, *(swapped(x, 2, 1) for x in (q, k, v)), None, **more)
         return swapped(out, 2, 1), weights
 

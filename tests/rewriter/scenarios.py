@@ -26,6 +26,7 @@ REPEATS |= {
 }
 # They go by the CPU's prices, or spend their time in Dynamo, which is the same for every device.
 NOT_FOR_A_GPU = {"heads_auto", "sequence_auto", "ranks_with_other_prices", "lengths_with_one_first_part"}
+NOT_FOR_A_GPU |= {"replicated_bias", "head_numbers_sdpa"}  # there SDPA is not trusted with rows that a bias may empty
 NOT_FOR_A_GPU |= {"lengths_in_turn", "dynamic_length", "model_compiled_by_queries", "model_compiled_for_another_mesh"}
 
 
