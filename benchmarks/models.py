@@ -39,6 +39,7 @@ class Step(NamedTuple):
     padded: bool = False
     cache: int = 0  # if not 0, the step decodes one token, after `tokens` of them in a static cache of this length
     packed: bool = False  # documents of 100 to 3,000 tokens, marked only by their positions
+    mode: str | None = None  # of `torch.compile`
 
 
 MODELS = {
@@ -91,14 +92,15 @@ def _hidden(step: Step, inputs: dict[str, Any], module: Callable[..., Any]) -> T
     for layer in inputs["past_key_values"].layers if step.cache else ():
         layer.cumulative_length.fill_(step.tokens)
     out = module(**inputs).last_hidden_state
-    return out if step.cache else out * inputs["attention_mask"][..., None]
+    return out.clone() if step.cache else out * inputs["attention_mask"][..., None]
 
 
 def checked(step: Step) -> dict[str, Callable[[], Any]]:
     """Both compiled steps. Ours may be twice as far from eager as Inductor's is, on the tokens that are no padding."""
-    model, inputs = build(step)
+    with alone():
+        model, inputs = build(step)
     hidden = partial(_hidden, step, inputs)
-    compiled = {name: torch.compile(model, backend=name.lower(), dynamic=False) for name in _BACKENDS}
+    compiled = {name: torch.compile(model, backend=name.lower(), dynamic=False, mode=step.mode) for name in _BACKENDS}
     with alone():
         want = hidden(model)
     check("attnfuse", hidden(compiled["attnfuse"]), want, 2 * error(hidden(compiled["Inductor"]), want) + 1e-3)

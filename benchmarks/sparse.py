@@ -14,6 +14,7 @@ from benchmarks.timing import Measure, alone, check, peak_mib, replayed, wall_cl
 LAYER = {
     "a prompt of 8k": Step("deepseek-sparse", "sdpa", 1, 8192),
     "a step on a cache of 32k": Step("deepseek-sparse", "sdpa", 1, 31744, cache=32768),
+    "the same, in CUDA graphs": Step("deepseek-sparse", "sdpa", 1, 31744, cache=32768, mode="reduce-overhead"),
 }
 LONG = {"a prompt of 32k": False, "a training step at 32k": True}
 _CHECKED = 8  # queries

@@ -25,6 +25,7 @@ class Summary:
     block_kv: int
     by_keys: bool
     bits: bool = False  # whether it also has the mask itself, in edge tiles
+    sure: Mask | None = None  # bounds within which the mask's `clear` is known to hold
 
     def covers(self, shape: Sequence[Any]) -> list[Any]:
         """Returns the scores' `shape`, with 1 for the batch axes that the summary need not tell apart."""

@@ -16,10 +16,15 @@ LONG = 1 << 16  # keys from which a summary gains more by the spans than it take
 class Labels(NamedTuple):
     of_the_query: Expr  # a load
     dim: int  # of its tensor, along which the keys lie
+    alone: bool  # whether equal labels are all that the mask asks, beside its bounds
+
+    def bounds(self, at: int) -> Mask:
+        """Returns the bounds in the tensors `at` and `at + 1`, which are shaped like the labels."""
+        return Mask(*(make("load", self.of_the_query.args, torch.int64, n) for n in (at, at + 1)))
 
     def narrowed(self, mask: Mask, at: int) -> Mask:
-        """The same mask, with bounds. Those are in the tensors `at` and `at + 1`, which are shaped like the labels."""
-        first, last = (make("load", self.of_the_query.args, torch.int64, n) for n in (at, at + 1))
+        """Returns the same mask, with those `bounds` too."""
+        first, last = self.bounds(at).parts
         lower = apply("maximum", torch.int64, mask.lower, first) if mask.lower else first
         return replace(mask, lower=lower, upper=apply("minimum", torch.int64, mask.upper, last) if mask.upper else last)
 
@@ -33,7 +38,7 @@ def of(mask: Mask) -> Labels | None:
         if row.op == column.op == "load" and row.value == column.value and KEY not in row.axes:
             dims = [dim for dim, (a, b) in enumerate(zip(row.args, column.args, strict=True)) if a is not b]
             if len(dims) == 1 and column.args[dims[0]] is index(KEY) and not row.dtype.is_floating_point:
-                return Labels(row, dims[0])
+                return Labels(row, dims[0], mask.keep is mask.clear is test)
     return None
 
 
@@ -43,3 +48,11 @@ def spans(labels: torch.Tensor, dim: int) -> list[torch.Tensor]:
     ordered, places = labels.sort(stable=True)
     ends = torch.searchsorted(ordered, labels), torch.searchsorted(ordered, labels, right=True) - 1
     return [places.gather(-1, end).movedim(-1, dim) for end in ends]
+
+
+def runs(labels: torch.Tensor, dim: int) -> list[torch.Tensor]:
+    """For each label, the first and the last place of its run of equal ones along `dim`."""
+    labels = labels.movedim(dim, -1)
+    number = (labels != labels.roll(1, -1)).cumsum(-1).contiguous()
+    ends = torch.searchsorted(number, number), torch.searchsorted(number, number, right=True) - 1
+    return [end.movedim(-1, dim) for end in ends]

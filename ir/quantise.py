@@ -34,7 +34,7 @@ BEST = 119.55  # rounds to the byte of 2 ** LIFT. The fraction makes the mean er
 VALUE_LIFT = 3  # powers of two, which take ordinary values to the middle of e4m3's range
 UNSCALED = -6, 4  # the exponents of a token's largest value, for which it needs no scale
 ROTATED = 128  # the most channels that one rotation mixes
-POWERS = 32  # the largest exponent, of either sign, of a scale of v
+POWERS = 30  # the largest exponent, of either sign, of a scale of v
 LEAST = 2.0**-50  # of the scales of q and k, whose product must not vanish
 SIGNS = 0x9E3779B1  # bit 31 of its product with a channel's square says whether the channel is negated
 

@@ -29,7 +29,7 @@ def _on_a_grid(summary: Summary, coarse: Mask, shape: Sequence[int]) -> tuple[Su
     """One with as many tiles, which are the smallest. The last is cut short if the real one is."""
     steps = summary.block_q // SMALLEST_TILE, summary.block_kv // SMALLEST_TILE
     mask = blocks.sampled(coarse, steps, shape[-1] % summary.block_kv != 0)
-    smallest = replace(summary, mask=mask, block_q=SMALLEST_TILE, block_kv=SMALLEST_TILE)
+    smallest = replace(summary, mask=mask, block_q=SMALLEST_TILE, block_kv=SMALLEST_TILE, sure=None)
     return smallest, [*shape[:-2], *map(cdiv, shape[-2:], steps)]
 
 
@@ -59,8 +59,11 @@ def _arguments(
     """The numbers, the extent and the program of a kernel that evaluates the mask, and its constants."""
     mask, row_axes = summary.mask, summary.row_axes
     static = common.mask_static(mask, shape[-1] % summary.block_kv != 0, row_axes, summary.block_q, summary.block_kv)
-    numbers = program.numbers(tensors, sizes, [x for part in mask.parts for x in part.walk()])
-    return (numbers, common.extent(shape, row_axes), program.write(common.mask_parts(mask), tensors, shape)), static
+    parts = dict(common.mask_parts(mask))
+    if sure := summary.sure:
+        parts, static = parts | {"sure_lower": sure.lower, "sure_upper": sure.upper}, static.having(sure=True)
+    numbers = program.numbers(tensors, sizes, [x for part in parts.values() if part for x in part.walk()])
+    return (numbers, common.extent(shape, row_axes), program.write(parts, tensors, shape)), static
 
 
 def _list(

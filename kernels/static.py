@@ -53,6 +53,7 @@ class MaskStatic(_Constants):
     lower: bool = False  # which parts of the mask exist
     upper: bool = False
     keep: bool = False
+    sure: bool = False  # whether a survey has the bounds of `Summary.sure`
     diagonal: bool = False  # `Mask.is_diagonal`
     bits: bool = False  # the summary has those of `bits.py`
     overhangs: bool = True  # whether the last key tile may run past the keys

@@ -5,10 +5,16 @@ import triton.language as tl
 
 from attnfuse.kernels.arguments import Env, Extent
 from attnfuse.kernels.summary import HEADER, begin_list, end_list, extend_list
-from attnfuse.kernels.tiles import band_tiles, hide, locate, row_bounds
+from attnfuse.kernels.tiles import Band, band_tiles, hide, locate, row_bounds
 
 HIDDEN, EDGE, CLEAR, FULL = map(tl.constexpr, range(4))  # the kinds of tile; only the band cuts a clear one
 _CHUNK = tl.constexpr(32)  # tiles that are listed at a time
+
+
+@triton.jit
+def _uncut(tile: tl.tensor, band: Band) -> tl.tensor:
+    """The kind of a tile in which the data hides nothing."""
+    return tl.where((tile >= band.first_full) & (tile < band.last_full), FULL, CLEAR)
 
 
 @triton.jit(do_not_specialize=["shares"])
@@ -32,12 +38,23 @@ def attnfuse_survey(
     band = band_tiles(bounds, keys, C.tile.block_kv, C.mask.lower, C.mask.upper)
     key_tiles = tl.cdiv(keys, C.tile.block_kv)
     Kinds += record.to(tl.int64) * key_tiles
+    first_sure, last_sure = band.first, band.first  # the tiles in between need no look
+    if C.mask.sure:
+        first_sure = tl.cdiv(tl.max(PROGRAM("sure_lower", 0, whole, 0, env, False)).to(tl.int32), C.tile.block_kv)
+        last_sure = (
+            tl.minimum(tl.min(PROGRAM("sure_upper", 0, whole, 0, env, False)) + 1, keys).to(tl.int32) // C.tile.block_kv
+        )
+        first_sure = tl.maximum(first_sure, band.first)
+        last_sure = tl.maximum(tl.minimum(last_sure, band.last), first_sure)
     for chunk in range(128 * share, key_tiles, 128 * shares):
-        outside = chunk + tl.arange(0, 128)
-        tl.store(Kinds + outside, HIDDEN, (outside < key_tiles) & ((outside < band.first) | (outside >= band.last)))
+        tiles = chunk + tl.arange(0, 128)
+        sure = (tiles >= first_sure) & (tiles < last_sure)
+        known = (tiles < key_tiles) & ((tiles < band.first) | (tiles >= band.last) | sure)
+        tl.store(Kinds + tiles, tl.where(sure, _uncut(tiles, band), HIDDEN), known)
 
     column = tl.arange(0, C.tile.block_kv)[None, :]
-    for tile in range(band.first + share, band.last, shares):
+    for place in range(band.first + share, band.last - (last_sure - first_sure), shares):
+        tile = tl.where(place < first_sure, place, place + last_sure - first_sure)
         key = tl.multiple_of(tl.cast(tile, tl.int32) * C.tile.block_kv, C.tile.block_kv)
         marks = tl.zeros([SLAB, C.tile.block_kv], tl.int32)  # as those of `summary.mark`
         for slab in range(first_row, tl.minimum(first_row + C.tile.block_q, rows), SLAB):
@@ -45,8 +62,7 @@ def attnfuse_survey(
             marks |= hide(1, 0, at, key, column, row_bounds(at, env, PROGRAM, C), env, PROGRAM, C)
             marks |= tl.where(PROGRAM("clear", 0, at, key + column, env, C.mask.overhangs), 0, 1 << 16)
         counts = tl.sum(marks)
-        uncut = tl.where((tile >= band.first_full) & (tile < band.last_full), FULL, CLEAR)
-        kind = tl.where((counts >> 16 == 0) & (key + C.tile.block_kv <= keys), uncut, EDGE)
+        kind = tl.where((counts >> 16 == 0) & (key + C.tile.block_kv <= keys), _uncut(tile, band), EDGE)
         tl.store(Kinds + tile, tl.where(counts & 0xFFFF == 0, HIDDEN, kind))
 
 

@@ -101,8 +101,11 @@ def _within_spans(tensors: list[Tensor], described: str, keys: int) -> tuple[lis
     summary = text.loads(described)
     if not (found := labels.of(summary.mask)) or (held := tensors[found.of_the_query.value]).shape[found.dim] < keys:
         return tensors, described
-    narrowed = replace(summary, mask=found.narrowed(summary.mask, len(tensors)))
-    return [*tensors, *labels.spans(held, found.dim)], narrowed.text
+    if held.numel() >= keys * keys > 1:  # it is as large as the mask, and sorting it would cost more than the survey
+        return tensors, described
+    sure, runs = (found.bounds(len(tensors) + 2), labels.runs(held, found.dim)) if found.alone else (None, [])
+    narrowed = replace(summary, mask=found.narrowed(summary.mask, len(tensors)), sure=sure)
+    return [*tensors, *labels.spans(held, found.dim), *runs], narrowed.text
 
 
 def _summary(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from attnfuse.cost_model.tiles import WIDEST_SECOND
 from attnfuse.functional import arguments, calls
@@ -119,13 +120,34 @@ def _nothing(like: Tensor) -> Tensor:
     return like.new_empty(0)
 
 
-def _refuse_gradients(tensors: Sequence[Tensor], captured: Captured, packed: str) -> None:
+def _no_gradient(name: str) -> ValueError:
+    cure = "Detach it or use torch.no_grad(), or train in 16 bits"
+    return ValueError(f"attnfuse: {name} needs a gradient, and none passes through operands of 8 bits. {cure}")
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, name: str, asking: Tensor) -> Tensor:
+        ctx.asking = name
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:  # type: ignore[override]
+        raise _no_gradient(ctx.asking)
+
+
+def _asking(tensors: Sequence[Tensor], captured: Captured, packed: str) -> tuple[str, Tensor] | None:
+    """Returns an operand of 8 bits that requires a gradient, with its name. A wider one is refused at once.
+
+    FlashAttention-3 runs the forward of the former, so here only their backward raises.
+    """
     names = ("qkv",) if packed == "qkv" else ("q", "kv") if packed else ("q", "k", "v")
     others = [(name, getattr(captured, name)) for name in ("sinks", *DESCALES)]
-    for name, x in (*zip(names, tensors, strict=True), *others):
-        if x is not None and x.requires_grad:
-            cure = "Detach it or use torch.no_grad(), or train in 16 bits"
-            raise ValueError(f"attnfuse: {name} needs a gradient, and none passes through operands of 8 bits. {cure}")
+    found = [(name, x) for name, x in (*zip(names, tensors, strict=True), *others) if x is not None and x.requires_grad]
+    for name, x in found:
+        if x.element_size() > 1 or torch.compiler.is_compiling():
+            raise _no_gradient(name)
+    return found[0] if found else None
 
 
 def run(
@@ -137,8 +159,10 @@ def run(
     packed: str = "",
 ) -> Any:
     """Runs the call, and returns what the public function returns. The other arguments are those of `calls.attend`."""
-    if conventions.fp8 and torch.is_grad_enabled():
-        _refuse_gradients(tensors, captured, packed)
+    if conventions.fp8 and torch.is_grad_enabled() and (asking := _asking(tensors, captured, packed)):
+        eager.spoil()
+        found = run([x.detach() for x in tensors], settings, conventions, captured, sizes, packed)
+        return tree_map_only(Tensor, lambda x: _NoGradient.apply(x, *asking), found)
     if conventions.dropout:
         captured = captured._replace(seed=draws.seed(tensors[0]))
     if captured.sinks is not None and captured.sinks.requires_grad and captured.sinks.element_size() < 4:

@@ -30,7 +30,7 @@ from attnfuse.kernels.sm90.rows import Logits, narrowed, rescaled, warp_reaches
 from attnfuse.kernels.softmax import gap
 from attnfuse.kernels.tiles import item_offset
 
-_DEEPEST = tl.constexpr(20.0)  # powers of two, by which `row_max` may lie under its peak. The sums then stay finite
+_DEEPEST = tl.constexpr(24.0)  # powers of two, by which `row_max` may lie under its peak. The sums then stay finite
 _LARGE = tl.constexpr(4096.0)  # a logit in base 2, from which on the rounding of `row_max` could change a code
 _OCTAVE, _BEST = tl.constexpr(8 * UNIT), tl.constexpr(quantise.BEST * UNIT)
 _WEIGHT, _VALUE = tl.constexpr(2.0**-quantise.LIFT), tl.constexpr(2.0**-quantise.VALUE_LIFT)
@@ -193,5 +193,5 @@ def concluded(sums: tl.tuple, state: Running, shift: tl.tensor, C: tl.constexpr)
     """The sums, `row_max` and `row_sum` as 16 bits would leave them. A `shift` of NaN spoils a row with a key."""
     row_max, row_sum = state.row_max, state.row_sum
     if C.tile.linear:
-        row_max, row_sum = row_max + shift, tl.where(row_sum == 0, 0.0, row_sum + narrowed(shift - shift)[:, None])
+        row_max, row_sum = row_max + shift, tl.where(row_sum == 0, 0.0, row_sum + narrowed(shift * 0.0)[:, None])
     return rescaled(sums, tl.exp2(state.lift) * (_WEIGHT * _VALUE if C.tile.quantised else _WEIGHT)), row_max, row_sum

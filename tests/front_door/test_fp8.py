@@ -142,6 +142,15 @@ def test_new_keys_are_turned_and_then_quantised(route, dtype):
     assert_close(got, exact(turned, *held, (9, 9), **given), wide)
 
 
+def test_operands_in_8_bits_that_require_a_gradient_raise_in_the_backward():
+    q = randn(B, 3, HK, D, dtype=E4M3)
+    with torch.enable_grad():
+        out = FA3.flash_attn_func(q, q, q.clone().requires_grad_())
+        assert torch.equal(out, FA3.flash_attn_func(q, q, q))
+        with pytest.raises(ValueError, match="v needs a gradient, and none passes"):
+            out.sum().backward()
+
+
 def latent(pages, slots, channels=256, rope=16):
     """A cache in FlashMLA's format, and what it stands for."""
     values, tail = randn(pages, slots, 1, channels, dtype=E4M3), randn(pages, slots, 1, rope, dtype=torch.bfloat16)
@@ -177,7 +186,6 @@ X, X8 = torch.zeros(B, 3, HK, D), torch.zeros(B, 3, HK, D, dtype=E4M3)
         ({"k": X}, TypeError, "k must have dtype torch.float8_e4m3fn"),
         ({"q": X, "v": X}, TypeError, "v must have dtype torch.float8_e4m3fn or torch.float8_e5m2"),
         ({"q": X.clone().requires_grad_()}, ValueError, "q needs a gradient, and none passes through operands of 8"),
-        ({"v": X8.clone().requires_grad_()}, ValueError, "v needs a gradient"),
         ({"k_descale": torch.ones(B, HK, requires_grad=True)}, ValueError, "k_descale needs a gradient"),
         ({"dropout_p": 0.1}, ValueError, "dropout_p must be 0 where k and v have 8 bits"),
         ({"precision": "int4"}, ValueError, "precision must be None or 'fp8', not 'int4'"),

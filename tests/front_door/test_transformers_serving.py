@@ -13,6 +13,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 import attnfuse
 from attnfuse.functional import calls
 from attnfuse.hf import batching, towers
+from attnfuse.runtime import bind
 from tests import models
 from tests.front_door.hf_support import assert_close, pair
 from tests.support import DEVICE, GPU
@@ -24,6 +25,7 @@ PROMPTS = [[3, 4, 5], list(range(2, 43)), [9], list(range(20, 29)), [7, 7, 8, 9,
 def called(monkeypatch):
     """The captured tensors of each call of the functions."""
     found, attend = [], calls.attend
+    bind.forget()  # on a GPU, a call that is like an earlier one is replayed
     monkeypatch.setattr(calls, "attend", lambda *args: found.append(args[2]) or attend(*args))
     return found
 
@@ -41,6 +43,9 @@ class _WithCuda:
 def test_generate_batch(name, called, monkeypatch):
     """The long prompt takes two steps, beside others' decoding. The steps are padded, as for CUDA graphs."""
     ours, eager = pair(name)
+    ours.config._experts_implementation = (
+        "batched_mm"  # the default waits for the GPU in fp32, so it cannot be captured
+    )
     page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
     sizes = transformers.ContinuousBatchingConfig(num_blocks=40, max_batch_tokens=32, use_cuda_graph=GPU, **{page: 8})
     monkeypatch.setattr(model_runner.logger, "warning", (warnings := []).append)
@@ -128,8 +133,10 @@ def seen(model, **more):
 
 
 @pytest.mark.parametrize("name", TOWERS)
-def test_a_tower_makes_one_call_in_each_layer(name, called):
+def test_a_tower_makes_one_call_in_each_layer(name, monkeypatch):
     """Also when it is handed the offsets of a packed text."""
+    called, real = [], towers.flash_attn_varlen_func
+    monkeypatch.setattr(towers, "flash_attn_varlen_func", lambda *a, **k: called.append(a) or real(*a, **k))
     want, text = seen(model := tower(name, "eager")), torch.tensor([0, 3, 5], device=DEVICE)
     model.set_attn_implementation("attnfuse")
     for got, exact in zip(seen(model, cu_seq_lens_q=text, cu_seq_lens_k=text, max_length_q=3), want, strict=True):

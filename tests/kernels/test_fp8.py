@@ -166,9 +166,11 @@ def in_e4m3(b, nq, nk, d, dv):
 def test_operands_in_e4m3(ran, b, nq, nk, d, dv):
     operands, scales, exact = in_e4m3(b, nq, nk, d, dv)
 
-    def run(*operands, **scales):
-        return FA3.flash_attn_func(*operands, causal=True, softcap=9.0, **scales)
+    def run(*operands, softcap=0.0, **scales):
+        return FA3.flash_attn_func(*operands, causal=True, softcap=softcap, **scales)
 
+    # A GPU's tanh is approximate, and so rounds other weights up than the model does.
+    assert error(run(*operands, softcap=9.0, **scales), run(*exact, softcap=9.0)) < 0.03
     got, modelled, exact = run(*operands, **scales), compiled(run, "reference")(*operands, **scales), run(*exact)
     assert KEYS in ran and "attnfuse_quantise_queries" not in ran and got.dtype == modelled.dtype == torch.bfloat16
     assert error(got, exact) < 0.03 and error(got, modelled) < 0.3 * error(modelled, exact)

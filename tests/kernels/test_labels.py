@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from attnfuse.ir import labels
+from attnfuse.ir.call import Summary
+from attnfuse.ir.plan import SUMMARY_HEADER
 from tests.kernels import steer
 from tests.support import DEVICE, DTYPES, assert_trains, attention, description, grid, masked, qkv
 
@@ -27,6 +29,27 @@ def test_spans():
     first, last = labels.spans(torch.tensor([[7, 7, -1, 7, 2], [0, 1, 1, 1, 0]], dtype=torch.int16).T, 0)
     assert first.T.tolist() == [[0, 0, 2, 0, 4], [0, 1, 1, 1, 0]]
     assert last.T.tolist() == [[3, 3, 2, 3, 4], [4, 3, 3, 3, 4]]
+
+
+def test_runs():
+    first, last = labels.runs(torch.tensor([[7, 7, -1, 7, 7], [0, 1, 1, 1, 2]]).T, 0)
+    assert first.T.tolist() == [[0, 0, 2, 3, 3], [0, 1, 1, 1, 4]]
+    assert last.T.tolist() == [[1, 1, 2, 4, 4], [0, 3, 3, 3, 4]]
+
+
+@pytest.mark.parametrize("by_keys", [False, True])
+def test_the_spans_and_runs_change_no_summary(monkeypatch, by_keys):
+    marks = torch.tensor([0, 1, 0, 2, 3]).repeat_interleave(torch.tensor([50, 7, 61, 64, 41])).to(DEVICE)
+    mask = description(masked(lambda i, j, x: (j <= i + 20) & (x[i] == x[j])), *qkv(1, 1, 223, 223), marks.cpu()).mask
+    summary, shape = Summary(mask, (), 16, 16, by_keys), [1, 1, 223, 223]
+
+    def lists():
+        found = torch.ops.attnfuse.summary([marks], [], summary.text, shape, marks.device).view(14, -1).tolist()
+        return [row[: SUMMARY_HEADER + row[0]] for row in found]
+
+    plain = lists()
+    monkeypatch.setattr(labels, "LONG", 1)
+    assert labels.of(mask).alone and lists() == plain
 
 
 def test_labels_that_come_again_and_differ_by_row(spanned):

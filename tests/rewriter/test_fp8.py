@@ -171,7 +171,7 @@ def test_a_step_reads_the_cache_in_place_and_a_long_prompt_widens_it_first():
     ],
 )
 def test_a_site_is_quantised_only_if_asked_and_if_that_pays(queries, keys, options, takes):
-    found = priced(causal if queries > 1 else attention(), 1, 32, queries, keys, 128, **options)
+    found = priced(causal if queries > 1 else attention(), 1, 32, queries, keys, 256, **options)
     assert (found.precision, "in FP8" in found.reason) == ("fp8" if takes else None, takes)
 
 
