@@ -136,7 +136,8 @@ def enter(call: Call, posed: Posed, source: Circumstances, device: Device) -> En
     if mine is None or (dropout and not offer(problem, device, pins, True)):
         return Entries(Contest({"sdpa": theirs}, ("sdpa",), device, pins.cuda_graphs), None, usage)
     copying = copies.realign(source.masks, device) * share + copies.realign(source.biases, device)
-    copying += Cost(host=Host.STANDING_IN + Host.ITS_BACKWARD * call.gradients) * pins.stands_in
+    python = Host.STANDING_IN + Host.ITS_SUMMARY * bool(problem.summary) + Host.ITS_BACKWARD * call.gradients
+    copying += Cost(host=python) * pins.stands_in
     only_ours = source.only_ours or ((call.gradients or dropout) and not pins.stands_in) or pins.kernel != "auto"
     allowed = (mine.kernel,) if only_ours else ("sdpa", mine.kernel)
     costs = {mine.kernel: mine.cost + copying, "sdpa": theirs}

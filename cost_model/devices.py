@@ -116,7 +116,9 @@ class Host:
     OPERATOR = 14.0  # dispatch, look-up and allocation of one of ours
     LAUNCH = 7.0
     TMA = 4.0
-    STANDING_IN, ITS_BACKWARD = 15.0, 220.0  # what Python adds where it takes the place of one call of SDPA
+    # What Python adds where it takes the place of one call of SDPA: to any call, under a mask of data, and with
+    # a backward. They were fitted to calls that ran alone, where nothing hides the wait for the first launch.
+    STANDING_IN, ITS_SUMMARY, ITS_BACKWARD = 15.0, 60.0, 900.0
 
 
 def matmul_estimate(capability: int, multiprocessors: int) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from attnfuse.cost_model import families, tiles
+from attnfuse.cost_model import families, formulas, tiles
 from attnfuse.cost_model.corrections import Estimate, corrected
 from attnfuse.cost_model.cost import FREE, Cost
 from attnfuse.cost_model.devices import ON_THE_GPU, Device, Host
@@ -16,6 +16,7 @@ from attnfuse.ir.plan import Pins, Plan, Plans
 KERNELS = ("flash", "split_kv")
 # A decode step under a mask of data reads a static cache, of which our kernels skip at least this share on average.
 _DECODING, _UNFILLED = 8, 0.12
+_PEAK = 6.3  # TFLOP/s of one multiprocessor, in the fastest forward in 16 bits that was timed on an H100
 _SUMMARY_RATE = 2e6  # elements in a µs
 
 
@@ -82,6 +83,9 @@ def _price(kernel: str, family: str, problem: Problem, device: Device, pins: Pin
         return None
     estimate, host = _estimate(kernel, problem, tile, device), _times(kernel, problem, tile, device)[1]
     cost = corrected(_formula, families.filed_as(kernel, family), problem, 0, estimate, device) + Cost(host=host)
+    if family == families.sm90.NAME:  # far from the timings, a correction may exceed what the matrix units can do
+        least = formulas.total(formulas.FLOPS, problem) / (_PEAK * device.speed * device.multiprocessors * 1e6)
+        cost = replace(cost, kernels=max(cost.kernels, least))
     # Unsplit and over many queries, it is `flash` without the copy engine and without the slowest tiles first.
     like_flash = kernel == "split_kv" and tile.plan.splits == 1 and problem.queries > 4 * tile.plan.block_q
     if (

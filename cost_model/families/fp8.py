@@ -1,5 +1,7 @@
 """The tiles of Hopper's forward where both products take 8 bits, and the price of preparing its operands."""
 
+import numpy as np
+
 from attnfuse.cost_model.cost import Cost
 from attnfuse.cost_model.devices import Device, Host
 from attnfuse.cost_model.families import sm90
@@ -9,9 +11,9 @@ from attnfuse.ir.plan import Pins, Plan, padded
 
 NAME, PREFIX = "fp8", "fp8 "
 _TILE = 128
-# TFLOP/s in the inner loop, for operands that are e4m3 and for those that are quantised, by the most channels of both.
-# They were fitted on an H100.
-_RATES: dict[int, tuple[float, float]] = {128: (655, 530), 256: (1060, 770), 512: (1250, 1160)}
+# TFLOP/s in the inner loop, for operands that are e4m3 and for those that are quantised, by the channels of k and v.
+# They were fitted on an H100. In between, it is the time of a step that grows evenly.
+_RATES: dict[int, tuple[float, float]] = {128: (655, 500), 256: (1060, 790), 512: (1300, 1230)}
 _OVERHEAD = 1.5  # steps
 _STREAMING = 0.72  # the share of the bandwidth that preparing gets
 
@@ -23,7 +25,10 @@ def forward(kernel: str, problem: Problem, device: Device, pins: Pins) -> list[T
     if not (allowed and suits and sm90.can_copy(problem, device) and min(sizes) > 32 and max(sizes) <= 256):
         return []
     keys, values = key_width(problem) + 16 * (0 < problem.second <= 16), padded(problem.value_channels)
-    rate = next((found for most, found in _RATES.items() if keys + values <= most), _RATES[512])[not problem.fp8_q]
+    steps = [channels / rates[not problem.fp8_q] for channels, rates in _RATES.items()]
+    rate = (keys + values) / float(
+        np.interp(keys + values, list(_RATES), steps, right=(keys + values) / 512 * steps[-1])
+    )
     rate *= sm90.LOADED if problem.program_tiles > bool(problem.bias) and problem.program else 1
     for stages, buffers in (4, 2), (3, 2), (2, 2), (2, 1):
         plan = Plan(_TILE, _TILE, 8, stages, tma=True, family=sm90.NAME, buffers=buffers, fp8=True)

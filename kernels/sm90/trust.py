@@ -21,7 +21,7 @@ Outcome = tuple[
     list[Tensor], Steps | None
 ]  # of a first call: its results, and the steps unless the next must decide again
 TESTED = "3.6", "3.8"  # on a GPU
-TESTED_IN_FP8: tuple[str, ...] = ()
+TESTED_IN_FP8 = ("3.6",)
 _FP8_EPS = 2.0**-4
 _ROUNDINGS = 4  # of a result's largest element, by which two kernels may differ
 _NOISE = 1e-4  # of the largest of all results: where terms cancel, nothing but their rounding is left
