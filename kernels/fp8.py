@@ -76,8 +76,8 @@ def dequantised(
     if tile.dtype == tl.uint8:
         tile = decoded(tile, C.layout.v_e5m2 if PART == "v_descale" else C.layout.k_e5m2)
         # Without this, Triton lays out the bytes for the product first, and reads each of v's on its own. That spares
-        # the wide tile a passage through shared memory, which pays only for the few rows of a decode step.
-        if _COMPILED and (C.tile.block_q > 16 or C.tile.latent):
+        # the wide tile a passage through shared memory, which pays for the few rows of a decode step on Hopper.
+        if _COMPILED and (C.tile.block_q > 16 or C.tile.latent or not _has_e4m3()):
             tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tl.float16, False, 2)
         if C.layout.v_descale if PART == "v_descale" else C.layout.k_descale:
             # The zeros that pad the tile take the factors of its last key and channel.

@@ -140,7 +140,7 @@ def test_what_is_not_served_is_pytorchs_own(ran, args):
     assert outcome(sdpa) == outcome(F.scaled_dot_product_attention) and not ran
 
 
-@pytest.mark.parametrize(("length", "trains", "ours"), [(64, False, False), (512, True, False), (4096, True, True)])
+@pytest.mark.parametrize(("length", "trains", "ours"), [(64, False, False), (2048, True, False), (8192, True, True)])
 def test_the_cost_model_leaves_small_calls_to_pytorch(monkeypatch, length, trains, ours):
     class Chosen(Exception):
         pass

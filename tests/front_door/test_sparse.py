@@ -66,7 +66,7 @@ def test_values_and_gradients(route, dtype, d_v):  # noqa: F811
     assert not got[0][0].any()
 
 
-@pytest.mark.parametrize("d_v", [256, 288])
+@pytest.mark.parametrize("d_v", [256, pytest.param(288, marks=pytest.mark.repeat)])
 def test_many_wide_heads_take_three_passes_in_chunks(route, monkeypatch, d_v):  # noqa: F811
     monkeypatch.setattr(prepare_picked, "_WRITTEN", 2 * 70 * 256)
     q, kv, indices = arguments(DTYPES[-1], 3, 70, 200, 150, 288)

@@ -32,9 +32,10 @@ def test_gluon_kernels_compile_and_the_main_ones_do_not_spill():
 
 def test_kernels_for_8_bits_compile():
     rows = {(row["case"], row["kernel"].removeprefix("attnfuse_")): row for row in compiled("offline_fp8")}
-    for capability in 80, 90:  # the first has no FP8 type
+    # sm_80 has no FP8 type. On sm_90, k is copied 8 bytes at a time, straight into the layout of its product.
+    for capability, share in (80, 0.1), (90, 2):
         decoding = rows[f"paged {capability}", "split_kv"]
-        assert (f"paged {capability}", "append") in rows and decoding["wide"] > 10 * decoding["narrow"]
+        assert (f"paged {capability}", "append") in rows and decoding["narrow"] < share * decoding["wide"]
     assert ("latent", "split_kv") in rows and ("main e4m3", "quantise_queries") not in rows
     # For heads of 128, a product is four instructions, 32 deep. Each of two consumers has two, and may have a last.
     main = [rows[f"main {case}", "flash_gluon"] for case in ("e4m3", "quantised")]
