@@ -42,17 +42,20 @@ def of(mask: Mask) -> Labels | None:
     return None
 
 
+def _ends(ordered: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each label, its first and its last place in `ordered`."""
+    return torch.searchsorted(ordered, labels), torch.searchsorted(ordered, labels, right=True) - 1
+
+
 def spans(labels: torch.Tensor, dim: int) -> list[torch.Tensor]:
     """For each label, its first and its last place along `dim`. They need not lie in runs."""
     labels = labels.movedim(dim, -1).long().contiguous()
     ordered, places = labels.sort(stable=True)
-    ends = torch.searchsorted(ordered, labels), torch.searchsorted(ordered, labels, right=True) - 1
-    return [places.gather(-1, end).movedim(-1, dim) for end in ends]
+    return [places.gather(-1, end).movedim(-1, dim) for end in _ends(ordered, labels)]
 
 
 def runs(labels: torch.Tensor, dim: int) -> list[torch.Tensor]:
     """For each label, the first and the last place of its run of equal ones along `dim`."""
     labels = labels.movedim(dim, -1)
     number = (labels != labels.roll(1, -1)).cumsum(-1).contiguous()
-    ends = torch.searchsorted(number, number), torch.searchsorted(number, number, right=True) - 1
-    return [end.movedim(-1, dim) for end in ends]
+    return [end.movedim(-1, dim) for end in _ends(number, number)]

@@ -33,13 +33,13 @@ _DQ_SLICE, _KEY_SLICE = 256, 128  # channels
 class _Launcher:
     """For the launches of one backward. Their operands go by the names of `Strides`."""
 
-    def __init__(self, one: Differentiating, saved: Saved, sums: Operands) -> None:
+    def __init__(self, one: Differentiating, saved: Saved, sums: Operands, scratch: BackwardScratch) -> None:
         dq, dk, *second = common.products(one.attention, sums.q, sums.k, sums.captured)
         names = "q", "k", "v", "grad", "out", "dq", "dk", "dv", "q2", "k2", "dq2", "dk2"
         views = one.q, one.k, one.v, saved.grad, saved.out, dq, dk, sums.v, *one.second, *second
         self.one, self.views, self.unit = one, dict(zip(names, views, strict=False)), stride_unit(*views)
         self.strides = common.by_operand(names, [x.broadcast_strides for x in views])
-        self.scratch = BackwardScratch(saved.stats, one.steps.buffer((2, *one.shape[:-1], 1), torch.float32))
+        self.scratch = scratch
 
     def delta(self, grad_lse: View | None, plan: Plan) -> None:
         one = self.one
@@ -48,24 +48,29 @@ class _Launcher:
         one.steps.launch(Launch(attnfuse_delta_picked, one.items * cdiv(one.extent.rows, plan.block_q), tensors, fixed))
 
     def launch(
-        self, kernel: Any, names: str, plan: Plan, part: str, count: int, held: tuple, given: tuple = (), rows: str = ""
+        self,
+        kernel: Any,
+        names: str,
+        plan: Plan,
+        part: str,
+        count: int,
+        held: tuple,
+        given: tuple = (),
+        exact: bool = False,
+        large: bool = False,
     ) -> None:
-        """With `count` programs for each row tile of one item. `held` follow the operands, and `given` the layout."""
+        """Launches `count` programs for each row tile. `held` follow the operands, and `given` the layout."""
         one = self.one
-        if rows == "repaired":
-            one = Differentiating(
-                one.steps, replace(one.call, attention=one.attention.repairing), one.given, one.row_axes
-            )
-        static, code = one.static(plan, rows == "repaired", rows == "large")
+        static, code = one.static(plan, exact, large)
         tensors = *map(self.views.get, names.split()), *held, one.captured
         static = static.having(unit=self.unit, overhangs=True)
         fixed = one.numbers, self.strides, one.extent, one.layout, *given, code, static
         programs = count * cdiv(one.extent.rows, plan.block_q)
         one.steps.launch(Launch(kernel, programs, tensors, fixed, plan.warps, plan.stages, part=part))
 
-    def in_one_pass(self, plan: Plan, part: str, rows: str = "") -> None:
+    def in_one_pass(self, plan: Plan, part: str, exact: bool = False, large: bool = False) -> None:
         names = "q k v grad dq dk dv q2 k2 dq2 dk2"
-        self.launch(attnfuse_backward_picked, names, plan, part, self.one.items, (self.scratch,), rows=rows)
+        self.launch(attnfuse_backward_picked, names, plan, part, self.one.items, (self.scratch,), (), exact, large)
 
     def in_three_passes(self, by_rows: Plan, by_keys: Plan) -> None:
         one, first = self.one, replace(by_rows, block_kv=2 * by_rows.block_kv, stages=by_rows.stages + 1)
@@ -104,26 +109,28 @@ def backward(
         dtype = torch.float32 if at in by_keys else tensors[at].dtype
         held[at] = steps.buffer(tensors[at].shape, dtype, zeros=at in by_keys)
     one = Differentiating(steps, call, given, call.group)
-    launcher, side = (
-        _Launcher(one, saved, operands.operands(call, held, sizes)),
-        one.small_tile(8192, plans.get("rest", SMALL)),
-    )
+    sums = operands.operands(call, held, sizes)
+    scratch = BackwardScratch(saved.stats, steps.buffer((2, *one.shape[:-1], 1), torch.float32))
+    launcher = _Launcher(one, saved, sums, scratch)
+    side = one.small_tile(8192, plans.get("rest", SMALL))
     small = Plan(side, side, 8 if one.q.shape[-1] > 256 else 4, 1, fma=plans["dkv"].fma)
     launcher.delta(saved.grad_lse, small)
     if "dq" in plans:
         launcher.in_three_passes(plans["dq"], plans["dkv"])
+        rare = small, "rest"
     else:
         launcher.in_one_pass(plans["dkv"], "dkv")
-    rare = (small, "rest") if "dq" in plans else (plans["dkv"], "dkv")
+        rare = plans["dkv"], "dkv"
     if one.constants(small)[0].pass_.any_size:
-        launcher.in_one_pass(*rare, "large")
+        launcher.in_one_pass(*rare, large=True)
     if attention.repair:
-        launcher.in_one_pass(*rare, "repaired")
+        repairing = Differentiating(steps, replace(call, attention=attention.repairing), given, call.group)
+        _Launcher(repairing, saved, sums, scratch).in_one_pass(*rare, exact=True)
 
     def result(at: int) -> View:
         if at in by_rows or at in by_keys:
             return held[at] if held[at].dtype == tensors[at].dtype else steps.copy(held[at], tensors[at].dtype)
         known: tuple = call, one.shape, given.sizes, [], [(at - 3, tensors[at].shape)]
-        return steps.work(scattered, *known, one.captured, (), (), *launcher.scratch[:2], like=[tensors[at]])[0]
+        return steps.work(scattered, *known, one.captured, (), (), *scratch[:2], like=[tensors[at]])[0]
 
     steps.results += [result(at) for at in (0, 1, 2, *[3 + at for at in wanted])]
