@@ -96,7 +96,8 @@ def uncompiled(case: Case, device: str = "cuda") -> dict[str, Run]:
 
 
 def warm(case: Case, make: Runs = _runs) -> None:
-    results = {name: run().float() for name, run in make(case).items()}
+    """Checks each candidate's third call, which takes the way that is timed."""
+    results = {name: [run() for _ in range(3)][-1].float() for name, run in make(case).items()}
     if case.dropout:  # the draws differ
         results = {name: x.std() for name, x in results.items()}
     for name, got in results.items():

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
 
 from attnfuse.ir.view import View
 from attnfuse.kernels import direct
@@ -45,19 +46,19 @@ class _Writer:
         return f"c{len(self.constants) - 1}"
 
     def allocate(self) -> None:
-        steps, shared, size, device = self.steps, [], 0, self.name(self.steps.device)
+        steps, shared, size, empty = self.steps, [], 0, f"empty_{self.steps.device.type}"
         tensors = [steps.results, *(step.args for step in steps.steps if isinstance(step, TorchStep))]
         seen = {view.root for view in _views(tensors)}
         for view in steps.buffers:
             if view.root in seen:
-                made = f"empty({self.name(view.shape)}, {self.name(view.strides)}, dtype={self.name(view.dtype)}"
-                self.lines.append(f"t{view.root} = {made}, device={device})")
+                form = map(self.name, (view.shape, view.strides, view.dtype))
+                self.lines.append(f"t{view.root} = {empty}({', '.join(form)})")
             else:
                 shared.append(f"p{view.root} = start + {self.name(size)}")
                 self._addressed.add(view.root)
                 size += -(-view.numel() * view.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         if shared:
-            self.lines += [f"scratch = empty({self.name((size,))}, (1,), dtype=bytes, device={device})"]
+            self.lines += [f"scratch = {empty}({self.name((size,))}, (1,), bytes)"]
             self.lines += ["start = scratch.data_ptr()", *shared]
 
     def address(self, x: Any) -> str:
@@ -106,7 +107,9 @@ def write(steps: Steps) -> Straight:
 
 @lru_cache(maxsize=256)
 def _maker(source: str) -> Callable[..., Run]:
-    scope: dict[str, Any] = {"empty": torch.empty_strided, "bytes": torch.uint8, "viewed": viewed}
+    # Inductor's way to allocate on the current device, which skips the dispatcher.
+    scope: dict[str, Any] = {"empty_cuda": _empty_strided_cuda, "empty_cpu": _empty_strided_cpu}
+    scope |= {"bytes": torch.uint8, "viewed": viewed}
     scope |= {"encoded": direct.encoded, "hooked": direct.hooked, "on": torch.cuda.device}
     scope["current"] = getattr(torch._C, "_cuda_getDevice", None)
     exec(compile(source, "<attnfuse steps>", "exec"), scope)

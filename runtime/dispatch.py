@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from attnfuse.cost_model.devices import Device
 from attnfuse.cost_model.problem import coarse
 from attnfuse.ir import operands, reference
 from attnfuse.ir.call import Call
+from attnfuse.ir.evaluate import run
 from attnfuse.ir.fp8 import E4M3
 from attnfuse.ir.plan import LINE
 from attnfuse.runtime import (
@@ -33,7 +34,8 @@ from attnfuse.runtime import (
     trials,
 )
 from attnfuse.runtime.autograd import AfterSdpa
-from attnfuse.runtime.operators import launch
+from attnfuse.runtime.library import ops
+from attnfuse.runtime.operators import launch, summarise
 
 Route = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -169,11 +171,11 @@ def _compact(x: Tensor) -> Tensor:
 
 
 def _in_lines(x: Tensor) -> Tensor:
-    return eager.step(emit.in_lines, x)  # type: ignore[no-any-return]
+    return eager.view(emit.in_lines, x)  # type: ignore[no-any-return]
 
 
-def _summaries(call: Call, sizes: Sequence[int], shape: tuple, device: torch.device, *masks: Tensor) -> list[Tensor]:
-    return emit.summaries(call, operands.with_groups(call, masks, shape[1]), sizes, shape, device)
+def _as_a_step(operator: Any, *args: Any) -> Any:
+    return summarise(*args) if operator is ops.summary.default else eager.view(operator, *args)
 
 
 @dataclass(slots=True)
@@ -231,7 +233,8 @@ def prepare(decided: Decided, tensors: Sequence[Tensor], sizes: Sequence[int], t
     if call.summaries:
         q, _, v = operands.shapes(call, tensors, sizes)
         shape = operands.scores(call, q, v, sizes)
-        summaries = eager.step(partial(_summaries, call, sizes, shape, tensors[0].device), *masks)
+        grouped = eager.view(lambda *given: operands.with_groups(call, given, shape[1]), *masks)
+        summaries = emit.summaries(call, grouped, sizes, shape, tensors[0].device, run if traced else _as_a_step)
     if by_heads and call.attention.dropout and not call.seeded:
         call = replace(call, seeded=True)
     return Launcher(call, sizes, masks, summaries)

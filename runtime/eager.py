@@ -13,50 +13,14 @@ import torch
 from torch import Tensor
 
 from attnfuse.runtime import bind, modes
+from attnfuse.runtime.tape import Tape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 SCALARS = {type(None), bool, int, float, str}
 _KINDS = "cuda", "cpu"  # of device
+_LATEST = 3  # kinds of call that are tried before the table, as a model's layers have few
 _C = torch._C
-
-
-class _Tape:
-    """The steps of one call. Tensors are numbered as they come: the arguments, and then the results of each step."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.held, self.given, self.repeatable = list(tensors), len(tensors), True
-        self.steps: list[tuple] = []
-
-    def places(self, tensors: Sequence[Tensor]) -> list[int]:
-        try:
-            return list(map(list(map(id, self.held)).index, map(id, tensors)))
-        except ValueError:
-            self.repeatable = False
-            return []
-
-    def add(self, function: Callable[..., Any], tensors: Sequence[Tensor], result: Any) -> None:
-        self.steps.append((function, self.places(tensors), isinstance(result, Tensor)))
-        self.held += [result] if isinstance(result, Tensor) else result or ()
-
-    def repeater(self, result: Any) -> Callable[[list[Tensor]], Any] | None:
-        steps, single = self.steps, isinstance(result, Tensor)
-        returned = self.places([result] if single else result or ())
-        if not (self.repeatable and returned):
-            return None
-
-        def repeat(held: list[Tensor]) -> Any:
-            for function, places, one in steps:
-                made = function(*[held[at] for at in places])
-                held += (made,) if one else made or ()
-            return held[returned[0]] if single else tuple([held[at] for at in returned])
-
-        if single and [step[1:] for step in steps] == [([*range(self.given)], False)] and returned == [self.given]:
-            only = steps[0][0]
-            return lambda held: only(*held)[0]
-        return repeat
-
-
-_tape: ContextVar[_Tape | None] = ContextVar("attnfuse.tape", default=None)
+_tape: ContextVar[Tape | None] = ContextVar("attnfuse.tape", default=None)
 whole = ContextVar("attnfuse.whole", default=False)  # while it is set, no call is repeated, and the host checks indices
 
 
@@ -68,6 +32,17 @@ def step(function: Callable[..., Any], *tensors: Tensor) -> Any:
     result = function(*tensors)
     if not torch.compiler.is_compiling() and (tape := _tape.get()):
         tape.add(function, tensors, result)
+    return result
+
+
+def view(function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """Runs a `step` that only rearranges each of the tensors, where it can without a copy.
+
+    A repeated call may take a shorter way to the same memory, so nothing may write to an argument through a result.
+    """
+    result = function(*tensors)
+    if not torch.compiler.is_compiling() and (tape := _tape.get()):
+        tape.add_views(function, tensors, result)
     return result
 
 
@@ -119,21 +94,29 @@ def replayed(fn: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or modes.is_observed() or whole.get():
             return fn(*args, **kwargs)
+        state = torch.is_grad_enabled(), _C._get_deterministic_algorithms(), *casts(), *kwargs
+        values, latest = (*args, *kwargs.values()) if kwargs else args, bind.table(fn)
+        for suits, run in latest.run or ():
+            if suits(state, values):
+                return run(values)
         if type(args[lengths] if lengths < len(args) else kwargs.get("cache_seqlens")) is int:  # new at every step
             return fn(*args, **kwargs)
-        parts = [fn, torch.is_grad_enabled(), _C._get_deterministic_algorithms(), *casts(), *kwargs]
-        if not (tensors := _describe((*args, *kwargs.values()), parts)):
+        if not (tensors := _describe(values, parts := [fn, *state])):
             return fn(*args, **kwargs)
-        if (known := bind.table(tuple(parts))).run:
-            return known.run(tensors)
-        token = _tape.set(tape := _Tape(tensors))
+        if replay := (known := bind.table(tuple(parts))).run:
+            known.run = replay = replay.replay(state, values) if type(replay) is Tape else replay
+            latest.run = replay, *(latest.run or ())[: _LATEST - 1]
+            return replay.run(values)
+        token = _tape.set(tape := Tape(values, torch.is_grad_enabled() and any(x.requires_grad for x in tensors)))
         try:
             result = fn(*args, **kwargs)
         finally:
             _tape.reset(token)
         given = dict(zip(names, args, strict=False)) | kwargs
-        if not any(isinstance(given.get(name), Tensor) for name in flags):  # whose truth is data
-            known.run = tape.repeater(result)
+        if tape.finish(result) and not any(
+            isinstance(given.get(name), Tensor) for name in flags
+        ):  # their truth is data
+            known.run = tape
         return result
 
     call.__code__ = call.__code__.replace(co_name=fn.__name__)  # Dynamo counts compilations by code object

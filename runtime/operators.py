@@ -108,17 +108,31 @@ def _within_spans(tensors: list[Tensor], described: str, keys: int) -> tuple[lis
     return [*tensors, *labels.spans(held, found.dim), *runs], narrowed.text
 
 
-def _summary(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Tensor:
+def _bound_summary(
+    tensors: list[Tensor], sizes: list[int], described: str, shape: Sequence[int], device: torch.device
+) -> bind.Bound:
     rank = len(shape)
-    if shape[-1] >= labels.LONG:
-        tensors, described = _within_spans(tensors, described, shape[-1])
 
     def write(steps: Any, numbers: list[int]) -> None:
         from attnfuse.kernels.prepare_summary import summarise
 
         steps.results.append(summarise(steps, text.loads(described), numbers[:rank], steps.arguments, numbers[rank:]))
 
-    return bind.unplanned((described, rank), write, tensors, shape + sizes, device).run(*tensors)[0]
+    return bind.unplanned((described, rank), write, tensors, [*shape, *sizes], device)
+
+
+def _summary(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Tensor:
+    if shape[-1] >= labels.LONG:
+        tensors, described = _within_spans(tensors, described, shape[-1])
+    return _bound_summary(tensors, sizes, described, shape, device).run(*tensors)[0]
+
+
+def summarise(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Any:
+    """Runs the operator `summary` as a step of an eager call. Where nothing could tell, it skips the dispatcher."""
+    rest = sizes, described, shape, device
+    if shape[-1] >= labels.LONG or not modes.is_direct(tensors):
+        return eager.step(lambda *given: ops.summary.default(list(given), *rest), *tensors)
+    return eager.step(_bound_summary(tensors, *rest), *tensors)[0]
 
 
 def _summary_fake(tensors: Any, sizes: Any, described: str, shape: list[int], device: torch.device) -> Tensor:

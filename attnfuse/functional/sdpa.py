@@ -106,9 +106,9 @@ def _described(
     """Returns the arguments of `_call` except for the kernel, and the call's tensors."""
     batch, keys, masks = tuple(given[0].shape[:-3]), given[1].shape[-2], given[3:]
     tensors = [
-        x if len(batch) == 1 and x.shape[:-3] == batch else eager.step(partial(_at_rank_4, batch), x) for x in given[:3]
+        x if len(batch) == 1 and x.shape[:-3] == batch else eager.view(partial(_at_rank_4, batch), x) for x in given[:3]
     ]
-    tensors += [eager.step(partial(_as_a_mask, batch, keys), x) for x in masks]
+    tensors += [eager.view(partial(_as_a_mask, batch, keys), x) for x in masks]
     q, mask = tensors[0], tensors[3] if masks else None
     numbers = tuple([guard_scalar(x) for x in (guard_scalar(q.shape[3]) ** -0.5 if scale is None else scale, dropout)])
     is_bias = mask is not None and mask.is_floating_point() and (mask.requires_grad or guard_scalar(mask.shape[1] > 1))
@@ -147,7 +147,7 @@ def _uncompiled(
     if not verdict.run or (decided := dispatch.decide(_call(*form, "cheapest"), tensors, [], False)).call.in_pytorch:
         return None
     out = dispatch.prepare(decided, tensors, [], False)(tensors)[0]
-    return eager.step(partial(_shaped, query.shape[:-2]), out)
+    return eager.view(partial(_shaped, query.shape[:-2]), out)
 
 
 def _compiled(
