@@ -125,6 +125,22 @@ def test_arguments_that_were_one_tensor_may_part():
     assert torch.equal(functional.flash_attn_func(q, k, v), functional.flash_attn_func.__wrapped__(q, k, v))
 
 
+def test_more_kinds_of_call_than_are_tried_first_take_turns(checked):
+    attend, window = functional.flash_attn_func, [0, 0]
+    for _ in range(4):
+        for window[0], scale in ((1, 0.5), (2, 0.5), (2, 1), (5, None), (1, None)):
+            args = dense(8)
+            got = attend(*args, softmax_scale=scale, window_size=window)
+            assert torch.equal(got, attend.__wrapped__(*args, softmax_scale=scale, window_size=window))
+    assert len(checked) == 5 + 4 * 5
+
+
+def test_keywords_in_another_order_keep_their_meaning():
+    (q, k, v), attend = dense(), functional.flash_attn_func
+    warm(attend, q, k=k, v=v)
+    assert torch.equal(attend(q, v=k, k=v), attend.__wrapped__(q, v, k))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_write_to_a_cache_is_counted(mode, checked):
     args = appending()
@@ -168,6 +184,8 @@ def test_a_call_that_differs_is_checked(checked):
     for args, window in [((q, k, v), (1.0, 0)), ((q, k.bfloat16(), v), (1, 0)), ((q, k, v.to("meta")), (1, 0))]:
         with pytest.raises((TypeError, ValueError), match="attnfuse"):
             attend(*args, window_size=window)
+    with pytest.raises((TypeError, ValueError, RuntimeError)):
+        attend(q.to_sparse(), k, v, window_size=(1, 0))
     checked.clear()
     for other in (normal(q.numel() + 1)[1:].view(q.shape), normal(2, 2, 32, 16).transpose(1, 2), q._neg_view()):
         attend(other, k, v, window_size=(1, 0))

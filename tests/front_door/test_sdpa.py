@@ -96,6 +96,34 @@ def test_a_repeated_call_reads_its_new_mask(ran):
     assert ran == ["forward"]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", CASES)
+def test_a_repeated_call_finds_its_tensors_wherever_they_start(ran, name, mode):
+    rows, keys, mask, options = CASES[name]
+    masks = [] if mask is None else [mask.to(DEVICE)]
+
+    def moved(x, start):
+        return torch.cat([x.new_zeros(start), x.flatten()])[start:].view(x.shape)
+
+    for start in (16, 0, 48, 32):
+        args = [torch.randn(shape, device=DEVICE) for shape in (rows, keys, keys)] + [x.roll(start, -1) for x in masks]
+        with mode():
+            got = sdpa(*(moved(x, start) for x in args), **options)
+        torch.testing.assert_close(got, theirs(*args, **options))
+        assert got.is_inference() == (mode is torch.inference_mode)
+    assert ran == ["forward"]
+
+
+def test_a_repeated_call_sees_a_write_to_frozen_keys_before_its_backward():
+    q, k = randn(HALF, 2, 20, 16).requires_grad_(), randn(HALF, 2, 37, 16)
+    with torch.enable_grad():
+        for _ in range(3):
+            out = sdpa(q, k, k)
+        k.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
 @pytest.mark.parametrize("by_heads", [False, True])
 def test_the_result_and_the_gradients_lie_as_q_does(by_heads):
     x = randn(HALF, 2, 3, 20, 16) if by_heads else randn(HALF, 2, 20, 3, 16).transpose(1, 2)
