@@ -12,24 +12,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from attnfuse.kernels.arguments import Env, Extent, Layout, Scratch, Strides
-from attnfuse.kernels.bits import load_words
 from attnfuse.kernels.memory import source_of
 from attnfuse.kernels.sequences import item_in, row_id_of
 from attnfuse.kernels.sm90.cache import take_keys
-from attnfuse.kernels.sm90.codes import no_weights
 from attnfuse.kernels.sm90.fp8 import (
-    Running,
-    as_rows,
-    concluded,
-    descaled,
-    levelled,
     new_boards,
-    no_rows,
-    start_block,
-    weighed,
-    with_share,
 )
+from attnfuse.kernels.sm90.fp8_loop import attend_in_fp8
 from attnfuse.kernels.sm90.keys import Descriptors, ForwardGiven, ForwardPipes, produce
+from attnfuse.kernels.sm90.notes import bias_in, read_keys
 from attnfuse.kernels.sm90.pipes import (
     Lane,
     down,
@@ -42,12 +33,10 @@ from attnfuse.kernels.sm90.pipes import (
     no_sums,
     pieces_of,
     product_layout,
-    read_note,
     release,
     release_earlier,
     release_sent,
     send,
-    slot_at,
     start_scores,
     start_sums,
     take,
@@ -60,16 +49,14 @@ from attnfuse.kernels.sm90.rows import (
     correct,
     guess,
     logits_of,
-    narrow_columns,
     narrow_rows,
     narrowed,
-    no_words,
     rescaled,
     soften,
     warp_reaches,
 )
-from attnfuse.kernels.sm90.tickets import TileJob, new_jobs, next_job, sequence_in
-from attnfuse.kernels.softmax import SoftmaxState, factor_of, finish, leave_marks
+from attnfuse.kernels.sm90.tickets import new_jobs, next_job, sequence_in
+from attnfuse.kernels.softmax import SoftmaxState, finish, leave_marks
 from attnfuse.kernels.tiles import locate, row_bounds
 
 
@@ -84,39 +71,6 @@ def new_query_lane(q: tl.tuple, out: tl.tuple, C: tl.constexpr) -> tl.tuple:
         else:
             results += new_pieces(C.tile.buffers, 64, (out[piece],))
     return lane, results
-
-
-@triton.jit
-def read_keys(
-    pipes: ForwardPipes,
-    slot: tl.tensor,
-    tile: tl.tensor,
-    work: RowWork,
-    given: ForwardGiven,
-    PART: tl.constexpr,
-    C: tl.constexpr,
-) -> tl.tuple:
-    """The note on a key tile, and the slot and the words of its bits. Those arrive while the scores are computed."""
-    if C.mask.bits:
-        note, edge = read_note(pipes.notes, slot, 2)
-        words = no_words()
-        if edge >= 0:
-            summary, strides, listed = (
-                given.scratch.summary,
-                given.strides.summary,
-                tl.cdiv(work.env.keys, C.tile.block_kv),
-            )
-            held, streamed = 64 * PART + narrow_rows(), narrow_columns()
-            words = load_words(summary, work.at, tile, strides, listed, edge, held, streamed, C.tile.block_q, C)
-        result = note, edge, words
-    else:
-        result = read_note(pipes.notes, slot, 1)[0], -1, 0
-    return result
-
-
-@triton.jit
-def bias_in(k_lane: Lane, slot: tl.tensor, PART: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return k_lane.tiles[len(k_lane.tiles) - 1].index(slot).slice(64 * PART, 64).load(product_layout(C.tile.block_kv))
 
 
 @triton.jit
@@ -140,108 +94,6 @@ def await_logits(
         gather_warps()
     release(k_lane.ring, slot)
     return logits_of(score, note, work, PROGRAM, C, edge, words, bias if C.layout.bias else None)
-
-
-@triton.jit
-def logits_in_fp8(
-    score: tl.tensor,
-    pipes: ForwardPipes,
-    slot: tl.tensor,
-    turn: tl.tensor,
-    told: tl.tuple,
-    of_rows: tl.tuple,
-    work: RowWork,
-    PART: tl.constexpr,
-    PROGRAM: tl.constexpr,
-    C: tl.constexpr,
-) -> Logits:
-    score = descaled(score, pipes.scales, turn, of_rows, C)
-    bias = bias_in(pipes.k_lane, slot, PART, C) if C.layout.bias else None
-    return logits_of(score, told[0], work, PROGRAM, C, told[1], told[2], bias)
-
-
-@triton.jit
-def release_step(pipes: ForwardPipes, turn: tl.tensor, first: tl.tensor, C: tl.constexpr) -> None:
-    """Releases the k of this turn and the v of the one before, unless those precede a job's `first`."""
-    if turn >= first:
-        if C.layout.bias:
-            gather_warps()
-        release(pipes.k_lane.ring, slot_at(pipes.k_lane.ring.free, turn))
-        if turn > first:
-            release(pipes.v_lane.ring, slot_at(pipes.v_lane.ring.free, turn - 1))
-
-
-@triton.jit
-def add_block(sums: tl.tuple, rescale: tl.tensor, weights: tl.tensor, block: tl.tuple) -> tl.tuple:
-    """One piece after another, as the registers hold only one beside the sums."""
-    found: tl.tuple = ()
-    for piece in tl.static_range(len(sums)):
-        share = hopper.warpgroup_mma_wait(0, deps=[start_block(weights, block[piece])])
-        found += (with_share(sums[piece], rescale, share),)
-    return found
-
-
-@triton.jit
-def attend_in_fp8(
-    PART: tl.constexpr,
-    pipes: ForwardPipes,
-    given: ForwardGiven,
-    job: TileJob,
-    q: tl.tuple,
-    sums: tl.tuple,
-    work: RowWork,
-    jobs_done: tl.tensor,
-    steps_done: tl.tensor,
-    PROGRAM: tl.constexpr,
-    C: tl.constexpr,
-) -> tl.tuple:
-    """The sums, `row_max` and `row_sum` of a job that has steps."""
-    k_lane, v_lane, boards = pipes.k_lane, pipes.v_lane, pipes.scales
-    row_max, row_sum = begin_rows(C)
-    state, of_rows = Running(row_max, row_sum, row_max, no_rows(C)), (no_rows(C), no_rows(C))
-    if C.tile.quantised:
-        row, extent = job.tile * C.tile.block_q + 64 * PART + narrow_rows(), given.extent
-        sequence = sequence_in(job, extent, C)
-        Own = given.scratch.row_scales + 2 * row_id_of(job.item, row, sequence, extent.queries, extent.rows, C)
-        inside = row < sequence.queries
-        of_rows = as_rows(tl.load(Own, inside, 1.0), C), as_rows(tl.load(Own + 1, inside, 0.0), C)
-    k_slot, stop = take_keys(k_lane, steps_done, C), steps_done + job.steps
-    release_earlier(pipes.q_lanes[PART].ring, jobs_done, True, C)
-    if C.tile.overlaps:  # a tile's maxima are found beside the product of the one before, or at first of zeros
-        v_slot, weights, rescale = take_keys(v_lane, steps_done, C), no_weights(C), no_rows(C)
-        for turn in range(steps_done, stop):
-            scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
-            share = start_block(weights, v_lane.tiles[0].index(v_slot))
-            # All barriers are passed while the scores are computed.
-            told, slot = read_keys(pipes, k_slot, job.tile, work, given, PART, C), k_slot
-            release_step(pipes, turn - 1, steps_done, C)
-            v_slot = take_keys(v_lane, turn, C)
-            if turn + 1 < stop:
-                k_slot = take_keys(k_lane, turn + 1, C)
-            score = hopper.warpgroup_mma_wait(1, deps=[scoring])
-            logits = logits_in_fp8(score, pipes, slot, turn, told, of_rows, work, PART, PROGRAM, C)
-            found = levelled(logits, state, boards, turn, of_rows, C)
-            sums = (with_share(sums[0], rescale, hopper.warpgroup_mma_wait(0, deps=[share])),)
-            weights, rescale, state = weighed(found, state, C)
-        share = start_block(weights, v_lane.tiles[0].index(v_slot))
-        release_step(pipes, stop - 1, steps_done, C)
-        sums = (with_share(sums[0], rescale, hopper.warpgroup_mma_wait(0, deps=[share])),)
-        release(v_lane.ring, v_slot)
-    else:
-        for turn in range(steps_done, stop):
-            scoring = start_scores(q, in_slot(k_lane.tiles, k_slot))
-            told, v_slot = read_keys(pipes, k_slot, job.tile, work, given, PART, C), take_keys(v_lane, turn, C)
-            score = hopper.warpgroup_mma_wait(0, deps=[scoring])
-            logits = logits_in_fp8(score, pipes, k_slot, turn, told, of_rows, work, PART, PROGRAM, C)
-            if C.layout.bias:
-                gather_warps()
-            release(k_lane.ring, k_slot)
-            weights, rescale, state = weighed(levelled(logits, state, boards, turn, of_rows, C), state, C)
-            if turn + 1 < stop:
-                k_slot = take_keys(k_lane, turn + 1, C)
-            sums = add_block(sums, rescale, weights, in_slot(v_lane.tiles, v_slot))
-            release(v_lane.ring, v_slot)
-    return concluded(sums, state, of_rows[1] * factor_of("shown", work.env, PROGRAM), C)
 
 
 @triton.jit
