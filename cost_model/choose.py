@@ -103,11 +103,13 @@ def _pytorch(call: Call, posed: Posed, source: Circumstances, device: Device) ->
     loads = form.bias.find("load") if form.bias else []
     shared = not source.traced and all(load.value < attention.mask.count("load") for load in loads)
     building = (1 + SETTLING * bool(form.sinks_rows and attention.mask.addends)) * (3 / _LAYERS if shared else 1.0)
-    if call.pins.stands_in:  # SDPA gets the mask as it is, and makes an addend of a boolean one
+    more = FREE
+    if call.pins.stands_in:  # SDPA gets the mask as it is. For a boolean one it fills two scalars, and makes an addend
         building = any(load.dtype == torch.bool for load in loads)
+        more = Cost(host=Host.PASSING_ON) + Cost(around=device.launch, host=Host.POINTWISE) * (2 * building)
     usage = Usage(form.causal, mask, False, 0, (call.pins.lengths == "growing") / _LAYERS, call.gradients, building)
     usage = replace(usage, repeats=pytorch.repeats(problem, usage, device))
-    return pytorch.price(problem, usage, device) + written * source.learns_bias, usage
+    return pytorch.price(problem, usage, device) + written * source.learns_bias + more, usage
 
 
 class Entries(NamedTuple):
@@ -135,12 +137,12 @@ def enter(call: Call, posed: Posed, source: Circumstances, device: Device) -> En
     mine = offer(problem, device, pins, call.gradients, share=share)
     if mine is None or (dropout and not offer(problem, device, pins, True)):
         return Entries(Contest({"sdpa": theirs}, ("sdpa",), device, pins.cuda_graphs), None, usage)
-    copying = copies.realign(source.masks, device) * share + copies.realign(source.biases, device)
-    python = Host.STANDING_IN + Host.ITS_SUMMARY * bool(problem.summary) + Host.ITS_BACKWARD * call.gradients
-    copying += Cost(host=python) * pins.stands_in
+    masks, biases = (copies.realign(size, device, source.traced) for size in (source.masks, source.biases))
+    copying = masks * share + biases + Cost(host=Host.STANDING_IN_BACKWARD) * (pins.stands_in and call.gradients)
     only_ours = source.only_ours or ((call.gradients or dropout) and not pins.stands_in) or pins.kernel != "auto"
     allowed = (mine.kernel,) if only_ours else ("sdpa", mine.kernel)
     costs = {mine.kernel: mine.cost + copying, "sdpa": theirs}
+    costs = {name: replace(x, host=x.host * Host.BUSY) for name, x in costs.items()} if pins.stands_in else costs
     return Entries(Contest(costs, allowed, device, pins.cuda_graphs), mine, usage)
 
 

@@ -22,9 +22,9 @@ def join_gradients(problem: Problem, device: Device) -> Cost:
     return _copy(q + _kv_bytes(problem), 1, device)
 
 
-def realign(size: int, device: Device) -> Cost:
-    """Padding the rows of a mask or a bias of this many bytes."""
-    return _copy(size, 1, device) if size else FREE
+def realign(size: int, device: Device, compiled: bool = True) -> Cost:
+    """Padding the rows of a mask or a bias of this many bytes. Eager PyTorch fills it, and then copies by elements."""
+    return FREE if not size else _copy(size, 1, device) if compiled else _copy(3 * size, 2, device)
 
 
 def join_channels(problem: Problem, device: Device) -> Cost:

@@ -116,9 +116,10 @@ class Host:
     OPERATOR = 14.0  # dispatch, look-up and allocation of one of ours
     LAUNCH = 7.0
     TMA = 4.0
-    # What Python adds where it takes the place of one call of SDPA: to any call, under a mask of data, and with
-    # a backward. They were fitted to calls that ran alone, where nothing hides the wait for the first launch.
-    STANDING_IN, ITS_SUMMARY, ITS_BACKWARD = 15.0, 60.0, 900.0
+    PASSING_ON = 2.0  # a call of our SDPA function to PyTorch's
+    # What that function's backward adds. It is fitted to calls that ran alone, where autograd's thread wakes up cold.
+    STANDING_IN_BACKWARD = 600.0
+    BUSY = 1.4  # times as long as all these, on a shared host. That function must not lose there either
 
 
 def matmul_estimate(capability: int, multiprocessors: int) -> float:

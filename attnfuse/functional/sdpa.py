@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from attnfuse import compilers, door
@@ -121,30 +122,36 @@ def _shaped(leading: Sequence[int], out: Tensor) -> Tensor:
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 
-def _verdict(q: Tensor, k: Tensor, mask: Tensor | None, dropout: Any, causal: Any, precision: Any) -> bind.Bound:
-    """Returns the cache entry whose `run` says whether our kernels are faster for calls like this one.
-
-    Either answer gives right results for any call, so the key is short and quick. Under dropout, both runs of a
-    checkpoint share one entry, although only the second may need gradients.
-    """
-    work = q.shape, k.numel().bit_length(), q.dtype, mask is None, causal, dropout or q.requires_grad, precision
-    return bind.table(work)
-
-
-@replayed
-def _uncompiled(
+def _posed(
     query: Any, key: Any, value: Any, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any, precision: Any
-) -> Any:
-    """Runs an eager call on our kernels, or returns None if PyTorch's function is to serve it."""
+) -> tuple[tuple, list[Tensor]] | None:
+    """Describes an eager call as `_described` does, or returns None if our kernels cannot serve it."""
     given = _cast(query, key, value, mask)
     if modes.is_transformed() or modes.is_traced(query) or not _serves(given, dropout, causal, scale, grouped):
         return None
-    form, tensors = _described(given, dropout, causal, scale, precision)
-    verdict = _verdict(query, key, mask, dropout, causal, precision)
-    if verdict.run is None:
-        asked = _call(*form, "auto").pinning(stands_in=True)
-        verdict.run = not dispatch.decide(asked.training if dropout else asked, tensors, [], False).call.in_pytorch
-    if not verdict.run or (decided := dispatch.decide(_call(*form, "cheapest"), tensors, [], False)).call.in_pytorch:
+    return _described(given, dropout, causal, scale, precision)
+
+
+def _is_faster(*args: Any) -> bool | None:
+    """Returns whether our kernels are faster for an eager call, or None if they cannot serve it.
+
+    Dropout is priced with a backward, since a run without gradients may be repeated with them, and must draw alike.
+    """
+    if not (posed := _posed(*args)):
+        return None
+    asked = _call(*posed[0], "auto").pinning(stands_in=True)
+    return not dispatch.decide(
+        asked.training if asked.attention.dropout else asked, posed[1], [], False
+    ).call.in_pytorch
+
+
+@replayed
+def _uncompiled(query: Any, *rest: Any) -> Tensor | None:
+    """Runs an eager call on our kernels, or returns None if PyTorch's function is to serve it."""
+    if not (posed := _posed(query, *rest)):
+        return None
+    form, tensors = posed
+    if (decided := dispatch.decide(_call(*form, "cheapest"), tensors, [], False)).call.in_pytorch:
         return None
     out = dispatch.prepare(decided, tensors, [], False)(tensors)[0]
     return eager.view(partial(_shaped, query.shape[:-2]), out)
@@ -152,7 +159,7 @@ def _uncompiled(
 
 def _compiled(
     query: Any, key: Any, value: Any, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any, precision: Any
-) -> Any:
+) -> Tensor | None:
     """Puts a traced call into the graph as our operator, or returns None if PyTorch's function is to serve it."""
     given = _cast(query, key, value, mask)
     if compilers.wants_pytorch(quantises(precision)) or not _serves(given, dropout, causal, scale, grouped):
@@ -187,22 +194,26 @@ def scaled_dot_product_attention(
     Under `torch.compile` the choice is made once, as the graph is traced, and a call with gradients or dropout takes
     our kernels. The attnfuse backend and `torch.export` see PyTorch's function.
     """
-    sdpa, ours = _SDPA, None
+    sdpa = _SDPA
     if precision is not None:
         quantises(precision)
     if F.scaled_dot_product_attention is not _SDPA and compilers.sdpa_is_hooked():
         sdpa = F.scaled_dot_product_attention
-    elif torch.compiler.is_dynamo_compiling():
-        ours = _compiled
-    elif type(query) in modes.PLAIN and uses_kernels(query):
-        try:
-            theirs = _verdict(query, key, attn_mask, dropout_p, is_causal, precision).run is False
-            ours = None if theirs else _uncompiled
+    elif is_dynamo_compiling():
+        out = _compiled(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision)
+        if out is not None:
+            return out
+    elif type(query) in modes.PLAIN and (query.is_cuda or uses_kernels(query)):
+        try:  # Either verdict gives right results for any call, so similar calls share one under a short, quick key.
+            kind, trains = attn_mask is None or attn_mask.dtype, dropout_p or query.requires_grad
+            verdict = bind.table(
+                (query.shape, key.numel().bit_length(), query.dtype, kind, is_causal, trains, precision)
+            )
         except (AttributeError, RuntimeError, TypeError):  # an argument is nested, or of another type
-            pass
-    if (
-        ours
-        and (out := ours(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision)) is not None
-    ):
-        return out  # type: ignore[no-any-return]
+            verdict = None
+        if verdict and verdict.run is not False:
+            args = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision
+            verdict.run = verdict.run or _is_faster(*args)
+            if verdict.run and (out := _uncompiled(*args)) is not None:
+                return out
     return sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

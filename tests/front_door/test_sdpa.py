@@ -168,19 +168,38 @@ def test_what_is_not_served_is_pytorchs_own(ran, args):
     assert outcome(sdpa) == outcome(F.scaled_dot_product_attention) and not ran
 
 
-@pytest.mark.parametrize(("length", "trains", "ours"), [(64, False, False), (2048, True, False), (8192, True, True)])
-def test_the_cost_model_leaves_small_calls_to_pytorch(monkeypatch, length, trains, ours):
+@pytest.fixture
+def is_ours(monkeypatch):
+    """Says whether an H100 would give a call to our kernels."""
+
     class Chosen(Exception):
         pass
 
     def prepare(*_):
         raise Chosen
 
+    def ask(*args, **options):
+        try:
+            return sdpa(*args, **options) is None
+        except Chosen:
+            return True
+
     monkeypatch.setattr(dispatch, "profile", lambda *_: (profiles.target("h100"), False))
     monkeypatch.setattr(dispatch, "prepare", prepare)
-    q = torch.zeros(1, 16, length, 96, dtype=torch.float16, device=DEVICE, requires_grad=trains)
-    with torch.set_grad_enabled(trains), pytest.raises(Chosen) if ours else torch.enable_grad():
-        sdpa(q, q, q, is_causal=True)
+    return ask
+
+
+@pytest.mark.parametrize(("length", "ours"), [(64, False), (2048, False), (8192, True)])
+def test_a_small_call_with_a_backward_is_left_to_pytorch(is_ours, length, ours):
+    q = torch.zeros(1, 16, length, 96, dtype=torch.float16, device=DEVICE, requires_grad=True)
+    with torch.enable_grad():
+        assert is_ours(q, q, q, is_causal=True) == ours
+
+
+def test_a_small_call_is_taken_where_pytorch_would_have_to_convert_its_mask(is_ours):
+    q, k = (torch.zeros(2, 16, length, 128, dtype=torch.float16, device=DEVICE) for length in (1, 1024))
+    keep = torch.ones(2, 1, 1, 1024, dtype=torch.bool, device=DEVICE)
+    assert [is_ours(q, k, k, mask) for mask in (keep, keep.half(), None)] == [True, False, False]
 
 
 @pytest.mark.parametrize(("dropout", "learns"), [(0.0, False), (0.1, False), (0.0, True)])
