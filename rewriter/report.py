@@ -12,6 +12,7 @@ from torch import fx
 from attnfuse.cost_model.problem import Problem
 from attnfuse.rewriter.owners import PATH
 
+_DETOUR = re.compile(r"\.forward(\.__closure__\[\d+\]\.cell_contents|\.__wrapped__)+\.__self__")  # of a wrapped method
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # of a layer, in a module's path
 _MOST_RUNS = 4
 _VARIABLE = re.compile(r"\b[LG]\['[^']*'\](?:\[\d+\]|\.__self__|\.__closure__\[\d+\]\.cell_contents)*")
@@ -106,7 +107,7 @@ def module_of(node: fx.Node) -> str:
     path = _VARIABLE.sub("", path, 1)  # what is left of Dynamo's expression for the module
     while (shorter := re.sub(r"^getattr\((.*), ('.*?'|\".*?\")\)", r"\1[\2]", path)) != path:
         path = shorter
-    parts = (next(filter(None, groups), "") for groups in _STEP.findall(path))
+    parts = (next(filter(None, groups), "") for groups in _STEP.findall(_DETOUR.sub("", path)))
     return ".".join(part for part in parts if part not in ("", "__dict__", "_modules", "_orig_mod"))
 
 

@@ -130,7 +130,7 @@ def test_run_says_that_nothing_was_compiled_unless_it_only_launched(module, spea
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, module, sys)
     inside._show(Report(), os.getpid())
-    assert ("found no attention" in capsys.readouterr().err) == speaks
+    assert ("no graph with attention" in capsys.readouterr().err) == speaks
 
 
 @pytest.mark.parametrize(("arguments", "word"), [([], "needs a script"), (["-m"], "needs"), (["trl"], "no such file")])

@@ -209,6 +209,16 @@ def test_the_report_spells_paths_as_named_modules_does():
     assert [site.module for site in attnfuse.explain(Odd())(X).sites] == PATHS
 
 
+def test_the_report_names_a_module_under_a_forward_that_was_wrapped():
+    def wrapped(forward):
+        return lambda x: forward(x)
+
+    model = Model(2)
+    for block in model.blocks:
+        block.forward = wrapped(wrapped(block.forward))
+    assert [site.module for site in attnfuse.explain(model)(X).sites] == ["blocks.0.attn", "blocks.1.attn"]
+
+
 def test_a_graph_that_is_not_dynamos():
     model = nn.Sequential()
     for key in KEYS[:2]:

@@ -12,7 +12,7 @@ from attnfuse.tools.run import SETTINGS
 
 _LAUNCHERS = {"torch.distributed.launcher", "accelerate.commands.launch"}  # Trainer imports the package of the second
 _NOTHING = (
-    "attnfuse: torch.compile found no attention in this process, so there is no report. Code that it does not compile "
+    "attnfuse: no graph with attention was compiled here, so there is no report. Code that is not compiled "
     'with Inductor is not fused, except in a model with attn_implementation="attnfuse"'
 )
 
