@@ -50,9 +50,12 @@ def _kind(n: int) -> int:
 def layouts(tensors: Sequence[Tensor]) -> list[tuple]:
     """Returns all that a launch assumes of its tensors.
 
-    An address is null where memory was freed, as a sharded weight's is.
+    Where memory was freed, as a sharded weight's is, a tensor's address is just its offset.
     """
-    return [(x.shape, x.stride(), x.dtype, x.device, (address := x.data_ptr()) and address % 16 + 1) for x in tensors]
+    return [
+        (x.shape, x.stride(), x.dtype, x.device, (at := x.data_ptr()) > x.storage_offset() * x.itemsize and at % 16 + 1)
+        for x in tensors
+    ]
 
 
 def _first(bound: Bound, key: tuple, prepare: Any, sizes: Sequence[int], laid: list[tuple], device: Any) -> None:

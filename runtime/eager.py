@@ -4,6 +4,7 @@ The first call notes each `step` that it takes from its arguments to its results
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import wraps
@@ -24,13 +25,18 @@ _tape: ContextVar[Tape | None] = ContextVar("attnfuse.tape", default=None)
 whole = ContextVar("attnfuse.whole", default=False)  # while it is set, no call is repeated, and the host checks indices
 
 
+def _noting() -> Tape | None:
+    """`torch.compiler.is_compiling` would not do here, as it also holds while another thread compiles."""
+    return None if torch.compiler.is_dynamo_compiling() else _tape.get()
+
+
 def step(function: Callable[..., Any], *tensors: Tensor) -> Any:
     """Runs `function` and notes it as a step.
 
     It gives a tensor, several or none, and must hold no tensor and read no data.
     """
     result = function(*tensors)
-    if not torch.compiler.is_compiling() and (tape := _tape.get()):
+    if tape := _noting():
         tape.add(function, tensors, result)
     return result
 
@@ -41,14 +47,14 @@ def view(function: Callable[..., Any], *tensors: Tensor) -> Any:
     A repeated call may take a shorter way to the same memory, so nothing may write to an argument through a result.
     """
     result = function(*tensors)
-    if not torch.compiler.is_compiling() and (tape := _tape.get()):
+    if tape := _noting():
         tape.add_views(function, tensors, result)
     return result
 
 
 def spoil() -> None:
     """Says that the call at hand does more than take steps, as by reading data."""
-    if not torch.compiler.is_compiling() and (tape := _tape.get()):
+    if tape := _noting():
         tape.repeatable = False
 
 
@@ -68,8 +74,7 @@ def _describe(values: tuple, key: list[Any]) -> list[Tensor] | None:
             key += kind, x
         elif kind in modes.PLAIN:
             try:
-                address = x.data_ptr()
-                key += x.shape, x.stride(), x.dtype, x.device, address and address % 16 + 1, x.requires_grad, x.is_neg()
+                key += *bind.layouts([x]), x.requires_grad, x.is_neg()
             except RuntimeError:  # it is sparse or nested
                 return None
             tensors.append(x)
@@ -89,7 +94,7 @@ def replayed(fn: Function) -> Function:
     """
     names = list(parameters := inspect.signature(fn).parameters)
     flags = [name for name in names if isinstance(parameters[name].default, bool)]
-    lengths = names.index("cache_seqlens") if "cache_seqlens" in names else len(names)
+    lengths = names.index("cache_seqlens") if "cache_seqlens" in names else sys.maxsize
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or modes.is_observed() or whole.get():
@@ -103,9 +108,8 @@ def replayed(fn: Function) -> Function:
             return fn(*args, **kwargs)
         if not (tensors := _describe(values, parts := [fn, *state])):
             return fn(*args, **kwargs)
-        if replay := (known := bind.table(tuple(parts))).run:
-            known.run = replay = replay.replay(state, values) if type(replay) is Tape else replay
-            latest.run = replay, *(latest.run or ())[: _LATEST - 1]
+        if noted := (known := bind.table(tuple(parts))).run:
+            latest.run = (replay := noted.replay(state, values)), *(latest.run or ())[: _LATEST - 1]
             return replay.run(values)
         token = _tape.set(tape := Tape(values, torch.is_grad_enabled() and any(x.requires_grad for x in tensors)))
         try:

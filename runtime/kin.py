@@ -29,7 +29,7 @@ _MOST = 32  # templates that are tried for a call
 
 
 def _begin(prepare: Prepare, sizes: Sequence[int], device: torch.device, tensors: Sequence[Tensor]) -> trust.Outcome:
-    if any(x.numel() and not x.data_ptr() for x in tensors):
+    if any(x.numel() and not x.untyped_storage().data_ptr() for x in tensors):
         raise RuntimeError("attnfuse: the memory of one of its tensors has been freed")
     if len(devices := {x.device for x in tensors}) > 1:
         raise ValueError(f"attnfuse: an attention's tensors must be on one device, not {sorted(map(str, devices))}")

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards, _reinterpret_tensor  # type: ignore[attr-defined]
 
+_MOST = 4  # replays of one tape
+
 
 class Step(NamedTuple):
     function: Callable[..., Any]
@@ -37,6 +39,7 @@ class Tape:
         self.held: list[Any] = list(values)  # so that no other object takes one's id
         self.numbers = {id(x): at for at, x in reversed([*enumerate(values)]) if isinstance(x, Tensor)}
         self.returned: int | list[int] = []
+        self.replays: list[Replay] = []
 
     def _known(self, tensors: Sequence[Tensor]) -> list[int]:
         self.repeatable &= all(id(x) in self.numbers for x in tensors)
@@ -75,7 +78,15 @@ class Tape:
         return self.repeatable and bool(returned)
 
     def replay(self, state: tuple, values: tuple) -> Replay:
-        """Writes the code for the calls that are like this one, which must be like the one that was noted."""
+        """Returns the code for a call that is like the one that was noted.
+
+        Guards also tell apart what makes no difference to the steps, such as inference mode, so there may be several.
+        """
+        if (found := next((x for x in self.replays if x.suits(state, values)), None)) is None:
+            self.replays = [found := self._written(state, values), *self.replays[: _MOST - 1]]
+        return found
+
+    def _written(self, state: tuple, values: tuple) -> Replay:
         constants: list[Any] = []
 
         def name(value: Any) -> str:
@@ -102,14 +113,18 @@ def _listed(numbers: Sequence[int]) -> str:
 def _conditions(values: tuple, name: Callable[[Any], str]) -> list[str]:
     """Returns the conditions under which other arguments are like these.
 
-    Dynamo's guards compare each tensor's class, dispatch keys, dtype, device, shape, strides and `requires_grad`, and
-    fail if two of the tensors are one.
+    Dynamo's guards compare each tensor's dispatch keys, dtype, device, shape, strides and `requires_grad`, and fail if
+    two of the tensors are one. They abort the process on a tensor that has no strides.
     """
     found, tensors = [], dict[int, int]()
     for at, x in enumerate(values):
         if isinstance(x, Tensor):
             if (first := tensors.setdefault(id(x), at)) != at:
                 found.append(f"t{at} is t{first}")
+            else:
+                found.append(
+                    f"type(t{at}) is {name(type(x))} and t{at}.layout is {name(x.layout)} and not t{at}.is_nested"
+                )
         elif x is None or type(x) is bool:
             found.append(f"t{at} is {x}")
         elif isinstance(x, tuple | list):
@@ -120,9 +135,9 @@ def _conditions(values: tuple, name: Callable[[Any], str]) -> list[str]:
     distinct = list(tensors.values())
     guards = TensorGuards(*[values[at] for at in distinct], dynamic_dims_sizes=None, dynamic_dims_strides=None)
     found.append(f"{name(guards.check)}({_listed(distinct)})")
-    for at in distinct:
-        address = values[at].data_ptr()
-        found.append(f"(p := t{at}.data_ptr()) and p % 16 == {address % 16}" if address else f"not t{at}.data_ptr()")
+    for at in (at for at in distinct if values[at].numel()):  # its memory is there, and is aligned alike
+        size, skew = values[at].itemsize, values[at].data_ptr() % 16
+        found.append(f"(p := t{at}.data_ptr()) > {size} * t{at}.storage_offset() and p % 16 == {skew}")
     return found
 
 

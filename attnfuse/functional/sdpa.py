@@ -153,8 +153,8 @@ def _uncompiled(query: Any, *rest: Any) -> Tensor | None:
     form, tensors = posed
     if (decided := dispatch.decide(_call(*form, "cheapest"), tensors, [], False)).call.in_pytorch:
         return None
-    out = dispatch.prepare(decided, tensors, [], False)(tensors)[0]
-    return eager.view(partial(_shaped, query.shape[:-2]), out)
+    out = eager.view(partial(_shaped, query.shape[:-2]), dispatch.prepare(decided, tensors, [], False)(tensors)[0])
+    return out if out.requires_grad else eager.view(Tensor.detach, out)  # autograd limits writes to a view
 
 
 def _compiled(
@@ -213,7 +213,7 @@ def scaled_dot_product_attention(
             verdict = None
         if verdict and verdict.run is not False:
             args = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision
-            verdict.run = verdict.run or _is_faster(*args)
+            verdict.run = verdict.run or modes.unrecorded(partial(_is_faster, *args))
             if verdict.run and (out := _uncompiled(*args)) is not None:
                 return out
     return sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

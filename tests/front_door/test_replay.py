@@ -18,6 +18,7 @@ from attnfuse.ir.view import View
 from attnfuse.kernels import direct
 from attnfuse.kernels.launch import Tiling
 from attnfuse.kernels.steps import Steps
+from attnfuse.runtime import append, eager
 from tests.kernels import steer
 from tests.support import DEVICE, GPU, gradients, needs_gpu
 
@@ -149,6 +150,29 @@ def test_a_write_to_a_cache_is_counted(mode, checked):
     assert ([x._version for x in args[:4]], len(checked)) == ([0, 3, 3, 0], 1)
 
 
+def test_a_write_is_noted_while_another_thread_compiles(monkeypatch):
+    def write(*given):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.compiler, "is_compiling", lambda: True)
+            return real(*given)
+
+    real, attend = append._launch, functional.flash_attn_with_kvcache
+    monkeypatch.setattr(append, "_launch", write)
+    warm(attend, *appending())
+    assert all(map(torch.equal, results(attend, args := appending(), {}), results(attend.__wrapped__, args, {})))
+
+
+def test_a_call_in_another_mode_soon_passes_the_guards(monkeypatch):
+    args = dense()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            warm(functional.flash_attn_func, *args)
+    monkeypatch.setattr(eager, "_describe", None)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert functional.flash_attn_func(*args).is_inference() == (mode is torch.inference_mode)
+
+
 def test_no_tensor_is_kept():
     args = dense()
     warm(functional.flash_attn_func, *args)
@@ -177,6 +201,7 @@ def test_what_could_tell_gets_the_whole_call(context, checked):
     assert len(checked) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
 def test_a_call_that_differs_is_checked(checked):
     q, k, v = dense()
     attend = functional.flash_attn_func
@@ -184,8 +209,9 @@ def test_a_call_that_differs_is_checked(checked):
     for args, window in [((q, k, v), (1.0, 0)), ((q, k.bfloat16(), v), (1, 0)), ((q, k, v.to("meta")), (1, 0))]:
         with pytest.raises((TypeError, ValueError), match="attnfuse"):
             attend(*args, window_size=window)
-    with pytest.raises((TypeError, ValueError, RuntimeError)):
-        attend(q.to_sparse(), k, v, window_size=(1, 0))
+    for other in (q.to_sparse(), q[0, 0].to_sparse_csr(), torch.nested.nested_tensor([q[0], q[1, :5]])):
+        with pytest.raises((TypeError, ValueError, RuntimeError)):
+            attend(other, k, v, window_size=(1, 0))
     checked.clear()
     for other in (normal(q.numel() + 1)[1:].view(q.shape), normal(2, 2, 32, 16).transpose(1, 2), q._neg_view()):
         attend(other, k, v, window_size=(1, 0))
@@ -200,8 +226,9 @@ def test_a_flag_that_is_a_tensor_is_read_again():
     assert torch.equal(*(functional.flash_attn_func(*args, causal=x) for x in (torch.tensor(False), False)))
 
 
-def test_freed_memory_is_not_read():
-    q, k, v = dense()
+@pytest.mark.parametrize("start", [0, 1])
+def test_freed_memory_is_not_read(start):
+    (q, _, v), k = dense(), normal(2, 2, 32, 2, 16)[start]
     warm(functional.flash_attn_func, q, k, v)
     k.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="has been freed"):

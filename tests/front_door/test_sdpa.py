@@ -3,16 +3,18 @@
 import math
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn import attention
 from torch.nn.attention.varlen import varlen_attn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from attnfuse.cost_model import profiles
 from attnfuse.cost_model.contest import Contest
+from attnfuse.functional import check_indices, indices
 from attnfuse.functional import scaled_dot_product_attention as sdpa
 from attnfuse.runtime import bind, dispatch, trials
 from tests.front_door import loops
@@ -230,6 +232,30 @@ def test_a_reentrant_checkpoint_drops_the_same_weights(monkeypatch, priced, ran)
     assert torch.equal(*outs) and not torch.equal(outs[0], layer(x)) and bool(ran) != priced
 
 
+@pytest.mark.parametrize("priced", [False, True])
+def test_a_selective_checkpoint_sees_the_same_casts_in_both_runs(monkeypatch, priced):
+    if priced:
+        monkeypatch.setattr(dispatch, "profile", lambda *_: (profiles.target("h100"), False))
+
+    def gradients(function):
+        saved = partial(create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default])
+        with torch.enable_grad(), torch.autocast(DEVICE, torch.float16):
+            out = checkpoint(lambda *x: function(*x[:3]) @ x[3], *args, use_reentrant=False, context_fn=saved)
+        return torch.autograd.grad(out, args, torch.ones_like(out))
+
+    args = [x.requires_grad_() for x in torch.randn(4, 1, 2, 16, 16, device=DEVICE)]
+    torch.testing.assert_close(gradients(sdpa), gradients(F.scaled_dot_product_attention), rtol=0, atol=0.05)
+
+
+def test_a_result_without_gradients_may_be_scaled_in_place_by_a_parameter():
+    q, weight = randn(HALF, 1, 2, 20, 16), torch.ones(1, device=DEVICE, requires_grad=True)
+    for _ in range(3):
+        with torch.no_grad():
+            out = sdpa(q, q, q)
+        with torch.enable_grad():
+            assert out.mul_(weight).requires_grad
+
+
 def test_it_may_take_the_place_of_pytorchs_and_be_compiled(monkeypatch, ran):
     monkeypatch.setattr(F, "scaled_dot_product_attention", sdpa)
     compiled = torch.compile(lambda *x: F.scaled_dot_product_attention(*x), backend="aot_eager", fullgraph=True)
@@ -286,6 +312,22 @@ def test_the_operators_keep_to_their_meta_kernels_and_conventions(order):
         out = loops.dense(*leaves, causal=True)[0]
         want = out, *torch.autograd.grad(out, leaves, q.float())
     torch.testing.assert_close([x.float() for x in (found[0], *found[5:])], want, rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_repeated_call_of_the_operator_is_replayed(monkeypatch, ran, ragged):
+    monkeypatch.setattr(indices, "on_host", lambda q: False)  # as on a GPU
+    with activated(), torch.no_grad():
+        for first in (9, 2, 5, 7):
+            q, k = randn(HALF, 2, 9, 4, 16), randn(HALF, 2, 5, 2, 16)
+            ends = loops.offsets(HALF, [first, 18 - first]), loops.offsets(HALF, [5, 5])
+            args = (q.flatten(0, 1), *[k.flatten(0, 1)] * 2, *ends) if ragged else (q, k, k, None, None)
+            got = aten._flash_attention_forward(*args, 16 if ragged else 9, 5, 0.0, True, False)
+            bound = len(ran)
+            with check_indices():  # which repeats nothing
+                want = aten._flash_attention_forward(*args, 16 if ragged else 9, 5, 0.0, True, False)
+            torch.testing.assert_close(got[:2], want[:2], rtol=0, atol=0)
+    assert bound == 4
 
 
 def test_pytorchs_own_call_undoes_it(ran):
