@@ -25,6 +25,8 @@ _MODULES = (
     "cache",
     "codes",
     "fp8",
+    "fp8_loop",
+    "notes",
     "keys",
     "forward",
     "sums",
