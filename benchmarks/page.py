@@ -37,11 +37,11 @@ def machine() -> str:
     return f"{torch.cuda.get_device_name()}, {versions}."
 
 
-def fill(tables: dict[str, str], folder: Path) -> None:
-    """Writes the page into `folder`, with these tables in place of the old ones."""
+def fill(tables: dict[str, str], folder: Path, where: str = "") -> None:
+    """Writes the page into `folder` with these new tables, which were measured `where` that says, or on the GPU."""
     text = PAGE.read_text()
     for suite, table in tables.items():
-        block = f"<!-- {suite} -->\n{table}\n\n{machine()}\n<!-- end -->"
+        block = f"<!-- {suite} -->\n{table}\n\n{where or machine()}\n<!-- end -->"
         text = re.sub(rf"<!-- {suite} -->.*?<!-- end -->", lambda _, block=block: block, text, flags=re.DOTALL)
     (folder / PAGE.name).write_text(text)
 

@@ -13,7 +13,7 @@ import attnfuse
 from attnfuse.cost_model import exchange, profiles, stored
 from attnfuse.testing import assert_fused
 from attnfuse.tools.calibration import pool
-from benchmarks import cases, fast_code, page, retime, runs, sharded, sweep, workers
+from benchmarks import cases, cpu, fast_code, page, retime, runs, sharded, sweep, workers
 from benchmarks.suites import SUITES
 from tests.support import Spy
 
@@ -66,6 +66,10 @@ def test_a_call_of_the_sweep_is_attention(kind):
             assert case.step(case.function(), args)().numel() == args[0].numel()
             if sweep.has_an_sdpa(case):
                 sweep.warm(case, partial(sweep.uncompiled, device="cpu"))
+
+
+def test_the_command_counts_the_calls_of_a_generated_trace():
+    assert min(cpu.trace(37)) > 0
 
 
 def test_the_sweeps_table():
