@@ -78,10 +78,8 @@ def measure(case: Case) -> Result:
 
 
 def table(results: list[Result]) -> str:
-    rows = [
-        ["", "problems", "behind the best, mean", "worst", "behind unchanged, worst", "misses", "median error"],
-        ["-", *["-:"] * 6],
-    ]
+    head = ["", "problems", "behind the best, mean", "worst", "behind unchanged, worst", "misses", "median error"]
+    rows = []
     for kind in (*KINDS, "all"):
         if found := [result for result in results if kind in (result.case.kind, "all")]:
             behind = [result.behind() for result in found]
@@ -89,7 +87,7 @@ def table(results: list[Result]) -> str:
             shares = [f"{x:.1%}" for x in (statistics.mean(behind), max(behind), max(r.behind(LEAVE) for r in found))]
             misses = sum(result.misses for result in found)
             rows.append([kind, str(len(found)), *shares, str(misses), f"{statistics.median(errors):.1%}"])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return page.grid(head, rows)
 
 
 def plot(results: list[Result], machine: str, path: Path) -> None:

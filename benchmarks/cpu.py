@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -50,7 +51,7 @@ def latent_decode(heads: int, spelling: str, static: bool, tokens: int = 2048) -
 
     runs = [partial(step, module) for module in (model, torch.compile(model, backend="attnfuse", dynamic=False))]
     check("the decode step", *(run() for run in runs), 1e-4)
-    return [1e3 * sorted(_seconds(run) for _ in range(7))[3] for run in runs]
+    return [1e3 * statistics.median(_seconds(run) for _ in range(7)) for run in runs]
 
 
 def waits(layers: int = 12) -> dict[str, float]:
@@ -94,8 +95,7 @@ def trace(calls: int) -> list[float]:
 
 
 def _table(head: list[str], rows: dict[str, list[float]]) -> str:
-    cells = [[name, *(f"{x:.{int(x < 100)}f}" for x in row)] for name, row in rows.items()]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["-", *["-:"] * len(head[1:])], *cells])
+    return page.grid(head, [[name, *map(page.number, row)] for name, row in rows.items()])
 
 
 @torch.no_grad()

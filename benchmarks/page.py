@@ -19,17 +19,25 @@ def speedups(suite: str, table: Table) -> dict[str, float]:
     return {name: row[peer] / row[ours] for name, row in table.items()} if peer else {}
 
 
+def number(x: float) -> str:
+    return f"{x:.{int(x < 100)}f}"
+
+
+def grid(head: list[str], rows: list[list[str]]) -> str:
+    """A Markdown table, whose columns after the first are aligned to the right."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["-", *["-:"] * len(head[1:])], *rows])
+
+
 def markdown(suite: str, table: Table) -> str:
     ours, peer = SUITES[suite].ours, SUITES[suite].peer
     columns, ratios = list(dict.fromkeys(column for row in table.values() for column in row)), speedups(suite, table)
-    rows = [["", *columns, *([f"{ours} over {peer}"] if peer else [])]]
+    rows = []
     for name, row in table.items():
-        cells = [f"{row[c]:.{int(row[c] < 100)}f}" if c in row else "" for c in columns]
+        cells = [number(row[c]) if c in row else "" for c in columns]
         rows.append([name, *cells, *([f"{ratios[name]:.2f}x"] if peer else [])])
     if len(ratios) > 2:
         rows.append(["geometric mean", *[""] * len(columns), f"{geometric_mean(ratios.values()):.2f}x"])
-    rows.insert(1, ["-", *["-:"] * (len(rows[0]) - 1)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return grid(["", *columns, *([f"{ours} over {peer}"] if peer else [])], rows)
 
 
 def machine() -> str:

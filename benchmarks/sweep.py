@@ -122,12 +122,12 @@ def _figures(times: list[dict[str, float]]) -> list[str]:
 
 def table(results: list[Result]) -> str:
     others = "worst", f"under {_FLOOR}x", "regret"
-    rows = [["", "calls", "by the clock, mean", *others, "on the GPU, mean", *others], ["-", *["-:"] * 9]]
+    head, rows = ["", "calls", "by the clock, mean", *others, "on the GPU, mean", *others], []
     for kind in (*ORDINARY, "all"):
         if found := [result for result in results if kind in (result.case.kind, "all")]:
             figures = _figures([x.clock for x in found]) + _figures([x.captured for x in found])
             rows.append([kind, str(len(found)), *figures])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return page.grid(head, rows)
 
 
 def main() -> int:

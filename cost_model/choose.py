@@ -142,7 +142,7 @@ def enter(call: Call, posed: Posed, source: Circumstances, device: Device) -> En
     only_ours = source.only_ours or ((call.gradients or dropout) and not pins.stands_in) or pins.kernel != "auto"
     allowed = (mine.kernel,) if only_ours else ("sdpa", mine.kernel)
     costs = {mine.kernel: mine.cost + copying, "sdpa": theirs}
-    costs = {name: replace(x, host=x.host * Host.BUSY) for name, x in costs.items()} if pins.stands_in else costs
+    device = replace(device, host=device.host * Host.BUSY) if pins.stands_in else device
     return Entries(Contest(costs, allowed, device, pins.cuda_graphs), mine, usage)
 
 

@@ -35,7 +35,7 @@ from attnfuse.runtime import (
 )
 from attnfuse.runtime.autograd import AfterSdpa
 from attnfuse.runtime.library import ops
-from attnfuse.runtime.operators import launch, summarise
+from attnfuse.runtime.operators import launch, summary_step
 
 Route = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -175,7 +175,7 @@ def _in_lines(x: Tensor) -> Tensor:
 
 
 def _as_a_step(operator: Any, *args: Any) -> Any:
-    return summarise(*args) if operator is ops.summary.default else eager.view(operator, *args)
+    return summary_step(*args) if operator is ops.summary.default else eager.view(operator, *args)
 
 
 @dataclass(slots=True)

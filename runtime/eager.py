@@ -73,15 +73,16 @@ def _describe(values: tuple, key: list[Any]) -> list[Tensor] | None:
         if kind in SCALARS:
             key += kind, x
         elif kind in modes.PLAIN:
-            try:
-                key += *bind.layouts([x]), x.requires_grad, x.is_neg()
-            except RuntimeError:  # it is sparse or nested
-                return None
+            key += x.requires_grad, x.is_neg()
             tensors.append(x)
         elif (kind is tuple or kind is list) and len(x) == 2 and type(x[0]) is type(x[1]) is int:
             key += kind, *x
         else:
             return None
+    try:
+        key += bind.layouts(tensors)
+    except RuntimeError:  # one is sparse or nested
+        return None
     if len(set(ids := list(map(id, tensors)))) < len(ids):
         key += map(ids.index, ids)  # which of them are one
     return tensors
@@ -117,9 +118,8 @@ def replayed(fn: Function) -> Function:
         finally:
             _tape.reset(token)
         given = dict(zip(names, args, strict=False)) | kwargs
-        if tape.finish(result) and not any(
-            isinstance(given.get(name), Tensor) for name in flags
-        ):  # their truth is data
+        reads_data = any(isinstance(given.get(name), Tensor) for name in flags)
+        if tape.finish(result) and not reads_data:
             known.run = tape
         return result
 

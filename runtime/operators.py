@@ -127,7 +127,9 @@ def _summary(tensors: list[Tensor], sizes: list[int], described: str, shape: lis
     return _bound_summary(tensors, sizes, described, shape, device).run(*tensors)[0]
 
 
-def summarise(tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device) -> Any:
+def summary_step(
+    tensors: list[Tensor], sizes: list[int], described: str, shape: list[int], device: torch.device
+) -> Any:
     """Runs the operator `summary` as a step of an eager call. Where nothing could tell, it skips the dispatcher."""
     rest = sizes, described, shape, device
     if shape[-1] >= labels.LONG or not modes.is_direct(tensors):

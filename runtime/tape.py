@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch._C import _is_alias_of  # type: ignore[attr-defined]
 from torch._C._dynamo.guards import TensorGuards, _reinterpret_tensor  # type: ignore[attr-defined]
 
 _MOST = 4  # replays of one tape
@@ -24,8 +25,8 @@ class Replay(NamedTuple):
     run: Callable[[tuple], Any]
 
 
-def _storage(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
+def _tensors(result: Any) -> Sequence[Tensor]:
+    return [result] if isinstance(result, Tensor) else result or ()
 
 
 class Tape:
@@ -52,7 +53,7 @@ class Tape:
 
     def add(self, function: Callable[..., Any], tensors: Sequence[Tensor], result: Any) -> None:
         reads, first = self._known(tensors), len(self.held)
-        for x in [result] if isinstance(result, Tensor) else result or ():
+        for x in _tensors(result):
             self._hold(x)
         self.steps.append(
             Step(function, reads, (), first if isinstance(result, Tensor) else range(first, len(self.held)))
@@ -60,8 +61,8 @@ class Tape:
 
     def add_views(self, function: Callable[..., Any], tensors: Sequence[Tensor], result: Any) -> None:
         """Notes a function with no effect but its results, each of which comes from the tensor in the same position."""
-        pairs = list(zip(tensors, [result] if isinstance(result, Tensor) else result, strict=True))
-        if not all(x is made or (not self.tracked and _storage(x) == _storage(made)) for x, made in pairs):
+        pairs = list(zip(tensors, _tensors(result), strict=True))
+        if not all(x is made or (not self.tracked and _is_alias_of(x, made)) for x, made in pairs):
             return self.add(function, tensors, result)
         for number, (x, made) in zip(self._known(tensors), pairs, strict=True):
             layout = tuple(made.shape), made.stride(), made.storage_offset() - x.storage_offset()
@@ -72,7 +73,7 @@ class Tape:
 
     def finish(self, result: Any) -> bool:
         """Lets go of the call's tensors, and returns whether its steps can be repeated."""
-        returned = self._known([result] if isinstance(result, Tensor) else result or ())
+        returned = self._known(_tensors(result))
         self.returned = returned[0] if isinstance(result, Tensor) else returned
         self.held, self.numbers = [], {}
         return self.repeatable and bool(returned)
